@@ -1,0 +1,3 @@
+from ortcheck.cli import main
+
+main()

@@ -1,0 +1,38 @@
+"""The command line: parse, call, print."""
+
+import signal
+import sys
+
+import typer
+
+from ortcheck.cli.commands import app
+from ortcheck.errors import UsageError, suggest
+from ortcheck.render.words import printable
+
+
+def main() -> None:
+    # As an exception, so that the workers and the scratch folder are cleaned up.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        sys.exit(app(_with_command(sys.argv[1:]), prog_name="ortcheck", standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except UsageError as error:
+        message = str(error)
+    except typer.TyperException as error:
+        message = f"{getattr(error, 'format_message', error.__str__)().rstrip('.')}; see ortcheck --help."
+    print(f"ortcheck: {printable(message)}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _with_command(words: list[str]) -> list[str]:
+    """A first word with no `.` or `/` is a command. Anything else belongs to `check`."""
+    commands = [str(command.name) for command in app.registered_commands]
+    if not words or words[0] in ("-h", "--help"):
+        return ["check", "--help"]
+    if words[0] in commands:
+        return words
+    if not words[0].startswith("-") and not {".", "/", "\\"} & set(words[0]):
+        hint = suggest(words[0], commands)
+        raise UsageError(f"no command {words[0]!r}; {hint} For a file or folder, write ./{words[0]}")
+    return ["check", *words]

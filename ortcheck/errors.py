@@ -1,0 +1,22 @@
+"""The errors that ortcheck raises. A fault in a model is a finding, never an error."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """Bad usage or an unreadable file. The message is one line: the cause, then the next step."""
+
+
+class UncheckedError(Exception):
+    """The check cannot go on, through no fault of an optimizer. It ends in the verdict `unchecked`."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = list(known)
+    if close := get_close_matches(word, names, n=1):
+        return f"did you mean {close[0]!r}?"
+    if not names:
+        return "there are none."
+    return f"choose from {', '.join(map(repr, names[:8]))}{', ...' if names[8:] else '.'}"

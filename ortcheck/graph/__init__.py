@@ -1,0 +1,1 @@
+"""Load, cut, edit and save ONNX graphs. Nothing here runs a model."""

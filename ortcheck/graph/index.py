@@ -1,0 +1,79 @@
+"""Who makes and who reads each tensor of a model's main graph."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from graphlib import CycleError, TopologicalSorter
+
+from onnx import ModelProto, NodeProto
+
+from ortcheck.graph import tags
+from ortcheck.graph.walk import reads, with_inner
+
+
+class Index:
+    """Nodes go by their position in `nodes`, which is in topological order."""
+
+    def __init__(self, model: ModelProto) -> None:
+        graph = model.graph
+        self._functions = {(function.domain, function.name): function for function in model.functions}
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        stored = {*self.initializers, *(tensor.values.name for tensor in graph.sparse_initializer)}
+        self.inputs = {value.name: value for value in graph.input if value.name not in stored}
+        self.outputs = [value.name for value in graph.output]
+        self.nodes, self.reads = _in_order(list(graph.node))
+        self.producer = {name: i for i, node in enumerate(self.nodes) for name in node.output if name}
+        self.consumers: dict[str, list[int]] = defaultdict(list)
+        # What no input of the model can change, and the nodes that compute the rest.
+        self.constant = stored
+        self.working: list[int] = []
+        for i, node in enumerate(self.nodes):
+            for name in self.reads[i]:
+                self.consumers[name].append(i)
+            if self.constant.issuperset(self.reads[i]) and not tags.is_random(node):
+                self.constant.update(filter(None, node.output))
+            else:
+                self.working.append(i)
+
+    def ancestors(self, names: Iterable[str], stop: Collection[str] = ()) -> set[int]:
+        """The nodes that compute `names` from the tensors in `stop` and the graph's inputs."""
+        found: set[int] = set()
+        pending = list(names)
+        while pending:
+            i = self.producer.get(pending.pop())
+            if i is not None and i not in found:
+                found.add(i)
+                pending += [name for name in self.reads[i] if name not in stop]
+        return found
+
+    def neighbours(self, nodes: Collection[int]) -> set[int]:
+        """`nodes`, and the working nodes one edge away."""
+        before = {self.producer.get(name) for i in nodes for name in self.reads[i] if name not in self.constant}
+        after = {j for i in nodes for name in self.nodes[i].output for j in self.consumers.get(name, ())}
+        return {i for i in (*nodes, *before, *after) if i is not None}
+
+    def contents(self, nodes: Iterable[int]) -> list[NodeProto]:
+        """These nodes, with the nodes of their subgraphs and of the local functions that they call."""
+        found = list(with_inner(self.nodes[i] for i in sorted(nodes)))
+        uncalled = dict(self._functions)
+        for node in found:
+            if function := uncalled.pop((node.domain, node.op_type), None):
+                found.extend(with_inner(function.node))  # noqa: B909 - the loop is meant to reach them
+        return found
+
+    def holding(self, wanted: frozenset[int]) -> set[int]:
+        """The nodes that bear one of these tags, or contain a node that does."""
+        return {i for i in range(len(self.nodes)) if any(tags.of(node) in wanted for node in self.contents([i]))}
+
+
+def _in_order(nodes: list[NodeProto]) -> tuple[list[NodeProto], list[list[str]]]:
+    """ONNX Runtime accepts an unsorted graph. One with a cycle is left for it to refuse."""
+    read = [reads(node) for node in nodes]
+    producer = {name: i for i, node in enumerate(nodes) for name in node.output}
+    needs = {i: [producer[name] for name in names if name in producer] for i, names in enumerate(read)}
+    if all(j < i for i in needs for j in needs[i]):
+        return nodes, read
+    try:
+        order = list(TopologicalSorter(needs).static_order())
+    except CycleError:
+        return nodes, read
+    return [nodes[i] for i in order], [read[i] for i in order]

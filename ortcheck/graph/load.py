@@ -1,0 +1,88 @@
+"""Reads a model file, and says in one line why a file is not one."""
+
+import re
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from ortcheck.errors import UsageError
+from ortcheck.graph import tags, weights
+from ortcheck.graph.model import Model
+from ortcheck.graph.walk import all_tensors, copy
+
+_EXPORT = "export it to ONNX with torch.onnx.export and check that file"
+_NOT_MODELS = {
+    rb"version https://git-lfs": "is a Git LFS pointer; run `git lfs pull` to fetch the model",
+    rb"PK\x03\x04": f"is a zip archive, such as a PyTorch checkpoint; {_EXPORT}",
+    rb"\x80[\x02-\x05]": f"is a pickle, such as a PyTorch checkpoint; {_EXPORT}",
+    rb'....\0\0\0\0\{"': f"holds safetensors weights, not a graph; load them into the model, {_EXPORT}",
+    rb"....ORTM": "is in .ort format, which is already optimized; check the .onnx file that it was made from",
+    rb"\s*<(!doctype|html)": "is a web page; download the raw model file",
+}
+_TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
+
+
+def load(path: Path, folder: Path, *, lean: bool = True) -> Model:
+    """The working copy of a file: tagged, and if `lean` with its large weights set aside in `folder`."""
+    proto, is_text = _parse(path)
+    for tensor in all_tensors(proto):
+        if weights.is_external(tensor):
+            data = _external_bytes(tensor, path)
+            if lean and len(data) >= weights.LARGE:
+                weights.set_aside(tensor, data, folder)
+            else:
+                weights.embed(tensor, data)
+    if lean:
+        weights.set_large_aside(proto, folder)
+    tags.add(proto)
+    # Only a copy gives back the memory of the fields that were cleared.
+    model = Model(copy(proto), folder)
+    return model if is_text or model.is_random else Model(model.proto, folder, path.absolute())
+
+
+def _parse(path: Path) -> tuple[ModelProto, bool]:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise UsageError(f"{path} does not exist; check the path.") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; name an .onnx file that you may read.") from None
+    if not data:
+        raise UsageError(f"{path} is empty; export or download it again.")
+    for start, cause in _NOT_MODELS.items():
+        if re.match(start, data, re.DOTALL | re.IGNORECASE):
+            raise UsageError(f"{path} {cause}.")
+    if path.suffix in _TEXT_SUFFIXES or re.match(rb"(\xef\xbb\xbf)?\s*(#.*\s*)*<\s*[a-z_]+\s*:", data):
+        try:
+            return onnx.parser.parse_model(data.decode("utf-8-sig")), True
+        except (onnx.parser.ParseError, ValueError, IndexError) as error:
+            reason = " ".join(str(error).replace("\\n", " ").split())[:200]
+            raise UsageError(f"{path} is not valid ONNX text ({reason}); correct it and try again.") from None
+    try:
+        proto = ModelProto.FromString(data)
+    except DecodeError:
+        proto = ModelProto()
+    if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
+        raise UsageError(f"{path} is truncated or not an ONNX model; export or download it again.")
+    return proto, False
+
+
+def _external_bytes(tensor: TensorProto, path: Path) -> bytes:
+    where = weights.reference(tensor)
+    location = Path(where.get("location", ""))
+    file = path.parent / location
+    # A Hugging Face cache links the model and its data into one folder of blobs.
+    homes = (path.parent.resolve(), path.resolve().parent)
+    if location.is_absolute() or ".." in location.parts or not any(map(file.resolve().is_relative_to, homes)):
+        raise UsageError(
+            f"{path} keeps weights in {str(location)!r}, outside its folder; save the model with its data beside it."
+        )
+    try:
+        data = weights.stored_bytes(tensor, path.parent)
+    except (OSError, KeyError, ValueError):
+        raise UsageError(f"{path} needs its external data {str(location)!r}; put that file beside it.") from None
+    if len(data) < weights.total_size(tensor):
+        raise UsageError(f"the external data {str(location)!r} of {path} is truncated; download or copy it again.")
+    return data

@@ -1,0 +1,61 @@
+"""A model as ortcheck handles it."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from onnx import ModelProto, TypeProto, helper
+
+from ortcheck.graph import shapes, tags, weights
+from ortcheck.graph.index import Index
+from ortcheck.graph.walk import all_nodes
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Never changed: an edit goes to a copy of `proto`, and `derive` makes a model of that."""
+
+    proto: ModelProto
+    folder: Path
+    """The scratch folder, which holds the large weights."""
+    source: Path | None = None
+    """The file that this is the working copy of, if ONNX Runtime can load it as it is and its runs repeat."""
+
+    def derive(self, proto: ModelProto) -> "Model":
+        return Model(proto, self.folder)
+
+    @cached_property
+    def path(self) -> Path:
+        """A file for ONNX Runtime to load. Equal models have the same one."""
+        data = self.proto.SerializeToString()
+        path = self.folder / f"{hashlib.sha256(data).hexdigest()[:32]}.onnx"
+        weights.write_once(path, data)
+        return path
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.proto)
+
+    @cached_property
+    def types(self) -> shapes.Types:
+        """What shape inference, and so an optimizer, knows of each tensor."""
+        return shapes.infer(self.proto)
+
+    def type_of(self, name: str) -> TypeProto | None:
+        """Fit for an annotation: without the names that inference made up for unknown sizes."""
+        if (stored := self.index.initializers.get(name)) is not None:
+            return helper.make_tensor_type_proto(stored.data_type, stored.dims)
+        known = self.types.get(name)
+        if known is None or not known.tensor_type.elem_type or (dims := shapes.dims(known)) is None:
+            return None
+        dims = [None if str(dim).startswith("unk__") else dim for dim in dims]
+        return helper.make_tensor_type_proto(known.tensor_type.elem_type, dims)
+
+    @cached_property
+    def operators(self) -> frozenset[str]:
+        return frozenset(node.op_type for node in all_nodes(self.proto))
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(map(tags.is_random, all_nodes(self.proto)))

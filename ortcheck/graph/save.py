@@ -1,0 +1,29 @@
+"""Writes a model for the user: with its weights, and without ortcheck's marks."""
+
+from pathlib import Path
+
+from ortcheck.graph import tags, weights
+from ortcheck.graph.model import Model
+from ortcheck.graph.walk import all_tensors, copy
+
+_ONE_FILE = 1_500_000_000  # bytes of weights; protobuf stops at 2 GB
+_ALIGNMENT = 1 << 16  # what memory-mapping needs on Windows
+
+
+def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
+    proto = copy(model.proto)
+    tags.remove(proto, keep_seeds=keep_seeds)
+    aside = [tensor for tensor in all_tensors(proto) if weights.is_external(tensor)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if weights.total_bytes(proto) < _ONE_FILE:
+        for tensor in aside:
+            weights.embed(tensor, weights.stored_bytes(tensor, model.folder))
+    else:
+        name = f"{path.name}.data"
+        with path.with_name(name).open("wb") as file:
+            for tensor in aside:
+                data = weights.stored_bytes(tensor, model.folder)
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                weights.point_at(tensor, name, file.tell(), len(data))
+                file.write(data)
+    path.write_bytes(proto.SerializeToString())

@@ -1,0 +1,76 @@
+"""Declared and inferred types of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto, checker, helper, shape_inference
+
+from ortcheck.graph.walk import graphs
+
+Types = dict[str, TypeProto]
+Dims = list[int | str | None]
+
+
+def annotations(model: ModelProto) -> Types:
+    values = (value for graph in graphs(model) for value in (*graph.input, *graph.value_info, *graph.output))
+    return {value.name: value.type for value in values if value.HasField("type")}
+
+
+def infer(model: ModelProto) -> Types:
+    try:
+        return annotations(shape_inference.infer_shapes(model, data_prop=True))
+    except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
+        return annotations(model)
+
+
+def dims(declared: TypeProto | None) -> Dims | None:
+    """A size, a name or None for each axis; None if the rank is unknown."""
+    if declared is None or not declared.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in declared.tensor_type.shape.dim
+    ]
+
+
+def dtype(declared: TypeProto) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
+
+
+def text(shape: Sequence[int | str | None]) -> str:
+    return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def declare(name: str, value: Any, shape: Dims | None = None) -> ValueInfoProto:
+    """An input or output that admits `value`: an array, or a list of arrays."""
+    if isinstance(value, list):
+        element = declare(name, value[0]).type.tensor_type.elem_type if value else TensorProto.FLOAT
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    element = TensorProto.STRING if value.dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, element, shape)
+
+
+def declare_as_inferred(name: str, value: Any, inferred: TypeProto | None) -> ValueInfoProto:
+    """Like `declare`, with all that inference knew of the shape and the value bears out."""
+    if isinstance(value, list):
+        return declare(name, value)
+    known = dims(inferred)
+    if known is None or len(known) != value.ndim:
+        known = [None] * value.ndim
+    shape = [None if isinstance(d, int) and d != size else d for d, size in zip(known, value.shape, strict=True)]
+    return declare(name, value, shape)
+
+
+def admits(declared: Dims | None, shape: Sequence[int]) -> bool:
+    if declared is None:
+        return True
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(not isinstance(dim, int) or dim == size for dim, size in pairs)
+
+
+def element(declared: TypeProto) -> TypeProto:
+    """The tensor type inside an optional or a sequence."""
+    if declared.HasField("optional_type"):
+        declared = declared.optional_type.elem_type
+    return declared.sequence_type.elem_type if declared.HasField("sequence_type") else declared

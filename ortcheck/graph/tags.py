@@ -1,0 +1,60 @@
+"""Numbers that follow the user's nodes through cutting, inlining and ONNX Runtime's saved graphs.
+
+Names cannot do this: they are optional, and optimizers read them. A tag leads the node's doc string.
+"""
+
+import re
+from collections.abc import Iterable
+
+from onnx import ModelProto, NodeProto, helper
+
+from ortcheck.graph.walk import Body, all_nodes, bodies, label, with_inner
+
+RANDOM = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+_TAG = re.compile(r"#ortcheck:(\d+)(:seeded)?#")
+
+
+def is_random(node: NodeProto) -> bool:
+    return node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2 and bool(node.input[2]))
+
+
+def add(model: ModelProto) -> None:
+    """Tag every node, and seed the random ones so that their runs repeat."""
+    for number, node in enumerate(all_nodes(model)):
+        seeded = is_random(node) and not any(a.name == "seed" for a in node.attribute)
+        if seeded:
+            node.attribute.append(helper.make_attribute("seed", number if node.op_type == "Dropout" else number + 1.0))
+        node.doc_string = f"#ortcheck:{number}{':seeded' * seeded}#{node.doc_string}"
+
+
+def remove(model: ModelProto, *, keep_seeds: bool = False) -> None:
+    for node in all_nodes(model):
+        if match := _TAG.match(node.doc_string):
+            node.doc_string = node.doc_string[match.end() :]
+            if not node.doc_string:
+                node.ClearField("doc_string")
+            if match[2] and not keep_seeds:
+                for seed in [a for a in node.attribute if a.name == "seed"]:
+                    node.attribute.remove(seed)
+
+
+def of(node: NodeProto) -> int | None:
+    """None for a node that is not the user's."""
+    match = _TAG.match(node.doc_string)
+    return int(match[1]) if match else None
+
+
+def within(nodes: Iterable[NodeProto]) -> frozenset[int]:
+    return frozenset(tag for node in with_inner(nodes) if (tag := of(node)) is not None)
+
+
+def find(model: ModelProto, tag: int) -> tuple[Body, int] | None:
+    """The body that holds the node, and the node's position there."""
+    places = ((body, i) for body in bodies(model) for i, node in enumerate(body.node) if of(node) == tag)
+    return next(places, None)
+
+
+def labels(model: ModelProto, tags: frozenset[int]) -> tuple[str, ...]:
+    return tuple(label(node) for node in all_nodes(model) if of(node) in tags)

@@ -1,0 +1,80 @@
+"""Keeps large tensors out of the graph, so that copying, hashing and writing a model costs next to nothing.
+
+Each goes to a file of the scratch folder that is named by its content, and becomes ONNX external data.
+"""
+
+import hashlib
+import math
+import uuid
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from ortcheck.graph.walk import Array, all_tensors
+
+LARGE = 1 << 16  # bytes; ONNX Runtime must be able to read smaller tensors, such as shapes, from the graph itself
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return bool(tensor.data_location == TensorProto.EXTERNAL)
+
+
+def reference(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def stored_bytes(tensor: TensorProto, folder: Path) -> bytes:
+    where = reference(tensor)
+    with (folder / where["location"]).open("rb") as file:
+        file.seek(int(where.get("offset", 0)))
+        return file.read(int(where.get("length", 0)) or total_size(tensor))
+
+
+def total_size(tensor: TensorProto) -> int:
+    nibbles = TensorProto.DataType.Name(tensor.data_type) in ("INT4", "UINT4", "FLOAT4E2M1")
+    count = math.prod(tensor.dims)
+    return int((count + 1) // 2 if nibbles else count * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+
+
+def embed(tensor: TensorProto, data: bytes) -> None:
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+    tensor.raw_data = data
+
+
+def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def set_aside(tensor: TensorProto, data: bytes, folder: Path) -> None:
+    name = f"{hashlib.sha256(data).hexdigest()[:32]}.bin"
+    write_once(folder / name, data)
+    point_at(tensor, name, 0, len(data))
+
+
+def set_large_aside(model: ModelProto, folder: Path) -> None:
+    for tensor in model.graph.initializer:
+        if len(data := tensor.raw_data) >= LARGE:
+            set_aside(tensor, data, folder)
+
+
+def write_once(path: Path, data: bytes) -> None:
+    """For files named by their content, which several threads may want at once."""
+    if not path.exists():
+        partial = path.with_name(uuid.uuid4().hex)
+        partial.write_bytes(data)
+        partial.replace(path)
+
+
+def array(tensor: TensorProto, folder: Path) -> Array:
+    if is_external(tensor):
+        tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=stored_bytes(tensor, folder))
+    return numpy_helper.to_array(tensor)
+
+
+def total_bytes(model: ModelProto) -> int:
+    return sum(total_size(tensor) for tensor in all_tensors(model) if tensor.data_type)

@@ -1,0 +1,1 @@
+"""Reads the user's samples, or invents some from the graph."""

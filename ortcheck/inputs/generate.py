@@ -1,0 +1,190 @@
+"""Invents samples, and keeps those that the unoptimized model accepts."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import numpy as np
+
+from ortcheck.graph import weights
+from ortcheck.graph.model import Model
+from ortcheck.inputs import values
+from ortcheck.inputs.roles import Kind, Usage
+from ortcheck.inputs.sizes import Layout, Sizer
+from ortcheck.inputs.values import Style
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Failure, Sample, Values
+from ortcheck.settings import Settings
+
+_MASKS = ("right-padded", "left-padded", "full")
+_FLOATS = ("normal", "normal", "positive", "wide", "normal", "negative")
+_TINY, _HEAVY = 2e6, 150e6  # bytes, as `Generator.cost` counts them
+_LADDER_STEP = 16
+
+
+@dataclass
+class Drawn:
+    """Samples, with what the unoptimized model made of each."""
+
+    accepted: dict[Sample, Values] = field(default_factory=dict)
+    rejected: dict[Sample, Failure] = field(default_factory=dict)
+    failure: Failure | None = None
+    """Why the model does not load."""
+
+    def attempt(self, model: Model, runtime: Runtime, samples: Sequence[Sample]) -> None:
+        outcome = runtime.run(model.source or model, samples)
+        self.failure = outcome.failure
+        for sample, result in outcome.runs.items():
+            if isinstance(result, Failure):
+                self.rejected[sample] = result
+            else:
+                self.accepted[sample] = result
+
+
+class Generator:
+    def __init__(self, model: Model, runtime: Runtime, settings: Settings) -> None:
+        self._model, self._runtime, self._settings = model, runtime, settings
+        usage = Usage(model)
+        self.roles = {name: usage.role(name) for name in model.index.inputs}
+        self.sizer = Sizer(usage, self.roles, settings)
+        self._types = {name: value.type for name, value in model.index.inputs.items()}
+        self._recipes: dict[Sample, tuple[Layout, Style]] = {}
+        self._working: list[tuple[Layout, Style]] = []
+        elements = sum(map(math.prod, self.sizer.shapes(self.sizer.preferred(0, heavy=True)).values()))
+        self.cost = weights.total_bytes(model.proto) + 200 * elements + 20_000 * max(len(model.index.working) - 100, 0)
+        """A stand-in for the time of a trial. No clock may decide how many samples there are."""
+        self.is_heavy = self.cost > _HEAVY
+        usual = 12 if self.cost < _TINY else 3 if self.is_heavy else 6
+        self._count = settings.samples or max([usual, *map(len, settings.dim.values())])
+
+    def draw(self) -> Drawn:
+        """Ordinary samples, then edge ones."""
+        drawn = Drawn()
+        ordinary = [self._ordinary(k, self.sizer.preferred(k, heavy=self.is_heavy)) for k in range(self._count)]
+        edges = list(self._edges(*self._recipes[ordinary[0]]))
+        self._attempt(drawn, ordinary + edges)
+        if drawn.failure:
+            return drawn
+        working = [sample for sample in ordinary if sample in drawn.accepted] or self._climb(drawn)
+        self._working = [self._recipes[sample] for sample in working]
+        if not working:
+            return drawn
+        more = [self._like_working(k) for k, sample in enumerate(ordinary) if sample not in working]
+        if ordinary[0] not in working:  # the edge samples were built on it
+            drawn.accepted = {sample: drawn.accepted[sample] for sample in working if sample in ordinary}
+            more += self._edges(*self._working[0])
+        self._attempt(drawn, more)
+        self._keep_finite(drawn)
+        drawn.accepted = dict(sorted(drawn.accepted.items(), key=lambda item: item[0].origin == "edge"))
+        return drawn
+
+    def unseen(self, stream: int) -> list[Sample]:
+        """More ordinary samples for a proof, other ones for each `stream`. The model may reject some."""
+        first = 60 * stream
+        return [
+            self._like_working(k)
+            if self._working and k % 2
+            else self._ordinary(k, self.sizer.preferred(k - first + 2 * stream, heavy=self.is_heavy))
+            for k in range(first, first + (2 if self.is_heavy else 4))
+        ]
+
+    def sample(self, name: str, layout: Layout, style: Style, *, edge: bool = False) -> Sample:
+        random = np.random.default_rng([self._settings.seed, *name.encode()])
+        past = self.sizer.cached_length(layout) or 0
+        filled = values.fill(self._types, self.roles, self.sizer.shapes(layout), past, style, random)
+        sample = Sample(name, filled, "edge" if edge else "ordinary")
+        self._recipes[sample] = layout, style
+        return sample
+
+    def _attempt(self, drawn: Drawn, samples: Sequence[Sample]) -> None:
+        if samples:
+            drawn.attempt(self._model, self._runtime, samples)
+
+    def _has(self, kind: Kind) -> bool:
+        return any(role.kind is kind for role in self.roles.values())
+
+    def _ordinary(self, number: int, layout: Layout, integers: str = "varied", turn: int | None = None) -> Sample:
+        mask = _MASKS[number % len(_MASKS)]
+        style = Style(_FLOATS[number % len(_FLOATS)], integers, mask, number if turn is None else turn)
+        return self.sample(f"sample {number + 1}" + f", {mask} mask" * self._has(Kind.MASK), layout, style)
+
+    def _like_working(self, number: int) -> Sample:
+        layout, style = self._working[number % len(self._working)]
+        # Half of them keep the switches that are known to run.
+        return self._ordinary(number, layout, style.integers, number // 2 if number % 2 else style.turn)
+
+    def _climb(self, drawn: Drawn) -> list[Sample]:
+        """Search for sizes and values that run."""
+        rungs = self._rungs()
+        while step := list(islice(rungs, _LADDER_STEP)):
+            found = Drawn()
+            self._attempt(found, step)
+            if found.accepted:
+                return list(found.accepted)[:3]
+            if any(failure.kind == "hang" for failure in (*drawn.rejected.values(), *found.rejected.values())):
+                break
+        return []
+
+    def _rungs(self) -> Iterator[Sample]:
+        has_integers = any(value.dtype.kind in "iu" for value in self._arrays(next(iter(self._recipes))))
+        for integers in ("varied", "ones", "zeros") if has_integers else ("varied",):
+            seen = set()
+            for layout in self.sizer.ladder():
+                if (key := tuple(self.sizer.shapes(layout).values())) not in seen:
+                    seen.add(key)
+                    for turn in (0, 1) if self._has(Kind.CHOICE) else (0,):
+                        yield self._ordinary(0, layout, integers, turn)
+
+    def _keep_finite(self, drawn: Drawn) -> None:
+        """Values outside a model's domain make edge samples, if positive ones avoid the NaN."""
+        spoilt = [s for s, outputs in drawn.accepted.items() if s.origin == "ordinary" and not _finite(outputs)]
+        twins = {}
+        for sample in spoilt:
+            layout, style = self._recipes[sample]
+            twins[sample] = self.sample(sample.name, layout, replace(style, floats="positive"))
+        retried = Drawn()
+        self._attempt(retried, list(twins.values()))
+        for sample, twin in twins.items():
+            if twin in retried.accepted and _finite(retried.accepted[twin]):
+                edge = Sample(f"{sample.name} with values that give NaN or infinity", sample.values, "edge")
+                drawn.accepted |= {twin: retried.accepted[twin], edge: drawn.accepted.pop(sample)}
+
+    def _edges(self, layout: Layout, usual: Style) -> Iterator[Sample]:
+        arrays = self._arrays(next(iter(self._recipes)))
+        floats = [
+            value
+            for name, value in zip(self.roles, arrays, strict=True)
+            if value.dtype.kind == "f" and self.roles[name].kind is Kind.DATA
+        ]
+        tiny = self.cost < _TINY
+        if not tiny:
+            layout = replace(layout, sizes={**layout.sizes, **{name: 1 for name in self._free(batch=True)}})
+        styles = {}
+        for kind in ("zeros", "tiny", "offset", "large", "halves")[: 5 if tiny else 1 if self.is_heavy else 3]:
+            styles |= {f"{kind} as values": replace(usual, floats=kind)} if floats else {}
+        for number in range(24 if tiny and 0 < sum(value.size for value in floats) <= 1024 else 0):
+            styles[f"values of 0 and 1, draw {number + 1}"] = replace(usual, floats="ties")
+        if any(value.dtype.kind == "i" for value in arrays):
+            styles["negative ids"] = replace(usual, integers="negative")
+            styles |= {"integers all zero": replace(usual, integers="zeros")} if tiny else {}
+        if self._has(Kind.MASK):
+            styles["a mask that holds a 2"] = replace(usual, mask="two")
+            styles |= {"a mask of zeros": replace(usual, mask="empty")} if tiny else {}
+        for name, style in styles.items():
+            yield self.sample(name, layout, style, edge=True)
+        for axis in self._free()[: 6 if tiny else 3]:
+            yield self.sample(f"{axis} = 0", replace(layout, sizes={**layout.sizes, axis: 0}), usual, edge=True)
+
+    def _free(self, *, batch: bool = False) -> list[str]:
+        axes = [axis for axis in self.sizer.axes if axis.name not in self.sizer.pinned]
+        return [axis.name for axis in axes if axis.is_batch or not batch]
+
+    @staticmethod
+    def _arrays(sample: Sample) -> list[values.Array]:
+        return [value[0] if isinstance(value, list) else value for value in sample.values.values()]
+
+
+def _finite(outputs: Values) -> bool:
+    arrays = (value for value in outputs.values() if isinstance(value, np.ndarray) and value.dtype.kind == "f")
+    return all(np.isfinite(array).all() for array in arrays)

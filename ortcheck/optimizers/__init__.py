@@ -1,0 +1,1 @@
+"""Whatever rewrites a model, behind one interface."""

@@ -1,0 +1,1 @@
+"""One check of one model on one runtime. `check.py` reads top to bottom."""

@@ -1,0 +1,120 @@
+"""Samples, judge, blame, locate, reduce, repair."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ortcheck import diagnose
+from ortcheck.output import files
+from ortcheck.errors import UncheckedError
+from ortcheck.graph.load import load
+from ortcheck.graph.model import Model
+from ortcheck.inputs import given
+from ortcheck.judge.judge import Tolerance
+from ortcheck.optimizers.levels import levels
+from ortcheck.pipeline import coverage, findings
+from ortcheck.pipeline.fixes import Fixer
+from ortcheck.pipeline.sampling import Sampling
+from ortcheck.results import Result, RuntimeInfo
+from ortcheck.rules import Rule
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Sample
+from ortcheck.search.fault import Fault
+from ortcheck.search.hunt import Bench
+from ortcheck.search.investigate import Investigation
+from ortcheck.settings import Settings
+
+_MOST_PROOFS = 3
+
+
+@dataclass
+class Check:
+    path: Path
+    runtime: Runtime
+    settings: Settings
+    folder: Path
+    """Where the reproducers and fixes go."""
+    progress: Callable[[str], None] = lambda _: None
+    notes: list[str] = field(default_factory=list)
+
+    def run(self) -> Result:
+        self.progress("reading the model")
+        model = load(self.path, self.runtime.folder, lean=self.runtime.reads_external_data)
+        with self.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        self.result = Result(str(self.path), digest, RuntimeInfo(self.runtime.version), "pass", notes=self.notes)
+        try:
+            self._check(model)
+        except UncheckedError as error:
+            self.result = replace(self.result, verdict="unchecked", reason=str(error))
+        stages = {finding.stage for finding in self.result.findings if finding.severity == "error"}
+        return replace(self.result, verdict="broken" if "model" in stages else "fault") if stages else self.result
+
+    def _check(self, model: Model) -> None:
+        settings = self.settings
+        sampling = Sampling(model, self.runtime, settings, given.read(model, settings.inputs, settings.expected))
+        self.notes += sampling.given.notes
+        tolerance = Tolerance(settings.atol or 0, settings.rtol or 0)
+        bench = Bench(self.runtime, None if settings.atol is None and settings.rtol is None else tolerance)
+
+        self.progress("running it unoptimized")
+        drawn = sampling.drawn
+        self.result.findings.extend(diagnose.defects(model, drawn, sampling.given, bench))
+        if drawn.failure:
+            return
+
+        self.progress("running each optimization level")
+        found = self._investigate(bench, sampling, list(drawn.accepted))
+        fixer = None
+        for stream in range(1, _MOST_PROOFS + 1) if found.errors and settings.fix and not self.result.findings else ():
+            self.progress("repairing, and proving the repair")
+            fixer = Fixer(found, sampling.unseen(stream))
+            fix = fixer.fix(self.folder)
+            self.result.fixes[:] = [fix] if fix else []
+            # A sample that breaks a fix shows a fault that the search has not seen.
+            lessons = [sample for sample in fixer.unseen if any(s.sample is sample for s in fixer.counterexamples)]
+            if not lessons or stream == _MOST_PROOFS:
+                break
+            found = self._investigate(bench, sampling, [*found.samples, *lessons])
+        self._report(found, fixer)
+        if not any(sample.origin != "edge" for sample in found.samples):
+            raise UncheckedError(diagnose.why_no_sample(drawn))
+
+    def _investigate(self, bench: Bench, sampling: Sampling, samples: list[Sample]) -> Investigation:
+        def prepare(samples: list[Sample]) -> Investigation:
+            model, strict = sampling.model, self.settings.strict
+            return Investigation(bench, levels(self.runtime), model, samples, strict, progress=self.progress)
+
+        found = prepare(samples)
+        if restless := sampling.unrepeatable(found.baseline()):
+            note = f"Unoptimized runs do not repeat on {len(restless)} of {len(samples)} samples"
+            if len(restless) == len(samples):
+                raise UncheckedError(f"{note}, so no optimizer can be judged; give inputs on which they do.")
+            self.notes.append(f"{note}; those were left out.")
+            found = prepare([sample for sample in samples if sample not in restless])
+        return found.run()
+
+    def _report(self, found: Investigation, fixer: Fixer | None) -> None:
+        known = {name for fault in found.faults for name in fault.culprits}
+        later = [fault for fault in (fixer.mender.found if fixer else ()) if not known.issuperset(fault.culprits)]
+        for fault in sorted([*found.faults, *later], key=lambda fault: not fault.is_error):
+            self._add(fault, found.model, fixer.mender.rules.get(fault) if fixer else None)
+        if found.unconfirmed:
+            self.notes.append("An inner tensor changed, but no output did, nor any piece of the model run by itself.")
+        baseline = found.baseline()
+        self.result = replace(
+            self.result,
+            levels=findings.level_states(found),
+            coverage=coverage.measure(self.runtime, found.model, baseline, found.outcomes),
+        )
+        if self.result.fixes and (session := self.result.fixes[0].session):
+            files.write_session(self.folder, session, self.result)
+
+    def _add(self, fault: Fault, model: Model, rule: Rule | None) -> None:
+        finding = replace(findings.finding(fault, model), explanation=rule.explanation if rule else None)
+        if fault.real_values is not None:
+            reproducer = f"findings/{len(self.result.findings) + 1}"
+            files.write_reproducer(self.folder / reproducer, fault.case)
+            finding = replace(finding, reproducer=reproducer, real_values=list(fault.real_values))
+        self.result.findings.append(finding)

@@ -1,0 +1,89 @@
+"""Finds, proves and writes the two fixes: a model for default options, and options for the original model."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ortcheck.output import files
+from ortcheck.graph.save import save
+from ortcheck.judge.symptom import Symptom
+from ortcheck.optimizers.levels import Level, levels
+from ortcheck.repair import prove
+from ortcheck.repair.edits import Edit, edited
+from ortcheck.repair.mend import Mender
+from ortcheck.repair.prove import Proof, Prover
+from ortcheck.results import Fix, Session
+from ortcheck.runtime.trial import Options, Sample
+from ortcheck.search.investigate import Investigation
+
+
+@dataclass
+class Fixer:
+    investigation: Investigation
+    unseen: list[Sample]
+    counterexamples: list[Symptom] = field(default_factory=list)
+    """What went wrong in a proof."""
+
+    def __post_init__(self) -> None:
+        found = self.investigation
+        must_pass = [sample for sample in found.samples if found.strict or sample.origin != "edge"]
+        failing = dict.fromkeys(fault.symptom.sample for fault in found.errors if fault.symptom.sample)
+        self.prover = Prover(found.bench, found.model, [*failing, *self.unseen], found.unconfirmed)
+        self.mender = Mender(
+            found.bench, found.optimizers, found.model, found.samples, must_pass, found.tolerated, found.unconfirmed
+        )
+
+    def fix(self, folder: Path) -> Fix | None:
+        found = self.investigation
+        if not found.samples:
+            return None
+        edits = self.mender.mend(found.errors)
+        of_model = self._prove_model(folder / files.FIXED_MODEL, edits) if edits else None
+        of_session = self._prove_session()
+        if not (of_model or of_session):
+            return None
+        baseline = found.bench.judge(found.model, self.prover.samples).baseline
+        default = found.outcomes[-1].graph
+        graphs = {"default": default} if default else {}
+        graphs |= {name: p.outcome.graph for name, p in (("model", of_model), ("session", of_session)) if p}
+        return Fix(
+            model=files.FIXED_MODEL if of_model else None,
+            session=_session(of_session.options) if of_session else None,
+            edits=[edit.describe(found.model) for edit in edits or ()] if of_model else [],
+            new_samples=sum(baseline.outputs(sample) is not None for sample in self.unseen),
+            fusions={name: prove.fused(baseline.graph or found.model, graph) for name, graph in graphs.items()},
+            milliseconds=self._timings({"model": of_model, "session": of_session}),
+        )
+
+    def _prove_model(self, path: Path, edits: list[Edit]) -> Proof | None:
+        original = self.investigation.model
+        save(edited(original, edits), path)
+        proof = self.prover.file(path, self.investigation.tolerated)
+        self.counterexamples += proof.symptoms
+        if proof.symptoms or not prove.same_interface(original, proof.model):
+            files.discard_model(path)
+            return None
+        return proof
+
+    def _prove_session(self) -> Proof | None:
+        """The highest level at which leaving out the culprits is enough."""
+        found, runtime = self.investigation, self.investigation.bench.runtime
+        checker = Prover(found.bench, found.model, found.samples, found.unconfirmed)
+        for level in [*reversed(levels(runtime)), Level(runtime, "disable")]:
+            if all(s.sample not in self.mender.must_pass for s in checker.options(level, found.cure).symptoms):
+                proof = self.prover.options(level, found.cure)
+                self.counterexamples += proof.symptoms
+                if not proof.symptoms:
+                    return proof
+        return None
+
+    def _timings(self, proofs: dict[str, Proof | None]) -> dict[str, float]:
+        found = self.investigation
+        runs = {"unoptimized": (found.model, Options()), "default": (found.model, Options(found.optimizers[-1].level))}
+        runs |= {name: (proof.model, proof.options) for name, proof in proofs.items() if proof}
+        sample = self.prover.samples[0]
+        times = {name: prove.milliseconds(found.bench, *run, sample) for name, run in runs.items()}
+        return {name: time for name, time in times.items() if time is not None}
+
+
+def _session(options: Options) -> Session:
+    return Session(options.level, sorted(options.disabled), dict(sorted(options.config)))

@@ -1,0 +1,1 @@
+"""Shows a report. Text from a model stays text in every form."""

@@ -1,0 +1,100 @@
+"""The sentences that every form of the report shares."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from ortcheck.results import Coverage, Finding, Fix, Session
+
+STATES = {
+    "ok": "ok",
+    "warning": "warning",
+    "values": "WRONG",
+    "shape": "WRONG",
+    "dtype": "WRONG",
+    "load-error": "FAILS",
+    "run-error": "FAILS",
+    "crash": "CRASHES",
+    "hang": "HANGS",
+}
+_DOES = {
+    "values": "changes values",
+    "shape": "changes a shape",
+    "dtype": "changes a type",
+    "precision": "trades precision for speed",
+    "load-error": "keeps the model from loading",
+    "run-error": "makes the model fail",
+    "crash": "crashes the process",
+    "hang": "hangs the process",
+}
+_IS = {
+    "load-error": "does not load",
+    "run-error": "fails",
+    "crash": "crashes the process",
+    "hang": "hangs",
+}
+
+
+def printable(text: str) -> str:
+    """Control characters, such as newlines and escape codes, are spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some(names: Iterable[str], most: int) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def headline(finding: Finding) -> str:
+    where = f" at {place(finding.nodes)}" if finding.nodes else ""
+    if finding.stage == "model":
+        return f"The model {_IS.get(finding.kind, 'is wrong')}{where} with optimization off"
+    who = " + ".join(finding.culprits) or (f"Level {finding.level}" if finding.stage == "session" else "")
+    tool = "" if finding.stage == "session" else f"{finding.stage}{': ' * bool(who)}"
+    return f"{tool}{who} {_DOES[finding.kind]}{where}"
+
+
+def place(nodes: Sequence[str]) -> str:
+    """The module that the nodes share, or else the first of them."""
+    scope = os.path.commonprefix(list(nodes)).rpartition("/")[0]  # noqa: RUF071 - these are no paths
+    if len(nodes) > 1 and scope.count("/") > 1:
+        return f"{scope} ({count(len(nodes), 'node')})"
+    return some(nodes, 3 if sum(map(len, nodes[:3])) < 40 else 1)
+
+
+def details(finding: Finding) -> list[str]:
+    lines = [finding.message + f" (on {finding.sample})" * bool(finding.sample)]
+    lines += [f"Setting {finding.setting} removes it."] if finding.setting else []
+    return lines + ([finding.explanation] if finding.explanation else [])
+
+
+def what_session_does(session: Session) -> str:
+    parts = [f"lowers the level to {session.level}"] if session.level != "all" else []
+    parts += [f"disables {', '.join(session.disabled_optimizers)}"] if session.disabled_optimizers else []
+    return ", ".join([*parts, *(f"sets {key}={value}" for key, value in session.config.items())]) or "default options"
+
+
+def what_is_kept(fix: Fix, part: str) -> str:
+    """Fusions and speed of the fixed `model` or the `session`, against default options where those run."""
+    kept, default = fix.fusions.get(part, {}), fix.fusions.get("default")
+    lost = [f"{kept.get(op, 0)} of {number} {op}" for op, number in (default or {}).items() if kept.get(op, 0) < number]
+    total = sum(kept.values())
+    parts = [f"keeps {some(lost, 2)} fusions"] if lost else [f"keeps {'all ' * bool(default)}{count(total, 'fusion')}"] * bool(total)
+    time, others = fix.milliseconds.get(part), [name for name in ("default", "unoptimized") if name in fix.milliseconds]
+    if time and others and time >= 1:  # shorter runs measure the call, not the model
+        parts.append(f"{time:.3g} ms a run against {fix.milliseconds[others[0]]:.3g} ms {others[0].replace('default', 'before')}")
+    return "; ".join(parts)
+
+
+def tested(coverage: Coverage) -> str:
+    origins = [sample.origin for sample in coverage.samples]
+    parts = [f"{origins.count(origin)} {origin}" for origin in ("given", "ordinary", "edge") if origin in origins]
+    return f"{' and '.join(parts) or 'no'} sample{'s' * (len(origins) != 1)}"
+
+
+def gaps(coverage: Coverage) -> list[str]:
+    lines = [f"Never taken: {some(coverage.branches_not_taken, 2)}"] if coverage.branches_not_taken else []
+    return lines + [f"Stayed constant: {some(coverage.constant_outputs, 3)}"] * bool(coverage.constant_outputs)

@@ -1,0 +1,1 @@
+"""Edits that cure a model, and the proof that they do."""

@@ -1,0 +1,42 @@
+"""Changes to a model that name their place by tag, and so apply to the whole model and to any piece of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from onnx import ModelProto
+
+from ortcheck.graph import tags, walk
+from ortcheck.graph.model import Model
+from ortcheck.rules import Rule, Site
+
+
+class Edit(Protocol):
+    def apply(self, proto: ModelProto, original: Model) -> None: ...
+
+    def describe(self, original: Model) -> str: ...
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    rule: Rule
+    site: Site
+
+    def apply(self, proto: ModelProto, original: Model) -> None:
+        self.rule.rewrite(proto, self.site)
+
+    def describe(self, original: Model) -> str:
+        first, *more = tags.labels(original.proto, self.site.nodes) or ("a subgraph",)
+        return f"rule {self.rule.name} at {first}" + f" and {len(more)} more" * bool(more)
+
+
+def edited(model: Model, edits: Iterable[Edit]) -> Model:
+    """Rewrites go first: a fence copies annotations that a rewrite may correct."""
+    edits = list(edits)
+    for batch in ([e for e in edits if isinstance(e, Rewrite)], [e for e in edits if not isinstance(e, Rewrite)]):
+        if batch:
+            proto = walk.copy(model.proto)
+            for edit in batch:
+                edit.apply(proto, model)
+            model = model.derive(proto)
+    return model

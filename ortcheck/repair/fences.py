@@ -1,0 +1,117 @@
+"""Fences: edits that keep a value exactly as it is, and that an optimizer does not see through.
+
+A fence on one edge stops a fusion at that site alone, with no knowledge of why the fusion is wrong.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from ortcheck.graph import tags, walk
+from ortcheck.graph.model import Model
+
+PREFIX = "ortcheck_fence"
+# Cheapest first. `reshape` and `squeeze` copy nothing; `opaque` also hides the shape.
+_KINDS = ("reshape", "sequence", "squeeze", "opaque")
+_FIRST_WITH_SEQUENCES = 11
+
+
+@dataclass(frozen=True)
+class Fence:
+    tag: int
+    slot: int
+    kind: str
+    is_output: bool = False
+    """Whether it stands on an output of the node, and not on an input."""
+    annotated: bool = True
+    """Without an annotation, fusions further on lose the shapes that they need."""
+
+    def apply(self, proto: ModelProto, original: Model) -> None:
+        place = tags.find(proto, self.tag)
+        if place is None:
+            return
+        body, position = place
+        node = body.node[position]
+        edges = node.output if self.is_output else node.input
+        name, taken = f"{PREFIX}_{self.tag}_{'out' * self.is_output}{self.slot}", {n.name for n in body.node}
+        while any(other.startswith(f"{name}/") for other in taken):
+            name += "_"
+        old, edges[self.slot] = edges[self.slot], name
+        source, result = (name, old) if self.is_output else (old, name)
+        nodes = _nodes(self.kind, source, result, name, walk.opset(proto))
+        walk.insert(body, position + self.is_output, nodes)
+        if self.annotated and isinstance(body, GraphProto) and (known := original.type_of(old)):
+            body.value_info.append(helper.make_value_info(name, known))
+
+    def describe(self, original: Model) -> str:
+        (label,) = tags.labels(original.proto, frozenset([self.tag]))
+        return f"{self.kind} fence on {'output' if self.is_output else 'input'} {self.slot} of {label}"
+
+
+def _nodes(kind: str, source: str, result: str, prefix: str, opset: int) -> list[NodeProto]:
+    nodes: list[NodeProto] = []
+
+    def add(op: str, *inputs: str, axes: list[int] | None = None) -> str:
+        if axes and opset >= 13:
+            inputs, axes = (*inputs, constant(np.array(axes, np.int64))), None
+        name = f"{prefix}/{len(nodes)}_{op}"
+        nodes.append(helper.make_node(op, inputs, [name], name, axes=axes))
+        return name
+
+    def constant(value: walk.Array) -> str:
+        nodes.append(walk.constant_node(f"{prefix}/{len(nodes)}_Constant", value))
+        return str(nodes[-1].name)
+
+    if kind == "reshape":
+        add("Reshape", source, add("Shape", source))
+    elif kind == "squeeze":
+        add("Squeeze", add("Unsqueeze", source, axes=[0]), axes=[0])
+    else:
+        # Items of different rank leave a sequence without a shape.
+        items = [source, add("Unsqueeze", source, axes=[0])] if kind == "opaque" else [source]
+        add("SequenceAt", add("SequenceConstruct", *items), constant(np.array(0, np.int64)))
+    nodes[-1].output[0] = result
+    return nodes
+
+
+def edges(model: Model, suspects: frozenset[int]) -> list[Fence]:
+    """A fence for each edge of a small model, from the inside of the suspect nodes outwards."""
+    nodes = [(tag, node) for node in walk.all_nodes(model.proto) if (tag := tags.of(node)) is not None]
+    maker = {name: tag for tag, node in nodes for name in node.output}
+    results = {value.name for graph in walk.graphs(model.proto) for value in graph.output}
+    ranked = {}
+    for tag, node in nodes:
+        for slot, name in enumerate(node.input):
+            if name:
+                ranked[Fence(tag, slot, _KINDS[0])] = (tag not in suspects) + (maker.get(name) not in suspects)
+        for slot, name in enumerate(node.output):
+            if name in results:
+                ranked[Fence(tag, slot, _KINDS[0], is_output=True)] = 3
+    return sorted(ranked, key=ranked.__getitem__)
+
+
+def variants(model: Model, fences: list[Fence]) -> Iterator[list[Fence]]:
+    """The same fences in each kind that the model's opset allows, and then without annotations."""
+    kinds = _KINDS if walk.opset(model.proto) >= _FIRST_WITH_SEQUENCES else ("reshape", "squeeze")
+    for annotated in (True, False):
+        for kind in kinds:
+            if kind != "opaque" or not annotated:
+                yield [replace(fence, kind=kind, annotated=annotated) for fence in fences]
+
+
+def twins(model: Model, fence: Fence) -> list[Fence]:
+    """The same fence at each other node with the same operators around it."""
+    nodes = list(walk.all_nodes(model.proto))
+    maker = {name: node.op_type for node in nodes for name in node.output if node.op_type != "Constant"}
+    readers: dict[str, set[str]] = {}
+    for node in nodes:
+        for name in node.input:
+            readers.setdefault(name, set()).add(node.op_type)
+    around = {
+        tag: (node.op_type, [maker.get(name) for name in node.input], [readers.get(name) for name in node.output])
+        for node in nodes
+        if (tag := tags.of(node)) is not None
+    }
+    return [replace(fence, tag=tag) for tag in around if tag != fence.tag and around[tag] == around.get(fence.tag)]

@@ -1,0 +1,118 @@
+"""Searches for the fewest edits that make a model right under default options."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ortcheck.graph.model import Model
+from ortcheck.judge.difference import worst_output
+from ortcheck.judge.symptom import Symptom
+from ortcheck.optimizers.interface import Choice, Optimizer
+from ortcheck.repair import fences
+from ortcheck.repair.edits import Edit, Rewrite, edited
+from ortcheck.rules import Evidence, Rule, all_rules
+from ortcheck.runtime.trial import Sample
+from ortcheck.search.fault import Fault, isolate
+from ortcheck.search.hunt import Bench, Case, Hunt
+from ortcheck.search.investigate import Sighting
+from ortcheck.search.minimal import minimal
+
+_MOST_ROUNDS = 30
+_MOST_EDGES = 80
+
+
+@dataclass
+class Mender:
+    """Finds a cure for one site at a time on its small model, where a trial is cheap, and carries it over."""
+
+    bench: Bench
+    levels: Sequence[Optimizer]
+    model: Model
+    samples: Sequence[Sample]
+    """All that the judge was given."""
+    must_pass: Sequence[Sample]
+    choice: Choice
+    harmless: Sequence[Symptom] = ()
+    rules: dict[Fault, Rule] = field(default_factory=dict)
+    """The rule that explains a fault, where one cured it."""
+    found: list[Fault] = field(default_factory=list)
+    """Faults that showed only after others were mended."""
+
+    def mend(self, faults: Sequence[Fault]) -> list[Edit] | None:
+        edits: list[Edit] = []
+        waiting = list(faults)
+        for _ in range(_MOST_ROUNDS):
+            fault = waiting.pop(0) if waiting else None
+            if fault is None:
+                seen = self._sightings(edits, self.levels[-1:]) or self._sightings(edits, self.levels[:-1])
+                if not seen:
+                    return self._fewest(edits)
+                if (fault := self._isolate(edits, *seen[0])) is None:
+                    return None
+            cure = [edit for edit in self._cure(fault) if edit not in edits]
+            if not cure and not (waiting or edits and fault in faults):
+                return None
+            edits += cure
+            # A fault that is met again is likely to be at every site of its kind.
+            if fault not in faults:
+                twins = (twin for e in cure if isinstance(e, fences.Fence) for twin in fences.twins(self.model, e))
+                edits += [twin for twin in twins if twin not in edits]
+        return None
+
+    def _sightings(self, edits: Sequence[Edit], levels: Sequence[Optimizer]) -> list[Sighting]:
+        model = edited(self.model, edits)
+        outcomes = self.bench.runtime.map(lambda level: level.apply(model, self.must_pass, self.choice), levels)
+        found = zip(levels, self.bench.judge(self.model, self.samples).examine(outcomes), strict=True)
+        seen = ((level, symptom) for level, symptoms in found for symptom in symptoms)
+        return [(level, s) for level, s in seen if not any(map(s.resembles, self.harmless))]
+
+    def _fewest(self, edits: list[Edit]) -> list[Edit]:
+        def is_enough(part: list[Edit]) -> bool:
+            return bool(part) and not (self._sightings(part, self.levels[-1:]) or self._sightings(part, self.levels[:-1]))
+
+        return minimal(edits[::-1], is_enough)[::-1]  # of two cures for one site, the first found is the better
+
+    def _isolate(self, edits: Sequence[Edit], level: Optimizer, symptom: Symptom) -> Fault | None:
+        fault = isolate(Hunt(self.bench, level, self.choice, symptom), edited(self.model, edits), self.levels[-1])
+        self.found += [fault] if fault else []
+        return fault
+
+    def _cure(self, fault: Fault) -> list[Edit]:
+        """A rule keeps the fusion, so it comes first; then one fence; then several."""
+        case = fault.case
+        if not case.samples:
+            return []
+        for rule in all_rules():
+            sites = list(rule.pattern(case.model, Evidence(self.bench.runtime, case.samples)))
+            if sites and self._cures(fault, [Rewrite(rule, site) for site in sites]) and rule not in self.rules.values():
+                everywhere = rule.pattern(self.model, Evidence(self.bench.runtime, self.must_pass))
+                if rewrites := [Rewrite(rule, site) for site in everywhere]:
+                    self.rules[fault] = rule
+                    return list(rewrites)
+        edges = fences.edges(case.model, fault.nodes)[:_MOST_EDGES]
+        variants = list(fences.variants(case.model, edges))
+        singles: Iterator[Edit] = (fence for variant in variants for fence in variant)
+        while batch := list(islice(singles, 2 * self.bench.runtime.jobs)):
+            cured = self.bench.runtime.map(lambda fence: self._cures(fault, [fence]), batch)
+            if any(cured):
+                return [batch[cured.index(True)]]
+        for variant in variants:
+            # Fences on constants can take away what an operator needs, so the inner edges are tried alone too.
+            for group in (variant, variant[: len(variant) // 2]):
+                if self._cures(fault, group):
+                    return list(minimal(group[::-1], lambda part: self._cures(fault, part)))
+        return []
+
+    def _cures(self, fault: Fault, edits: Sequence[Edit]) -> bool:
+        case = fault.case
+        mended, (sample,) = Case(edited(case.model, edits), case.samples), case.samples
+        for level in dict.fromkeys([fault.optimizer, self.levels[-1]]):
+            hunt = Hunt(self.bench, level, self.choice, fault.symptom)
+            outcome = hunt.apply(mended)
+            before, after = hunt.apply(case).outputs(sample), outcome.outputs(sample)
+            # Most fences change nothing, which needs no judge to see.
+            if after is None or (level is fault.optimizer and before and not worst_output(before, after)[1]):
+                return False
+            if hunt.judge(case).symptoms(outcome):
+                return False
+        return hunt.runs_unoptimized(mended)

@@ -1,0 +1,96 @@
+"""The report. Its fields are those of `report.json`, which `docs/report.md` describes."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    stage: str
+    severity: str
+    kind: str
+    level: str
+    culprits: list[str] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)
+    reproducer: str | None = None
+    message: str = ""
+    sample: str | None = None
+    setting: str | None = None
+    explanation: str | None = None
+    real_values: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Session:
+    level: str
+    disabled_optimizers: list[str]
+    config: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Fix:
+    tool: str | None = None
+    model: str | None = None
+    session: Session | None = None
+    edits: list[str] = field(default_factory=list)
+    new_samples: int = 0
+    fusions: dict[str, dict[str, int]] = field(default_factory=dict)
+    milliseconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RuntimeInfo:
+    version: str
+    provider: str = "CPUExecutionProvider"
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    name: str
+    origin: str
+    shapes: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    samples: list[SampleInfo] = field(default_factory=list)
+    fired: list[str] = field(default_factory=list)
+    fused: dict[str, int] = field(default_factory=dict)
+    branches_not_taken: list[str] = field(default_factory=list)
+    constant_outputs: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    sha256: str
+    runtime: RuntimeInfo
+    verdict: str
+    reason: str | None = None
+    levels: dict[str, str] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Report:
+    results: list[Result]
+    files: list[str] = field(default_factory=list)
+    """What was written to the results folder, which is all that a later run may replace."""
+    schema: int = SCHEMA
+
+    @property
+    def exit_status(self) -> int:
+        verdicts = {result.verdict for result in self.results}
+        return 1 if verdicts & {"fault", "broken"} else 3 if "unchecked" in verdicts else 0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": self.schema, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"

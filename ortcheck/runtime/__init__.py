@@ -1,0 +1,1 @@
+"""Runs models in child processes, under any interpreter's ONNX Runtime."""

@@ -1,0 +1,94 @@
+"""Keeps warm worker processes, and hands each request to an idle one."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from ortcheck.errors import UncheckedError
+from ortcheck.runtime.worker import Message
+
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+
+class _Worker:
+    def __init__(self, command: Sequence[str]) -> None:
+        # Threads of a BLAS would only slow the start, and make a fork unsafe.
+        environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for ortcheck, which then closes the pipe
+        )
+
+    @cached_property
+    def greeting(self) -> Message:
+        assert self._process.stdout
+        # A site's start-up hooks may print before the worker does.
+        line = next((line for line in self._process.stdout if line.startswith(b'{"')), None)
+        return dict(json.loads(line)) if line else {"failure": "crash", "message": "it did not start"}
+
+    def ask(self, request: Message) -> list[Message]:
+        assert self._process.stdin and self._process.stdout
+        try:
+            if "failure" not in self.greeting:
+                self._process.stdin.write(json.dumps(request).encode() + b"\n")
+                self._process.stdin.flush()
+                return list(json.loads(self._process.stdout.readline()))
+        except (OSError, ValueError):
+            pass
+        raise UncheckedError("a worker process was stopped from outside, perhaps for lack of memory; try --jobs 1.")
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        try:
+            self._process.wait(0.5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+class Pool:
+    """At most `size` processes of one worker script under one interpreter."""
+
+    def __init__(self, python: str, script: str, *arguments: str, size: int, warm: int = 1) -> None:
+        self._command = [python, str(Path(__file__).with_name(script)), START_METHOD, *arguments]
+        self._all = [_Worker(self._command) for _ in range(min(size, warm))]
+        self._idle = self._all[::-1]
+        self._room = threading.Semaphore(size)
+        self._lock = threading.Lock()
+        self._closed = False
+
+    @property
+    def greeting(self) -> Message:
+        with self._lock:
+            return self._all[0].greeting
+
+    def ask(self, request: Message) -> list[Message]:
+        with self._room:
+            with self._lock:
+                if self._closed:
+                    raise UncheckedError("the check was stopped.")
+                if not self._idle:
+                    self._all.append(_Worker(self._command))
+                    self._idle.append(self._all[-1])
+                worker = self._idle.pop()
+            events = worker.ask(request)
+            self._idle.append(worker)
+            return events
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for worker in self._all:
+            worker.stop()

@@ -1,0 +1,191 @@
+"""Runs trials under one interpreter's ONNX Runtime."""
+
+import contextlib
+import hashlib
+import re
+import sys
+import uuid
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakKeyDictionary, finalize
+
+from onnx import ModelProto
+
+from ortcheck.errors import UncheckedError, UsageError
+from ortcheck.graph import cut, weights
+from ortcheck.graph.model import Model
+from ortcheck.graph.walk import copy
+from ortcheck.runtime import worker
+from ortcheck.runtime.pool import Pool
+from ortcheck.runtime.trial import Failure, Options, Outcome, Sample, Values
+
+T = TypeVar("T")
+R = TypeVar("R")
+UNOPTIMIZED = Options()
+
+
+class Runtime:
+    """Close it to end its processes."""
+
+    def __init__(self, python: str | None, folder: Path, *, jobs: int = 1, timeout: float = 120) -> None:
+        self.python, self.folder, self.jobs, self.timeout = python or sys.executable, folder, jobs, timeout
+        try:
+            self._pool = Pool(self.python, "worker.py", size=jobs, warm=2)
+        except OSError as error:
+            raise UsageError(f"cannot run {python}: {error.strerror}; give --python a Python interpreter.") from None
+        self._outcomes: dict[object, Outcome] = {}
+        self._graphs: dict[bytes, Model] = {}
+        self._stored: WeakKeyDictionary[Sample, worker.Message] = WeakKeyDictionary()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    @property
+    def _facts(self) -> worker.Message:
+        facts = self._pool.greeting
+        if facts.get("failure") == "error":
+            reason = " ".join(facts["message"].split())[:200]
+            raise UsageError(f"{self.python} cannot import onnxruntime ({reason}); install a working one there.")
+        if "version" not in facts:
+            raise UsageError(f"{self.python} did not start; give --python a Python 3.8+ with numpy and onnxruntime.")
+        return facts
+
+    @property
+    def version(self) -> str:
+        return str(self._facts["version"])
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
+    @property
+    def levels(self) -> list[str]:
+        """The optimizing levels, lowest first."""
+        return list(self._facts["levels"][1:])
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Call a function that runs trials on each item, side by side."""
+        threads = ThreadPoolExecutor(self.jobs)
+        try:
+            return list(threads.map(function, items))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # on Ctrl-C, closing the pool ends what still runs
+
+    def run(
+        self,
+        model: Model | Path,
+        samples: Sequence[Sample],
+        options: Options = UNOPTIMIZED,
+        *,
+        save: bool = False,
+        timeout: float | None = None,
+    ) -> Outcome:
+        """One trial, or its remembered outcome. With `save`, also the graph that ran and the optimizers that fired."""
+        key = (model if isinstance(model, Path) else model.path, tuple(samples), options, save)
+        if key not in self._outcomes:
+            outcome = self.run_afresh(model, samples, options, save=save, timeout=timeout)
+            if save and outcome.failure and outcome.failure.kind != "hang":
+                # Saving can fail where loading does not.
+                outcome = replace(self.run(model, samples, options), steps=outcome.steps, fired=outcome.fired)
+            self._outcomes[key] = outcome
+        return self._outcomes[key]
+
+    def probe(self, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Values]:
+        """The unoptimized values of inner tensors, less those that numpy cannot hold, for each sample that runs."""
+        inner = [name for name in names if name not in model.index.inputs]
+        if not inner:
+            return {sample: sample.values for sample in samples}
+        outcome = self.run_afresh(cut.exposing(model, inner), samples)
+        found = {sample: outcome.outputs(sample) for sample in samples}
+        return {sample: {**sample.values, **values} for sample, values in found.items() if values is not None}
+
+    def run_afresh(
+        self,
+        model: Model | Path,
+        samples: Sequence[Sample],
+        options: Options = UNOPTIMIZED,
+        *,
+        save: bool = False,
+        timeout: float | None = None,
+    ) -> Outcome:
+        scratch = self.folder / uuid.uuid4().hex
+        saved, log = scratch.with_suffix(".onnx"), scratch.with_suffix(".log")
+        request = {
+            "model": str(model if isinstance(model, Path) else model.path),
+            "random": isinstance(model, Model) and model.is_random,
+            "samples": [self._store(sample) for sample in samples],
+            "level": options.level,
+            "disabled": sorted(options.disabled),
+            "config": dict(options.config),
+            "threads": options.threads,
+            "save": str(saved) if save else None,
+            "scratch": str(scratch),
+            "timeout": timeout or self.timeout,
+        }
+        load, *events = self._pool.ask(request)
+        applied = re.findall(r"GraphTransformer (\S+) modified: ([01])", log.read_text("utf-8", "replace"))
+        steps = tuple(dict.fromkeys(name for name, _ in applied))
+        fired = tuple(dict.fromkeys(name for name, changed in applied if changed == "1"))
+        log.unlink()
+        if "failure" in load:
+            return Outcome(failure_of(load, "load-error"), steps=steps, fired=fired)
+        done = dict(zip(samples, events, strict=False))
+        runs = {sample: _result(event) for sample, event in done.items()}
+        seconds = {sample: event["seconds"] for sample, event in done.items() if "seconds" in event}
+        if rest := samples[len(events) :]:  # a sample took the process down
+            hung = events[-1].get("failure") == "hang"  # and one wait is enough
+            later = Outcome(failure_of(events[-1], "")) if hung else self.run_afresh(model, rest, options)
+            runs |= {sample: later.result(sample) for sample in rest}
+        return Outcome(None, runs, self._read_graph(saved) if save else None, steps, fired, seconds)
+
+    def _store(self, sample: Sample) -> worker.Message:
+        if sample not in self._stored:
+            path = self.folder / f"{uuid.uuid4().hex}.values"
+            self._stored[sample] = worker.write_values(str(path), dict(sample.values))
+            finalize(sample, _discard, path)
+        return self._stored[sample]
+
+    def _read_graph(self, path: Path) -> Model | None:
+        """Equal graphs become the same object, so that what is known of one is known of the other."""
+        if not path.exists():
+            return None
+        data = path.read_bytes()
+        path.unlink()
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._graphs:
+            proto = ModelProto.FromString(data)
+            if self.reads_external_data:
+                weights.set_large_aside(proto, self.folder)
+            self._graphs[digest] = Model(copy(proto), self.folder)
+        return self._graphs[digest]
+
+    @property
+    def reads_external_data(self) -> bool:
+        """The optimizers of older releases do not all handle it, so their models keep their weights."""
+        return self.release >= (1, 14)
+
+
+def failure_of(event: worker.Message, kind: str) -> Failure:
+    """The failure that a worker reports, unless the machine is to blame. `kind` is that of an exception."""
+    if event["failure"] == "disk":
+        raise OSError(event["message"])
+    if event["failure"] == "killed":
+        raise UncheckedError("a trial was killed, probably for lack of memory; try --jobs 1 or smaller --shape.")
+    message = re.sub(r"Load model from .*? failed:", "", event["message"])
+    return Failure(kind if event["failure"] == "error" else event["failure"], " ".join(message.split()))
+
+
+def _result(event: worker.Message) -> Values | Failure:
+    if "failure" in event:
+        return failure_of(event, "run-error")
+    values = worker.read_values(event)
+    _discard(Path(event["path"]))
+    return values
+
+
+def _discard(path: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows keeps a mapped file; it goes with the scratch folder
+        path.unlink()

@@ -1,0 +1,76 @@
+"""What goes into a trial, and what comes out."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ortcheck.graph.model import Model
+
+_SOURCE_LINE = re.compile(
+    r"(?<!\S)\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
+)
+
+Values = Mapping[str, Any]
+"""Arrays by name. A sequence is a list of arrays, and a map is a dict."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    name: str
+    values: Values
+    origin: Literal["given", "ordinary", "edge"] = "ordinary"
+
+
+@dataclass(frozen=True)
+class Options:
+    level: str = "disable"
+    disabled: frozenset[str] = frozenset()
+    config: frozenset[tuple[str, str]] = frozenset()
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    """`load-error`, `run-error`, `crash` or `hang`."""
+    message: str
+
+    @property
+    def plain(self) -> str:
+        """The message without its status code, source paths and C++ signatures."""
+        text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned while ", "", self.message)
+        return _SOURCE_LINE.sub("", text[:4000]).replace(" Status Message:", ":").strip()[:600]
+
+    @property
+    def signature(self) -> str:
+        """The failure without the names and sizes that change as a model is cut down."""
+        text = re.sub(r"'[^']*'|\"[^\"]*\"|\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]|\S*/\S*", " ", self.message)
+        return " ".join([self.kind, *re.findall(r"\b[A-Za-z]+\b", text)[:40]])
+
+    @property
+    def node(self) -> str | None:
+        """The name of the node that ONNX Runtime complains of."""
+        match = re.search(r"Name:'(.+?)' Status|Node \((.+?)\) |[Nn]ode with name '(.+?)'|In Node, \(\"(.+?)\"", self.message)
+        return next(filter(None, match.groups())) if match else None
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    failure: Failure | None = None
+    """Why the model did not load."""
+    runs: Mapping[Sample, Values | Failure] = field(default_factory=dict)
+    graph: Model | None = None
+    """The graph as it ran, if it was asked for and the runtime can save it."""
+    steps: tuple[str, ...] = ()
+    """The optimizers that were applied, in order."""
+    fired: tuple[str, ...] = ()
+    """Those of them that changed the graph."""
+    seconds: Mapping[Sample, float] = field(default_factory=dict)
+
+    def result(self, sample: Sample) -> Values | Failure:
+        return self.failure or self.runs[sample]
+
+    def outputs(self, sample: Sample) -> Values | None:
+        result = self.result(sample)
+        return None if isinstance(result, Failure) else result

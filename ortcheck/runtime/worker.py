@@ -1,0 +1,222 @@
+"""Runs trials for ortcheck. It needs only numpy and onnxruntime, on Python 3.8 or later.
+
+Requests and replies are lines of JSON on standard input and output; arrays travel in files. This process only
+supervises. Each job runs in a child of its own, because ONNX Runtime can crash, hang and print.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import multiprocessing
+import os
+import queue
+import re
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, BinaryIO, Callable, Dict, Iterator
+
+import numpy as np
+
+Message = Dict[str, Any]
+Job = Callable[[Message], Iterator[Message]]
+
+LEVELS = {
+    "disable": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "layout": "ORT_ENABLE_LAYOUT",
+    "all": "ORT_ENABLE_ALL",
+}
+_NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)|sparse_tensor")
+_MAP_FROM = 1 << 22  # bytes
+
+
+def write_values(path: str, values: Message) -> Message:
+    """Store arrays, sequences and maps without pickle, and return what `read_values` needs."""
+    with Path(path).open("wb") as file:
+        return {"path": path, "values": {name: _pack(value, file) for name, value in values.items()}}
+
+
+def _pack(value: Any, file: BinaryIO) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        return {"keys": list(value), "items": _pack(np.array(list(value.values())), file)}
+    if isinstance(value, list):
+        return [_pack(item, file) for item in value]
+    array = np.asarray(value)
+    if array.dtype.kind in "OU":
+        return {"shape": array.shape, "strings": array.ravel().tolist()}
+    file.write(bytes(-file.tell() % 64))
+    entry = {"shape": array.shape, "dtype": array.dtype.str, "offset": file.tell()}
+    file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return entry
+
+
+def read_values(stored: Message) -> Message:
+    path = Path(stored["path"])
+    large = path.stat().st_size >= _MAP_FROM
+    data = np.asarray(np.memmap(path, np.uint8, "r")) if large else np.fromfile(path, np.uint8)
+    return {name: _unpack(entry, data) for name, entry in stored["values"].items()}
+
+
+def _unpack(entry: Any, data: Any) -> Any:
+    if entry is None:
+        return None
+    if isinstance(entry, list):
+        return [_unpack(item, data) for item in entry]
+    if "keys" in entry:
+        return dict(zip(entry["keys"], _unpack(entry["items"], data).tolist()))
+    if "strings" in entry:
+        return np.array(entry["strings"], object).reshape(entry["shape"])
+    dtype = np.dtype(entry["dtype"])
+    end = entry["offset"] + int(np.prod(entry["shape"], dtype=np.int64)) * dtype.itemsize
+    return data[entry["offset"] : end].view(dtype).reshape(entry["shape"])
+
+
+def open_session(request: Message) -> Any:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[request["level"]])
+    options.intra_op_num_threads = request["threads"]
+    options.log_severity_level = 1 if request["save"] else 3
+    options.optimized_model_filepath = request["save"] or ""
+    for key, value in request["config"].items():
+        options.add_session_config_entry(key, value)
+    keywords: Message = {"providers": ["CPUExecutionProvider"]}
+    if request["disabled"]:
+        keywords["disabled_optimizers"] = set(request["disabled"])
+    session = ort.InferenceSession(request["model"], options, **keywords)
+    session.disable_fallback()  # a fall-back would forget the options
+    return session
+
+
+def trial(request: Message) -> Iterator[Message]:
+    """Load a model and run each sample: one event for the load, and one a sample."""
+    session = open_session(request)
+    names = [value.name for value in session.get_outputs() if not _NOT_IN_NUMPY.search(value.type)]
+    yield {"outputs": names}
+    for number, stored in enumerate(request["samples"]):
+        if number and request["random"]:
+            session = open_session({**request, "save": None})  # nothing else rewinds a seeded operator
+        try:
+            feeds = _fit(read_values(stored), session)
+            start = time.perf_counter()
+            outputs = session.run(names, feeds) if names else []
+            seconds = time.perf_counter() - start
+        except Exception as error:
+            yield _failure(error)
+        else:
+            yield {"seconds": seconds, **write_values(f"{request['scratch']}.{number}", dict(zip(names, outputs)))}
+
+
+def _fit(values: Message, session: Any) -> Message:
+    """Leave out what the model does not take. Offline optimizers turn token ids into int32."""
+    inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
+    types = {value.name: value.type for value in inputs if value.name in values}
+    return {
+        name: values[name].astype(np.int32, copy=False) if kind == "tensor(int32)" else values[name]
+        for name, kind in types.items()
+    }
+
+
+def _failure(error: BaseException) -> Message:
+    # On a full disk the model is not at fault.
+    cause = "disk" if isinstance(error, OSError) and error.errno else "error"
+    return {"failure": cause, "message": str(error) or type(error).__name__, "exception": type(error).__name__}
+
+
+def _child(job: Job, request: Message, events: Any, supervisor: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        if os.getppid() != supervisor:
+            os._exit(1)
+    log = os.open(request["scratch"] + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    try:
+        for event in job(request):
+            events.send(event)
+    except Exception as error:
+        events.send(_failure(error))
+    events.send(None)
+    os._exit(0)
+
+
+def _supervise(job: Job, request: Message, context: Any) -> Iterator[Message]:
+    """The job's events; a crash, or silence beyond the time limit, is the last."""
+    events, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(job, request, sender, os.getpid()))
+    child.start()
+    sender.close()
+    try:
+        while events.poll(request["timeout"]):
+            event = events.recv()
+            if event is None:
+                return
+            yield event
+        yield {"failure": "hang", "message": f"no answer within {request['timeout']:g} s"}
+    except (EOFError, OSError):
+        child.join()
+        yield _death(child.exitcode)
+    finally:
+        child.kill()
+        child.join()
+        events.close()
+
+
+def _death(status: int) -> Message:
+    cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+    return {"failure": "killed" if cause == "SIGKILL" else "crash", "message": f"the process died with {cause}"}
+
+
+def _listen(source: int, requests: queue.Queue[Message]) -> None:
+    """The pipe closes however ortcheck ends, and then so does everything here."""
+    try:
+        for line in os.fdopen(source, "rb"):
+            requests.put(json.loads(line))
+    finally:
+        for child in multiprocessing.active_children():
+            child.kill()
+        os._exit(0)
+
+
+def serve(job: Job, describe: Callable[[], Message]) -> None:
+    """Answer requests until the pipe closes. `describe` imports what the job needs, and gives the greeting."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.pop("ORT_LOAD_CONFIG_FROM_MODEL", None)  # it would discard the session options
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    with contextlib.suppress(ImportError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    requests: queue.Queue[Message] = queue.Queue()
+    threading.Thread(target=_listen, args=(os.dup(0), requests), daemon=True).start()
+    try:
+        greeting = describe()
+    except Exception as error:
+        greeting = {**_failure(error), "module": getattr(error, "name", None)}
+    print(json.dumps(greeting), file=replies, flush=True)
+    context = multiprocessing.get_context(sys.argv[1])
+    while True:
+        print(json.dumps(list(_supervise(job, requests.get(), context))), file=replies, flush=True)
+
+
+def _describe() -> Message:
+    import onnxruntime as ort
+
+    with contextlib.suppress(AttributeError):
+        ort.disable_telemetry_events()  # for releases older than the variable
+    levels = [name for name, constant in LEVELS.items() if hasattr(ort.GraphOptimizationLevel, constant)]
+    return {"version": ort.__version__, "levels": levels, "providers": ort.get_available_providers()}
+
+
+if __name__ == "__main__":
+    serve(trial, _describe)

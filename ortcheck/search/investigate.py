@@ -1,0 +1,171 @@
+"""Finds every fault of a series of optimizers: look, blame, switch the culprit off, and look again."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from ortcheck.graph.model import Model
+from ortcheck.judge.difference import compare
+from ortcheck.judge.symptom import Symptom
+from ortcheck.optimizers.interface import Choice, Optimizer, Setting
+from ortcheck.runtime.trial import Outcome, Sample
+from ortcheck.search.fault import Fault, blame_on, isolate
+from ortcheck.search.hunt import Bench, Case, Hunt
+
+Sighting = tuple[Optimizer, Symptom]
+_MOST_ROUNDS = 12
+_TRADE_OFF = 0.1  # relative L2 at an output; healthy quantized models reach 0.03
+
+
+@dataclass
+class Investigation:
+    bench: Bench
+    optimizers: Sequence[Optimizer]
+    """Each does what the one before it does, and more."""
+    model: Model
+    samples: Sequence[Sample]
+    strict: bool = False
+    thorough: bool = True
+    """Whether errors get a reproducer that is fit to share."""
+    start: Choice = field(default_factory=Choice)
+    progress: Callable[[str], None] = lambda _: None
+    faults: list[Fault] = field(default_factory=list)
+    unconfirmed: list[Symptom] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+    """Of each optimizer, as the user would run it."""
+    first_look: list[Sighting] = field(default_factory=list)
+
+    def run(self) -> "Investigation":
+        self.outcomes, self.first_look = self._look(self.optimizers, self.start, self.samples)
+        seen, choice, settled = self.first_look, self.start, list[Symptom]()
+        for _ in range(_MOST_ROUNDS):
+            seen = [(o, s) for o, s in seen if not any(s.resembles(old) and s.is_edge >= old.is_edge for old in settled)]
+            if not seen:
+                return self
+            optimizer, symptom = min(seen, key=self._priority)
+            self.progress(f"finding what goes wrong at {optimizer.level if optimizer.stage == 'session' else optimizer.stage}")
+            fault = self._explain(Hunt(self.bench, optimizer, choice, symptom))
+            if fault is None or not (fault.setting or fault.can_switch_off):
+                settled.append(symptom)
+                self.unconfirmed += [symptom] if fault is None else []
+            else:
+                fault, choice, seen = self._switch_off(fault, choice, seen)
+            if fault:
+                self._record(fault)
+        # Whatever is left is still a fault, if an unexplained one.
+        for optimizer, symptom in sorted(seen, key=self._priority)[:1]:
+            case = Case(self.model, (symptom.sample,) if symptom.sample else ())
+            is_error = self.strict or not symptom.is_edge
+            self._record(Fault(symptom, optimizer, case, symptom.nodes, can_switch_off=False, is_error=is_error))
+        return self
+
+    def baseline(self) -> Outcome:
+        """The unoptimized run. The first optimized ones, which `run` will want, go beside it."""
+        return self._apply(self.optimizers, self.start, self.samples)[0]
+
+    @property
+    def errors(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.is_error]
+
+    @property
+    def tolerated(self) -> Choice:
+        """The settings that remove the trade-offs which are only warnings, so that those hide nothing."""
+        warnings = (fault for fault in self.faults if fault.is_trade_off and not fault.is_error)
+        return self.start.plus(settings=[fault.setting for fault in warnings if fault.setting])
+
+    @property
+    def cure(self) -> Choice:
+        choice = self.tolerated
+        for fault in self.errors:
+            choice = _without(fault, choice)
+        return choice
+
+    def _apply(self, optimizers: Sequence[Optimizer], choice: Choice, samples: Sequence[Sample]) -> list[Outcome]:
+        """The baseline, and the outcome of each optimizer."""
+        judge = self.bench.judge(self.model, self.samples)
+        return self.bench.runtime.map(
+            lambda optimizer: optimizer.apply(self.model, samples, choice) if optimizer else judge.baseline,
+            [None, *optimizers],
+        )
+
+    def _look(
+        self, optimizers: Sequence[Optimizer], choice: Choice, samples: Sequence[Sample]
+    ) -> tuple[list[Outcome], list[Sighting]]:
+        _, *outcomes = self._apply(optimizers, choice, samples)
+        found = zip(optimizers, self.bench.judge(self.model, self.samples).examine(outcomes), strict=True)
+        return outcomes, [(optimizer, symptom) for optimizer, symptoms in found for symptom in symptoms]
+
+    def _priority(self, sighting: Sighting) -> tuple[bool, int, float]:
+        """Ordinary samples, low levels and plain errors come first."""
+        optimizer, symptom = sighting
+        return symptom.is_edge, self.optimizers.index(optimizer), -min(symptom.effect.size, 0.1)
+
+    def _explain(self, hunt: Hunt) -> Fault | None:
+        is_error = self.strict or not hunt.symptom.is_edge
+        setting = next((s for s in hunt.optimizer.settings(self.model) if self._is_cured_by(hunt, s)), None)
+        is_trade_off = bool(setting and setting.is_precision and not self._goes_too_far(hunt, setting))
+        is_error = is_error and (self.strict or not is_trade_off)
+        fault = isolate(hunt, self.model, self.optimizers[-1], thorough=is_error and self.thorough)
+        return fault and replace(fault, setting=setting, is_trade_off=is_trade_off, is_error=is_error)
+
+    def _is_cured_by(self, hunt: Hunt, setting: Setting) -> bool:
+        if setting in hunt.choice.settings or hunt.symptom.kind != "values":
+            return False
+        _, seen = self._look([hunt.optimizer], hunt.choice.plus(settings=[setting]), self.samples)
+        return not any(s.sample is hunt.symptom.sample and s.resembles(hunt.symptom) for _, s in seen)
+
+    def _goes_too_far(self, hunt: Hunt, setting: Setting) -> bool:
+        """Whether the trade-off itself, and not other rounding, moves an output too far on an ordinary sample."""
+        baseline = self.bench.judge(self.model, self.samples).baseline
+        choices = (hunt.choice, hunt.choice.plus(settings=[setting]))
+        outcomes = [hunt.optimizer.apply(self.model, self.samples, choice) for choice in choices]
+        for sample in self.samples:
+            want, lossy, precise = (outcome.outputs(sample) for outcome in (baseline, *outcomes))
+            for name in want if want and lossy and precise and sample.origin != "edge" else ():
+                moved, remains = (compare(want[name], outputs.get(name)).l2 for outputs in (lossy, precise))
+                if moved > max(_TRADE_OFF, 2 * remains):
+                    return True
+        return False
+
+    def _switch_off(self, fault: Fault, choice: Choice, seen: list[Sighting]) -> tuple[Fault, Choice, list[Sighting]]:
+        """Look again without the fault. What went with it was the same fault at other sites."""
+        symptom = fault.symptom
+        # Once only edge samples are left, the others have nothing more to tell.
+        troubled = {other.sample for _, other in seen}
+        samples = [sample for sample in self.samples if not symptom.is_edge or sample in troubled]
+        left = self._look_again(_without(fault, choice), samples)
+        if not fault.setting and any(_is_same(symptom, other) for _, other in left):
+            # The small model had a cure that the whole one does not.
+            whole = Case(self.model, (symptom.sample,) if symptom.sample else ())
+            if culprits := blame_on(Hunt(self.bench, fault.optimizer, choice, symptom), whole):
+                fault = replace(fault, culprits=tuple(culprits))
+                left = self._look_again(_without(fault, choice), samples)
+        gone = [s for o, s in seen if o is fault.optimizer and not any(s.resembles(other) for _, other in left)]
+        elsewhere = [s.nodes for s in gone if s.nodes and not s.nodes & (fault.nodes | symptom.nodes)]
+        return replace(fault, nodes=fault.nodes.union(*elsewhere)), _without(fault, choice), left
+
+    def _look_again(self, choice: Choice, samples: Sequence[Sample]) -> list[Sighting]:
+        """The highest optimizer tells whether anything is left, and only then the others tell from where."""
+        _, seen = self._look(self.optimizers[-1:], choice, samples)
+        return self._look(self.optimizers, choice, samples)[1] if seen else []
+
+    def _record(self, fault: Fault) -> None:
+        """A fault that shows only once another is switched off, or has the same culprits, belongs to that one."""
+        hunt = Hunt(self.bench, fault.optimizer, self.start, fault.symptom)
+        for place, old in enumerate(self.faults):
+            if (old.is_error, old.setting) != (fault.is_error, fault.setting):
+                continue
+            if old.culprits == fault.culprits or (old.nodes & fault.nodes and not hunt.shows(fault.case)):
+                culprits = tuple(dict.fromkeys(old.culprits + (fault.culprits if fault.can_switch_off else ())))
+                self.faults[place] = replace(old, culprits=culprits, nodes=old.nodes | fault.nodes)
+                return
+        self.faults.append(fault)
+
+
+def _is_same(symptom: Symptom, other: Symptom) -> bool:
+    return other.sample is symptom.sample and other.failure == symptom.failure and other.resembles(symptom)
+
+
+def _without(fault: Fault, choice: Choice) -> Choice:
+    if fault.setting:
+        return choice.plus(settings=[fault.setting])
+    return choice.plus(fault.culprits) if fault.can_switch_off else choice

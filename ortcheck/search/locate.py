@@ -1,0 +1,66 @@
+"""Finds the part of a large model that fails by itself."""
+
+from collections.abc import Iterator
+
+from ortcheck.graph.index import Index
+from ortcheck.judge.difference import EPS
+from ortcheck.judge.noise import MARGIN
+from ortcheck.search.hunt import Case, Hunt
+from ortcheck.search.minimal import first
+from ortcheck.search.pieces import Cutter
+
+_SMALL = 24  # nodes; reducing these costs less than searching
+_NEAR = 60
+
+
+def locate(hunt: Hunt, whole: Case) -> Case:
+    index = whole.model.index
+    if not whole.samples or (len(index.working) <= _SMALL and not hunt.symptom.nodes):
+        return whole
+    cutter = Cutter(hunt.bench.runtime, whole)
+    if seeds := index.holding(hunt.symptom.nodes).intersection(index.working):
+        if found := _grow(hunt, whole, cutter, seeds, set(index.working)):
+            return found
+    if len(index.working) <= _SMALL:
+        return whole
+
+    def fails(count: int) -> bool:
+        head = cutter.piece(index.working[:count])
+        return head is not None and hunt.shows(head)
+
+    # The first nodes of a graph need no inner values to run, and the last of the shortest failing run is in the fault.
+    head = index.working[: first(len(index.working), fails)]
+    if found := _grow(hunt, whole, cutter, {head[-1]}, set(head)):
+        return found
+    return (cutter.piece(head) if fails(len(head)) else None) or whole
+
+
+def _grow(hunt: Hunt, whole: Case, cutter: Cutter, seeds: set[int], allowed: set[int]) -> Case | None:
+    """The first neighbourhood of `seeds` that fails, and as plainly as the whole model does if one near by will."""
+    plain = whole.plain if hunt.symptom.effect.size > whole.plain else MARGIN * EPS
+    rings = list(_rings(whole.model.index, seeds, allowed))
+    faint = None
+    for nodes in rings:
+        if faint and len(nodes) > _NEAR:
+            break
+        cutter.fetch(max((ring for ring in rings if len(ring) <= max(len(nodes), _SMALL)), key=len))
+        piece = cutter.piece(nodes)
+        if piece and (error := hunt.visible(piece)) > MARGIN * EPS and hunt.shows(piece):
+            if error > plain:
+                return piece
+            faint = faint or piece
+    return faint
+
+
+def _rings(index: Index, seeds: set[int], allowed: set[int]) -> Iterator[set[int]]:
+    """`seeds`, then with the nodes up to 1, 2, 4, 8, ... edges away."""
+    nodes, steps = seeds, 1
+    yield nodes
+    while True:
+        wider = nodes
+        for _ in range(max(steps // 2, 1)):
+            wider = index.neighbours(wider) & allowed
+        if wider == nodes:
+            return
+        nodes, steps = wider, steps * 2
+        yield nodes

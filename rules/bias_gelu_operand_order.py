@@ -1,0 +1,46 @@
+"""ONNX Runtime 1.2 and 1.3 wire BiasGelu wrongly when the bias is the first operand of its Add, which is how PyTorch
+exports the linear layers of ConvNeXt. With the operands swapped, the fusion is right.
+
+    Gelu(Add(bias, x))  ->  Gelu(Add(x, bias))
+"""
+
+from collections.abc import Iterator
+
+from onnx import ModelProto
+
+from ortcheck.graph import tags, walk
+from ortcheck.graph.model import Model
+from ortcheck.rules import Evidence, Site
+
+EXAMPLE = """
+<ir_version: 6, opset_import: ["": 11]>
+example (float[N,3,4] x) => (float[N,3,4] y)
+<float[4] bias = {0.5, -1, 2, 0.25}, float root2 = {1.4142135}, float one = {1}, float half = {0.5}>
+{
+    activation = Neg(x)
+    biased = Add(bias, activation)
+    scaled = Div(biased, root2)
+    erf = Erf(scaled)
+    shifted = Add(erf, one)
+    product = Mul(biased, shifted)
+    gelu = Mul(product, half)
+    y = Neg(gelu)
+}
+"""
+
+
+def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
+    nodes, constants = list(walk.all_nodes(model.proto)), walk.constants(model.proto)
+    into_erf = {node.input[0] for node in nodes if node.op_type == "Erf"}
+    into_gelu = {node.input[0] for node in nodes if node.op_type == "Gelu" or into_erf.intersection(node.output)}
+    for node in nodes:
+        if node.op_type == "Add" and node.output[0] in into_gelu and node.input[1] not in constants:
+            bias = constants.get(node.input[0])
+            if bias is not None and len(bias.dims) == 1:
+                yield Site(tags.within([node]))
+
+
+def rewrite(proto: ModelProto, site: Site) -> None:
+    for node in walk.all_nodes(proto):
+        if tags.of(node) in site.nodes:
+            node.input.reverse()
