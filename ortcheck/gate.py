@@ -23,7 +23,9 @@ def run(
         with tempfile.TemporaryDirectory(prefix="ortcheck-", ignore_cleanup_errors=True) as scratch:
             staged = Path(scratch) / "results"
             staged.mkdir()
-            with contextlib.closing(Runtime(python, Path(scratch), jobs=settings.jobs, timeout=settings.timeout)) as runtime:
+            with contextlib.closing(
+                Runtime(python, Path(scratch), jobs=settings.jobs, timeout=settings.timeout)
+            ) as runtime:
                 report = Report([Check(model, runtime, settings, staged, progress).run()])
             if out is None and report.exit_status != 1:
                 folder.withdraw_if_outdated(target, [result.sha256 for result in report.results], named)

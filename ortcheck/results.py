@@ -1,6 +1,7 @@
 """The report. Its fields are those of `report.json`, which `docs/report.md` describes."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -39,6 +40,23 @@ class Fix:
     new_samples: int = 0
     fusions: dict[str, dict[str, int]] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)
+    recipe: str | None = None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    name: str
+    step: str
+    sites: int
+    state: str
+
+
+@dataclass(frozen=True)
+class ToolRun:
+    name: str
+    arguments: Mapping[str, str | int]
+    fusions: list[Fusion]
+    retyped_inputs: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,7 @@ class Result:
     levels: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
+    tools: list[ToolRun] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     notes: list[str] = field(default_factory=list)
 

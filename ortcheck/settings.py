@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ortcheck.errors import UsageError
+from ortcheck.errors import UsageError, suggest
+
+TOOLS = ("transformers", "onnxruntime-tools", "onnxsim", "none")
 
 
 def cores() -> int:
@@ -25,6 +27,8 @@ class Settings:
     seed: int = 0
     atol: float | None = None
     rtol: float | None = None
+    tool: tuple[str, ...] = ()
+    model_type: str | None = None
     strict: bool = False
     fix: bool = True
     jobs: int = field(default_factory=lambda: min(cores(), 4))
@@ -35,6 +39,11 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not least <= value < 2**63:
                 raise UsageError(f"--{name} cannot be {value}; give a number of at least {least}.")
+        for name in self.tool:
+            if name not in TOOLS:
+                raise UsageError(f"--tool: there is no {name!r}; {suggest(name, TOOLS)}")
+        if "none" in self.tool and len(set(self.tool)) > 1:
+            raise UsageError("--tool none cannot go with another --tool; drop one of them.")
         if self.expected and not self.inputs:
             raise UsageError("--expected needs the samples that it belongs to; add --inputs.")
 

@@ -73,7 +73,9 @@ def _observed(model: Model, bare: ModelProto, evidence: Evidence) -> Iterator[Fa
         bound = {
             dim: size
             for name, value in model.index.inputs.items()
-            for dim, size in zip(shapes.dims(value.type) or (), getattr(sample.values.get(name), "shape", ()), strict=False)
+            for dim, size in zip(
+                shapes.dims(value.type) or (), getattr(sample.values.get(name), "shape", ()), strict=False
+            )
             if isinstance(dim, str) and dim != "?"
         }
         yield from ((value, found[name].tolist(), bound) for name, value in asked.items())

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 
 import typer
 
@@ -21,6 +22,11 @@ def main() -> None:
         message = str(error)
     except typer.TyperException as error:
         message = f"{getattr(error, 'format_message', error.__str__)().rstrip('.')}; see ortcheck --help."
+    except Exception:
+        # Python's own exit status would read as a fault in the model.
+        traceback.print_exc()
+        print("ortcheck: this is a bug in ortcheck, and the model is unchecked; please report it.", file=sys.stderr)
+        sys.exit(3)
     print(f"ortcheck: {printable(message)}", file=sys.stderr)
     sys.exit(2)
 

@@ -11,12 +11,17 @@ import typer
 from typer import Argument, Option
 
 from ortcheck.render.words import printable
-from ortcheck.settings import Settings, parse_dims, parse_shapes
+from ortcheck.settings import TOOLS, Settings, parse_dims, parse_shapes
 
 if TYPE_CHECKING:
     from ortcheck.runtime.runner import Runtime
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 Python = Annotated[str | None, Option(metavar="PATH", help="Test the ONNX Runtime of this interpreter.")]
 
@@ -33,7 +38,9 @@ def _version(wanted: bool) -> None:
 @app.command("check", epilog="Exit status: 0 pass, 1 fault or broken, 2 bad usage, 3 unchecked.")
 def check(
     model: Annotated[Path, Argument(metavar="MODEL", show_default=False)],
-    inputs: Annotated[list[Path] | None, Option(metavar="PATH", help="Your samples, in place of invented ones.")] = None,
+    inputs: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="Your samples, in place of invented ones.")
+    ] = None,
     expected: Annotated[list[Path] | None, Option(metavar="PATH", help="The source framework's outputs.")] = None,
     shape: Annotated[list[str] | None, Option(metavar="NAME:DIMS", help="An input's shape: x:1x3x224x224.")] = None,
     dim: Annotated[list[str] | None, Option(metavar="NAME=N[,N]", help="Sizes for a named dimension.")] = None,
@@ -42,6 +49,8 @@ def check(
     atol: Annotated[float | None, Option(metavar="X", help="Accept this absolute error at outputs.")] = None,
     rtol: Annotated[float | None, Option(metavar="X", help="Accept this relative error at outputs.")] = None,
     python: Python = None,
+    tool: Annotated[list[str] | None, Option(metavar="NAME", help=f"An offline optimizer: {', '.join(TOOLS)}.")] = None,
+    model_type: Annotated[str | None, Option(metavar="T", help="The transformer optimizer's model type.")] = None,
     strict: Annotated[bool, Option("--strict", help="Warnings become errors.")] = False,
     out: Annotated[Path | None, Option(metavar="DIR", help="Always write results, and here.")] = None,
     no_fix: Annotated[bool, Option("--no-fix", help="Stop after blame.")] = False,
@@ -65,6 +74,8 @@ def check(
         seed=seed,
         atol=atol,
         rtol=rtol,
+        tool=tuple(tool or ()),
+        model_type=model_type,
         strict=strict,
         fix=not no_fix,
         jobs=Settings().jobs if jobs is None else jobs,
@@ -90,7 +101,9 @@ def optimizers(python: Python = None) -> None:
 
     with _runtime(python) as runtime:
         names = names_by_level(runtime)
-        print(f"onnxruntime {runtime.version}" + " cannot switch optimizers off; 1.8 is the first that can." * (not names))
+        print(
+            f"onnxruntime {runtime.version}" + " cannot switch optimizers off; 1.8 is the first that can." * (not names)
+        )
     for level, steps in names.items():
         print(f"\n{level}", *steps, sep="\n  ")
 

@@ -24,22 +24,25 @@ _NOT_MODELS = {
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
 
 
-def load(path: Path, folder: Path, *, lean: bool = True) -> Model:
-    """The working copy of a file: tagged, and if `lean` with its large weights set aside in `folder`."""
+def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
+    """The working copy of a file: tagged, and with its large weights set aside in `folder`.
+
+    A file that a tool made of a working copy is not new: it has its tags, and does not last.
+    """
     proto, is_text = _parse(path)
     for tensor in all_tensors(proto):
         if weights.is_external(tensor):
             data = _external_bytes(tensor, path)
-            if lean and len(data) >= weights.LARGE:
+            if len(data) >= weights.LARGE:
                 weights.set_aside(tensor, data, folder)
             else:
                 weights.embed(tensor, data)
-    if lean:
-        weights.set_large_aside(proto, folder)
-    tags.add(proto)
+    weights.set_large_aside(proto, folder)
+    if is_new:
+        tags.add(proto)
     # Only a copy gives back the memory of the fields that were cleared.
     model = Model(copy(proto), folder)
-    return model if is_text or model.is_random else Model(model.proto, folder, path.absolute())
+    return model if is_text or model.is_random or not is_new else Model(model.proto, folder, path.absolute())
 
 
 def _parse(path: Path) -> tuple[ModelProto, bool]:

@@ -6,7 +6,7 @@ from ortcheck.graph import tags, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import all_tensors, copy
 
-_ONE_FILE = 1_500_000_000  # bytes of weights; protobuf stops at 2 GB
+ONE_FILE = 1_500_000_000  # bytes of weights; protobuf stops at 2 GB
 _ALIGNMENT = 1 << 16  # what memory-mapping needs on Windows
 
 
@@ -15,7 +15,7 @@ def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
     tags.remove(proto, keep_seeds=keep_seeds)
     aside = [tensor for tensor in all_tensors(proto) if weights.is_external(tensor)]
     path.parent.mkdir(parents=True, exist_ok=True)
-    if weights.total_bytes(proto) < _ONE_FILE:
+    if weights.total_bytes(proto) < ONE_FILE:
         for tensor in aside:
             weights.embed(tensor, weights.stored_bytes(tensor, model.folder))
     else:

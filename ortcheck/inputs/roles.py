@@ -131,7 +131,9 @@ class Usage:
                 axis = walk.attribute(node, "gather_axis", walk.attribute(node, "axis", 0))
                 rows = dims[axis] if -len(dims) <= axis < len(dims) else None
                 yield rows if isinstance(rows, int) else 2
-            elif node.op_type in ("OneHot", "Equal") and (other := self.value(node.input[1 - min(slot, 1)])) is not None:
+            elif (
+                node.op_type in ("OneHot", "Equal") and (other := self.value(node.input[1 - min(slot, 1)])) is not None
+            ):
                 if node.op_type == "OneHot" and slot == 0:
                     yield int(other.flat[0])
                 elif other.size > 2 and np.array_equal(other.ravel(), np.arange(other.size)):

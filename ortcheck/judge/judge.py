@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from ortcheck.judge.symptom import Symptom
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
 
+
+_WAVE = 4  # samples judged side by side, after the first; fixed, so that the report does not depend on --jobs
 
 
 @dataclass(frozen=True)
@@ -34,37 +35,41 @@ class Judge:
         self.readings: dict[Model, list[Reading]] = {}
         """For each optimized graph, what its regions measured on the first sample."""
         self._symptoms: dict[tuple[Outcome, Sample], list[Symptom]] = {}
+        self._known: dict[Sample, dict[bytes, Reading]] = {}
 
     @property
     def baseline(self) -> Outcome:
         return self.runtime.run(self.model, self.samples, save=True)
 
-    @cached_property
-    def _local(self) -> LocalJudge:
-        # The graph that ran, not the file: ONNX Runtime inlines functions and widens float16 at every level.
-        return LocalJudge(self.runtime, self.baseline.graph or self.model)
-
     def symptoms(self, outcome: Outcome) -> list[Symptom]:
         return self.examine([outcome])[0]
 
     def examine(self, outcomes: Sequence[Outcome]) -> list[list[Symptom]]:
-        """The symptoms of each outcome, on those of its samples that the unoptimized model accepts."""
+        """The symptoms of each outcome, on those of its samples that the unoptimized model accepts.
+
+        Once an outcome is plainly wrong, its regions are not judged on further samples.
+        """
         valid = [sample for sample in self.samples if self.baseline.outputs(sample) is not None]
         split: dict[Model, Regions] = {}
         work: dict[Sample, list[tuple[Outcome, Regions | None]]] = {sample: [] for sample in valid}
         for outcome in outcomes:
-            ran = [s for s in valid if s in outcome.runs and (outcome, s) not in self._symptoms]
-            for sample in ran:
-                found = self._by_outputs(outcome, sample, is_first=sample is ran[0])
-                if found is not None:
-                    self._symptoms[outcome, sample] = found
+            first = next((s for s in valid if s in outcome.runs and outcome.outputs(s) is not None), None)
+            for sample in (s for s in valid if s in outcome.runs and (outcome, s) not in self._symptoms):
+                evident = self._by_outputs(outcome, sample, is_first=sample is first)
+                if evident is not None:
+                    self._symptoms[outcome, sample] = evident
                 elif outcome.graph is None or self.baseline.graph is None:
                     work[sample].append((outcome, None))
                 else:
                     if outcome.graph not in split:
                         split[outcome.graph] = Regions(self.baseline.graph, outcome.graph)
                     work[sample].append((outcome, split[outcome.graph]))
-        self.runtime.map(lambda sample: self._by_regions(sample, work[sample]), [s for s in valid if work[s]])
+        pending, plain = [sample for sample in valid if work[sample]], set[Outcome]()
+        for start in range(1 - _WAVE, len(pending), _WAVE):
+            wave = pending[max(start, 0) : start + _WAVE]
+            self.runtime.map(lambda s: self._by_regions(s, [job for job in work[s] if job[0] not in plain]), wave)
+            found = ((outcome, self._symptoms.get((outcome, s), ())) for outcome in outcomes for s in wave)
+            plain.update(outcome for outcome, seen in found if any(s.effect.size > PLAIN for s in seen))
         return [
             [self._failed(outcome, outcome.failure, next(iter(valid), None))]
             if outcome.failure
@@ -83,23 +88,30 @@ class Judge:
         return None if is_first or worst_output(want, got)[1].size > noise.MARGIN * EPS else []
 
     def _by_regions(self, sample: Sample, work: list[tuple[Outcome, Regions | None]]) -> None:
-        self._local.prepare([regions for _, regions in work if regions], sample)
+        # The graph that ran, not the file: ONNX Runtime inlines functions and widens float16 at every level.
+        local = LocalJudge(self.runtime, self.baseline.graph or self.model, sample, self._known.setdefault(sample, {}))
+        local.prepare(regions for _, regions in work if regions)
         for outcome, regions in work:
             want, got = self.baseline.outputs(sample) or {}, outcome.outputs(sample) or {}
             output, effect = worst_output(want, got)
             whole = Symptom(effect.kind, sample, tensor=output, error=effect, output=output, effect=effect)
-            verdict = self._local.judge(regions, sample, reshaped=bool(effect.mismatch)) if regions else None
+            verdict = local.judge(regions, reshaped=bool(effect.mismatch)) if regions else None
             if verdict and outcome.graph:
                 self.readings.setdefault(outcome.graph, verdict.readings)
             found = [
-                replace(whole, nodes=verdict.regions.tags(r.tensor, self.model), tensor=r.tensor, error=r.error, noise=r.noise)
+                replace(
+                    whole,
+                    nodes=verdict.regions.tags(r.tensor, self.model),
+                    tensor=r.tensor,
+                    error=r.error,
+                    noise=r.noise,
+                )
                 for r in (verdict.wrong if verdict else ())
                 if verdict
             ]
             if not found and (self.tolerance or not self._explains(verdict, outcome, sample, effect)):
                 found = [whole]
             self._symptoms[outcome, sample] = found
-        self._local.forget(sample)
 
     def _explains(self, verdict: Verdict | None, outcome: Outcome, sample: Sample, effect: Difference) -> bool:
         """Whether rounding accounts for the outputs, given that no region is known to be wrong."""

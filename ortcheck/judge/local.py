@@ -37,35 +37,27 @@ class Verdict:
 
 
 class LocalJudge:
-    """Remembers the reference's values, and the rewrites that it has found right."""
+    """Judges optimized forms of one graph on one sample. It holds inner tensors, so do not keep it."""
 
-    def __init__(self, runtime: Runtime, reference: Model) -> None:
-        self._runtime, self._reference = runtime, reference
-        self._values: dict[Sample, Values] = {}
-        self._asked: dict[Sample, set[str]] = {}
-        self._right: dict[tuple[Sample, bytes], Reading] = {}
+    def __init__(self, runtime: Runtime, reference: Model, sample: Sample, known: dict[bytes, Reading]) -> None:
+        """`known` has what was found of each rewrite before, and gains what is found now."""
+        self._runtime, self._reference, self._sample, self._known = runtime, reference, sample, known
+        self._values = dict(sample.values)
+        self._asked = set(sample.values)
 
-    def prepare(self, splits: Iterable[Regions], sample: Sample) -> None:
+    def prepare(self, splits: Iterable[Regions]) -> None:
         """Fetch in one load all that judging these will need."""
-        asked = self._asked.setdefault(sample, set())
-        needed = {name for regions in splits for name in regions.needs(self._open(regions, sample))}
-        if missing := needed - asked:
-            asked |= missing
+        if missing := {name for regions in splits for name in regions.needs(self._open(regions))} - self._asked:
+            self._asked |= missing
             # With random operators, values of two runs may not belong together.
-            names = sorted(asked if self._reference.is_random else missing)
-            found = self._runtime.probe(self._reference, [sample], names).get(sample, {})
-            self._values[sample] = {**self._values.get(sample, {}), **found}
+            names = sorted(self._asked if self._reference.is_random else missing)
+            self._values |= self._runtime.probe(self._reference, [self._sample], names).get(self._sample, {})
 
-    def forget(self, sample: Sample) -> None:
-        """Inner tensors are too large to keep."""
-        self._values.pop(sample, None)
-        self._asked.pop(sample, None)
-
-    def judge(self, regions: Regions, sample: Sample, *, reshaped: bool) -> Verdict | None:
+    def judge(self, regions: Regions, *, reshaped: bool) -> Verdict | None:
         """None if the regions cannot be run apart. `reshaped` says that an output's shape or type is off."""
         outputs = set(self._reference.index.outputs)
         for _ in range(_ROUNDS):
-            readings = self._read(regions, sample)
+            readings = self._read(regions)
             if isinstance(readings, set):
                 if not readings - outputs:
                     return None
@@ -76,18 +68,18 @@ class LocalJudge:
             renamed = {name for name, reading in wrong.items() if reading.error.mismatch and not reshaped}
             renamed |= set(regions.sources(regions.optimized, wrong)) & set(wrong)
             if not renamed - outputs:
-                return self._inside_branches(Verdict(regions, readings), sample, reshaped=reshaped)
+                return self._inside_branches(Verdict(regions, readings), reshaped=reshaped)
             regions = regions.without(renamed)
         return None
 
-    def _open(self, regions: Regions, sample: Sample) -> list[str]:
-        return [name for name, digest in regions.changed.items() if (sample, digest) not in self._right]
+    def _open(self, regions: Regions) -> list[str]:
+        return [name for name, digest in regions.changed.items() if digest not in self._known]
 
-    def _read(self, regions: Regions, sample: Sample) -> list[Reading] | set[str]:
+    def _read(self, regions: Regions) -> list[Reading] | set[str]:
         """A reading for each rewritten region, or else the cuts that stand in the way."""
-        if targets := self._open(regions, sample):
-            self.prepare([regions], sample)
-            values = {**sample.values, **self._values[sample]}
+        if targets := self._open(regions):
+            self.prepare([regions])
+            values = self._values
             index = self._reference.index
             inner = regions.needs(targets) - {*index.inputs, *index.outputs}
             if unusable := {name for name in inner if not can_cut(values.get(name))}:
@@ -98,11 +90,11 @@ class LocalJudge:
             feed = Sample("", feeds(model, values))
             results = self._runtime.run_afresh(model, [feed]).outputs(feed)
             if results is None:
-                theirs = self._runtime.probe(regions.optimized, [sample], sorted(inner)).get(sample, values)
+                theirs = self._runtime.probe(regions.optimized, [self._sample], sorted(inner)).get(self._sample, values)
                 return {name for name in inner if compare(values[name], theirs.get(name)).mismatch}
             found = self._weigh(regions, values, {name: results.get(result_name(name)) for name in targets})
-            self._right |= {(sample, regions.changed[name]): r for name, r in found.items() if not r.is_wrong}
-        return [self._right.get((sample, digest)) or found[name] for name, digest in regions.changed.items()]
+            self._known |= {regions.changed[name]: r for name, r in found.items()}
+        return [self._known[digest] for digest in regions.changed.values()]
 
     def _weigh(self, regions: Regions, values: Values, results: Values) -> dict[str, Reading]:
         """Noise is measured only where the error is more than the least noise could explain."""
@@ -124,24 +116,27 @@ class LocalJudge:
             readings[name] = Reading(name, errors[name], max(readings[name].noise, explained), is_wrong)
         return readings
 
-    def _inside_branches(self, verdict: Verdict, sample: Sample, *, reshaped: bool) -> Verdict:
+    def _inside_branches(self, verdict: Verdict, *, reshaped: bool) -> Verdict:
         """A whole network may sit in one If. Where such a region is wrong, judge the branch taken, region by region."""
         regions, index = verdict.regions, self._reference.index
         suspect = regions.nodes(self._reference, [reading.tensor for reading in verdict.wrong])
         if not any(index.nodes[i].op_type == "If" for i in suspect):
             return verdict
-        reference = take_branches(self._runtime, self._reference, sample)
-        optimized = take_branches(self._runtime, regions.optimized, sample)
+        reference = take_branches(self._runtime, self._reference, self._sample)
+        optimized = take_branches(self._runtime, regions.optimized, self._sample)
         if reference is self._reference:
             return verdict
-        return LocalJudge(self._runtime, reference).judge(Regions(reference, optimized), sample, reshaped=reshaped) or verdict
+        inside = LocalJudge(self._runtime, reference, self._sample, {})
+        return inside.judge(Regions(reference, optimized), reshaped=reshaped) or verdict
 
 
 def conditions(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> dict[Sample, dict[str, bool]]:
     """Which way each If of the main graph goes, by the name of its first output."""
     tests = {node.output[0]: node.input[0] for node in model.index.nodes if node.op_type == "If"}
     found = runtime.probe(model, samples, sorted(set(tests.values()))) if tests else {}
-    return {sample: {output: bool(values[test].all()) for output, test in tests.items()} for sample, values in found.items()}
+    return {
+        sample: {output: bool(values[test].all()) for output, test in tests.items()} for sample, values in found.items()
+    }
 
 
 def take_branches(runtime: Runtime, model: Model, sample: Sample) -> Model:
@@ -152,5 +147,9 @@ def take_branches(runtime: Runtime, model: Model, sample: Sample) -> Model:
 
 def _largest_input(regions: Regions, target: str, values: Values) -> float:
     sources = (values.get(name) for name in regions.sources(regions.reference, [target]))
-    peaks = (np.abs(value[np.isfinite(value)]).max(initial=0) for value in sources if can_cut(value) and value.dtype.kind == "f")
+    peaks = (
+        np.abs(value[np.isfinite(value)]).max(initial=0)
+        for value in sources
+        if can_cut(value) and value.dtype.kind == "f"
+    )
     return float(max(peaks, default=0)) or 1.0

@@ -99,7 +99,8 @@ def _absorbed_halves(runtime: Runtime, regions: Regions, targets: Collection[str
     optimized = regions.apart(regions.optimized, targets, values)
     kept = {_fingerprint(tensor, optimized) for tensor in walk.all_tensors(optimized.proto)}
     model = jitter_constants(
-        reference, lambda tensor: tensor.data_type == TensorProto.FLOAT16 and _fingerprint(tensor, reference) not in kept
+        reference,
+        lambda tensor: tensor.data_type == TensorProto.FLOAT16 and _fingerprint(tensor, reference) not in kept,
     )
     found = _deviations(runtime, model, [Sample("", feeds(model, values))], targets, values)
     return {name: min(max(difference.l2, difference.peak), EPS_16) for name, difference in found.items()}
@@ -130,4 +131,6 @@ def _deviations(
 ) -> dict[str, Difference]:
     outcome = runtime.run_afresh(model, draws)
     results = [outputs for draw in draws if (outputs := outcome.outputs(draw))]
-    return {name: worst(compare(values[name], outputs.get(result_name(name))) for outputs in results) for name in targets}
+    return {
+        name: worst(compare(values[name], outputs.get(result_name(name))) for outputs in results) for name in targets
+    }

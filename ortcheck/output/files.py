@@ -16,6 +16,10 @@ FIXED_MODEL = "model.fixed.onnx"
 SESSION = "session.json"
 
 
+def fixed_by(tool: str) -> str:
+    return f"model.{tool}.fixed.onnx"
+
+
 def write_session(folder: Path, session: Session, result: Result) -> None:
     stored = {
         "schema": SCHEMA,

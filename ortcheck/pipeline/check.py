@@ -1,5 +1,6 @@
 """Samples, judge, blame, locate, reduce, repair."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,8 @@ from ortcheck.optimizers.levels import levels
 from ortcheck.pipeline import coverage, findings
 from ortcheck.pipeline.fixes import Fixer
 from ortcheck.pipeline.sampling import Sampling
+from ortcheck.optimizers import tools
+from ortcheck.pipeline.tools import ToolCheck, wanted
 from ortcheck.results import Result, RuntimeInfo
 from ortcheck.rules import Rule
 from ortcheck.runtime.runner import Runtime
@@ -40,7 +43,7 @@ class Check:
 
     def run(self) -> Result:
         self.progress("reading the model")
-        model = load(self.path, self.runtime.folder, lean=self.runtime.reads_external_data)
+        model = load(self.path, self.runtime.folder)
         with self.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         self.result = Result(str(self.path), digest, RuntimeInfo(self.runtime.version), "pass", notes=self.notes)
@@ -53,6 +56,12 @@ class Check:
 
     def _check(self, model: Model) -> None:
         settings = self.settings
+        tool_names = wanted(settings, model)
+        for name in tool_names:
+            tools.start(self.runtime, name)  # their imports take seconds, which the levels can use
+        for name in tool_names if settings.model_type else ():
+            with contextlib.suppress(UncheckedError):
+                tools.check_model_type(self.runtime, name, str(settings.model_type))
         sampling = Sampling(model, self.runtime, settings, given.read(model, settings.inputs, settings.expected))
         self.notes += sampling.given.notes
         tolerance = Tolerance(settings.atol or 0, settings.rtol or 0)
@@ -78,8 +87,29 @@ class Check:
                 break
             found = self._investigate(bench, sampling, [*found.samples, *lessons])
         self._report(found, fixer)
+        unchecked = [reason for name in tool_names if (reason := self._check_tool(name, found, sampling))]
         if not any(sample.origin != "edge" for sample in found.samples):
             raise UncheckedError(diagnose.why_no_sample(drawn))
+        if unchecked:
+            raise UncheckedError(" ".join(unchecked))
+
+    def _check_tool(self, name: str, session: Investigation, sampling: Sampling) -> str | None:
+        """Why a tool that the user named went unchecked, if it did."""
+        self.progress(f"running {name}")
+        check = ToolCheck(name, session, self.settings)
+        try:
+            tool, found = check.investigate()
+        except UncheckedError as error:
+            reason = f"--tool {name} was not checked: {error}"
+            self.notes += [] if check.is_named else [reason.removeprefix("--tool ")]
+            return reason if check.is_named else None
+        for fault in found.faults:
+            self._add(fault, found.model, None)
+        self.result.tools.append(check.summary(tool, found))
+        if found.errors and self.settings.fix:
+            self.progress(f"running {name} without the guilty steps, and proving the result")
+            self.result.fixes.extend(filter(None, [check.fix(tool, found, sampling.unseen(1), self.folder)]))
+        return None
 
     def _investigate(self, bench: Bench, sampling: Sampling, samples: list[Sample]) -> Investigation:
         def prepare(samples: list[Sample]) -> Investigation:

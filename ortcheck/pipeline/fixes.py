@@ -8,7 +8,7 @@ from ortcheck.graph.save import save
 from ortcheck.judge.symptom import Symptom
 from ortcheck.optimizers.levels import Level, levels
 from ortcheck.repair import prove
-from ortcheck.repair.edits import Edit, edited
+from ortcheck.repair.edits import Edit
 from ortcheck.repair.mend import Mender
 from ortcheck.repair.prove import Proof, Prover
 from ortcheck.results import Fix, Session
@@ -49,14 +49,14 @@ class Fixer:
             model=files.FIXED_MODEL if of_model else None,
             session=_session(of_session.options) if of_session else None,
             edits=[edit.describe(found.model) for edit in edits or ()] if of_model else [],
-            new_samples=sum(baseline.outputs(sample) is not None for sample in self.unseen),
+            new_samples=self.prover.accepts(self.unseen),
             fusions={name: prove.fused(baseline.graph or found.model, graph) for name, graph in graphs.items()},
             milliseconds=self._timings({"model": of_model, "session": of_session}),
         )
 
     def _prove_model(self, path: Path, edits: list[Edit]) -> Proof | None:
         original = self.investigation.model
-        save(edited(original, edits), path)
+        save(self.mender.apply(edits), path)
         proof = self.prover.file(path, self.investigation.tolerated)
         self.counterexamples += proof.symptoms
         if proof.symptoms or not prove.same_interface(original, proof.model):

@@ -18,7 +18,9 @@ _MOST_FINDINGS = 3
 
 def show(report: Report, folder: Path | None) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    found = [(text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in lines(report, folder)]
+    found = [
+        (text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in lines(report, folder)
+    ]
     if not sys.stdout.isatty():
         print(*(text for text, _ in found), sep="\n")
         return
@@ -56,6 +58,9 @@ def _result(result: Result, folder: Path | None) -> Iterator[Line]:
         fired = words.some(result.coverage.fired or result.coverage.fused, 6) or "no optimizer changed the graph"
         for text in (f"Fired: {fired}", *words.gaps(result.coverage)):
             yield from _wrap(text, 2, "dim")
+    for tool in result.tools:
+        kind = f" as {tool.arguments['model_type']}" if tool.arguments else ""
+        yield from _wrap(f"{tool.name}{kind}: {'; '.join(words.fusion_lines(tool))}", 2, "dim", most=6)
     for finding in result.findings[:_MOST_FINDINGS]:
         is_error = finding.severity == "error"
         yield "", ""
@@ -73,10 +78,14 @@ def _result(result: Result, folder: Path | None) -> Iterator[Line]:
 
 def _fix(fix: Fix, folder: Path) -> Iterator[Line]:
     which = "Ship either, both" if fix.model and fix.session else "Ship this,"
+    which = f"In place of the {fix.tool} result, ship this," if fix.tool else which
     yield from _wrap(f"{which} verified on {words.count(fix.new_samples, 'new sample')}:", style="bold")
     if fix.model:
         yield from _wrap(str(folder / fix.model), 2, "green")
         yield from _wrap("; ".join(filter(None, [words.some(fix.edits, 1), words.what_is_kept(fix, "model")])), 4)
+    if fix.recipe:
+        yield from _wrap("To make it again" + ", before the fences" * any("fence" in e for e in fix.edits) + ":", 2)
+        yield from ((f"    {line}", "cyan") for line in fix.recipe.splitlines())
     if fix.session:
         yield from _wrap(str(folder / "session.json"), 2, "green")
         does = words.what_session_does(fix.session)

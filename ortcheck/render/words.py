@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from ortcheck.results import Coverage, Finding, Fix, Session
+from ortcheck.results import Coverage, Finding, Fix, Session, ToolRun
 
 STATES = {
     "ok": "ok",
@@ -82,11 +82,26 @@ def what_is_kept(fix: Fix, part: str) -> str:
     kept, default = fix.fusions.get(part, {}), fix.fusions.get("default")
     lost = [f"{kept.get(op, 0)} of {number} {op}" for op, number in (default or {}).items() if kept.get(op, 0) < number]
     total = sum(kept.values())
-    parts = [f"keeps {some(lost, 2)} fusions"] if lost else [f"keeps {'all ' * bool(default)}{count(total, 'fusion')}"] * bool(total)
+    parts = (
+        [f"keeps {some(lost, 2)} fusions"]
+        if lost
+        else [f"keeps {'all ' * bool(default)}{count(total, 'fusion')}"] * bool(total)
+    )
     time, others = fix.milliseconds.get(part), [name for name in ("default", "unoptimized") if name in fix.milliseconds]
     if time and others and time >= 1:  # shorter runs measure the call, not the model
-        parts.append(f"{time:.3g} ms a run against {fix.milliseconds[others[0]]:.3g} ms {others[0].replace('default', 'before')}")
+        parts.append(
+            f"{time:.3g} ms a run against {fix.milliseconds[others[0]]:.3g} ms {others[0].replace('default', 'before')}"
+        )
     return "; ".join(parts)
+
+
+def fusion_lines(tool: ToolRun) -> list[str]:
+    """One for each step that fired, and one for the others."""
+    fired = [fusion for fusion in tool.fusions if fusion.state != "not fired"]
+    lines = [f"{f.name}: {count(f.sites, 'site')}, {f.state.replace('wrong', 'WRONG')}" for f in fired]
+    idle = [fusion.name for fusion in tool.fusions if fusion not in fired and fusion.name != fusion.step]
+    lines += [f"Fired nowhere: {', '.join(idle)}"] if idle else []
+    return lines + [f"It turns input {name} into {dtype}." for name, dtype in tool.retyped_inputs.items()]
 
 
 def tested(coverage: Coverage) -> str:

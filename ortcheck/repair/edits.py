@@ -1,6 +1,6 @@
 """Changes to a model that name their place by tag, and so apply to the whole model and to any piece of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +12,8 @@ from ortcheck.rules import Rule, Site
 
 
 class Edit(Protocol):
-    def apply(self, proto: ModelProto, original: Model) -> None: ...
+    def apply(self, proto: ModelProto, typed: Sequence[Model]) -> None:
+        """`typed` are forms of the model to look the types of its tensors up in."""
 
     def describe(self, original: Model) -> str: ...
 
@@ -22,7 +23,7 @@ class Rewrite:
     rule: Rule
     site: Site
 
-    def apply(self, proto: ModelProto, original: Model) -> None:
+    def apply(self, proto: ModelProto, typed: Sequence[Model]) -> None:
         self.rule.rewrite(proto, self.site)
 
     def describe(self, original: Model) -> str:
@@ -30,13 +31,16 @@ class Rewrite:
         return f"rule {self.rule.name} at {first}" + f" and {len(more)} more" * bool(more)
 
 
-def edited(model: Model, edits: Iterable[Edit]) -> Model:
-    """Rewrites go first: a fence copies annotations that a rewrite may correct."""
+def edited(model: Model, edits: Iterable[Edit], optimized: Sequence[Model] = ()) -> Model:
+    """Rewrites go first: a fence copies annotations that a rewrite may correct.
+
+    The `optimized` forms of the model often know shapes that inference cannot find in the model itself.
+    """
     edits = list(edits)
     for batch in ([e for e in edits if isinstance(e, Rewrite)], [e for e in edits if not isinstance(e, Rewrite)]):
         if batch:
             proto = walk.copy(model.proto)
             for edit in batch:
-                edit.apply(proto, model)
+                edit.apply(proto, [model, *optimized])
             model = model.derive(proto)
     return model

@@ -3,11 +3,11 @@
 A fence on one edge stops a fusion at that site alone, with no knowledge of why the fusion is wrong.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
@@ -28,7 +28,7 @@ class Fence:
     annotated: bool = True
     """Without an annotation, fusions further on lose the shapes that they need."""
 
-    def apply(self, proto: ModelProto, original: Model) -> None:
+    def apply(self, proto: ModelProto, typed: Sequence[Model]) -> None:
         place = tags.find(proto, self.tag)
         if place is None:
             return
@@ -42,12 +42,18 @@ class Fence:
         source, result = (name, old) if self.is_output else (old, name)
         nodes = _nodes(self.kind, source, result, name, walk.opset(proto))
         walk.insert(body, position + self.is_output, nodes)
-        if self.annotated and isinstance(body, GraphProto) and (known := original.type_of(old)):
-            body.value_info.append(helper.make_value_info(name, known))
+        if self.annotated and isinstance(body, GraphProto):
+            known = [found for model in typed if (found := model.type_of(old))]
+            if best := max(known, key=_known_sizes, default=None):
+                body.value_info.append(helper.make_value_info(name, best))
 
     def describe(self, original: Model) -> str:
         (label,) = tags.labels(original.proto, frozenset([self.tag]))
         return f"{self.kind} fence on {'output' if self.is_output else 'input'} {self.slot} of {label}"
+
+
+def _known_sizes(known: TypeProto) -> int:
+    return sum(dim.HasField("dim_value") for dim in known.tensor_type.shape.dim)
 
 
 def _nodes(kind: str, source: str, result: str, prefix: str, opset: int) -> list[NodeProto]:

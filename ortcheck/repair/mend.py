@@ -59,8 +59,12 @@ class Mender:
                 edits += [twin for twin in twins if twin not in edits]
         return None
 
+    def apply(self, edits: Sequence[Edit]) -> Model:
+        lowest = self.levels[0].apply(self.model, self.samples, self.choice).graph
+        return edited(self.model, edits, [lowest] if lowest else [])
+
     def _sightings(self, edits: Sequence[Edit], levels: Sequence[Optimizer]) -> list[Sighting]:
-        model = edited(self.model, edits)
+        model = self.apply(edits)
         outcomes = self.bench.runtime.map(lambda level: level.apply(model, self.must_pass, self.choice), levels)
         found = zip(levels, self.bench.judge(self.model, self.samples).examine(outcomes), strict=True)
         seen = ((level, symptom) for level, symptoms in found for symptom in symptoms)
@@ -68,12 +72,19 @@ class Mender:
 
     def _fewest(self, edits: list[Edit]) -> list[Edit]:
         def is_enough(part: list[Edit]) -> bool:
-            return bool(part) and not (self._sightings(part, self.levels[-1:]) or self._sightings(part, self.levels[:-1]))
+            return bool(part) and not (
+                self._sightings(part, self.levels[-1:]) or self._sightings(part, self.levels[:-1])
+            )
 
+        # A rule's sites are mostly all needed, which is quicker to see by leaving each out, side by side.
+        if all(isinstance(edit, Rewrite) for edit in edits):
+            spare = self.bench.runtime.map(lambda edit: is_enough([e for e in edits if e is not edit]), edits)
+            if not any(spare):
+                return edits
         return minimal(edits[::-1], is_enough)[::-1]  # of two cures for one site, the first found is the better
 
     def _isolate(self, edits: Sequence[Edit], level: Optimizer, symptom: Symptom) -> Fault | None:
-        fault = isolate(Hunt(self.bench, level, self.choice, symptom), edited(self.model, edits), self.levels[-1])
+        fault = isolate(Hunt(self.bench, level, self.choice, symptom), self.apply(edits), self.levels[-1])
         self.found += [fault] if fault else []
         return fault
 
@@ -84,7 +95,11 @@ class Mender:
             return []
         for rule in all_rules():
             sites = list(rule.pattern(case.model, Evidence(self.bench.runtime, case.samples)))
-            if sites and self._cures(fault, [Rewrite(rule, site) for site in sites]) and rule not in self.rules.values():
+            if (
+                sites
+                and self._cures(fault, [Rewrite(rule, site) for site in sites])
+                and rule not in self.rules.values()
+            ):
                 everywhere = rule.pattern(self.model, Evidence(self.bench.runtime, self.must_pass))
                 if rewrites := [Rewrite(rule, site) for site in everywhere]:
                     self.rules[fault] = rule

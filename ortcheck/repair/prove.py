@@ -42,8 +42,13 @@ class Prover:
     def file(self, path: Path, choice: Choice) -> Proof:
         """The file is read back, and must be right at every level."""
         runtime = self.bench.runtime
-        fixed = load(path, runtime.folder, lean=runtime.reads_external_data)
+        fixed = load(path, runtime.folder)
         return self._prove(fixed, [Level(runtime, "disable"), *levels(runtime)], choice)
+
+    def accepts(self, samples: Sequence[Sample]) -> int:
+        """How many of these the original runs on, so that a proof can use them."""
+        baseline = self.bench.judge(self.original, self.samples).baseline
+        return sum(baseline.outputs(sample) is not None for sample in samples)
 
     def _prove(self, model: Model, ascending: Sequence[Level], choice: Choice) -> Proof:
         judge = self.bench.judge(self.original, self.samples)

@@ -36,12 +36,20 @@ class Runtime:
             self._pool = Pool(self.python, "worker.py", size=jobs, warm=2)
         except OSError as error:
             raise UsageError(f"cannot run {python}: {error.strerror}; give --python a Python interpreter.") from None
+        self._tool_pools: dict[str, Pool] = {}
         self._outcomes: dict[object, Outcome] = {}
         self._graphs: dict[bytes, Model] = {}
         self._stored: WeakKeyDictionary[Sample, worker.Message] = WeakKeyDictionary()
 
     def close(self) -> None:
-        self._pool.close()
+        for pool in (self._pool, *self._tool_pools.values()):
+            pool.close()
+
+    def tool_pool(self, python: str, tool: str) -> Pool:
+        """The workers of an offline tool, which start at the first call."""
+        if tool not in self._tool_pools:
+            self._tool_pools[tool] = Pool(python, "tool_worker.py", tool, size=1)
+        return self._tool_pools[tool]
 
     @property
     def _facts(self) -> worker.Message:
@@ -157,15 +165,9 @@ class Runtime:
         digest = hashlib.sha256(data).digest()
         if digest not in self._graphs:
             proto = ModelProto.FromString(data)
-            if self.reads_external_data:
-                weights.set_large_aside(proto, self.folder)
+            weights.set_large_aside(proto, self.folder)
             self._graphs[digest] = Model(copy(proto), self.folder)
         return self._graphs[digest]
-
-    @property
-    def reads_external_data(self) -> bool:
-        """The optimizers of older releases do not all handle it, so their models keep their weights."""
-        return self.release >= (1, 14)
 
 
 def failure_of(event: worker.Message, kind: str) -> Failure:

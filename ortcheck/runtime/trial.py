@@ -51,7 +51,9 @@ class Failure:
     @property
     def node(self) -> str | None:
         """The name of the node that ONNX Runtime complains of."""
-        match = re.search(r"Name:'(.+?)' Status|Node \((.+?)\) |[Nn]ode with name '(.+?)'|In Node, \(\"(.+?)\"", self.message)
+        match = re.search(
+            r"Name:'(.+?)' Status|Node \((.+?)\) |[Nn]ode with name '(.+?)'|In Node, \(\"(.+?)\"", self.message
+        )
         return next(filter(None, match.groups())) if match else None
 
 

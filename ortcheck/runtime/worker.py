@@ -111,7 +111,7 @@ def trial(request: Message) -> Iterator[Message]:
             outputs = session.run(names, feeds) if names else []
             seconds = time.perf_counter() - start
         except Exception as error:
-            yield _failure(error)
+            yield failure(error)
         else:
             yield {"seconds": seconds, **write_values(f"{request['scratch']}.{number}", dict(zip(names, outputs)))}
 
@@ -126,7 +126,7 @@ def _fit(values: Message, session: Any) -> Message:
     }
 
 
-def _failure(error: BaseException) -> Message:
+def failure(error: BaseException) -> Message:
     # On a full disk the model is not at fault.
     cause = "disk" if isinstance(error, OSError) and error.errno else "error"
     return {"failure": cause, "message": str(error) or type(error).__name__, "exception": type(error).__name__}
@@ -144,7 +144,7 @@ def _child(job: Job, request: Message, events: Any, supervisor: int) -> None:
         for event in job(request):
             events.send(event)
     except Exception as error:
-        events.send(_failure(error))
+        events.send(failure(error))
     events.send(None)
     os._exit(0)
 
@@ -202,7 +202,7 @@ def serve(job: Job, describe: Callable[[], Message]) -> None:
     try:
         greeting = describe()
     except Exception as error:
-        greeting = {**_failure(error), "module": getattr(error, "name", None)}
+        greeting = {**failure(error), "module": getattr(error, "name", None)}
     print(json.dumps(greeting), file=replies, flush=True)
     context = multiprocessing.get_context(sys.argv[1])
     while True:

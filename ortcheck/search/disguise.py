@@ -63,7 +63,9 @@ def _random_like(array: Array, name: str, seed: int) -> Array:
     if array.dtype.kind == "b" or "int" in array.dtype.name:
         low, high = (0, 1) if array.dtype.kind == "b" else (int(numbers.min()), int(min(numbers.max(), 2.0**62)))
         return np.asarray(random.integers(min(low, high), high + 1, array.shape)).astype(array.dtype)
-    centre, spread = (float(f"{value:.0e}") for value in (numbers.mean(), numbers.std() or abs(numbers.mean()) / 4 or 1))
+    centre, spread = (
+        float(f"{value:.0e}") for value in (numbers.mean(), numbers.std() or abs(numbers.mean()) / 4 or 1)
+    )
     drawn = centre + spread * random.standard_normal(array.shape)
     with np.errstate(over="ignore"):
         return np.asarray(np.abs(drawn) if numbers.min() > 0 else drawn).astype(array.dtype)

@@ -24,8 +24,8 @@ class Investigation:
     model: Model
     samples: Sequence[Sample]
     strict: bool = False
-    thorough: bool = True
-    """Whether errors get a reproducer that is fit to share."""
+    is_serious: bool = True
+    """If not, every fault is only a warning."""
     start: Choice = field(default_factory=Choice)
     progress: Callable[[str], None] = lambda _: None
     faults: list[Fault] = field(default_factory=list)
@@ -38,11 +38,15 @@ class Investigation:
         self.outcomes, self.first_look = self._look(self.optimizers, self.start, self.samples)
         seen, choice, settled = self.first_look, self.start, list[Symptom]()
         for _ in range(_MOST_ROUNDS):
-            seen = [(o, s) for o, s in seen if not any(s.resembles(old) and s.is_edge >= old.is_edge for old in settled)]
+            seen = [
+                (o, s) for o, s in seen if not any(s.resembles(old) and s.is_edge >= old.is_edge for old in settled)
+            ]
             if not seen:
                 return self
             optimizer, symptom = min(seen, key=self._priority)
-            self.progress(f"finding what goes wrong at {optimizer.level if optimizer.stage == 'session' else optimizer.stage}")
+            self.progress(
+                f"finding what goes wrong at {optimizer.level if optimizer.stage == 'session' else optimizer.stage}"
+            )
             fault = self._explain(Hunt(self.bench, optimizer, choice, symptom))
             if fault is None or not (fault.setting or fault.can_switch_off):
                 settled.append(symptom)
@@ -54,7 +58,7 @@ class Investigation:
         # Whatever is left is still a fault, if an unexplained one.
         for optimizer, symptom in sorted(seen, key=self._priority)[:1]:
             case = Case(self.model, (symptom.sample,) if symptom.sample else ())
-            is_error = self.strict or not symptom.is_edge
+            is_error = self._is_error(symptom)
             self._record(Fault(symptom, optimizer, case, symptom.nodes, can_switch_off=False, is_error=is_error))
         return self
 
@@ -99,19 +103,23 @@ class Investigation:
         optimizer, symptom = sighting
         return symptom.is_edge, self.optimizers.index(optimizer), -min(symptom.effect.size, 0.1)
 
+    def _is_error(self, symptom: Symptom) -> bool:
+        return self.strict or (self.is_serious and not symptom.is_edge)
+
     def _explain(self, hunt: Hunt) -> Fault | None:
-        is_error = self.strict or not hunt.symptom.is_edge
+        is_error = self._is_error(hunt.symptom)
         setting = next((s for s in hunt.optimizer.settings(self.model) if self._is_cured_by(hunt, s)), None)
         is_trade_off = bool(setting and setting.is_precision and not self._goes_too_far(hunt, setting))
         is_error = is_error and (self.strict or not is_trade_off)
-        fault = isolate(hunt, self.model, self.optimizers[-1], thorough=is_error and self.thorough)
+        fault = isolate(hunt, self.model, self.optimizers[-1], thorough=is_error)
         return fault and replace(fault, setting=setting, is_trade_off=is_trade_off, is_error=is_error)
 
     def _is_cured_by(self, hunt: Hunt, setting: Setting) -> bool:
         if setting in hunt.choice.settings or hunt.symptom.kind != "values":
             return False
-        _, seen = self._look([hunt.optimizer], hunt.choice.plus(settings=[setting]), self.samples)
-        return not any(s.sample is hunt.symptom.sample and s.resembles(hunt.symptom) for _, s in seen)
+        samples = [sample for sample in self.samples if sample is hunt.symptom.sample]
+        _, seen = self._look([hunt.optimizer], hunt.choice.plus(settings=[setting]), samples)
+        return not any(symptom.resembles(hunt.symptom) for _, symptom in seen)
 
     def _goes_too_far(self, hunt: Hunt, setting: Setting) -> bool:
         """Whether the trade-off itself, and not other rounding, moves an output too far on an ordinary sample."""

@@ -15,7 +15,9 @@ class Cutter:
     def __init__(self, runtime: Runtime, case: Case) -> None:
         self._runtime, self._case, self._model = runtime, case, case.model
         self._values: dict[str, Any] = dict(case.values)
-        self._declared = {value.name: value for value in (*case.model.proto.graph.input, *case.model.proto.graph.output)}
+        self._declared = {
+            value.name: value for value in (*case.model.proto.graph.input, *case.model.proto.graph.output)
+        }
 
     def fetch(self, nodes: Collection[int]) -> None:
         """Get, in one run, the values around these nodes."""

@@ -83,7 +83,9 @@ def _bypass(proto: ModelProto, tag: int) -> bool:
 def fold_constants(runtime: Runtime, case: Case, holds: Holds) -> Case:
     """Nodes that only compute constants become initializers."""
     model, index = case.model, case.model.index
-    names = sorted({name for i in index.working for name in index.reads[i] if name in index.constant & {*index.producer}})
+    names = sorted(
+        {name for i in index.working for name in index.reads[i] if name in index.constant & {*index.producer}}
+    )
     values = runtime.probe(model, case.samples, names).get(case.samples[0], {}) if names else {}
     if model.proto.ir_version < 4 or not names or not all(isinstance(values.get(name), np.ndarray) for name in names):
         return case
@@ -116,7 +118,9 @@ def _resized(case: Case, old: int, new: int) -> Case:
         is_shape = tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 and tensor.dims[0] <= _SMALL_AXIS
         if is_shape or old in tensor.dims:
             array = weights.array(tensor, case.model.folder)
-            tensor.CopyFrom(numpy_helper.from_array(np.where(array == old, new, array) if is_shape else trim(array), tensor.name))
+            tensor.CopyFrom(
+                numpy_helper.from_array(np.where(array == old, new, array) if is_shape else trim(array), tensor.name)
+            )
     for graph in walk.graphs(proto):
         for value in (*graph.input, *graph.value_info, *graph.output):
             for dim in value.type.tensor_type.shape.dim:
