@@ -4,15 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ortcheck.api import check
-    from ortcheck.results import Report
+    from ortcheck.api import Report, check, session
 
-__all__ = ["Report", "check"]
-_HOMES = {"Report": "results", "check": "api"}
+__all__ = ["Report", "check", "session"]
 
 
 def __getattr__(name: str) -> Any:
     """Lazily, so that `ortcheck --help` need not import onnx."""
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'ortcheck' has no attribute {name!r}")
-    return getattr(import_module(f"ortcheck.{_HOMES[name]}"), name)
+    return getattr(import_module("ortcheck.api"), name)

@@ -1,60 +1,102 @@
 """The Python interface."""
 
+import hashlib
+import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike, fspath
 from pathlib import Path
+from typing import Any
 
-from ortcheck import gate
-from ortcheck.results import Report
-from ortcheck.settings import Settings
+from ortcheck import results
+from ortcheck.gate import run
+from ortcheck.render import snippets, terminal
+from ortcheck.runtime import worker
+from ortcheck.stored import session_file
 
-AnyPath = str | PathLike[str]
+AnyPath = str | os.PathLike[str]
+Paths = AnyPath | Iterable[AnyPath]
+
+
+class Report(results.Report):
+    """The fields of `report.json` as attributes, with `exit_status`, `to_dict()` and `to_json()`."""
+
+    def __str__(self) -> str:
+        return "\n".join(text for text, _ in terminal.lines(self, None))
+
+    def raise_for_status(self) -> None:
+        """Raise an `AssertionError` that reads like the command's output, unless everything passed."""
+        __tracebackhide__ = True  # pytest then points at the test
+        if self.exit_status:
+            raise AssertionError(str(self))
 
 
 def check(
-    model: AnyPath,
+    model: Paths,
     *,
-    inputs: AnyPath | Iterable[AnyPath] = (),
-    expected: AnyPath | Iterable[AnyPath] = (),
+    inputs: Paths | None = None,
+    expected: Paths | None = None,
     shape: Mapping[str, Sequence[int]] | None = None,
     dim: Mapping[str, int | Sequence[int]] | None = None,
     samples: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     atol: float | None = None,
     rtol: float | None = None,
-    python: AnyPath | None = None,
-    tool: str | Iterable[str] = (),
+    python: Paths | None = None,
+    ort: str | Iterable[str] | None = None,
+    provider: str | None = None,
+    custom_ops: AnyPath | None = None,
+    tool: str | Iterable[str] | None = None,
     model_type: str | None = None,
-    strict: bool = False,
-    out: AnyPath | None = None,
-    fix: bool = True,
+    session: AnyPath | None = None,
+    strict: bool | None = None,
+    no_fix: bool | None = None,
     jobs: int | None = None,
-    timeout: float = 120,
+    timeout: float | None = None,
+    out: AnyPath | None = None,
+    junit: AnyPath | None = None,
+    markdown: AnyPath | None = None,
+    scheduler: str | None = None,
 ) -> Report:
     """Do what `ortcheck check` does, and return the report that `--json` prints.
 
-    The keywords are the command's options; `fix=False` is `--no-fix`. What the command refuses with exit status 2
-    raises `ValueError`.
+    The keywords are the command's options. Where the command stops with one line and exit status 2, this raises
+    `ValueError`.
     """
-    settings = Settings(
-        inputs=_paths(inputs),
-        expected=_paths(expected),
-        shape={name: tuple(dims) for name, dims in (shape or {}).items()},
-        dim={name: (sizes,) if isinstance(sizes, int) else tuple(sizes) for name, sizes in (dim or {}).items()},
-        samples=samples,
-        seed=seed,
-        atol=atol,
-        rtol=rtol,
-        tool=(tool,) if isinstance(tool, str) else tuple(tool),
-        model_type=model_type,
-        strict=strict,
-        fix=fix,
-        jobs=Settings().jobs if jobs is None else jobs,
-        timeout=timeout,
+    options = dict(locals())
+    del options["model"], options["scheduler"]
+    to = run.Destinations(
+        *(Path(path) if (path := options.pop(name)) else None for name in ("out", "junit", "markdown"))
     )
-    interpreter, folder = fspath(python) if python else None, Path(out) if out else None
-    return gate.run(Path(model), interpreter, settings, folder, lambda _: None)[0]
+    paths = [Path(model)] if isinstance(model, str | os.PathLike) else [Path(path) for path in model]
+    return Report(**vars(run.check(paths, options, to, scheduler, lambda _: None)[0]))
 
 
-def _paths(given: AnyPath | Iterable[AnyPath]) -> tuple[Path, ...]:
-    return (Path(given),) if isinstance(given, str | PathLike) else tuple(map(Path, given))
+def session(model: AnyPath, options: AnyPath) -> Any:
+    """An `onnxruntime.InferenceSession` for `model` with the options of a `session.json`.
+
+    It warns if they were proved on another release of ONNX Runtime, or for another model.
+    """
+    stored = session_file.read(Path(options))
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # in case it was imported earlier
+    if stored.runtime not in (None, onnxruntime.__version__):
+        message = f"{options} was proved on onnxruntime {stored.runtime}, and this is {onnxruntime.__version__}"
+        warnings.warn(f"{message}; run ortcheck with --session to check it here.", stacklevel=2)
+    with Path(model).open("rb") as file:
+        if stored.sha256 and stored.sha256 != hashlib.file_digest(file, "sha256").hexdigest():
+            warnings.warn(f"{options} was proved for another model than {model}.", stacklevel=2)
+    # The key outlives `set_providers`, which forgets the keyword.
+    key = {snippets.DISABLE_KEY: ";".join(stored.disabled_optimizers)} if stored.disabled_optimizers else {}
+    has_level = hasattr(onnxruntime.GraphOptimizationLevel, worker.LEVELS[stored.level])
+    return worker.open_session(
+        {
+            "model": os.fspath(model),
+            "level": stored.level if has_level else "all",  # before `layout` existed, `all` did what it does
+            "threads": stored.intra_op_threads or 0,
+            "config": stored.config | key,
+            "disabled": stored.disabled_optimizers,
+            "provider": [stored.provider, stored.provider_options],
+        }
+    )

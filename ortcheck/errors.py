@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_NEWER = "test a newer one with --ort or --python"
+_REMEDIES = {"a custom operator": "name its library with --custom-ops"}
+
 
 class UsageError(ValueError):
     """Bad usage or an unreadable file. The message is one line: the cause, then the next step."""
@@ -10,6 +13,14 @@ class UsageError(ValueError):
 
 class UncheckedError(Exception):
     """The check cannot go on, through no fault of an optimizer. It ends in the verdict `unchecked`."""
+
+
+class UnsupportedError(UncheckedError):
+    """The runtime lacks something that the model needs in order to load."""
+
+    def __init__(self, lack: str, detail: str) -> None:
+        super().__init__(f"this runtime lacks {lack} that the model needs ({detail}); {_REMEDIES.get(lack, _NEWER)}.")
+        self.lack = lack
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

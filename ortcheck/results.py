@@ -1,11 +1,16 @@
 """The report. Its fields are those of `report.json`, which `docs/report.md` describes."""
 
 import json
+import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 SCHEMA = 1
+CPU = "CPUExecutionProvider"
+LEVELS = ("disable", "basic", "extended", "layout", "all")
+FIXED_MODEL = "model.fixed.onnx"
+SESSION = "session.json"
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ class Fix:
     fusions: dict[str, dict[str, int]] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)
     recipe: str | None = None
+    session_file: str | None = None
+    snippets: dict[str, str] = field(default_factory=dict)
+    proved_on: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,11 @@ class ToolRun:
 @dataclass(frozen=True)
 class RuntimeInfo:
     version: str
-    provider: str = "CPUExecutionProvider"
+    provider: str = CPU
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,7 @@ class Result:
     runtime: RuntimeInfo
     verdict: str
     reason: str | None = None
+    lacks: str | None = None
     levels: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
@@ -95,21 +108,61 @@ class Result:
     coverage: Coverage = field(default_factory=Coverage)
     notes: list[str] = field(default_factory=list)
 
+    def below(self, folder: str) -> "Result":
+        """With its files moved into a subfolder of the results."""
+
+        def moved(path: str | None) -> str | None:
+            return f"{folder}/{path}" if folder and path else path
+
+        findings = [replace(finding, reproducer=moved(finding.reproducer)) for finding in self.findings]
+        fixes = [replace(fix, model=moved(fix.model), session_file=moved(fix.session_file)) for fix in self.fixes]
+        return replace(self, findings=findings, fixes=fixes)
+
 
 @dataclass(frozen=True)
-class Report:
+class Refusal:
+    model: str
+    message: str
+
+
+class _Document:
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **asdict(self)}  # type: ignore[call-overload]
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
+
+
+@dataclass(frozen=True)
+class Report(_Document):
     results: list[Result]
+    errors: list[Refusal] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     """What was written to the results folder, which is all that a later run may replace."""
-    schema: int = SCHEMA
 
     @property
     def exit_status(self) -> int:
         verdicts = {result.verdict for result in self.results}
-        return 1 if verdicts & {"fault", "broken"} else 3 if "unchecked" in verdicts else 0
+        return 1 if verdicts & {"fault", "broken"} else 2 if self.errors else 3 if "unchecked" in verdicts else 0
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"schema": self.schema, **asdict(self)}
 
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    state: str
+    error: float | None
+    milliseconds: list[float]
+    is_chosen: bool
+
+
+@dataclass(frozen=True)
+class Tuning(_Document):
+    model: str
+    sha256: str
+    runtime: RuntimeInfo
+    sample: str
+    culprits: list[str]
+    candidates: list[Candidate]
+    session: Session
+    snippets: dict[str, str]

@@ -1,14 +1,17 @@
-"""What the user asked for."""
+"""What the user asked for, from any of the command line, Python and `pyproject.toml`."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from pathlib import Path
+from typing import Any
 
 from ortcheck.errors import UsageError, suggest
 
 TOOLS = ("transformers", "onnxruntime-tools", "onnxsim", "none")
+_RELEASE = r"(latest|1\.([2-9]|[1-9]\d+)(\.\d+)?)"
 
 
 def cores() -> int:
@@ -17,7 +20,7 @@ def cores() -> int:
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of one check, under the names that the command line gives them."""
+    """The options of one model's check, under the names that the command line gives them."""
 
     inputs: tuple[Path, ...] = ()
     expected: tuple[Path, ...] = ()
@@ -27,42 +30,118 @@ class Settings:
     seed: int = 0
     atol: float | None = None
     rtol: float | None = None
+    python: tuple[str, ...] = ()
+    ort: tuple[str, ...] = ()
+    provider: str | None = None
+    custom_ops: Path | None = None
     tool: tuple[str, ...] = ()
     model_type: str | None = None
+    session: Path | None = None
     strict: bool = False
-    fix: bool = True
+    no_fix: bool = False
     jobs: int = field(default_factory=lambda: min(cores(), 4))
     timeout: float = 120
 
     def __post_init__(self) -> None:
-        for name, least in (("samples", 1), ("seed", 0), ("atol", 0), ("rtol", 0), ("jobs", 1), ("timeout", 0.001)):
-            value = getattr(self, name)
-            if value is not None and not least <= value < 2**63:
-                raise UsageError(f"--{name} cannot be {value}; give a number of at least {least}.")
-        for name in self.tool:
-            if name not in TOOLS:
-                raise UsageError(f"--tool: there is no {name!r}; {suggest(name, TOOLS)}")
-        if "none" in self.tool and len(set(self.tool)) > 1:
-            raise UsageError("--tool none cannot go with another --tool; drop one of them.")
         if self.expected and not self.inputs:
             raise UsageError("--expected needs the samples that it belongs to; add --inputs.")
 
-
-def parse_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    shapes = {}
-    for text in texts:
-        name, _, dims = text.rpartition(":")
-        if not name or not re.fullmatch(r"\s*([\[(]\s*[\])]|[\[(]?\s*\d+(\s*[xX,×]\s*\d+)*,?\s*[\])]?)\s*", dims):  # noqa: RUF001
-            raise UsageError(f"cannot read --shape {text!r}; write it as NAME:1x3x224x224.")
-        shapes[name] = tuple(map(int, re.findall(r"\d+", dims)))
-    return shapes
+    @property
+    def files(self) -> list[Path]:
+        return [*self.inputs, *self.expected, *filter(None, (self.custom_ops, self.session))]
 
 
-def parse_dims(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    dims = {}
-    for text in texts:
-        name, _, sizes = text.rpartition("=")
-        if not name or not re.fullmatch(r"\s*\d+(\s*,\s*\d+)*\s*", sizes):
-            raise UsageError(f"cannot read --dim {text!r}; write it as NAME=8 or NAME=8,64.")
-        dims[name] = tuple(map(int, sizes.split(",")))
-    return dims
+def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str, Any]:
+    """Fields of `Settings` from options as users give them. None means not given; paths start at `base`."""
+
+    def path(value: Any) -> Path:
+        return (base or Path()) / Path(value).expanduser()
+
+    def interpreter(value: Any) -> str:
+        # Not resolved: a virtual environment's python is a link out of it.
+        return (
+            str(path(value).absolute()) if os.sep in os.fspath(value) or "/" in os.fspath(value) else os.fspath(value)
+        )
+
+    readers: dict[str, Callable[[Any], Any]] = {
+        **dict.fromkeys(("inputs", "expected"), lambda value: tuple(map(path, _several(value)))),
+        **dict.fromkeys(("custom_ops", "session"), path),
+        **dict.fromkeys(("provider", "model_type"), lambda value: _of_type(value, str, "a name")),
+        **dict.fromkeys(("strict", "no_fix"), lambda value: _of_type(value, bool, "true or false")),
+        **dict.fromkeys(("samples", "jobs"), lambda value: _whole(value, 1)),
+        **dict.fromkeys(("atol", "rtol"), lambda value: _number(value, 0)),
+        "seed": lambda value: _whole(value, 0),
+        "timeout": lambda value: _number(value, 0.001),
+        "shape": lambda value: _named_sizes(value, ":", "NAME:1x3x224x224"),
+        "dim": lambda value: _named_sizes(value, "=", "NAME=8 or NAME=8,64"),
+        "python": lambda value: tuple(map(interpreter, _several(value))),
+        "ort": _releases,
+        "tool": _tools,
+    }
+    fields = {}
+    for name, value in options.items():
+        if name not in readers:
+            raise TypeError(f"no option {name!r}; {suggest(name, readers)}")
+        try:
+            fields |= {} if value is None else {name: readers[name](value)}
+        except (TypeError, ValueError) as error:
+            advice = error if isinstance(error, UsageError) else "see ortcheck --help."
+            raise UsageError(f"{'--' * (base is None)}{name.replace('_', '-')} cannot be {value!r}; {advice}") from None
+    return fields
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _of_type(value: Any, kind: type, description: str) -> Any:
+    if not isinstance(value, kind):
+        raise UsageError(f"give {description}.")
+    return value
+
+
+def _whole(value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"give a whole number of at least {least}.")
+    return int(value)
+
+
+def _number(value: Any, least: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= 1e6:
+        raise UsageError(f"give a number from {least} to a million.")
+    return float(value)
+
+
+def _named_sizes(value: Any, separator: str, form: str) -> dict[str, tuple[int, ...]]:
+    """From a mapping, or from text such as `input:0:[1,3]`."""
+    pairs = (
+        value.items() if isinstance(value, Mapping) else [str(t).rpartition(separator)[::2] for t in _several(value)]
+    )
+    found = {}
+    for name, sizes in pairs:
+        if isinstance(sizes, str):
+            numbers = r"\s*\d+(\s*[xX,]\s*\d+)*,?\s*"
+            if not name or not re.fullmatch(rf"{numbers}|\s*[\[(]({numbers})?[\])]\s*", sizes):
+                raise UsageError(f"write it as {form}.")
+            sizes = map(int, re.findall(r"\d+", sizes))
+        found[name] = tuple(_whole(size, 0) for size in _several(sizes))
+        if separator == "=" and not found[name]:
+            raise UsageError(f"write it as {form}.")
+    return found
+
+
+def _releases(value: Any) -> tuple[str, ...]:
+    texts = (_of_type(text, str, 'releases as text, such as "1.20"') for text in _several(value))
+    found = tuple(part.strip() for text in texts for part in text.split(","))
+    if not all(re.fullmatch(rf"{_RELEASE}(\.\.{_RELEASE})?", part) for part in found):
+        raise UsageError("give releases from 1.2 on, as in 1.17.3,1.23,latest or 1.17..latest.")
+    return found
+
+
+def _tools(value: Any) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(_several(value)))
+    for name in set(names) - set(TOOLS):
+        raise UsageError(suggest(name, TOOLS))
+    if "none" in names and len(names) > 1:
+        raise UsageError("none cannot go with another tool.")
+    return names

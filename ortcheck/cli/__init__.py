@@ -7,7 +7,7 @@ import traceback
 import typer
 
 from ortcheck.cli.commands import app
-from ortcheck.errors import UsageError, suggest
+from ortcheck.errors import UncheckedError, UsageError, suggest
 from ortcheck.render.words import printable
 
 
@@ -18,6 +18,9 @@ def main() -> None:
         sys.exit(app(_with_command(sys.argv[1:]), prog_name="ortcheck", standalone_mode=False))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
+    except UncheckedError as error:
+        print(f"ortcheck: unchecked: {printable(str(error))}", file=sys.stderr)
+        sys.exit(3)
     except UsageError as error:
         message = str(error)
     except typer.TyperException as error:

@@ -1,7 +1,7 @@
 """Why a model fails with no optimizer at work."""
 
 from ortcheck.diagnose import support
-from ortcheck.errors import UncheckedError
+from ortcheck.errors import UnsupportedError
 from ortcheck.graph.model import Model
 from ortcheck.inputs.generate import Drawn
 from ortcheck.inputs.given import Given
@@ -14,9 +14,7 @@ from ortcheck.search.hunt import Bench
 def defects(model: Model, drawn: Drawn, given: Given, bench: Bench) -> list[Finding]:
     if drawn.failure:
         if lack := support.lack(drawn.failure):
-            raise UncheckedError(
-                f"this runtime lacks {lack} that the model needs ({drawn.failure.plain}); test another with --python."
-            )
+            raise UnsupportedError(lack, drawn.failure.plain)
         return [_failure(drawn.failure, None)]
     for sample in given.samples:
         if sample in drawn.rejected:
@@ -33,6 +31,8 @@ def defects(model: Model, drawn: Drawn, given: Given, bench: Bench) -> list[Find
 
 
 def why_no_sample(drawn: Drawn) -> str:
+    if drawn.failure:
+        return f"the model does not load ({drawn.failure.plain}); run ortcheck check on it."
     reason = next((failure.plain for failure in drawn.rejected.values()), "")
     return f"the model accepted none of the invented samples ({reason}); give --inputs, or sizes with --shape."
 

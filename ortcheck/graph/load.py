@@ -1,5 +1,6 @@
 """Reads a model file, and says in one line why a file is not one."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -43,6 +44,11 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
     # Only a copy gives back the memory of the fields that were cleared.
     model = Model(copy(proto), folder)
     return model if is_text or model.is_random or not is_new else Model(model.proto, folder, path.absolute())
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _parse(path: Path) -> tuple[ModelProto, bool]:

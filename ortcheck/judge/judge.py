@@ -12,9 +12,9 @@ from ortcheck.judge.difference import EPS, PLAIN, Difference, close, compare, wo
 from ortcheck.judge.local import LocalJudge, Reading, Verdict
 from ortcheck.judge.regions import Regions
 from ortcheck.judge.symptom import Symptom
+from ortcheck.results import CPU
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
-
 
 _WAVE = 4  # samples judged side by side, after the first; fixed, so that the report does not depend on --jobs
 
@@ -134,7 +134,8 @@ class Judge:
         draws = [Sample("", {name: noise.jitter(v, random) for name, v in sample.values.items()}) for _ in range(4)]
         outcome = self.runtime.run_afresh(noise.jitter_constants(self.model, noise.is_weight), draws)
         runs = [outputs for draw in draws if (outputs := outcome.outputs(draw))]
-        floor = noise.least_for(self.model)
+        # Another provider has other kernels, which approximate functions in other ways.
+        floor = max(noise.least_for(self.model), PLAIN if self.runtime.provider.name != CPU else 0)
         return all(
             compare(value, got.get(name)).size
             <= max([floor, *(noise.MARGIN * compare(value, run[name]).size for run in runs)])

@@ -29,7 +29,8 @@ class Choice:
     settings: frozenset[Setting] = frozenset()
 
     def plus(self, without: Iterable[str] = (), settings: Iterable[Setting] = ()) -> "Choice":
-        return Choice(self.without.union(without), self.settings.union(settings))
+        newest = {setting.key: setting for setting in (*self.settings, *settings)}
+        return Choice(self.without.union(without), frozenset(newest.values()))
 
 
 class Optimizer(Protocol):

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 
 from onnx import parser
 
+from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.optimizers import names
 from ortcheck.optimizers.interface import Choice, Setting
+from ortcheck.results import CPU
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Options, Outcome, Sample
+from ortcheck.stored.session_file import SessionFile
 
 _FIRST_WITH_SWITCHES = (1, 8)
 _PRECISION = {
@@ -23,14 +26,17 @@ _ANY_MODEL = '<ir_version: 4, opset_import: ["": 9]> any (float[1] x) => (float[
 class Level:
     runtime: Runtime
     level: str
+    shipped_threads: int | None = None
+    """Given for the options that a user ships; 0 leaves the number to ONNX Runtime."""
     stage = "session"
 
     def options(self, choice: Choice) -> Options:
-        return Options(self.level, choice.without, frozenset((s.key, s.value) for s in choice.settings))
+        config = frozenset((setting.key, setting.value) for setting in choice.settings)
+        return Options(self.level, choice.without, config, self.shipped_threads or 1, on_provider=True)
 
     def apply(self, model: Model, samples: Sequence[Sample], choice: Choice, timeout: float | None = None) -> Outcome:
         options, run = self.options(choice), self.runtime.run
-        if model.source is None or self.level != self.runtime.levels[-1]:
+        if model.source is None or (self.level != self.runtime.levels[-1] and self.shipped_threads is None):
             return run(model, samples, options, save=True, timeout=timeout)
         # What ships is the user's very file under default options, with nothing saved.
         live = run(model.source, samples, options, timeout=timeout)
@@ -40,7 +46,7 @@ class Level:
         return replace(live, graph=saved.graph, steps=saved.steps, fired=saved.fired)
 
     def suspects(self, outcome: Outcome) -> list[list[str]]:
-        if self.runtime.release < _FIRST_WITH_SWITCHES:
+        if self.runtime.release < _FIRST_WITH_SWITCHES or self.level == "disable":
             return []
         transformers = self.transformers()
         everything = self.with_rules(transformers)
@@ -68,7 +74,17 @@ class Level:
 
 
 def levels(runtime: Runtime) -> list[Level]:
-    return [Level(runtime, level) for level in runtime.levels]
+    """Another provider than the CPU can differ from the reference with no optimization at all."""
+    return [Level(runtime, level) for level in ["disable"] * (runtime.provider.name != CPU) + runtime.levels]
+
+
+def shipped(runtime: Runtime, stored: SessionFile) -> tuple[Level, Choice]:
+    """The options of a `session.json`."""
+    level = stored.level if stored.level in ("disable", *runtime.levels) else "all"  # which did what `layout` does now
+    if runtime.release < _FIRST_WITH_SWITCHES and (stored.disabled_optimizers or stored.config):
+        raise UncheckedError(f"onnxruntime {runtime.version} cannot take these session options; 1.8 can.")
+    settings = [Setting(key, value) for key, value in stored.config.items()]
+    return Level(runtime, level, stored.intra_op_threads or 0), Choice().plus(stored.disabled_optimizers, settings)
 
 
 def names_by_level(runtime: Runtime) -> dict[str, list[str]]:

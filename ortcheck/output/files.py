@@ -1,35 +1,41 @@
 """Writes the files of one result."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 
 from ortcheck.graph.save import save
-from ortcheck.results import SCHEMA, Result, Session
-from ortcheck.runtime.trial import Values
+from ortcheck.render.snippets import snippets
+from ortcheck.results import SESSION, Session
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Options, Values
 from ortcheck.search.hunt import Case
-
-FIXED_MODEL = "model.fixed.onnx"
-SESSION = "session.json"
+from ortcheck.stored.session_file import SessionFile
 
 
 def fixed_by(tool: str) -> str:
     return f"model.{tool}.fixed.onnx"
 
 
-def write_session(folder: Path, session: Session, result: Result) -> None:
-    stored = {
-        "schema": SCHEMA,
-        **asdict(session),
-        "provider": result.runtime.provider,
-        "runtime": result.runtime.version,
-        "sha256": result.sha256,
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / SESSION).write_text(json.dumps(stored, indent=1) + "\n", "utf-8")
+def write_session(folder: Path, options: Options, runtime: Runtime, sha256: str, *, with_threads: bool) -> SessionFile:
+    stored = SessionFile(
+        level=options.level,
+        disabled_optimizers=sorted(options.disabled),
+        config=dict(sorted(options.config)),
+        provider=runtime.provider.name,
+        provider_options=runtime.provider.options,
+        intra_op_threads=options.threads if with_threads and options.threads else None,
+        runtime=runtime.version,
+        sha256=sha256,
+    )
+    stored.write(folder / SESSION)
+    return stored
+
+
+def described(stored: SessionFile, model: Path) -> tuple[Session, dict[str, str]]:
+    """The options as a report gives them: as data, and as code."""
+    return Session(stored.level, stored.disabled_optimizers, stored.config), snippets(stored, model.name)
 
 
 def write_reproducer(folder: Path, case: Case) -> None:

@@ -6,40 +6,82 @@ import json
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ortcheck.errors import UsageError
+from ortcheck.render import junit, markdown
+from ortcheck.results import SESSION, Report, Tuning
 
 REPORT = "report.json"
+TUNING = "tuning.json"
 
 
-def listing(staged: Path) -> list[str]:
+def refuse_clashes(summaries: Collection[Path], out: Path | None, named: Collection[Path]) -> None:
+    """Before any work is done."""
+    if out and out.exists() and not out.is_dir():
+        raise UsageError(f"--out: {out} is a file; name a folder.")
+    for path in summaries:
+        if path.is_dir() or any(path.resolve() == other.resolve() for other in named):
+            raise UsageError(f"{path} is a folder or one of the inputs; name another file to write.")
+
+
+def publish_report(report: Report, staged: Path, folder: Path, named: Collection[Path]) -> Report:
+    """`named` are the files of the command line, which are never replaced or deleted."""
+    staged.mkdir(parents=True, exist_ok=True)
+    report = replace(report, files=_listing(staged))
+    (staged / REPORT).write_text(report.to_json(), "utf-8")
+    _publish(staged, folder, named)
+    return report
+
+
+def publish_tuning(tuning: Tuning, staged: Path, folder: Path, named: Collection[Path]) -> None:
+    (staged / TUNING).write_text(tuning.to_json(), "utf-8")
+    _publish(staged, folder, named)
+
+
+def write_summaries(report: Report, as_junit: Path | None, as_markdown: Path | None) -> None:
+    for path, render in ((as_junit, junit.render), (as_markdown, markdown.render)):
+        if path and path.exists() and not path.is_file():  # such as /dev/stdout
+            path.write_text(render(report), "utf-8")
+        elif path:
+            with _beside(path.parent) as partial:
+                (partial / "summary").write_text(render(report), "utf-8")
+                (partial / "summary").replace(path.resolve())
+
+
+def _listing(staged: Path) -> list[str]:
     return sorted(path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file())
 
 
-def publish(staged: Path, folder: Path, named: Collection[Path]) -> None:
-    """`named` are the files of the command line, which are never replaced or deleted."""
+def _publish(staged: Path, folder: Path, named: Collection[Path]) -> None:
+    with _beside(folder) as partial, _locked(folder):
+        ours, files = _written_earlier(folder, named), _listing(staged)
+        for name in files:
+            if (folder / name).exists() and folder / name not in ours:
+                raise UsageError(f"{folder / name} is not ortcheck's to replace; choose another folder with --out.")
+        ready = Path(shutil.move(staged, partial / "results"))
+        _remove(ours, folder)
+        for name in sorted(files, key=lambda name: name == REPORT):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (ready / name).replace(folder / name)
+
+
+@contextlib.contextmanager
+def _beside(folder: Path) -> Iterator[Path]:
+    """A place to finish files in, from which each then moves into `folder` in one step."""
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # Beside their place, so that each file then moves in one step.
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial, _locked(folder):
-            ours, files = _written_earlier(folder, named), listing(staged)
-            for name in files:
-                if (folder / name).exists() and folder / name not in ours:
-                    raise UsageError(f"{folder / name} is not ortcheck's to replace; choose another folder with --out.")
-            ready = Path(shutil.move(staged, Path(partial) / "results"))
-            _remove(ours, folder)
-            for name in sorted(files, key=lambda name: name == REPORT):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (ready / name).replace(folder / name)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
+            yield Path(partial)
     except OSError as error:
         if is_new:
             with contextlib.suppress(OSError):
                 folder.rmdir()
         reason = error.strerror or "the copy failed"
-        raise UsageError(f"cannot write to {folder}: {reason}; free some space or choose another with --out.") from None
+        raise UsageError(f"cannot write to {folder}: {reason}; free some space or choose another place.") from None
 
 
 def withdraw_if_outdated(folder: Path, hashes: Collection[str], named: Collection[Path]) -> None:
@@ -62,6 +104,7 @@ def _written_earlier(folder: Path, named: Collection[Path]) -> list[Path]:
     """The report comes first, so that it never lists a file that is gone."""
     earlier = _earlier_report(folder)
     paths = [folder / str(name) for name in dict.fromkeys([REPORT, *earlier["files"]])] if earlier else []
+    paths += [folder / TUNING, folder / SESSION] if (folder / TUNING).is_file() else []
     kept = [path.resolve() for path in named]
     kept += [path.with_name(f"{path.name}.data") for path in kept]
     inside = (path for path in paths if path.resolve().is_relative_to(folder.resolve()))

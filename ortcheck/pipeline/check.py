@@ -1,23 +1,22 @@
 """Samples, judge, blame, locate, reduce, repair."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ortcheck import diagnose
-from ortcheck.output import files
 from ortcheck.errors import UncheckedError
-from ortcheck.graph.load import load
+from ortcheck.graph.load import load, sha256
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given
-from ortcheck.judge.judge import Tolerance
-from ortcheck.optimizers.levels import levels
+from ortcheck.optimizers import tools
+from ortcheck.optimizers.interface import Choice
+from ortcheck.optimizers.levels import levels, shipped
+from ortcheck.output import files
 from ortcheck.pipeline import coverage, findings
 from ortcheck.pipeline.fixes import Fixer
 from ortcheck.pipeline.sampling import Sampling
-from ortcheck.optimizers import tools
 from ortcheck.pipeline.tools import ToolCheck, wanted
 from ortcheck.results import Result, RuntimeInfo
 from ortcheck.rules import Rule
@@ -27,6 +26,7 @@ from ortcheck.search.fault import Fault
 from ortcheck.search.hunt import Bench
 from ortcheck.search.investigate import Investigation
 from ortcheck.settings import Settings
+from ortcheck.stored import session_file
 
 _MOST_PROOFS = 3
 
@@ -44,13 +44,14 @@ class Check:
     def run(self) -> Result:
         self.progress("reading the model")
         model = load(self.path, self.runtime.folder)
-        with self.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        self.result = Result(str(self.path), digest, RuntimeInfo(self.runtime.version), "pass", notes=self.notes)
+        info = RuntimeInfo(self.runtime.version, self.runtime.provider.name)
+        self.result = Result(str(self.path), sha256(self.path), info, "pass", notes=self.notes)
         try:
             self._check(model)
         except UncheckedError as error:
-            self.result = replace(self.result, verdict="unchecked", reason=str(error))
+            self.result = replace(
+                self.result, verdict="unchecked", reason=str(error), lacks=getattr(error, "lack", None)
+            )
         stages = {finding.stage for finding in self.result.findings if finding.severity == "error"}
         return replace(self.result, verdict="broken" if "model" in stages else "fault") if stages else self.result
 
@@ -64,8 +65,7 @@ class Check:
                 tools.check_model_type(self.runtime, name, str(settings.model_type))
         sampling = Sampling(model, self.runtime, settings, given.read(model, settings.inputs, settings.expected))
         self.notes += sampling.given.notes
-        tolerance = Tolerance(settings.atol or 0, settings.rtol or 0)
-        bench = Bench(self.runtime, None if settings.atol is None and settings.rtol is None else tolerance)
+        bench = Bench.of(self.runtime, settings)
 
         self.progress("running it unoptimized")
         drawn = sampling.drawn
@@ -73,13 +73,16 @@ class Check:
         if drawn.failure:
             return
 
+        self.runtime.require_provider(model)
         self.progress("running each optimization level")
         found = self._investigate(bench, sampling, list(drawn.accepted))
         fixer = None
-        for stream in range(1, _MOST_PROOFS + 1) if found.errors and settings.fix and not self.result.findings else ():
+        for stream in (
+            range(1, _MOST_PROOFS + 1) if found.errors and not settings.no_fix and not self.result.findings else ()
+        ):
             self.progress("repairing, and proving the repair")
             fixer = Fixer(found, sampling.unseen(stream))
-            fix = fixer.fix(self.folder)
+            fix = fixer.fix(self.folder, self.path, self.result.sha256)
             self.result.fixes[:] = [fix] if fix else []
             # A sample that breaks a fix shows a fault that the search has not seen.
             lessons = [sample for sample in fixer.unseen if any(s.sample is sample for s in fixer.counterexamples)]
@@ -106,15 +109,21 @@ class Check:
         for fault in found.faults:
             self._add(fault, found.model, None)
         self.result.tools.append(check.summary(tool, found))
-        if found.errors and self.settings.fix:
+        if found.errors and not self.settings.no_fix:
             self.progress(f"running {name} without the guilty steps, and proving the result")
             self.result.fixes.extend(filter(None, [check.fix(tool, found, sampling.unseen(1), self.folder)]))
         return None
 
     def _investigate(self, bench: Bench, sampling: Sampling, samples: list[Sample]) -> Investigation:
         def prepare(samples: list[Sample]) -> Investigation:
-            model, strict = sampling.model, self.settings.strict
-            return Investigation(bench, levels(self.runtime), model, samples, strict, progress=self.progress)
+            optimizers, start = levels(self.runtime), Choice()
+            if self.settings.session:
+                level, start = shipped(self.runtime, session_file.read(self.settings.session))
+                optimizers = [level]
+            strict = self.settings.strict
+            return Investigation(
+                bench, optimizers, sampling.model, samples, strict, start=start, progress=self.progress
+            )
 
         found = prepare(samples)
         if restless := sampling.unrepeatable(found.baseline()):
@@ -138,8 +147,6 @@ class Check:
             levels=findings.level_states(found),
             coverage=coverage.measure(self.runtime, found.model, baseline, found.outcomes),
         )
-        if self.result.fixes and (session := self.result.fixes[0].session):
-            files.write_session(self.folder, session, self.result)
 
     def _add(self, fault: Fault, model: Model, rule: Rule | None) -> None:
         finding = replace(findings.finding(fault, model), explanation=rule.explanation if rule else None)

@@ -1,17 +1,17 @@
 """Finds, proves and writes the two fixes: a model for default options, and options for the original model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ortcheck.output import files
 from ortcheck.graph.save import save
 from ortcheck.judge.symptom import Symptom
-from ortcheck.optimizers.levels import Level, levels
+from ortcheck.optimizers.levels import Level
+from ortcheck.output import files
 from ortcheck.repair import prove
 from ortcheck.repair.edits import Edit
 from ortcheck.repair.mend import Mender
 from ortcheck.repair.prove import Proof, Prover
-from ortcheck.results import Fix, Session
+from ortcheck.results import FIXED_MODEL, SESSION, Fix
 from ortcheck.runtime.trial import Options, Sample
 from ortcheck.search.investigate import Investigation
 
@@ -32,12 +32,15 @@ class Fixer:
             found.bench, found.optimizers, found.model, found.samples, must_pass, found.tolerated, found.unconfirmed
         )
 
-    def fix(self, folder: Path) -> Fix | None:
+    def fix(self, folder: Path, path: Path, sha256: str) -> Fix | None:
         found = self.investigation
+        (folder / SESSION).unlink(missing_ok=True)  # of an earlier attempt
+        files.discard_model(folder / FIXED_MODEL)
         if not found.samples:
             return None
-        edits = self.mender.mend(found.errors)
-        of_model = self._prove_model(folder / files.FIXED_MODEL, edits) if edits else None
+        # With options that the user ships, the model is not meant to run under the defaults.
+        edits = None if self._shipped else self.mender.mend(found.errors)
+        of_model = self._prove_model(folder / FIXED_MODEL, edits) if edits else None
         of_session = self._prove_session()
         if not (of_model or of_session):
             return None
@@ -45,14 +48,29 @@ class Fixer:
         default = found.outcomes[-1].graph
         graphs = {"default": default} if default else {}
         graphs |= {name: p.outcome.graph for name, p in (("model", of_model), ("session", of_session)) if p}
+        session, snippets = None, dict[str, str]()
+        if of_session:
+            with_threads = bool(self._shipped and self._shipped.shipped_threads)
+            stored = files.write_session(
+                folder, of_session.options, found.bench.runtime, sha256, with_threads=with_threads
+            )
+            session, snippets = files.described(stored, path)
         return Fix(
-            model=files.FIXED_MODEL if of_model else None,
-            session=_session(of_session.options) if of_session else None,
+            model=FIXED_MODEL if of_model else None,
+            session=session,
+            session_file=SESSION if session else None,
+            snippets=snippets,
+            proved_on=[found.bench.runtime.version],
             edits=[edit.describe(found.model) for edit in edits or ()] if of_model else [],
             new_samples=self.prover.accepts(self.unseen),
             fusions={name: prove.fused(baseline.graph or found.model, graph) for name, graph in graphs.items()},
             milliseconds=self._timings({"model": of_model, "session": of_session}),
         )
+
+    @property
+    def _shipped(self) -> Level | None:
+        level = self.investigation.optimizers[-1]
+        return level if isinstance(level, Level) and level.shipped_threads is not None else None
 
     def _prove_model(self, path: Path, edits: list[Edit]) -> Proof | None:
         original = self.investigation.model
@@ -68,7 +86,8 @@ class Fixer:
         """The highest level at which leaving out the culprits is enough."""
         found, runtime = self.investigation, self.investigation.bench.runtime
         checker = Prover(found.bench, found.model, found.samples, found.unconfirmed)
-        for level in [*reversed(levels(runtime)), Level(runtime, "disable")]:
+        names, top = ["disable", *runtime.levels], self._shipped or Level(runtime, runtime.levels[-1])
+        for level in (replace(top, level=name) for name in names[names.index(top.level) :: -1]):
             if all(s.sample not in self.mender.must_pass for s in checker.options(level, found.cure).symptoms):
                 proof = self.prover.options(level, found.cure)
                 self.counterexamples += proof.symptoms
@@ -83,7 +102,3 @@ class Fixer:
         sample = self.prover.samples[0]
         times = {name: prove.milliseconds(found.bench, *run, sample) for name, run in runs.items()}
         return {name: time for name, time in times.items() if time is not None}
-
-
-def _session(options: Options) -> Session:
-    return Session(options.level, sorted(options.disabled), dict(sorted(options.config)))

@@ -105,6 +105,7 @@ class ToolCheck:
             edits=[*(f"without {step}" for step in sorted(found.cure.without)), *map(str, found.cure.settings), *edits],
             new_samples=prover.accepts(unseen),
             fusions={"model": prove.fused(found.model, result)},
+            proved_on=[found.bench.runtime.version],
             recipe=tool.recipe(found.model, found.cure),
         )
 
@@ -124,7 +125,11 @@ class ToolCheck:
 def wanted(settings: Settings, model: Model) -> list[str]:
     if settings.tool:
         return [name for name in dict.fromkeys(settings.tool) if name != "none"]
-    return ["transformers"] if settings.model_type or architecture.has_something_to_fuse(model) else []
+    return (
+        ["transformers"]
+        if settings.model_type or (architecture.has_something_to_fuse(model) and not settings.session)
+        else []
+    )
 
 
 def _title(step: str) -> str:

@@ -2,11 +2,13 @@
 
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
+from statistics import median
 
 from ortcheck.render import words
-from ortcheck.results import Fix, Report, Result
+from ortcheck.results import LEVELS, SESSION, Finding, Fix, Report, Result, Tuning
 
 Line = tuple[str, str]
 """Text, and its style on a terminal."""
@@ -16,11 +18,9 @@ _COLOURS = {"pass": "bold green", "fault": "bold red", "broken": "bold red", "un
 _MOST_FINDINGS = 3
 
 
-def show(report: Report, folder: Path | None) -> None:
+def show(lines: Iterable[Line]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    found = [
-        (text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in lines(report, folder)
-    ]
+    found = [(text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in lines]
     if not sys.stdout.isatty():
         print(*(text for text, _ in found), sep="\n")
         return
@@ -33,10 +33,87 @@ def show(report: Report, folder: Path | None) -> None:
 
 
 def lines(report: Report, folder: Path | None) -> Iterator[Line]:
-    for result in report.results:
-        yield from _result(result, folder)
+    """`folder` is where the results were written."""
+    if len(report.results) == 1 and not report.errors:
+        yield from _result(report.results[0], folder)
+    elif len({result.model for result in report.results}) == 1:
+        yield from _matrix(report.results, folder)
+    else:
+        yield from _summary(report)
+    for refusal in report.errors:
+        yield from _wrap(f"REFUSED    {refusal.message}", style="red")
+    for note in report.notes:
+        yield from _wrap(note, style="bold", most=8)
+    if len(report.results) + len(report.errors) > 1:
+        yield from _wrap(words.tally(report), style="bold")
     if folder:
         yield from _wrap(f"Details: {folder / 'report.json'}")
+
+
+def tuning(tuned: Tuning, folder: Path) -> Iterator[Line]:
+    start, chosen = tuned.candidates[0], next(candidate for candidate in tuned.candidates if candidate.is_chosen)
+    gain = median(start.milliseconds) / median(chosen.milliseconds)
+    verdict = (
+        "no change is faster beyond the noise" if chosen is start else f"{gain:.2f} times as fast with {chosen.name}"
+    )
+    yield from _wrap(f"TUNED  {tuned.model}: {verdict}", style="bold green")
+    yield from _wrap(f"onnxruntime {tuned.runtime.version}, timed on {tuned.sample}", 2)
+    if tuned.culprits:
+        yield from _wrap(f"Default options are wrong, so all of these avoid {', '.join(tuned.culprits)}.", 2, "red")
+    yield "", ""
+    yield f"  {'ms':>7} {'spread':>6}  {'error':>7}  options", "dim"
+    for candidate in tuned.candidates:
+        times, error = candidate.milliseconds, "" if candidate.error is None else f"{candidate.error:.1g}"
+        timing = f"{median(times):7.3g} {(max(times) - min(times)) / median(times):6.0%}" if times else " " * 14
+        state = "" if candidate.state == "right" else f" ({candidate.state})"
+        yield (
+            f"{'>' if candidate is chosen else ' '} {timing}  {error:>7}  {candidate.name}{state}",
+            "bold" * (candidate is chosen),
+        )
+    yield "", ""
+    yield from _wrap(f"Wrote {folder / SESSION}; {folder / 'tuning.json'} has it as code in five languages.")
+
+
+def _summary(report: Report) -> Iterator[Line]:
+    several = len({result.runtime for result in report.results}) > 1
+    for result in report.results:
+        runtime = f" on {result.runtime.version}" * several
+        yield words.printable(f"{result.verdict.upper():10} {result.model}{runtime}"), _COLOURS[result.verdict]
+        yield from _wrap(words.cause(result) or words.some(map(words.titled, result.findings), 1), 11, most=1)
+
+
+def _matrix(results: Sequence[Result], folder: Path | None) -> Iterator[Line]:
+    """One model: releases by levels, then each distinct finding and fix once."""
+    levels = [level for level in LEVELS if any(level in result.levels for result in results)]
+    yield from _wrap(results[0].model, style="bold")
+    yield "  " + "".join(f"{title:11}" for title in ("runtime", "verdict", *levels)).rstrip(), "dim"
+
+    def row(result: Result) -> list[str]:
+        return [result.verdict, *(words.STATES.get(result.levels.get(level, ""), "-") for level in levels)]
+
+    for cells, group in groupby(results, row) if len(results) > 8 else ((row(r), iter([r])) for r in results):
+        first, *rest = group
+        for version in (first.runtime.version, *(f"..{result.runtime.version}" for result in rest[-1:])):
+            text = "".join(f"{cell:11}" for cell in (words.printable(version), *cells)).rstrip()
+            yield f"  {text}", _COLOURS[first.verdict].removeprefix("bold ")
+    findings = {words.headline(finding): finding for result in results for finding in result.findings}
+    yield from _findings(sorted(findings.values(), key=lambda finding: finding.severity))
+    for reason in list(dict.fromkeys(f"{r.runtime.version}: {r.reason}" for r in results if r.reason))[:2]:
+        yield from _wrap(reason, most=3)
+    fixes = {fix.tool: fix for result in results for fix in result.fixes}
+    for fix in fixes.values() if folder else ():
+        yield from _fix(fix, folder or Path())
+
+
+def _findings(findings: Sequence[Finding]) -> Iterator[Line]:
+    for finding in findings[:_MOST_FINDINGS]:
+        is_error = finding.severity == "error"
+        yield "", ""
+        yield from _wrap(words.titled(finding), style="red" if is_error else "yellow")
+        for text in words.details(finding):
+            yield from _wrap(text, 2, most=4 if is_error and len(findings) == 1 else 2)
+    if more := findings[_MOST_FINDINGS:]:
+        yield from _wrap(f"And {words.count(len(more), 'more finding')}; --json shows all.")
 
 
 def _wrap(text: str, indent: int = 0, style: str = "", most: int = 4) -> Iterator[Line]:
@@ -61,32 +138,26 @@ def _result(result: Result, folder: Path | None) -> Iterator[Line]:
     for tool in result.tools:
         kind = f" as {tool.arguments['model_type']}" if tool.arguments else ""
         yield from _wrap(f"{tool.name}{kind}: {'; '.join(words.fusion_lines(tool))}", 2, "dim", most=6)
-    for finding in result.findings[:_MOST_FINDINGS]:
-        is_error = finding.severity == "error"
-        yield "", ""
-        yield from _wrap("Warning: " * (not is_error) + words.headline(finding), style="red" if is_error else "yellow")
-        for text in words.details(finding):
-            yield from _wrap(text, 2, most=4 if is_error else 2)
-    if more := result.findings[_MOST_FINDINGS:]:
-        yield from _wrap(f"And {words.count(len(more), 'more finding')}; --json shows all.")
+    yield from _findings(result.findings)
     for fix in result.fixes if folder else ():
-        yield "", ""
         yield from _fix(fix, folder or Path())
     for note in result.notes:
         yield from _wrap(f"Note: {note}", style="dim")
 
 
 def _fix(fix: Fix, folder: Path) -> Iterator[Line]:
+    yield "", ""
     which = "Ship either, both" if fix.model and fix.session else "Ship this,"
     which = f"In place of the {fix.tool} result, ship this," if fix.tool else which
     yield from _wrap(f"{which} verified on {words.count(fix.new_samples, 'new sample')}:", style="bold")
     if fix.model:
-        yield from _wrap(str(folder / fix.model), 2, "green")
+        everywhere = f" (proved on all {len(fix.proved_on)} runtimes)" * (len(fix.proved_on) > 1)
+        yield from _wrap(f"{folder / fix.model}{everywhere}", 2, "green")
         yield from _wrap("; ".join(filter(None, [words.some(fix.edits, 1), words.what_is_kept(fix, "model")])), 4)
     if fix.recipe:
         yield from _wrap("To make it again" + ", before the fences" * any("fence" in e for e in fix.edits) + ":", 2)
         yield from ((f"    {line}", "cyan") for line in fix.recipe.splitlines())
     if fix.session:
-        yield from _wrap(str(folder / "session.json"), 2, "green")
+        yield from _wrap(str(folder / str(fix.session_file)), 2, "green")
         does = words.what_session_does(fix.session)
         yield from _wrap("; ".join(filter(None, [does, words.what_is_kept(fix, "session")])), 4)

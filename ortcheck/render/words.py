@@ -1,9 +1,10 @@
 """The sentences that every form of the report shares."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ortcheck.results import Coverage, Finding, Fix, Session, ToolRun
+from ortcheck.results import Coverage, Finding, Fix, Report, Result, Session, ToolRun
 
 STATES = {
     "ok": "ok",
@@ -55,6 +56,21 @@ def headline(finding: Finding) -> str:
     who = " + ".join(finding.culprits) or (f"Level {finding.level}" if finding.stage == "session" else "")
     tool = "" if finding.stage == "session" else f"{finding.stage}{': ' * bool(who)}"
     return f"{tool}{who} {_DOES[finding.kind]}{where}"
+
+
+def titled(finding: Finding) -> str:
+    return "Warning: " * (finding.severity == "warning") + headline(finding)
+
+
+def cause(result: Result) -> str:
+    """Why the verdict is not a pass."""
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    return headline(errors[0]) if errors else result.reason or ""
+
+
+def tally(report: Report) -> str:
+    verdicts = Counter(result.verdict for result in report.results) + Counter(refused=len(report.errors))
+    return ", ".join(f"{verdicts[v]} {v}" for v in ("fault", "broken", "refused", "unchecked", "pass") if verdicts[v])
 
 
 def place(nodes: Sequence[str]) -> str:

@@ -43,7 +43,7 @@ class Prover:
         """The file is read back, and must be right at every level."""
         runtime = self.bench.runtime
         fixed = load(path, runtime.folder)
-        return self._prove(fixed, [Level(runtime, "disable"), *levels(runtime)], choice)
+        return self._prove(fixed, list(dict.fromkeys([Level(runtime, "disable"), *levels(runtime)])), choice)
 
     def accepts(self, samples: Sequence[Sample]) -> int:
         """How many of these the original runs on, so that a proof can use them."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from ortcheck.errors import UncheckedError
+from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.runtime.worker import Message
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -62,6 +62,7 @@ class Pool:
     """At most `size` processes of one worker script under one interpreter."""
 
     def __init__(self, python: str, script: str, *arguments: str, size: int, warm: int = 1) -> None:
+        self.python, self.size = python, size
         self._command = [python, str(Path(__file__).with_name(script)), START_METHOD, *arguments]
         self._all = [_Worker(self._command) for _ in range(min(size, warm))]
         self._idle = self._all[::-1]
@@ -92,3 +93,10 @@ class Pool:
             self._closed = True
         for worker in self._all:
             worker.stop()
+
+
+def trial_pool(python: str | None, size: int) -> Pool:
+    try:
+        return Pool(python or sys.executable, "worker.py", size=size, warm=2)
+    except OSError as error:
+        raise UsageError(f"cannot run {python}: {error.strerror}; give --python a Python interpreter.") from None

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import re
-import sys
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +17,10 @@ from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph import cut, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import copy
+from ortcheck.results import CPU, RuntimeInfo
 from ortcheck.runtime import worker
 from ortcheck.runtime.pool import Pool
+from ortcheck.runtime.provider import Provider
 from ortcheck.runtime.trial import Failure, Options, Outcome, Sample, Values
 
 T = TypeVar("T")
@@ -30,12 +31,16 @@ UNOPTIMIZED = Options()
 class Runtime:
     """Close it to end its processes."""
 
-    def __init__(self, python: str | None, folder: Path, *, jobs: int = 1, timeout: float = 120) -> None:
-        self.python, self.folder, self.jobs, self.timeout = python or sys.executable, folder, jobs, timeout
-        try:
-            self._pool = Pool(self.python, "worker.py", size=jobs, warm=2)
-        except OSError as error:
-            raise UsageError(f"cannot run {python}: {error.strerror}; give --python a Python interpreter.") from None
+    def __init__(
+        self,
+        pool: Pool,
+        folder: Path,
+        timeout: float = 120,
+        provider: Provider | None = None,
+        custom_ops: Path | None = None,
+    ) -> None:
+        self.python, self.jobs, self.folder, self.timeout = pool.python, pool.size, folder, timeout
+        self._pool, self._provider, self.custom_ops = pool, provider or Provider(), custom_ops
         self._tool_pools: dict[str, Pool] = {}
         self._outcomes: dict[object, Outcome] = {}
         self._graphs: dict[bytes, Model] = {}
@@ -67,12 +72,31 @@ class Runtime:
 
     @property
     def release(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        return RuntimeInfo(self.version).release
 
     @property
     def levels(self) -> list[str]:
         """The optimizing levels, lowest first."""
         return list(self._facts["levels"][1:])
+
+    @property
+    def provider(self) -> Provider:
+        return self._provider.spelt(self._facts["known"])
+
+    def require_provider(self, model: Model) -> None:
+        """ONNX Runtime falls back to the CPU without a word, for a whole session or node by node."""
+        if self.provider.name == CPU:
+            return
+        self.provider.require(self._facts["available"])
+        (load, *_), log = self._ask(model, (), Options("all", on_provider=True), {"log_level": 0})
+        if "failure" in load:
+            (load, *_), log = self._ask(model, (), Options(on_provider=True), {"log_level": 0})
+        if "failure" in load:
+            reason = failure_of(load, "load-error").plain
+            raise UncheckedError(f"{self.provider.name} cannot load the model at all ({reason}); check its options.")
+        placed = re.findall(r"(?:placed on|Provider:) \[(\w+)\]", log)
+        if self.provider.name not in load["providers"] or (placed and self.provider.name not in placed):
+            raise UncheckedError(f"{self.provider.name} took no node, and all fell back to the CPU; check its options.")
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call a function that runs trials on each item, side by side."""
@@ -92,6 +116,7 @@ class Runtime:
         timeout: float | None = None,
     ) -> Outcome:
         """One trial, or its remembered outcome. With `save`, also the graph that ran and the optimizers that fired."""
+        save = save and not (options.on_provider and self.provider.name != CPU)  # such a graph runs nowhere else
         key = (model if isinstance(model, Path) else model.path, tuple(samples), options, save)
         if key not in self._outcomes:
             outcome = self.run_afresh(model, samples, options, save=save, timeout=timeout)
@@ -119,25 +144,12 @@ class Runtime:
         save: bool = False,
         timeout: float | None = None,
     ) -> Outcome:
-        scratch = self.folder / uuid.uuid4().hex
-        saved, log = scratch.with_suffix(".onnx"), scratch.with_suffix(".log")
-        request = {
-            "model": str(model if isinstance(model, Path) else model.path),
-            "random": isinstance(model, Model) and model.is_random,
-            "samples": [self._store(sample) for sample in samples],
-            "level": options.level,
-            "disabled": sorted(options.disabled),
-            "config": dict(options.config),
-            "threads": options.threads,
-            "save": str(saved) if save else None,
-            "scratch": str(scratch),
-            "timeout": timeout or self.timeout,
-        }
-        load, *events = self._pool.ask(request)
-        applied = re.findall(r"GraphTransformer (\S+) modified: ([01])", log.read_text("utf-8", "replace"))
+        saved = self.folder / f"{uuid.uuid4().hex}.onnx"
+        extras: worker.Message = {"save": str(saved), "log_level": 1} if save else {}
+        (load, *events), log = self._ask(model, samples, options, extras | {"timeout": timeout or self.timeout})
+        applied = re.findall(r"GraphTransformer (\S+) modified: ([01])", log)
         steps = tuple(dict.fromkeys(name for name, _ in applied))
         fired = tuple(dict.fromkeys(name for name, changed in applied if changed == "1"))
-        log.unlink()
         if "failure" in load:
             return Outcome(failure_of(load, "load-error"), steps=steps, fired=fired)
         done = dict(zip(samples, events, strict=False))
@@ -148,6 +160,31 @@ class Runtime:
             later = Outcome(failure_of(events[-1], "")) if hung else self.run_afresh(model, rest, options)
             runs |= {sample: later.result(sample) for sample in rest}
         return Outcome(None, runs, self._read_graph(saved) if save else None, steps, fired, seconds)
+
+    def _ask(
+        self, model: Model | Path, samples: Sequence[Sample], options: Options, extras: worker.Message
+    ) -> tuple[list[worker.Message], str]:
+        """A trial's events, and its log."""
+        scratch, provider = self.folder / uuid.uuid4().hex, self.provider if options.on_provider else Provider()
+        request = {
+            "model": str(model if isinstance(model, Path) else model.path),
+            "random": isinstance(model, Model) and model.is_random,
+            "samples": [self._store(sample) for sample in samples],
+            "level": options.level,
+            "disabled": sorted(options.disabled),
+            "config": dict(options.config),
+            "threads": options.threads,
+            "provider": [provider.name, provider.options],
+            "custom_ops": self.custom_ops and str(self.custom_ops.absolute()),
+            "scratch": str(scratch),
+            "timeout": self.timeout,
+        }
+        events, path = self._pool.ask(request | extras), scratch.with_suffix(".log")
+        log = path.read_text("utf-8", "replace") if path.exists() else ""
+        _discard(path)
+        if self.custom_ops and re.search(r"Failed to load library|RegisterCustomOps", events[0].get("message", "")):
+            raise UsageError(f"--custom-ops: {self.custom_ops} is no library of operators for this runtime; name one.")
+        return events, log
 
     def _store(self, sample: Sample) -> worker.Message:
         if sample not in self._stored:

@@ -28,6 +28,8 @@ class Options:
     disabled: frozenset[str] = frozenset()
     config: frozenset[tuple[str, str]] = frozenset()
     threads: int = 1
+    on_provider: bool = False
+    """Whether to use the provider under test. The reference is always the CPU's."""
 
 
 @dataclass(frozen=True)

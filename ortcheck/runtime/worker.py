@@ -85,11 +85,14 @@ def open_session(request: Message) -> Any:
     options = ort.SessionOptions()
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[request["level"]])
     options.intra_op_num_threads = request["threads"]
-    options.log_severity_level = 1 if request["save"] else 3
-    options.optimized_model_filepath = request["save"] or ""
+    options.log_severity_level = request.get("log_level", 2)
+    options.optimized_model_filepath = request.get("save") or ""
+    if request.get("custom_ops"):
+        options.register_custom_ops_library(request["custom_ops"])
     for key, value in request["config"].items():
         options.add_session_config_entry(key, value)
-    keywords: Message = {"providers": ["CPUExecutionProvider"]}
+    name, provider_options = request["provider"]
+    keywords: Message = {"providers": [(name, provider_options) if provider_options else name]}
     if request["disabled"]:
         keywords["disabled_optimizers"] = set(request["disabled"])
     session = ort.InferenceSession(request["model"], options, **keywords)
@@ -101,7 +104,7 @@ def trial(request: Message) -> Iterator[Message]:
     """Load a model and run each sample: one event for the load, and one a sample."""
     session = open_session(request)
     names = [value.name for value in session.get_outputs() if not _NOT_IN_NUMPY.search(value.type)]
-    yield {"outputs": names}
+    yield {"providers": session.get_providers()}
     for number, stored in enumerate(request["samples"]):
         if number and request["random"]:
             session = open_session({**request, "save": None})  # nothing else rewinds a seeded operator
@@ -215,7 +218,8 @@ def _describe() -> Message:
     with contextlib.suppress(AttributeError):
         ort.disable_telemetry_events()  # for releases older than the variable
     levels = [name for name, constant in LEVELS.items() if hasattr(ort.GraphOptimizationLevel, constant)]
-    return {"version": ort.__version__, "levels": levels, "providers": ort.get_available_providers()}
+    providers = {"known": ort.get_all_providers(), "available": ort.get_available_providers()}
+    return {"version": ort.__version__, "levels": levels, **providers}
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from ortcheck.judge.symptom import Symptom
 from ortcheck.optimizers.interface import Choice, Optimizer
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
+from ortcheck.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Bench:
     runtime: Runtime
     tolerance: Tolerance | None = None
     _judges: dict[object, Judge] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, runtime: Runtime, settings: Settings) -> "Bench":
+        is_given = settings.atol is not None or settings.rtol is not None
+        return cls(runtime, Tolerance(settings.atol or 0, settings.rtol or 0) if is_given else None)
 
     def judge(self, model: Model, samples: Sequence[Sample], *, measured: bool = False) -> Judge:
         """With `measured`, the user's tolerance does not apply: it is for the whole model's outputs."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from ortcheck.graph.model import Model
 from ortcheck.judge.difference import compare
@@ -78,10 +79,12 @@ class Investigation:
 
     @property
     def cure(self) -> Choice:
-        choice = self.tolerated
-        for fault in self.errors:
-            choice = _without(fault, choice)
-        return choice
+        return reduce(lambda choice, fault: _without(fault, choice), self.errors, self.tolerated)
+
+    @property
+    def cure_of_all(self) -> Choice:
+        """Of the warnings too."""
+        return reduce(lambda choice, fault: _without(fault, choice), self.faults, self.start)
 
     def _apply(self, optimizers: Sequence[Optimizer], choice: Choice, samples: Sequence[Sample]) -> list[Outcome]:
         """The baseline, and the outcome of each optimizer."""

@@ -1,0 +1,1 @@
+"""Many models on many runtimes, with one report."""

@@ -1,0 +1,26 @@
+"""A whole run of `ortcheck tune`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ortcheck.errors import UsageError
+from ortcheck.gate import jobs, run
+from ortcheck.output import folder
+from ortcheck.results import Tuning
+from ortcheck.stored import project
+
+
+def tune(model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.Progress) -> tuple[Tuning, Path]:
+    settings = project.find().settings(model, options)
+    target, *more = jobs.targets(settings)
+    if more:
+        raise UsageError("tune works on one runtime; name one with --ort or --python.")
+    destination, named = out or Path(f"{model.stem}.ortcheck"), [model, *settings.inputs]
+    folder.refuse_clashes([], destination, named)
+    with run.staging() as staged, jobs.opened(target, settings) as runtime:
+        from ortcheck.tune.search import Tuner
+
+        tuned = Tuner(model, runtime, settings, progress).run(staged)
+        folder.publish_tuning(tuned, staged, destination, named)
+    return tuned, destination

@@ -1,0 +1,42 @@
+"""An execution provider, as the user names it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ortcheck.errors import UncheckedError, UsageError, suggest
+from ortcheck.results import CPU
+
+_SUFFIX = "ExecutionProvider"
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str = CPU
+    options: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: str) -> "Provider":
+        """From `NAME[:KEY=VALUE,...]`. A value may hold commas, as a list of devices does."""
+        name, _, rest = text.partition(":")
+        options: dict[str, str] = {}
+        for part in rest.split(",") if rest else ():
+            key, equals, value = part.partition("=")
+            if equals and key.strip():
+                options[key.strip()] = value.strip()
+            elif options and not equals:
+                options[next(reversed(options))] += f",{part}"
+            else:
+                raise UsageError(f"cannot read --provider {text!r}; write it as NAME or NAME:KEY=VALUE,KEY=VALUE.")
+        return cls(name.strip(), options)
+
+    def spelt(self, known: Sequence[str]) -> "Provider":
+        """With the name in full: `cuda` is `CUDAExecutionProvider`."""
+        short = {name.removesuffix(_SUFFIX).lower(): name for name in known}
+        word = self.name.lower().removesuffix(_SUFFIX.lower())
+        if word not in short:
+            raise UsageError(f"--provider: there is no {self.name!r}; {suggest(word, short)}")
+        return Provider(short[word], self.options)
+
+    def require(self, available: Sequence[str]) -> None:
+        if self.name not in available:
+            raise UncheckedError(f"this runtime has no {self.name}; test a build that has it with --python.")

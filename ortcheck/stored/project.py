@@ -1,0 +1,64 @@
+"""Reads `[tool.ortcheck]` from the nearest `pyproject.toml`."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ortcheck.errors import UsageError, suggest
+from ortcheck.settings import Settings, interpret
+
+_KEYS = [setting.name.replace("_", "-") for setting in fields(Settings)]
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    common: dict[str, Any] = field(default_factory=dict)
+    by_pattern: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def settings(self, model: Path, options: Mapping[str, Any]) -> Settings:
+        """The caller's options win over the model's table, and that over the common one."""
+        name = Path(os.path.relpath(model, self.folder)).as_posix() if self.by_pattern else ""
+        matching = (t for pattern, t in self.by_pattern.items() if name == pattern or fnmatchcase(name, pattern))
+        merged: dict[str, Any] = {}
+        for layer in (self.common, *matching, interpret(options)):
+            # These come in pairs: a runtime or a sample set given later stands in for the earlier one.
+            merged |= {"python": (), "ort": ()} if layer.keys() & {"python", "ort"} else {}
+            merged |= {"expected": ()} if "inputs" in layer else {}
+            merged |= layer
+        return Settings(**merged)
+
+
+def find() -> Project:
+    here = Path.cwd()
+    path = next((file for folder in (here, *here.parents) if (file := folder / "pyproject.toml").is_file()), None)
+    if path is None:
+        return Project(here)
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {}).get("ortcheck", {})
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}; it must be valid TOML in UTF-8.") from None
+    try:
+        models = _table(_table(table, "tool.ortcheck").get("models", {}), "tool.ortcheck.models")
+        common = _read({key: value for key, value in table.items() if key != "models"}, path, [*_KEYS, "models"])
+        patterns = {name: _read(_table(own, f"models.{name}"), path, _KEYS) for name, own in models.items()}
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return Project(path.parent, common, {name.removeprefix("./"): own for name, own in patterns.items()})
+
+
+def _table(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UsageError(f'{name} must be a table, as in [tool.ortcheck.models."path/*.onnx"].')
+    return value
+
+
+def _read(table: Mapping[str, Any], path: Path, keys: list[str]) -> dict[str, Any]:
+    for key in table:
+        if key not in keys:
+            raise UsageError(f"[tool.ortcheck] has no setting {key!r}; {suggest(key, keys)}")
+    return interpret({key.replace("-", "_"): value for key, value in table.items()}, path.parent)

@@ -1,0 +1,1 @@
+"""The fastest session options that are still right."""

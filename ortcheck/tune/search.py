@@ -1,0 +1,129 @@
+"""Starts from options that are right, judges each change to them, and times those that pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+
+from ortcheck import diagnose
+from ortcheck.errors import UncheckedError
+from ortcheck.graph.load import load, sha256
+from ortcheck.inputs import given
+from ortcheck.judge.difference import worst_output
+from ortcheck.judge.judge import Judge
+from ortcheck.optimizers.levels import Level, levels
+from ortcheck.output import files
+from ortcheck.pipeline.sampling import Sampling
+from ortcheck.results import Candidate, RuntimeInfo, Tuning
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Options, Outcome
+from ortcheck.search.hunt import Bench
+from ortcheck.search.investigate import Investigation
+from ortcheck.settings import Settings
+from ortcheck.tune.candidates import Change, changes
+from ortcheck.tune.timing import Timing, race
+
+
+@dataclass(frozen=True)
+class Entry:
+    changes: tuple[Change, ...]
+    options: Options
+    state: str
+    """`right`, `lossy, accepted`, `lossy` or `wrong`."""
+    error: float
+
+    @property
+    def is_eligible(self) -> bool:
+        return self.state in ("right", "lossy, accepted")
+
+
+@dataclass
+class Tuner:
+    path: Path
+    runtime: Runtime
+    settings: Settings
+    progress: Callable[[str], None]
+
+    def run(self, folder: Path) -> Tuning:
+        runtime, settings = self.runtime, self.settings
+        self._model = model = load(self.path, runtime.folder)
+        sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, ()))
+        drawn = sampling.drawn
+        samples = [sample for sample in drawn.accepted if sample.origin != "edge"]
+        if not samples:
+            raise UncheckedError(diagnose.why_no_sample(drawn))
+        runtime.require_provider(model)
+        samples += sampling.unseen(1)
+        self._measured = Judge(runtime, model, samples)
+        self._tolerant = Bench.of(runtime, settings).judge(model, samples)
+        self.progress("finding options that are right")
+        found = Investigation(Bench(runtime), levels(runtime), model, samples, is_serious=False, progress=self.progress)
+        found.run()
+        # Without a number of threads, ONNX Runtime chooses.
+        starts = (
+            replace(Level(runtime, level).options(found.cure_of_all), threads=0) for level in runtime.levels[::-1]
+        )
+        entries = (self._entry(options, ()) for options in (*starts, Options(threads=0, on_provider=True)))
+        safe = next((entry for entry in entries if entry.state == "right"), None)
+        if safe is None:
+            raise UncheckedError("no options give right results on this provider; run ortcheck check to see why.")
+        field = [safe, *self._changed(safe.options)]
+        times = race(runtime, model, samples[0], [e.options for e in field if e.state != "wrong"], self.progress)
+        best = safe
+        if winners := self._winners(field, times):
+            # A second race, as the best of many may have been lucky.
+            together = self._entry(safe.options, [change for entry in winners for change in entry.changes])
+            field += [together] if len(winners) > 1 else []
+            finalists = [winners[0], *([together] if len(winners) > 1 and together.is_eligible else [])]
+            times |= race(runtime, model, samples[0], [entry.options for entry in (safe, *finalists)], self.progress)
+            for entry in finalists:
+                best = entry if times[entry.options].beats(times[best.options]) else best
+        info, digest = RuntimeInfo(runtime.version, runtime.provider.name), sha256(self.path)
+        stored = files.write_session(folder, best.options, runtime, digest, with_threads=True)
+        culprits = [name for fault in found.faults if not fault.is_trade_off for name in fault.culprits]
+        candidates = [_candidate(entry, times.get(entry.options), entry is best) for entry in field]
+        return Tuning(
+            str(self.path), digest, info, samples[0].name, culprits, candidates, *files.described(stored, self.path)
+        )
+
+    def _outcome(self, options: Options) -> Outcome:
+        return self.runtime.run(self._model, self._measured.samples, options, save=True)
+
+    def _changed(self, safe: Options) -> list[Entry]:
+        self.progress("judging each change")
+        graph, found = self._outcome(safe).graph, list(changes(self.runtime, safe))
+        outcomes = self.runtime.map(lambda change: self._outcome(change.applied(safe)), found)
+        seen, entries = {graph}, []
+        for change, outcome in zip(found, outcomes, strict=True):
+            if not (change.acts_on_graph and outcome.graph and outcome.graph in seen):
+                entries.append(self._entry(safe, [change]))
+                seen.add(outcome.graph)
+        return entries
+
+    def _entry(self, start: Options, made: Sequence[Change]) -> Entry:
+        options = reduce(lambda options, change: change.applied(options), made, start)
+        outcome, baseline = self._outcome(options), self._measured.baseline
+        pairs = ((baseline.outputs(sample), outcome.outputs(sample)) for sample in self._measured.samples)
+        error = max((worst_output(want, got)[1].size for want, got in pairs if want and got), default=float("inf"))
+        symptoms = self._measured.symptoms(outcome)
+        # A lossy switch that changes the graph counts as lossy, however little these samples show of it.
+        is_lossy = any(change.is_lossy for change in made) and all(symptom.kind == "values" for symptom in symptoms)
+        if is_lossy:
+            accepted = self._tolerant.tolerance is not None and not self._tolerant.symptoms(outcome)
+            return Entry(tuple(made), options, "lossy, accepted" if accepted else "lossy", error)
+        return Entry(tuple(made), options, "wrong" if symptoms else "right", error)
+
+    @staticmethod
+    def _winners(field: Sequence[Entry], times: dict[Options, Timing]) -> list[Entry]:
+        """The best of each group among those that beat the start, fastest first."""
+        faster = [e for e in field[1:] if e.is_eligible and times[e.options].beats(times[field[0].options])]
+        best: dict[str, Entry] = {}
+        for entry in sorted(faster, key=lambda entry: times[entry.options].median):
+            best.setdefault(entry.changes[0].group, entry)
+        return list(best.values())
+
+
+def _candidate(entry: Entry, timing: Timing | None, is_chosen: bool) -> Candidate:
+    name = " + ".join(change.name for change in entry.changes) or f"level {entry.options.level} (the start)"
+    rounds = [round(1000 * seconds, 4) for seconds in timing.rounds if seconds < float("inf")] if timing else []
+    return Candidate(name, entry.state, entry.error if entry.error < float("inf") else None, rounds, is_chosen)
