@@ -70,14 +70,7 @@ def _observed(model: Model, bare: ModelProto, evidence: Evidence) -> Iterator[Fa
     probe = walk.copy(bare)
     probe.graph.node.extend(helper.make_node("Shape", [value.name], [name]) for name, value in asked.items())
     for sample, found in evidence.runtime.probe(model.derive(probe), evidence.samples, list(asked)).items():
-        bound = {
-            dim: size
-            for name, value in model.index.inputs.items()
-            for dim, size in zip(
-                shapes.dims(value.type) or (), getattr(sample.values.get(name), "shape", ()), strict=False
-            )
-            if isinstance(dim, str) and dim != "?"
-        }
+        bound = shapes.named_sizes(model.index.inputs, sample.values)
         yield from ((value, found[name].tolist(), bound) for name, value in asked.items())
 
 

@@ -9,6 +9,8 @@ from onnx import ModelProto, NodeProto
 from ortcheck.graph import tags
 from ortcheck.graph.walk import reads, with_inner
 
+_MOST_READERS = 4
+
 
 class Index:
     """Nodes go by their position in `nodes`, which is in topological order."""
@@ -46,9 +48,10 @@ class Index:
         return found
 
     def neighbours(self, nodes: Collection[int]) -> set[int]:
-        """`nodes`, and the working nodes one edge away."""
+        """`nodes`, and the working nodes one edge away. A tensor that every layer reads leads to the first few only."""
         before = {self.producer.get(name) for i in nodes for name in self.reads[i] if name not in self.constant}
-        after = {j for i in nodes for name in self.nodes[i].output for j in self.consumers.get(name, ())}
+        readers = (self.consumers.get(name, ()) for i in nodes for name in self.nodes[i].output)
+        after = {j for found in readers for j in found[:_MOST_READERS]}
         return {i for i in (*nodes, *before, *after) if i is not None}
 
     def contents(self, nodes: Iterable[int]) -> list[NodeProto]:

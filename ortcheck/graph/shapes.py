@@ -1,6 +1,6 @@
 """Declared and inferred types of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,13 +51,16 @@ def declare(name: str, value: Any, shape: Dims | None = None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, element, shape)
 
 
-def declare_as_inferred(name: str, value: Any, inferred: TypeProto | None) -> ValueInfoProto:
-    """Like `declare`, with all that inference knew of the shape and the value bears out."""
+def declare_as_inferred(name: str, value: Any, inferred: TypeProto | None, axes: Mapping[int, str]) -> ValueInfoProto:
+    """Like `declare`, with all that inference knew of the shape and the value bears out.
+
+    Where inference knew nothing, sizes are taken as fixed, except those in `axes`, the sizes of named input axes.
+    """
     if isinstance(value, list):
         return declare(name, value)
     known = dims(inferred)
     if known is None or len(known) != value.ndim:
-        known = [None] * value.ndim
+        known = [axes.get(size, size) for size in value.shape]
     shape = [None if isinstance(d, int) and d != size else d for d, size in zip(known, value.shape, strict=True)]
     return declare(name, value, shape)
 
@@ -74,3 +77,13 @@ def element(declared: TypeProto) -> TypeProto:
     if declared.HasField("optional_type"):
         declared = declared.optional_type.elem_type
     return declared.sequence_type.elem_type if declared.HasField("sequence_type") else declared
+
+
+def named_sizes(inputs: Mapping[str, ValueInfoProto], values: Mapping[str, Any]) -> dict[str, int]:
+    """The size that these values give to each named axis of the inputs."""
+    return {
+        dim: size
+        for name, declared in inputs.items()
+        for dim, size in zip(dims(declared.type) or (), getattr(values.get(name), "shape", ()), strict=False)
+        if isinstance(dim, str) and dim != "?"
+    }

@@ -42,6 +42,10 @@ class Optimizer(Protocol):
     def level(self) -> str:
         """The level at which the result runs."""
 
+    @property
+    def patience(self) -> int:
+        """How many smaller models it is worth trying on the way to a reproducer."""
+
     def suspects(self, outcome: Outcome) -> list[list[str]]:
         """Steps to leave out, in running order: first the likely ones, then wider and wider lists."""
 

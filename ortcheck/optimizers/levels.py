@@ -29,6 +29,7 @@ class Level:
     shipped_threads: int | None = None
     """Given for the options that a user ships; 0 leaves the number to ONNX Runtime."""
     stage = "session"
+    patience = 500
 
     def options(self, choice: Choice) -> Options:
         config = frozenset((setting.key, setting.value) for setting in choice.settings)

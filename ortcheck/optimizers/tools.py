@@ -1,12 +1,14 @@
 """Offline optimizers, which write a new model: ONNX Runtime's transformer optimizer, its 2021 copy, and onnxsim."""
 
+import math
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ortcheck.errors import UncheckedError, UsageError, suggest
+from ortcheck.errors import OutOfTimeError, UncheckedError, UsageError, suggest
 from ortcheck.graph import weights
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
@@ -64,16 +66,20 @@ class Tool:
     runtime: Runtime
     stage: str
     architecture: Architecture
-    timeout: float
+    deadline: float = math.inf
+    """On the clock of `time.monotonic`. After it, `OutOfTimeError` is raised."""
     level = "disable"
+    patience = 30
     _products: dict[object, Product] = field(default_factory=dict)
     _outcomes: dict[object, Outcome] = field(default_factory=dict)
 
     def optimize(self, model: Model, choice: Choice, timeout: float | None = None) -> Product:
         if (model.path, choice) not in self._products:
-            self._products[model.path, choice] = self._optimize(
-                model, choice, min(timeout or self.timeout, self.timeout)
-            )
+            left = self.deadline - time.monotonic()
+            product = self._optimize(model, choice, max(min(timeout or self.runtime.timeout, left), 0.001))
+            if time.monotonic() >= self.deadline and isinstance(product.result, Failure):
+                raise OutOfTimeError
+            self._products[model.path, choice] = product
         return self._products[model.path, choice]
 
     def apply(self, model: Model, samples: Sequence[Sample], choice: Choice, timeout: float | None = None) -> Outcome:

@@ -1,10 +1,12 @@
 """Puts an offline tool through the same steps as the optimization levels."""
 
+import math
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ortcheck.diagnose import support
-from ortcheck.errors import UncheckedError
+from ortcheck.errors import OutOfTimeError, UncheckedError
 from ortcheck.graph import shapes
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
@@ -46,24 +48,28 @@ class ToolCheck:
         elif shape.model_type not in tools.steps_by_model_type(runtime, self.name):
             shape = replace(shape, model_type="bert")
         tools.check_model_type(runtime, self.name, shape.model_type)
-        tool = Tool(
-            runtime, self.name, shape, runtime.timeout if self.is_named else min(runtime.timeout, _UNASKED_SECONDS)
-        )
-        result = tool.optimize(found.model, Choice()).result
-        if isinstance(result, Failure) and result.kind == "hang" and not self.is_named:
-            raise UncheckedError(f"it did not finish in {tool.timeout:g} s; give it longer with --tool {self.name}.")
-        failure = tool.apply(found.model, found.samples, Choice()).failure
-        if failure and isinstance(result, Model) and (lack := support.lack(failure)):
-            raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.plain}).")
         is_serious = self.is_named or self.settings.strict
-        investigation = Investigation(
-            found.bench, [tool], found.model, found.samples, self.settings.strict, is_serious, progress=found.progress
+        tool = Tool(runtime, self.name, shape, math.inf if self.is_named else time.monotonic() + _UNASKED_SECONDS)
+        samples = [sample for sample in found.samples if self.is_named or sample.origin != "edge"]
+        ours = Investigation(
+            found.bench, [tool], found.model, samples, self.settings.strict, is_serious, progress=found.progress
         )
-        return tool, investigation.run()
+        try:
+            result, failure = tool.optimize(found.model, Choice()).result, tool.apply(found.model, samples, Choice()).failure
+            if failure and isinstance(result, Model) and (lack := support.lack(failure)):
+                raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.plain}).")
+            ours.run()
+        except OutOfTimeError:
+            if not ours.first_look:
+                advice = f"give it longer with --tool {self.name}"
+                raise UncheckedError(f"it did not finish in {_UNASKED_SECONDS} s; {advice}.") from None
+            ours.give_up([] if ours.faults else ours.first_look)
+        return replace(tool, deadline=math.inf), ours
 
     def summary(self, tool: Tool, found: Investigation) -> ToolRun:
         """A line for each step."""
-        guilty = {step for fault in found.faults for step in fault.culprits}
+        guilty = {step: "warning" for fault in found.faults if fault.symptom.is_edge for step in fault.culprits}
+        guilty |= {step: "wrong" for fault in found.faults if not fault.symptom.is_edge for step in fault.culprits}
         default = tool.optimize(found.model, Choice())
         product = (
             default if isinstance(default.result, Model) else tool.optimize(found.model, Choice(frozenset(guilty)))
@@ -73,7 +79,7 @@ class ToolCheck:
             sites["other passes"] = max(len(found.model.proto.graph.node) - len(product.result.proto.graph.node), 0)
         sound = "right" if all(fault.can_switch_off for fault in found.faults) else "unknown"
         fusions = [
-            Fusion(_title(step), step, count, "wrong" if step in guilty else sound if count else "not fired")
+            Fusion(_title(step), step, count, guilty.get(step, sound if count else "not fired"))
             for step, count in sites.items()
         ]
         shape = tool.architecture

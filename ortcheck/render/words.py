@@ -17,6 +17,13 @@ STATES = {
     "crash": "CRASHES",
     "hang": "HANGS",
 }
+FUSION_STATES = {
+    "right": "right",
+    "wrong": "WRONG",
+    "warning": "wrong on unusual inputs",
+    "unknown": "not told apart",
+    "not fired": "fired nowhere",
+}
 _DOES = {
     "values": "changes values",
     "shape": "changes a shape",
@@ -114,7 +121,7 @@ def what_is_kept(fix: Fix, part: str) -> str:
 def fusion_lines(tool: ToolRun) -> list[str]:
     """One for each step that fired, and one for the others."""
     fired = [fusion for fusion in tool.fusions if fusion.state != "not fired"]
-    lines = [f"{f.name}: {count(f.sites, 'site')}, {f.state.replace('wrong', 'WRONG')}" for f in fired]
+    lines = [f"{f.name}: {count(f.sites, 'site')}, {FUSION_STATES[f.state]}" for f in fired]
     idle = [fusion.name for fusion in tool.fusions if fusion not in fired and fusion.name != fusion.step]
     lines += [f"Fired nowhere: {', '.join(idle)}"] if idle else []
     return lines + [f"It turns input {name} into {dtype}." for name, dtype in tool.retyped_inputs.items()]

@@ -5,7 +5,9 @@ Each tool has a process of its own: they load top-level modules of the same name
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import re
 import shutil
 import sys
@@ -30,6 +32,8 @@ def _classes() -> dict[str, Any]:
         from onnxruntime.transformers.optimizer import MODEL_TYPES as table
     else:
         from onnxruntime_tools.transformers.optimizer import MODEL_CLASSES as table  # type: ignore[no-redef]
+    with contextlib.suppress(ImportError):
+        importlib.import_module("shape_infer_helper")  # once here, and not in every trial
     return {name: entry[0] for name, entry in table.items()}
 
 
@@ -51,11 +55,10 @@ def _watch(owner: Any, name: str, sites: dict[str, int]) -> None:
         sites[name] = earlier + 1
         result = method(self, *arguments, **keywords)
         after = _nodes(model)
-        results = {outputs for _, _, outputs in before - after}
-        rewired = {(op, outputs) for op, _, outputs in before}
-        new = [node for node in after - before if node[0] not in _PLUMBING and (node[0], node[2]) not in rewired]
-        gone = results - {outputs for _, _, outputs in after}
-        sites[name] = earlier + (len(new) or len(gone) or len(results))
+        known = {(op, outputs) for op, _, outputs in before}
+        changed = [(op, outputs) for op, _, outputs in after - before if op not in _PLUMBING]
+        new = [node for node in changed if node not in known]
+        sites[name] = earlier + (len(new) or len(changed) or len(before - after))
         return result
 
     setattr(owner, name, watched)

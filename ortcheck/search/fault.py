@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
@@ -13,7 +14,10 @@ from ortcheck.search.blame import blame
 from ortcheck.search.disguise import disguise
 from ortcheck.search.hunt import Case, Hunt
 from ortcheck.search.locate import locate
-from ortcheck.search.reduce import reduce
+from ortcheck.search.reduce import Holds, reduce
+
+_ALWAYS_REDUCED = 16  # nodes
+_DISGUISES = 30
 
 
 @dataclass(frozen=True)
@@ -49,17 +53,26 @@ def isolate(hunt: Hunt, model: Model, highest: Optimizer, *, thorough: bool = Tr
     def holds(case: Case) -> bool:
         return hunt.visible(case) > least and (not culprits or hunt.depends_on(culprits, case, least))
 
-    # `holds` looks at outputs alone, so the judge has the last word on each result.
-    case, real = site, None
-    if thorough or len(site.model.index.working) < 60:
-        case = small if (small := reduce(hunt.bench.runtime, site, holds)) is site or hunt.shows(small) else site
+    case, real, nodes = site, None, symptom.nodes
+    if thorough or len(site.model.index.working) <= _ALWAYS_REDUCED:
+        # `holds` looks at outputs alone, so the judge has the last word on each result.
+        small = reduce(hunt.bench.runtime, site, _limited(holds, hunt.optimizer.patience))
+        case = small if small is site or hunt.shows(small) else site
+        if culprits:
+            culprits = _with_successors(replace(hunt, optimizer=highest), case, culprits)
     if thorough and case.samples:
-        disguised, names = disguise(case, lambda candidate: holds(candidate) and hunt.shows(candidate))
-        case, real = disguised, tuple(names)
-    if culprits:
-        culprits = _with_successors(replace(hunt, optimizer=highest), case, culprits)
-    fault = Fault(symptom, hunt.optimizer, case, _rewritten(hunt, case), tuple(culprits), real_values=real)
+        case, names = disguise(case, _limited(lambda other: holds(other) and hunt.shows(other), _DISGUISES))
+        real = tuple(names)
+    if len(case.model.index.working) <= _ALWAYS_REDUCED or not nodes:
+        nodes = _rewritten(hunt, case)
+    fault = Fault(symptom, hunt.optimizer, case, nodes, tuple(culprits), real_values=real)
     return fault if culprits else replace(fault, culprits=_new_operators(hunt, case), can_switch_off=False)
+
+
+def _limited(holds: Holds, tries: int) -> Holds:
+    """A search ends where it stands once it has asked so often. A clock would make the result vary."""
+    asked = count()
+    return lambda case: next(asked) < tries and holds(case)
 
 
 def blame_on(hunt: Hunt, case: Case) -> list[str]:

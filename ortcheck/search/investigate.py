@@ -56,12 +56,15 @@ class Investigation:
                 fault, choice, seen = self._switch_off(fault, choice, seen)
             if fault:
                 self._record(fault)
-        # Whatever is left is still a fault, if an unexplained one.
+        self.give_up(seen)
+        return self
+
+    def give_up(self, seen: Sequence[Sighting]) -> None:
+        """What was seen is a fault even without an explanation."""
         for optimizer, symptom in sorted(seen, key=self._priority)[:1]:
             case = Case(self.model, (symptom.sample,) if symptom.sample else ())
             is_error = self._is_error(symptom)
             self._record(Fault(symptom, optimizer, case, symptom.nodes, can_switch_off=False, is_error=is_error))
-        return self
 
     def baseline(self) -> Outcome:
         """The unoptimized run. The first optimized ones, which `run` will want, go beside it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ortcheck.graph import weights
 from ortcheck.graph.index import Index
 from ortcheck.judge.difference import EPS
 from ortcheck.judge.noise import MARGIN
@@ -11,6 +12,7 @@ from ortcheck.search.pieces import Cutter
 
 _SMALL = 24  # nodes; reducing these costs less than searching
 _NEAR = 60
+_LARGE_TABLE = 1 << 23  # bytes
 
 
 def locate(hunt: Hunt, whole: Case) -> Case:
@@ -38,7 +40,12 @@ def locate(hunt: Hunt, whole: Case) -> Case:
 def _grow(hunt: Hunt, whole: Case, cutter: Cutter, seeds: set[int], allowed: set[int]) -> Case | None:
     """The first neighbourhood of `seeds` that fails, and as plainly as the whole model does if one near by will."""
     plain = whole.plain if hunt.symptom.effect.size > whole.plain else MARGIN * EPS
-    rings = list(_rings(whole.model.index, seeds, allowed))
+    index = whole.model.index
+    # A large table makes every trial slow, so it comes in only if nothing fails without it.
+    tables = {name for name, tensor in index.initializers.items() if weights.total_size(tensor) > _LARGE_TABLE}
+    light = {i for i in allowed if tables.isdisjoint(index.reads[i])}
+    rings = list(_rings(index, seeds & light, light)) if seeds & light else []
+    rings += [ring for ring in _rings(index, seeds, allowed) if not ring <= light]
     faint = None
     for nodes in rings:
         if faint and len(nodes) > _NEAR:

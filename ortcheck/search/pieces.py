@@ -41,5 +41,6 @@ class Cutter:
         if name in self._declared and self._declared[name].HasField("type"):
             return self._declared[name]
         if isinstance(value, np.ndarray | list):
-            return shapes.declare_as_inferred(name, value, inferred)
+            sizes = shapes.named_sizes(self._model.index.inputs, self._case.values)
+            return shapes.declare_as_inferred(name, value, inferred, {size: axis for axis, size in sizes.items()})
         return ValueInfoProto(name=name, type=inferred)
