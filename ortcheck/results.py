@@ -26,6 +26,8 @@ class Finding:
     sample: str | None = None
     setting: str | None = None
     explanation: str | None = None
+    source: str | None = None
+    trace: list[str] = field(default_factory=list)
     real_values: list[str] | None = None
 
 

@@ -78,7 +78,7 @@ def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str,
         "ort": _releases,
         "tool": _tools,
     }
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in options.items():
         if name not in readers:
             raise TypeError(f"no option {name!r}; {suggest(name, readers)}")

@@ -5,23 +5,23 @@ A rule's module has:
 - a docstring, whose first paragraph is the explanation that users see;
 - `EXAMPLE`, a model in ONNX text that has the pattern;
 - `pattern(model, evidence)`, which yields a `Site` for each place where it applies;
-- `rewrite(proto, site)`, which edits that place.
-
-A rewrite is kept only where it is shown to be needed, and the result is proved like any other fix.
+- `rewrite(proto, site)`, which edits that place, unless no edit is sound;
+- `STAGE = "model"` if the fault is there with optimization off. Its sites then make the verdict `broken`, so its
+  pattern must rest on evidence. Other rules are tried only on a fault that was seen, and kept only if they cure it.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, parser
 
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Sample
+from ortcheck.runtime.trial import Failure, Sample, Values
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,14 @@ class Evidence:
 
     runtime: Runtime
     samples: Sequence[Sample]
+    rejected: Mapping[Sample, Failure] = field(default_factory=dict)
+    """Other samples, on which the model fails unoptimized."""
+
+    def run(self, model: Model | str, values: Values) -> Values | None:
+        """The unoptimized outputs of a model, which may be ONNX text; None if it fails."""
+        sample = Sample("", values)
+        model = Model(parser.parse_model(model), self.runtime.folder) if isinstance(model, str) else model
+        return self.runtime.run_afresh(model, [sample]).outputs(sample)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,22 +46,31 @@ class Site:
     """The tags of the nodes concerned."""
     details: Any = None
     """Whatever the rule's rewrite needs to know."""
+    kind: str = "values"
+    """How a fault of the model itself shows."""
+    sample: Sample | None = None
+    is_certain: bool = True
+    """False if other inputs than those tried would be needed to reach the fault."""
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
+    stage: str
     explanation: str
     example: str
     pattern: Callable[[Model, Evidence], Iterable[Site]]
-    rewrite: Callable[[ModelProto, Site], None]
+    rewrite: Callable[[ModelProto, Site], None] | None
 
 
 @cache
-def all_rules() -> tuple[Rule, ...]:
+def rules_for(stage: str) -> tuple[Rule, ...]:
     rules = []
     for name in sorted(found.name for found in pkgutil.iter_modules(__path__)):
         module = importlib.import_module(f"{__name__}.{name}")
         explanation = " ".join(str(module.__doc__).split("\n\n")[0].split())
-        rules.append(Rule(name, explanation, module.EXAMPLE, module.pattern, module.rewrite))
+        if getattr(module, "STAGE", "session") == stage:
+            rules.append(
+                Rule(name, stage, explanation, module.EXAMPLE, module.pattern, getattr(module, "rewrite", None))
+            )
     return tuple(rules)

@@ -6,7 +6,7 @@ dynamic by hand. Unoptimized runs ignore them, but optimizers build them into th
 
 from collections.abc import Iterator, Mapping
 
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.model import Model
@@ -28,11 +28,8 @@ Stale = dict[str, set[int] | None]
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    bare = walk.copy(model.proto)
-    for graph in walk.graphs(bare):
-        graph.ClearField("value_info")
     stale: Stale = {}
-    for declared, actual, bound in (*_observed(model, bare, evidence), *_inferred(model, bare)):
+    for declared, actual, bound in (*_observed(model, evidence), *_inferred(model)):
         dims = shapes.dims(declared.type)
         if dims is not None and len(dims) != len(actual):
             stale[declared.name] = None
@@ -63,22 +60,24 @@ def _inner_values(proto: ModelProto, graph: GraphProto) -> list[ValueInfoProto]:
     return list(graph.value_info) if graph is proto.graph else [*graph.input, *graph.value_info, *graph.output]
 
 
-def _observed(model: Model, bare: ModelProto, evidence: Evidence) -> Iterator[Fact]:
-    """Runs the main graph without its annotations, and asks for the shape of each annotated tensor."""
+def _observed(model: Model, evidence: Evidence) -> Iterator[Fact]:
     made = model.index.producer
-    asked = {f"{v.name}#shape": v for v in model.proto.graph.value_info if v.name in made and shapes.dims(v.type)}
-    probe = walk.copy(bare)
-    probe.graph.node.extend(helper.make_node("Shape", [value.name], [name]) for name, value in asked.items())
-    for sample, found in evidence.runtime.probe(model.derive(probe), evidence.samples, list(asked)).items():
+    asked = {
+        value.name: value for value in model.proto.graph.value_info if value.name in made and shapes.dims(value.type)
+    }
+    for sample, found in evidence.runtime.probe_shapes(model, evidence.samples, asked).items():
         bound = shapes.named_sizes(model.index.inputs, sample.values)
-        yield from ((value, found[name].tolist(), bound) for name, value in asked.items())
+        yield from ((value, list(found[name]), bound) for name, value in asked.items())
 
 
-def _inferred(model: Model, bare: ModelProto) -> Iterator[Fact]:
+def _inferred(model: Model) -> Iterator[Fact]:
     """Subgraphs cannot be asked, so their annotations are held against inference from the model's inputs alone."""
     inner = [graph for graph in walk.graphs(model.proto) if graph is not model.proto.graph]
     if not inner:
         return
+    bare = walk.copy(model.proto)
+    for graph in walk.graphs(bare):
+        graph.ClearField("value_info")
     types = shapes.infer(bare)
     for graph in inner:
         for value in graph.value_info:

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.results import Refusal, Result, RuntimeInfo
@@ -45,8 +45,12 @@ class Job:
     def anywhere(self) -> "Job":
         """For a process with another working directory."""
         old = self.settings
-        lists = {name: tuple(path.absolute() for path in getattr(old, name)) for name in ("inputs", "expected")}
-        single = {name: path.absolute() for name in ("custom_ops", "session") if (path := getattr(old, name))}
+        lists: dict[str, Any] = {
+            name: tuple(path.absolute() for path in getattr(old, name)) for name in ("inputs", "expected")
+        }
+        single: dict[str, Any] = {
+            name: path.absolute() for name in ("custom_ops", "session") if (path := getattr(old, name))
+        }
         settings = replace(old, **lists, **single)
         return replace(self, model=self.model.absolute(), root=self.root.absolute(), settings=settings)
 
@@ -118,14 +122,15 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
         raise UsageError(f"--custom-ops: {settings.custom_ops} does not exist; name the library's file.")
     from ortcheck.runtime.pool import trial_pool
 
-    with tempfile.TemporaryDirectory(prefix="ortcheck-", ignore_cleanup_errors=True) as scratch:
-        # The workers start first, so that their imports run beside ours.
-        with contextlib.closing(trial_pool(python, settings.jobs)) as pool:
-            from ortcheck.runtime.runner import Runtime
+    with (
+        tempfile.TemporaryDirectory(prefix="ortcheck-", ignore_cleanup_errors=True) as scratch,
+        contextlib.closing(trial_pool(python, settings.jobs)) as pool,
+    ):
+        from ortcheck.runtime.runner import Runtime  # only now, so that the workers' imports run beside ours
 
-            runtime = Runtime(pool, Path(scratch), settings.timeout, provider, settings.custom_ops)
-            with contextlib.closing(runtime):
-                yield runtime
+        runtime = Runtime(pool, Path(scratch), settings.timeout, provider, settings.custom_ops)
+        with contextlib.closing(runtime):
+            yield runtime
 
 
 def run(job: Job, progress: Progress = lambda _: None) -> Result | Refusal:

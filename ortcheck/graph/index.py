@@ -60,7 +60,7 @@ class Index:
         uncalled = dict(self._functions)
         for node in found:
             if function := uncalled.pop((node.domain, node.op_type), None):
-                found.extend(with_inner(function.node))  # noqa: B909 - the loop is meant to reach them
+                found.extend(with_inner(function.node))
         return found
 
     def holding(self, wanted: frozenset[int]) -> set[int]:

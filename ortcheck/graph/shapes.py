@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto, checker, he
 from ortcheck.graph.walk import graphs
 
 Types = dict[str, TypeProto]
-Dims = list[int | str | None]
+Dims = Sequence[int | str | None]
 
 
 def annotations(model: ModelProto) -> Types:

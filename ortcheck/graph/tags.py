@@ -56,5 +56,12 @@ def find(model: ModelProto, tag: int) -> tuple[Body, int] | None:
     return next(places, None)
 
 
+def locate(model: ModelProto, tag: int) -> tuple[Body, int]:
+    """Like `find`, for a node that is known to be there."""
+    place = find(model, tag)
+    assert place, tag
+    return place
+
+
 def labels(model: ModelProto, tags: frozenset[int]) -> tuple[str, ...]:
     return tuple(label(node) for node in all_nodes(model) if of(node) in tags)

@@ -65,8 +65,10 @@ def _splice(model: ModelProto, position: int, inner: GraphProto, arguments: list
     walk.rename(body.node, names)
     for node in body.node:
         node.output[:] = [names.get(name, name) for name in node.output]
-    for item in (*body.initializer, *body.value_info):
-        item.name = names.get(item.name, item.name)
+    for tensor in body.initializer:
+        tensor.name = names.get(tensor.name, tensor.name)
+    for value in body.value_info:
+        value.name = names.get(value.name, value.name)
     sources = [names.get(value.name, value.name) for value in body.output]
     copies = [helper.make_node("Identity", [a], [b]) for a, b in zip(sources, results, strict=True) if b and a != b]
     walk.insert(graph, position, [*body.node, *copies])

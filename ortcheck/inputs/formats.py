@@ -85,6 +85,6 @@ def _polygraphy(document: Any) -> list[Arrays]:
 
 
 def _polygraphy_array(entry: Any) -> Array:
-    encoded = entry["values"] if "values" in entry else entry
+    encoded = entry.get("values", entry)
     loaded = np.load(io.BytesIO(base64.b64decode(encoded["array"])), allow_pickle=False)
     return np.asarray(loaded if isinstance(loaded, np.ndarray) else loaded["arr_0"])

@@ -9,6 +9,7 @@ import numpy as np
 
 from ortcheck.graph import weights
 from ortcheck.graph.model import Model
+from ortcheck.graph.walk import Array
 from ortcheck.inputs import values
 from ortcheck.inputs.roles import Kind, Usage
 from ortcheck.inputs.sizes import Layout, Sizer
@@ -19,7 +20,7 @@ from ortcheck.settings import Settings
 
 _MASKS = ("right-padded", "left-padded", "full")
 _FLOATS = ("normal", "normal", "positive", "wide", "normal", "negative")
-_TINY, _HEAVY = 2e6, 150e6  # bytes, as `Generator.cost` counts them
+TINY, _HEAVY = 2e6, 125e6  # bytes, as `Generator.cost` counts them
 _LADDER_STEP = 16
 
 
@@ -42,6 +43,12 @@ class Drawn:
                 self.accepted[sample] = result
 
 
+@dataclass
+class Survey(Drawn):
+    sizes: dict[str, dict[int, Sample]] = field(default_factory=dict)
+    """For each axis, samples that differ in its size alone."""
+
+
 class Generator:
     def __init__(self, model: Model, runtime: Runtime, settings: Settings) -> None:
         self._model, self._runtime, self._settings = model, runtime, settings
@@ -55,7 +62,7 @@ class Generator:
         self.cost = weights.total_bytes(model.proto) + 200 * elements + 20_000 * max(len(model.index.working) - 100, 0)
         """A stand-in for the time of a trial. No clock may decide how many samples there are."""
         self.is_heavy = self.cost > _HEAVY
-        usual = 12 if self.cost < _TINY else 3 if self.is_heavy else 6
+        usual = 12 if self.cost < TINY else 3 if self.is_heavy else 6
         self._count = settings.samples or max([usual, *map(len, settings.dim.values())])
 
     def draw(self) -> Drawn:
@@ -78,6 +85,18 @@ class Generator:
         self._keep_finite(drawn)
         drawn.accepted = dict(sorted(drawn.accepted.items(), key=lambda item: item[0].origin == "edge"))
         return drawn
+
+    def survey(self) -> Survey:
+        """After `draw`: vary each axis alone, around a sample that runs."""
+        survey = Survey()
+        for layout, style in self._working[:1]:
+            for axis in self._free()[:6]:
+                size = layout.sizes[axis]
+                sizes = dict.fromkeys([size, 2 * size, size + 1, *[1, 2, 3][: 1 if size > 8 else 3]])
+                layouts = {n: replace(layout, sizes={**layout.sizes, axis: n}) for n in sizes}
+                survey.sizes[axis] = {n: self.sample(f"{axis} = {n}", other, style) for n, other in layouts.items()}
+        self._attempt(survey, [sample for by_size in survey.sizes.values() for sample in by_size.values()])
+        return survey
 
     def unseen(self, stream: int) -> list[Sample]:
         """More ordinary samples for a proof, other ones for each `stream`. The model may reject some."""
@@ -157,10 +176,10 @@ class Generator:
             for name, value in zip(self.roles, arrays, strict=True)
             if value.dtype.kind == "f" and self.roles[name].kind is Kind.DATA
         ]
-        tiny = self.cost < _TINY
+        tiny = self.cost < TINY
         if not tiny:
-            layout = replace(layout, sizes={**layout.sizes, **{name: 1 for name in self._free(batch=True)}})
-        styles = {}
+            layout = replace(layout, sizes={**layout.sizes, **dict.fromkeys(self._free(batch=True), 1)})
+        styles: dict[str, Style] = {}
         for kind in ("zeros", "tiny", "offset", "large", "halves")[: 5 if tiny else 1 if self.is_heavy else 3]:
             styles |= {f"{kind} as values": replace(usual, floats=kind)} if floats else {}
         for number in range(24 if tiny and 0 < sum(value.size for value in floats) <= 1024 else 0):
@@ -181,7 +200,7 @@ class Generator:
         return [axis.name for axis in axes if axis.is_batch or not batch]
 
     @staticmethod
-    def _arrays(sample: Sample) -> list[values.Array]:
+    def _arrays(sample: Sample) -> list[Array]:
         return [value[0] if isinstance(value, list) else value for value in sample.values.values()]
 
 

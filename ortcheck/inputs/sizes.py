@@ -66,7 +66,8 @@ class Sizer:
             elif axis.unit > 1:
                 size = axis.unit * (2 + (number // 2 + place) % 2) + (0 if number % 2 else 1 + 2 * place + number)
             else:
-                size = _SMALL_SIZES[number % len(_SMALL_SIZES)]
+                table = _SMALL_SIZES[:2] + _SMALL_SIZES[4:] if heavy else _SMALL_SIZES
+                size = table[number % len(table)]
                 size += 0 if size in (1, 4) else 2 * (place % 3)  # some samples keep their axes equal
             place += not axis.is_batch
             pinned = self.pinned.get(axis.name, (size,))
@@ -78,13 +79,22 @@ class Sizer:
         free = [axis.name for axis in self.axes if not axis.is_batch and axis.name not in self.pinned]
         rest = {axis.name: self.pinned.get(axis.name, (1,))[0] for axis in self.axes}
         ranks = (1, 2, 3, 4) if None in self._dims.values() else (2,)
-        for size in _LADDER:
+        for size in dict.fromkeys([*_LADDER, *self._written_sizes()]):
             equal = rest | dict.fromkeys(free, size)
             every = {axis.name: self.pinned.get(axis.name, (size,))[0] for axis in self.axes} if size <= 8 else equal
-            for sizes in (equal, every, *(rest | {name: size} for name in free[:3])):
+            batches = (
+                equal | {a.name: n for a in self.axes if a.is_batch and a.name not in self.pinned} for n in (2, 3, 4)
+            )
+            for sizes in (equal, every, *(rest | {name: size} for name in free[:3]), *batches):
                 for layout in (Layout(sizes, rank, spans) for rank in ranks for spans in (True, False)):
                     if size == 1 or sum(map(math.prod, self.shapes(layout).values())) <= _MOST_ELEMENTS:
                         yield layout
+
+    def _written_sizes(self) -> list[int]:
+        """Those in the targets of Reshape nodes, where a trace may have frozen the example's."""
+        reshapes = (node for node in walk.all_nodes(self._usage.model.proto) if node.op_type == "Reshape")
+        targets = (self._usage.value(name) for node in reshapes for name in node.input[1:])
+        return sorted({int(size) for target in targets if target is not None for size in target.flat if size > 0})[:16]
 
     def shapes(self, layout: Layout) -> Shapes:
         found: Shapes = {}
@@ -146,9 +156,9 @@ class Sizer:
             dims = self._usage.dims(weight)
             if len(dims) >= 2 and isinstance(dims[1], int) and node.op_type == "Conv":
                 found[1] = dims[1] * walk.attribute(node, "group", 1)
-            elif len(dims) == 2 and node.op_type in ("MatMul", "Gemm") and not walk.attribute(node, "transA"):
-                if isinstance(inner := dims[walk.attribute(node, "transB", 0)], int):
-                    found[rank - 1] = inner
+            elif len(dims) == 2 and node.op_type in ("MatMul", "Gemm"):
+                inner = dims[walk.attribute(node, "transB", 0)]
+                found |= {0 if walk.attribute(node, "transA") else rank - 1: inner} if isinstance(inner, int) else {}
         return found
 
 

@@ -35,11 +35,14 @@ class Judge:
         self.readings: dict[Model, list[Reading]] = {}
         """For each optimized graph, what its regions measured on the first sample."""
         self._symptoms: dict[tuple[Outcome, Sample], list[Symptom]] = {}
+        self._baseline: Outcome | None = None
         self._known: dict[Sample, dict[bytes, Reading]] = {}
 
     @property
     def baseline(self) -> Outcome:
-        return self.runtime.run(self.model, self.samples, save=True)
+        # Not `cached_property`: on Python 3.11 its one lock would make all judges take turns.
+        self._baseline = self._baseline or self.runtime.run_as_shipped(self.model, self.samples)
+        return self._baseline
 
     def symptoms(self, outcome: Outcome) -> list[Symptom]:
         return self.examine([outcome])[0]
@@ -122,7 +125,7 @@ class Judge:
             if effect.size <= PLAIN:
                 return True
             # The regions were cut from a saved copy, which must be what ran.
-            again = self.runtime.run(outcome.graph, self.samples).outputs(sample)
+            again = self.runtime.run(outcome.graph, [sample]).outputs(sample)
             if again is not None and worst_output(got, again)[1].size <= min(effect.size, 1) / noise.MARGIN:
                 # If every region is exact, nothing was rounded: the sign of a zero, say, has changed.
                 return any(reading.error for reading in verdict.readings)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import NodeProto
 
 from ortcheck.graph import unfold
 from ortcheck.graph.model import Model
@@ -130,9 +131,11 @@ class LocalJudge:
         return inside.judge(Regions(reference, optimized), reshaped=reshaped) or verdict
 
 
-def conditions(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> dict[Sample, dict[str, bool]]:
+def conditions(
+    runtime: Runtime, model: Model, samples: Sequence[Sample], among: Sequence[NodeProto] = ()
+) -> dict[Sample, dict[str, bool]]:
     """Which way each If of the main graph goes, by the name of its first output."""
-    tests = {node.output[0]: node.input[0] for node in model.index.nodes if node.op_type == "If"}
+    tests = {node.output[0]: node.input[0] for node in among or model.index.nodes if node.op_type == "If"}
     found = runtime.probe(model, samples, sorted(set(tests.values()))) if tests else {}
     return {
         sample: {output: bool(values[test].all()) for output, test in tests.items()} for sample, values in found.items()

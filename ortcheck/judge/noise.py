@@ -46,12 +46,15 @@ def weigh(
     return found
 
 
+def has_halves(model: Model) -> bool:
+    return any(tensor.data_type == TensorProto.FLOAT16 for tensor in walk.all_tensors(model.proto))
+
+
 def least_for(model: Model) -> float:
     """The relative error at a model's outputs that is never held against it where its regions cannot be judged."""
-    has_halves = any(tensor.data_type == TensorProto.FLOAT16 for tensor in walk.all_tensors(model.proto))
     if model.operators & {"QuantizeLinear", "DynamicQuantizeLinear"}:
         return PLAIN_IF_QUANTIZED
-    return MARGIN_16 * EPS_16 if has_halves else MARGIN * EPS
+    return MARGIN_16 * EPS_16 if has_halves(model) else MARGIN * EPS
 
 
 def jitter(value: Array, random: np.random.Generator, step: float = EPS) -> Array:
@@ -94,7 +97,7 @@ def _measure(
 def _absorbed_halves(runtime: Runtime, regions: Regions, targets: Collection[str], values: Values) -> dict[str, float]:
     """How far each region moves with the last bit of the float16 constants that the optimizer folded into others."""
     reference = regions.apart(regions.reference, targets, values)
-    if not any(tensor.data_type == TensorProto.FLOAT16 for tensor in walk.all_tensors(reference.proto)):
+    if not has_halves(reference):
         return {}
     optimized = regions.apart(regions.optimized, targets, values)
     kept = {_fingerprint(tensor, optimized) for tensor in walk.all_tensors(optimized.proto)}

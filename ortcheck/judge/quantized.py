@@ -10,6 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ortcheck.graph import walk
+from ortcheck.graph.build import Builder
 from ortcheck.graph.index import Index
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
@@ -116,25 +117,22 @@ def _with_push(model: Model, chosen: Collection[str]) -> Model:
             if node.op_type in _QUANTIZERS and node.input[0] in chosen:
                 scale = constants.get(node.input[1]) if len(node.input) > 1 else None
                 element = scale.data_type if scale else TensorProto.FLOAT
-                added = _push_nodes(node, _requantized(model.index, node), element, f"{_PUSH}{number}.{position}")
+                added = _push_nodes(
+                    node, _requantized(model.index, node), element, Builder(f"{_PUSH}{number}.{position}", 0)
+                )
                 node.input[0] = added[-1].output[0]
                 walk.insert(body, position, added)
     return model.derive(proto)
 
 
-def _push_nodes(quantizer: NodeProto, before: NodeProto | None, element: int, prefix: str) -> list[NodeProto]:
-    nodes: list[NodeProto] = []
-
-    def add(op: str, *inputs: str, **attributes: int) -> str:
-        nodes.append(helper.make_node(op, inputs, [f"{prefix}.{len(nodes)}"], **attributes))  # type: ignore[arg-type]
-        return str(nodes[-1].output[0])
-
-    source = quantizer.input[0]
+def _push_nodes(quantizer: NodeProto, before: NodeProto | None, element: int, build: Builder) -> list[NodeProto]:
+    source, add = quantizer.input[0], build.add
     if quantizer.op_type == "DynamicQuantizeLinear":
-        nodes.append(helper.make_node(quantizer.op_type, [source], [f"{prefix}.{part}" for part in "qsz"]))
-        scales = [f"{prefix}.s"]
+        name = add(quantizer.op_type, source)
+        build.nodes[-1].output.extend([f"{name}.scale", f"{name}.zero"])
+        scales = [f"{name}.scale"]
     else:
         scales = [node.input[1] for node in (quantizer, before) if node]
-    step = add("Max", *(add("ReduceMax", add("Cast", s, to=TensorProto.FLOAT), keepdims=0) for s in scales))
+    step = add("Max", *(add("ReduceMax", add("Cast", scale, to=TensorProto.FLOAT), keepdims=0) for scale in scales))
     add("Add", source, add("Cast", add("Mul", step, _PUSH), to=element))
-    return nodes
+    return build.nodes

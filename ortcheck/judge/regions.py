@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from hashlib import blake2b
+from typing import TypeGuard
 
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
@@ -88,7 +89,7 @@ def feeds(model: Model, values: Values) -> Values:
     return {name: values[name] for name in model.index.inputs if name in values}
 
 
-def can_cut(value: object) -> bool:
+def can_cut(value: object) -> TypeGuard[walk.Array]:
     return isinstance(value, np.ndarray)
 
 

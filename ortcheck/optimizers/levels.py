@@ -1,7 +1,7 @@
 """ONNX Runtime's own optimization levels."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from onnx import parser
 
@@ -36,15 +36,16 @@ class Level:
         return Options(self.level, choice.without, config, self.shipped_threads or 1, on_provider=True)
 
     def apply(self, model: Model, samples: Sequence[Sample], choice: Choice, timeout: float | None = None) -> Outcome:
-        options, run = self.options(choice), self.runtime.run
-        if model.source is None or (self.level != self.runtime.levels[-1] and self.shipped_threads is None):
-            return run(model, samples, options, save=True, timeout=timeout)
-        # What ships is the user's very file under default options, with nothing saved.
-        live = run(model.source, samples, options, timeout=timeout)
-        if live.failure and live.failure.kind == "hang":
-            return live
-        saved = run(model, (), options, save=True, timeout=timeout)
-        return replace(live, graph=saved.graph, steps=saved.steps, fired=saved.fired)
+        options, runtime = self.options(choice), self.runtime
+        if self.level == runtime.levels[-1] or self.shipped_threads is not None:
+            return runtime.run_as_shipped(model, samples, options, timeout)
+        if model.source and self.level in ("extended", "layout"):
+            # Loading costs most. If nothing above this level changed the graph, the highest has run this one.
+            top = Level(runtime, runtime.levels[-1])
+            outcome, own = top.apply(model, samples, choice, timeout), self.transformers()
+            if outcome.graph and outcome.steps and not set(outcome.fired) - {*own, *names.ALWAYS_ON}:
+                return outcome
+        return runtime.run(model, samples, options, save=True, timeout=timeout)
 
     def suspects(self, outcome: Outcome) -> list[list[str]]:
         if self.runtime.release < _FIRST_WITH_SWITCHES or self.level == "disable":

@@ -26,6 +26,9 @@ RULES = {
 }
 _LEVEL_2_RULES = ("ClipQuantRewrite", "ReluQuantRewrite", "GemmTransposeFusion")
 
+LOSSY = frozenset({"WeightBiasQuantization"})
+"""It quantizes weights that the model keeps as floats: a trade-off, as long as the error stays small."""
+
 ALWAYS_ON = frozenset(
     {"EnsureUniqueDQForNodeUnit", "RemoveDuplicateCastTransformer", "CastFloat16Transformer", "MemcpyTransformer"}
 )

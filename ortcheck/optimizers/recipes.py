@@ -37,14 +37,14 @@ def code(tool: str, architecture: Architecture, choice: Choice, *, is_huge: bool
             f"onnx.save(model, target{', save_as_external_data=True' * is_huge})\n"
         )
     imports, options, table = _IMPORTS[tool]
-    kind = repr(architecture.model_type)
+    kind, sizes = repr(architecture.model_type), f"{architecture.heads}, {architecture.hidden_size}"
     lines = [imports, f"options = {options}({kind})"]
     lines += [f"options.{setting.key}({setting.value})" for setting in sorted(choice.settings, key=str)]
     for step in sorted(choice.without):
         owner = "__import__('fusion_utils').FusionUtils" if step.startswith("remove_") else f"{table}[{kind}][0]"
         lines.append(f"{owner}.{step} = lambda *args, **kwargs: None")
     lines += [
-        f"model = optimize_model(source, {kind}, {architecture.heads}, {architecture.hidden_size}, options, opt_level=0)",
+        f"model = optimize_model(source, {kind}, {sizes}, options, opt_level=0)",
         f"model.save_model_to_file(target{', use_external_data_format=True' * is_huge})",
     ]
     return "\n".join(lines) + "\n"

@@ -28,6 +28,7 @@ class Product:
     result: Model | Failure
     sites: dict[str, int]
     """For each step that ran, at how many places it changed the graph."""
+    seconds: float = 0
 
 
 def start(runtime: Runtime, name: str) -> Pool:
@@ -66,8 +67,8 @@ class Tool:
     runtime: Runtime
     stage: str
     architecture: Architecture
-    deadline: float = math.inf
-    """On the clock of `time.monotonic`. After it, `OutOfTimeError` is raised."""
+    budget: float = math.inf
+    """Seconds for all its runs together. After them, `OutOfTimeError` is raised."""
     level = "disable"
     patience = 30
     _products: dict[object, Product] = field(default_factory=dict)
@@ -75,9 +76,11 @@ class Tool:
 
     def optimize(self, model: Model, choice: Choice, timeout: float | None = None) -> Product:
         if (model.path, choice) not in self._products:
-            left = self.deadline - time.monotonic()
+            left = self.budget - sum(product.seconds for product in self._products.values())
+            start = time.monotonic()
             product = self._optimize(model, choice, max(min(timeout or self.runtime.timeout, left), 0.001))
-            if time.monotonic() >= self.deadline and isinstance(product.result, Failure):
+            product = replace(product, seconds=time.monotonic() - start)
+            if product.seconds >= left and isinstance(product.result, Failure):
                 raise OutOfTimeError
             self._products[model.path, choice] = product
         return self._products[model.path, choice]

@@ -1,24 +1,29 @@
 """Samples, judge, blame, locate, reduce, repair."""
 
 import contextlib
+import shutil
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ortcheck import diagnose
+from ortcheck.diagnose import defects
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load, sha256
 from ortcheck.graph.model import Model
+from ortcheck.graph.save import save
 from ortcheck.inputs import given
+from ortcheck.inputs.sampling import Sampling
+from ortcheck.judge.difference import worst_output
 from ortcheck.optimizers import tools
 from ortcheck.optimizers.interface import Choice
 from ortcheck.optimizers.levels import levels, shipped
 from ortcheck.output import files
 from ortcheck.pipeline import coverage, findings
 from ortcheck.pipeline.fixes import Fixer
-from ortcheck.pipeline.sampling import Sampling
 from ortcheck.pipeline.tools import ToolCheck, wanted
-from ortcheck.results import Result, RuntimeInfo
+from ortcheck.repair.edits import Rewrite, edited
+from ortcheck.results import CPU, FIXED_MODEL, Fix, Result, RuntimeInfo
 from ortcheck.rules import Rule
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
@@ -39,10 +44,12 @@ class Check:
     folder: Path
     """Where the reproducers and fixes go."""
     progress: Callable[[str], None] = lambda _: None
-    notes: list[str] = field(default_factory=list)
+    depth: int = 0
+    """How many repairs this model is away from the user's."""
 
     def run(self) -> Result:
         self.progress("reading the model")
+        self.notes: list[str] = []
         model = load(self.path, self.runtime.folder)
         info = RuntimeInfo(self.runtime.version, self.runtime.provider.name)
         self.result = Result(str(self.path), sha256(self.path), info, "pass", notes=self.notes)
@@ -68,17 +75,21 @@ class Check:
         bench = Bench.of(self.runtime, settings)
 
         self.progress("running it unoptimized")
+        self._draw(bench, sampling)
         drawn = sampling.drawn
-        self.result.findings.extend(diagnose.defects(model, drawn, sampling.given, bench))
-        if drawn.failure:
+        diagnosis = defects.examine(sampling, bench)
+        self.result.findings.extend(diagnosis.findings)
+        if diagnosis.edits and not settings.no_fix and self.depth < _MOST_PROOFS:
+            self._repair_export(model, diagnosis.edits)
+        if diagnosis.is_broken and not drawn.accepted:
             return
 
         self.runtime.require_provider(model)
         self.progress("running each optimization level")
-        found = self._investigate(bench, sampling, list(drawn.accepted))
+        found = self._first_investigation(bench, sampling)
         fixer = None
         for stream in (
-            range(1, _MOST_PROOFS + 1) if found.errors and not settings.no_fix and not self.result.findings else ()
+            range(1, _MOST_PROOFS + 1) if found.errors and not settings.no_fix and not diagnosis.is_broken else ()
         ):
             self.progress("repairing, and proving the repair")
             fixer = Fixer(found, sampling.unseen(stream))
@@ -88,13 +99,41 @@ class Check:
             lessons = [sample for sample in fixer.unseen if any(s.sample is sample for s in fixer.counterexamples)]
             if not lessons or stream == _MOST_PROOFS:
                 break
-            found = self._investigate(bench, sampling, [*found.samples, *lessons])
+            found = self._investigation(bench, model, [*found.samples, *lessons]).run()
         self._report(found, fixer)
         unchecked = [reason for name in tool_names if (reason := self._check_tool(name, found, sampling))]
         if not any(sample.origin != "edge" for sample in found.samples):
-            raise UncheckedError(diagnose.why_no_sample(drawn))
+            raise UncheckedError(defects.why_no_sample(drawn))
         if unchecked:
             raise UncheckedError(" ".join(unchecked))
+
+    def _repair_export(self, model: Model, edits: list[Rewrite]) -> None:
+        """The original is no reference here, so the edited model must pass a whole check of its own."""
+        self.progress("repairing the export, and checking the result")
+        path = self.folder / FIXED_MODEL
+        save(edited(model, edits), path)
+        settings = replace(self.settings, seed=self.settings.seed + 1, samples=self.settings.samples or 4)
+        if (fix := Check(path, self.runtime, settings, self.folder, depth=self.depth + 1).mend_in_place()) is None:
+            files.discard_model(path)
+            self.notes.append("A rule's edit was tried, but the model did not pass with it; export it again.")
+        else:
+            described = [edit.describe(model) for edit in edits]
+            self.result.fixes.append(replace(fix, edits=described + fix.edits))
+
+    def mend_in_place(self) -> Fix | None:
+        """For a file of ortcheck's own: check it, and replace it by its fix if it needs one. None if it is no good."""
+        with tempfile.TemporaryDirectory(dir=self.runtime.folder) as folder:
+            result = replace(
+                self, settings=replace(self.settings, tool=("none",), session=None), folder=Path(folder)
+            ).run()
+            invented = sum(sample.origin == "ordinary" for sample in result.coverage.samples)
+            if result.verdict == "pass":
+                return Fix(model=FIXED_MODEL, new_samples=invented, proved_on=[self.runtime.version])
+            if not (result.fixes and result.fixes[0].model):
+                return None
+            for part in Path(folder).glob(f"{FIXED_MODEL}*"):
+                shutil.move(part, self.path.with_name(part.name))
+            return replace(result.fixes[0], session=None, session_file=None, snippets={})
 
     def _check_tool(self, name: str, session: Investigation, sampling: Sampling) -> str | None:
         """Why a tool that the user named went unchecked, if it did."""
@@ -114,24 +153,38 @@ class Check:
             self.result.fixes.extend(filter(None, [check.fix(tool, found, sampling.unseen(1), self.folder)]))
         return None
 
-    def _investigate(self, bench: Bench, sampling: Sampling, samples: list[Sample]) -> Investigation:
-        def prepare(samples: list[Sample]) -> Investigation:
-            optimizers, start = levels(self.runtime), Choice()
-            if self.settings.session:
-                level, start = shipped(self.runtime, session_file.read(self.settings.session))
-                optimizers = [level]
-            strict = self.settings.strict
-            return Investigation(
-                bench, optimizers, sampling.model, samples, strict, start=start, progress=self.progress
-            )
+    def _investigation(self, bench: Bench, model: Model, samples: list[Sample]) -> Investigation:
+        optimizers, start = levels(self.runtime), Choice()
+        if self.settings.session:
+            level, start = shipped(self.runtime, session_file.read(self.settings.session))
+            optimizers = [level]
+        return Investigation(
+            bench, optimizers, model, samples, self.settings.strict, start=start, progress=self.progress
+        )
 
-        found = prepare(samples)
-        if restless := sampling.unrepeatable(found.baseline()):
+    def _draw(self, bench: Bench, sampling: Sampling) -> None:
+        """While one core runs the samples, the others load what will be wanted whatever those show."""
+        early = self._investigation(bench, sampling.model, sampling.given.samples)
+        work: list[Callable[[], object]] = [
+            lambda: sampling.drawn,
+            lambda: self.runtime.run(sampling.model, (), save=True),
+        ]
+        if self.runtime.provider.name == CPU:
+            work.insert(1, lambda: early.optimizers[-1].apply(early.model, early.samples, early.start))
+        self.runtime.map(lambda job: job(), work)
+
+    def _first_investigation(self, bench: Bench, sampling: Sampling) -> Investigation:
+        samples = list(sampling.drawn.accepted)
+        found = self._investigation(bench, sampling.model, samples)
+        restless = self.runtime.map(lambda job: job(), [lambda: _unrepeatable(sampling), found.prefetch])[0]
+        if restless:
             note = f"Unoptimized runs do not repeat on {len(restless)} of {len(samples)} samples"
             if len(restless) == len(samples):
                 raise UncheckedError(f"{note}, so no optimizer can be judged; give inputs on which they do.")
             self.notes.append(f"{note}; those were left out.")
-            found = prepare([sample for sample in samples if sample not in restless])
+            found = replace(found, samples=[sample for sample in samples if sample not in restless])
+        if sampling.is_thinned:
+            self.notes.append("This model is costly to run, so it got fewer samples; --samples gives it more.")
         return found.run()
 
     def _report(self, found: Investigation, fixer: Fixer | None) -> None:
@@ -155,3 +208,14 @@ class Check:
             files.write_reproducer(self.folder / reproducer, fault.case)
             finding = replace(finding, reproducer=reproducer, real_values=list(fault.real_values))
         self.result.findings.append(finding)
+
+
+def _unrepeatable(sampling: Sampling) -> list[Sample]:
+    """The samples on which two unoptimized runs disagree. If the first sample repeats, the others are taken to."""
+    first, model = sampling.drawn.accepted, sampling.model
+
+    def restless(samples: list[Sample]) -> list[Sample]:
+        again = sampling.runtime.run_afresh(model.source or model, samples)
+        return [sample for sample in samples if worst_output(first[sample], again.outputs(sample) or {})[1]]
+
+    return restless(list(first)) if first and restless(list(first)[: 1 if sampling.is_costly else None]) else []

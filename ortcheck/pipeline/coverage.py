@@ -48,7 +48,7 @@ def _branches_not_taken(runtime: Runtime, model: Model, inlined: Model, samples:
             for output, condition in way.items():
                 taken[tags.of(graph.index.nodes[graph.index.producer[output]])].add(condition)
         if len(paths) < _MOST_PATHS:
-            paths += [(unfold.with_branches(graph, dict(way)), part) for way, part in ways.items()]  # noqa: B909
+            paths += [(unfold.with_branches(graph, dict(way)), part) for way, part in ways.items()]
     return [
         f"{'else' if True in seen else 'then'} branch of {label}"
         for tag, seen in taken.items()

@@ -45,9 +45,8 @@ class Fixer:
         if not (of_model or of_session):
             return None
         baseline = found.bench.judge(found.model, self.prover.samples).baseline
-        default = found.outcomes[-1].graph
-        graphs = {"default": default} if default else {}
-        graphs |= {name: p.outcome.graph for name, p in (("model", of_model), ("session", of_session)) if p}
+        graphs = {name: p.outcome.graph for name, p in (("model", of_model), ("session", of_session)) if p}
+        graphs["default"] = found.outcomes[-1].graph
         session, snippets = None, dict[str, str]()
         if of_session:
             with_threads = bool(self._shipped and self._shipped.shipped_threads)
@@ -63,7 +62,9 @@ class Fixer:
             proved_on=[found.bench.runtime.version],
             edits=[edit.describe(found.model) for edit in edits or ()] if of_model else [],
             new_samples=self.prover.accepts(self.unseen),
-            fusions={name: prove.fused(baseline.graph or found.model, graph) for name, graph in graphs.items()},
+            fusions={
+                name: prove.fused(baseline.graph or found.model, graph) for name, graph in graphs.items() if graph
+            },
             milliseconds=self._timings({"model": of_model, "session": of_session}),
         )
 

@@ -1,7 +1,6 @@
 """Puts an offline tool through the same steps as the optimization levels."""
 
 import math
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -49,13 +48,16 @@ class ToolCheck:
             shape = replace(shape, model_type="bert")
         tools.check_model_type(runtime, self.name, shape.model_type)
         is_serious = self.is_named or self.settings.strict
-        tool = Tool(runtime, self.name, shape, math.inf if self.is_named else time.monotonic() + _UNASKED_SECONDS)
+        tool = Tool(runtime, self.name, shape, math.inf if self.is_named else _UNASKED_SECONDS)
         samples = [sample for sample in found.samples if self.is_named or sample.origin != "edge"]
         ours = Investigation(
             found.bench, [tool], found.model, samples, self.settings.strict, is_serious, progress=found.progress
         )
         try:
-            result, failure = tool.optimize(found.model, Choice()).result, tool.apply(found.model, samples, Choice()).failure
+            result, failure = (
+                tool.optimize(found.model, Choice()).result,
+                tool.apply(found.model, samples, Choice()).failure,
+            )
             if failure and isinstance(result, Model) and (lack := support.lack(failure)):
                 raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.plain}).")
             ours.run()
@@ -64,7 +66,7 @@ class ToolCheck:
                 advice = f"give it longer with --tool {self.name}"
                 raise UncheckedError(f"it did not finish in {_UNASKED_SECONDS} s; {advice}.") from None
             ours.give_up([] if ours.faults else ours.first_look)
-        return replace(tool, deadline=math.inf), ours
+        return replace(tool, budget=math.inf), ours
 
     def summary(self, tool: Tool, found: Investigation) -> ToolRun:
         """A line for each step."""
@@ -83,7 +85,7 @@ class ToolCheck:
             for step, count in sites.items()
         ]
         shape = tool.architecture
-        told = (
+        told: dict[str, str | int] = (
             {}
             if self.name == "onnxsim"
             else {"model_type": shape.model_type, "num_heads": shape.heads, "hidden_size": shape.hidden_size}

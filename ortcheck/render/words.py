@@ -59,7 +59,9 @@ def some(names: Iterable[str], most: int) -> str:
 def headline(finding: Finding) -> str:
     where = f" at {place(finding.nodes)}" if finding.nodes else ""
     if finding.stage == "model":
-        return f"The model {_IS.get(finding.kind, 'is wrong')}{where} with optimization off"
+        if finding.severity == "warning":
+            return f"The model {_IS.get(finding.kind, 'is wrong')}{where} for some inputs, with optimization off too"
+        return f"The model {_IS.get(finding.kind, 'is wrong')}{where} with optimization off: no optimizer is to blame"
     who = " + ".join(finding.culprits) or (f"Level {finding.level}" if finding.stage == "session" else "")
     tool = "" if finding.stage == "session" else f"{finding.stage}{': ' * bool(who)}"
     return f"{tool}{who} {_DOES[finding.kind]}{where}"
@@ -91,6 +93,8 @@ def place(nodes: Sequence[str]) -> str:
 def details(finding: Finding) -> list[str]:
     lines = [finding.message + f" (on {finding.sample})" * bool(finding.sample)]
     lines += [f"Setting {finding.setting} removes it."] if finding.setting else []
+    lines += [f"From {finding.source}"] if finding.source else []
+    lines += [" ".join(finding.trace)] if finding.trace and finding.severity == "error" else []
     return lines + ([finding.explanation] if finding.explanation else [])
 
 

@@ -24,7 +24,8 @@ class Rewrite:
     site: Site
 
     def apply(self, proto: ModelProto, typed: Sequence[Model]) -> None:
-        self.rule.rewrite(proto, self.site)
+        if self.rule.rewrite:
+            self.rule.rewrite(proto, self.site)
 
     def describe(self, original: Model) -> str:
         first, *more = tags.labels(original.proto, self.site.nodes) or ("a subgraph",)

@@ -6,10 +6,10 @@ A fence on one edge stops a fusion at that site alone, with no knowledge of why 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from ortcheck.graph import tags, walk
+from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
 
 PREFIX = "ortcheck_fence"
@@ -40,7 +40,7 @@ class Fence:
             name += "_"
         old, edges[self.slot] = edges[self.slot], name
         source, result = (name, old) if self.is_output else (old, name)
-        nodes = _nodes(self.kind, source, result, name, walk.opset(proto))
+        nodes = _nodes(self.kind, source, result, Builder(name, walk.opset(proto)))
         walk.insert(body, position + self.is_output, nodes)
         if self.annotated and isinstance(body, GraphProto):
             known = [found for model in typed if (found := model.type_of(old))]
@@ -56,30 +56,16 @@ def _known_sizes(known: TypeProto) -> int:
     return sum(dim.HasField("dim_value") for dim in known.tensor_type.shape.dim)
 
 
-def _nodes(kind: str, source: str, result: str, prefix: str, opset: int) -> list[NodeProto]:
-    nodes: list[NodeProto] = []
-
-    def add(op: str, *inputs: str, axes: list[int] | None = None) -> str:
-        if axes and opset >= 13:
-            inputs, axes = (*inputs, constant(np.array(axes, np.int64))), None
-        name = f"{prefix}/{len(nodes)}_{op}"
-        nodes.append(helper.make_node(op, inputs, [name], name, axes=axes))
-        return name
-
-    def constant(value: walk.Array) -> str:
-        nodes.append(walk.constant_node(f"{prefix}/{len(nodes)}_Constant", value))
-        return str(nodes[-1].name)
-
+def _nodes(kind: str, source: str, result: str, build: Builder) -> list[NodeProto]:
     if kind == "reshape":
-        add("Reshape", source, add("Shape", source))
+        build.add("Reshape", source, build.add("Shape", source))
     elif kind == "squeeze":
-        add("Squeeze", add("Unsqueeze", source, axes=[0]), axes=[0])
+        build.on_first_axis("Squeeze", build.on_first_axis("Unsqueeze", source))
     else:
         # Items of different rank leave a sequence without a shape.
-        items = [source, add("Unsqueeze", source, axes=[0])] if kind == "opaque" else [source]
-        add("SequenceAt", add("SequenceConstruct", *items), constant(np.array(0, np.int64)))
-    nodes[-1].output[0] = result
-    return nodes
+        items = [source, build.on_first_axis("Unsqueeze", source)] if kind == "opaque" else [source]
+        build.add("SequenceAt", build.add("SequenceConstruct", *items), build.ints(0))
+    return build.ending_in(result)
 
 
 def edges(model: Model, suspects: frozenset[int]) -> list[Fence]:

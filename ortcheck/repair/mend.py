@@ -10,7 +10,7 @@ from ortcheck.judge.symptom import Symptom
 from ortcheck.optimizers.interface import Choice, Optimizer
 from ortcheck.repair import fences
 from ortcheck.repair.edits import Edit, Rewrite, edited
-from ortcheck.rules import Evidence, Rule, all_rules
+from ortcheck.rules import Evidence, Rule, rules_for
 from ortcheck.runtime.trial import Sample
 from ortcheck.search.fault import Fault, isolate
 from ortcheck.search.hunt import Bench, Case, Hunt
@@ -39,24 +39,18 @@ class Mender:
     """Faults that showed only after others were mended."""
 
     def mend(self, faults: Sequence[Fault]) -> list[Edit] | None:
-        edits: list[Edit] = []
-        waiting = list(faults)
+        edits: list[Edit] = list(dict.fromkeys(edit for fault in faults for edit in self._cure(fault)))
         for _ in range(_MOST_ROUNDS):
-            fault = waiting.pop(0) if waiting else None
-            if fault is None:
-                seen = self._sightings(edits, self.levels[-1:]) or self._sightings(edits, self.levels[:-1])
-                if not seen:
-                    return self._fewest(edits)
-                if (fault := self._isolate(edits, *seen[0])) is None:
-                    return None
-            cure = [edit for edit in self._cure(fault) if edit not in edits]
-            if not cure and not (waiting or edits and fault in faults):
+            seen = self._sightings(edits, self.levels[-1:]) or self._sightings(edits, self.levels[:-1])
+            if not seen:
+                return self._fewest(edits)
+            fault = self._isolate(edits, *seen[0])
+            cure = [edit for edit in (self._cure(fault) if fault else ()) if edit not in edits]
+            if not cure:
                 return None
-            edits += cure
             # A fault that is met again is likely to be at every site of its kind.
-            if fault not in faults:
-                twins = (twin for e in cure if isinstance(e, fences.Fence) for twin in fences.twins(self.model, e))
-                edits += [twin for twin in twins if twin not in edits]
+            twins = [twin for edit in cure if isinstance(edit, fences.Fence) for twin in fences.twins(self.model, edit)]
+            edits = list(dict.fromkeys([*edits, *cure, *twins]))
         return None
 
     def apply(self, edits: Sequence[Edit]) -> Model:
@@ -93,7 +87,7 @@ class Mender:
         case = fault.case
         if not case.samples:
             return []
-        for rule in all_rules():
+        for rule in rules_for("session"):
             sites = list(rule.pattern(case.model, Evidence(self.bench.runtime, case.samples)))
             if (
                 sites

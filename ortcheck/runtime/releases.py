@@ -37,7 +37,7 @@ def expand(wanted: str) -> list[str]:
 
 
 def resolve(wanted: str) -> str:
-    """The exact release for `latest`, or the last patch of a minor one. The answer is kept for when there is no network."""
+    """The exact release for `latest`, or the last patch of a minor one. It is kept for use without a network."""
     if wanted.count(".") == 2:
         return wanted
     known = cache() / f"{wanted}.txt"

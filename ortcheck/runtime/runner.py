@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import re
+import threading
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakKeyDictionary, finalize
 
-from onnx import ModelProto
+from onnx import ModelProto, helper
 
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph import cut, weights
@@ -42,6 +43,7 @@ class Runtime:
         self.python, self.jobs, self.folder, self.timeout = pool.python, pool.size, folder, timeout
         self._pool, self._provider, self.custom_ops = pool, provider or Provider(), custom_ops
         self._tool_pools: dict[str, Pool] = {}
+        self._locks: dict[object, threading.Lock] = {}
         self._outcomes: dict[object, Outcome] = {}
         self._graphs: dict[bytes, Model] = {}
         self._stored: WeakKeyDictionary[Sample, worker.Message] = WeakKeyDictionary()
@@ -115,16 +117,35 @@ class Runtime:
         save: bool = False,
         timeout: float | None = None,
     ) -> Outcome:
-        """One trial, or its remembered outcome. With `save`, also the graph that ran and the optimizers that fired."""
+        """A trial of what is not yet known. With `save`, also the graph that ran and the optimizers that fired."""
         save = save and not (options.on_provider and self.provider.name != CPU)  # such a graph runs nowhere else
-        key = (model if isinstance(model, Path) else model.path, tuple(samples), options, save)
-        if key not in self._outcomes:
-            outcome = self.run_afresh(model, samples, options, save=save, timeout=timeout)
-            if save and outcome.failure and outcome.failure.kind != "hang":
-                # Saving can fail where loading does not.
-                outcome = replace(self.run(model, samples, options), steps=outcome.steps, fired=outcome.fired)
-            self._outcomes[key] = outcome
-        return self._outcomes[key]
+        options = replace(options, on_provider=options.on_provider and self.provider.name != CPU)
+        key = (model if isinstance(model, Path) else model.path, options, save)
+        with self._locks.setdefault(key, threading.Lock()):
+            known = self._outcomes.get(key)
+            missing = [sample for sample in samples if not known or sample not in known.runs]
+            if known is None:
+                known = self.run_afresh(model, missing, options, save=save, timeout=timeout)
+                if save and known.failure and known.failure.kind != "hang":
+                    # Saving can fail where loading does not.
+                    known = replace(self.run(model, missing, options), steps=known.steps, fired=known.fired)
+            elif missing and not known.failure:
+                more = self.run_afresh(model, missing, options, timeout=timeout)
+                known = replace(known, runs={**known.runs, **{sample: more.result(sample) for sample in missing}})
+            self._outcomes[key] = known
+        return known if known.failure else replace(known, runs={sample: known.runs[sample] for sample in samples})
+
+    def run_as_shipped(
+        self, model: Model, samples: Sequence[Sample], options: Options = UNOPTIMIZED, timeout: float | None = None
+    ) -> Outcome:
+        """Outputs of the user's very file, with nothing saved, and the graph from the working copy."""
+        if model.source is None:
+            return self.run(model, samples, options, save=True, timeout=timeout)
+        live = self.run(model.source, samples, options, timeout=timeout)
+        if live.failure and live.failure.kind == "hang":
+            return live
+        saved = self.run(model, (), options, save=True, timeout=timeout)
+        return replace(live, graph=saved.graph, steps=saved.steps, fired=saved.fired)
 
     def probe(self, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Values]:
         """The unoptimized values of inner tensors, less those that numpy cannot hold, for each sample that runs."""
@@ -134,6 +155,18 @@ class Runtime:
         outcome = self.run_afresh(cut.exposing(model, inner), samples)
         found = {sample: outcome.outputs(sample) for sample in samples}
         return {sample: {**sample.values, **values} for sample, values in found.items() if values is not None}
+
+    def probe_shapes(
+        self, model: Model, samples: Sequence[Sample], names: Collection[str]
+    ) -> dict[Sample, dict[str, tuple[int, ...]]]:
+        """The real shapes of tensors. The file's annotations are left out, as they may be wrong."""
+        proto, asked = copy(model.proto), {f"{name}#shape": name for name in names}
+        proto.graph.ClearField("value_info")
+        proto.graph.node.extend(helper.make_node("Shape", [name], [shape]) for shape, name in asked.items())
+        found = self.probe(model.derive(proto), samples, asked)
+        return {
+            s: {name: tuple(values[shape].tolist()) for shape, name in asked.items()} for s, values in found.items()
+        }
 
     def run_afresh(
         self,

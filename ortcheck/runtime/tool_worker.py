@@ -31,7 +31,7 @@ def _classes() -> dict[str, Any]:
         import sympy  # noqa: F401
         from onnxruntime.transformers.optimizer import MODEL_TYPES as table
     else:
-        from onnxruntime_tools.transformers.optimizer import MODEL_CLASSES as table  # type: ignore[no-redef]
+        from onnxruntime_tools.transformers.optimizer import MODEL_CLASSES as table
     with contextlib.suppress(ImportError):
         importlib.import_module("shape_infer_helper")  # once here, and not in every trial
     return {name: entry[0] for name, entry in table.items()}

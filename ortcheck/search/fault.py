@@ -94,7 +94,8 @@ def _with_successors(hunt: Hunt, case: Case, culprits: Sequence[str]) -> list[st
     if cures(list(culprits)):
         return list(culprits)
     more = blame(hunt.optimizer.suspects(hunt.apply(case, culprits)), lambda steps: cures([*culprits, *steps]))
-    return blame([[*culprits, *more]], cures) if more else list(culprits)
+    found = blame([[*culprits, *more]], cures) if more else []
+    return found if set(found) & set(culprits) else [*culprits, *more]
 
 
 def _rewritten(hunt: Hunt, case: Case) -> frozenset[int]:

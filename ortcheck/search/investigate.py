@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from ortcheck.graph.model import Model
-from ortcheck.judge.difference import compare
+from ortcheck.judge.difference import PLAIN_IF_QUANTIZED, compare
 from ortcheck.judge.symptom import Symptom
 from ortcheck.optimizers.interface import Choice, Optimizer, Setting
+from ortcheck.optimizers.names import LOSSY
 from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.search.fault import Fault, blame_on, isolate
 from ortcheck.search.hunt import Bench, Case, Hunt
@@ -66,9 +67,12 @@ class Investigation:
             is_error = self._is_error(symptom)
             self._record(Fault(symptom, optimizer, case, symptom.nodes, can_switch_off=False, is_error=is_error))
 
+    def prefetch(self) -> None:
+        """Run the trials of the first look, so that other work can go beside them."""
+        self._apply(self.optimizers, self.start, self.samples)
+
     def baseline(self) -> Outcome:
-        """The unoptimized run. The first optimized ones, which `run` will want, go beside it."""
-        return self._apply(self.optimizers, self.start, self.samples)[0]
+        return self.bench.judge(self.model, self.samples).baseline
 
     @property
     def errors(self) -> list[Fault]:
@@ -78,7 +82,7 @@ class Investigation:
     def tolerated(self) -> Choice:
         """The settings that remove the trade-offs which are only warnings, so that those hide nothing."""
         warnings = (fault for fault in self.faults if fault.is_trade_off and not fault.is_error)
-        return self.start.plus(settings=[fault.setting for fault in warnings if fault.setting])
+        return reduce(lambda choice, fault: _without(fault, choice), warnings, self.start)
 
     @property
     def cure(self) -> Choice:
@@ -92,10 +96,12 @@ class Investigation:
     def _apply(self, optimizers: Sequence[Optimizer], choice: Choice, samples: Sequence[Sample]) -> list[Outcome]:
         """The baseline, and the outcome of each optimizer."""
         judge = self.bench.judge(self.model, self.samples)
-        return self.bench.runtime.map(
+        # The highest goes first: it takes longest, and may stand in for others.
+        highest, baseline, *others = self.bench.runtime.map(
             lambda optimizer: optimizer.apply(self.model, samples, choice) if optimizer else judge.baseline,
-            [None, *optimizers],
+            [optimizers[-1], None, *optimizers[:-1]],
         )
+        return [baseline, *others, highest]
 
     def _look(
         self, optimizers: Sequence[Optimizer], choice: Choice, samples: Sequence[Sample]
@@ -116,8 +122,11 @@ class Investigation:
         is_error = self._is_error(hunt.symptom)
         setting = next((s for s in hunt.optimizer.settings(self.model) if self._is_cured_by(hunt, s)), None)
         is_trade_off = bool(setting and setting.is_precision and not self._goes_too_far(hunt, setting))
+        thorough = is_error and (self.strict or not is_trade_off)
+        fault = isolate(hunt, self.model, self.optimizers[-1], thorough=thorough)
+        if fault and fault.culprits and LOSSY.issuperset(fault.culprits) and hunt.symptom.kind == "values":
+            is_trade_off = is_trade_off or hunt.symptom.effect.size <= PLAIN_IF_QUANTIZED
         is_error = is_error and (self.strict or not is_trade_off)
-        fault = isolate(hunt, self.model, self.optimizers[-1], thorough=is_error)
         return fault and replace(fault, setting=setting, is_trade_off=is_trade_off, is_error=is_error)
 
     def _is_cured_by(self, hunt: Hunt, setting: Setting) -> bool:
@@ -134,8 +143,10 @@ class Investigation:
         outcomes = [hunt.optimizer.apply(self.model, self.samples, choice) for choice in choices]
         for sample in self.samples:
             want, lossy, precise = (outcome.outputs(sample) for outcome in (baseline, *outcomes))
-            for name in want if want and lossy and precise and sample.origin != "edge" else ():
-                moved, remains = (compare(want[name], outputs.get(name)).l2 for outputs in (lossy, precise))
+            if not (want and lossy and precise) or sample.origin == "edge":
+                continue
+            for name, value in want.items():
+                moved, remains = (compare(value, outputs.get(name)).l2 for outputs in (lossy, precise))
                 if moved > max(_TRADE_OFF, 2 * remains):
                     return True
         return False

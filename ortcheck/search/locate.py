@@ -20,9 +20,9 @@ def locate(hunt: Hunt, whole: Case) -> Case:
     if not whole.samples or (len(index.working) <= _SMALL and not hunt.symptom.nodes):
         return whole
     cutter = Cutter(hunt.bench.runtime, whole)
-    if seeds := index.holding(hunt.symptom.nodes).intersection(index.working):
-        if found := _grow(hunt, whole, cutter, seeds, set(index.working)):
-            return found
+    seeds = index.holding(hunt.symptom.nodes).intersection(index.working)
+    if seeds and (found := _grow(hunt, whole, cutter, seeds, set(index.working))):
+        return found
     if len(index.working) <= _SMALL:
         return whole
 

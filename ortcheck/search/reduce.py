@@ -83,6 +83,8 @@ def _bypass(proto: ModelProto, tag: int) -> bool:
 def fold_constants(runtime: Runtime, case: Case, holds: Holds) -> Case:
     """Nodes that only compute constants become initializers."""
     model, index = case.model, case.model.index
+    if "DequantizeLinear" in model.operators:  # float weights would make it another kind of model
+        return case
     names = sorted(
         {name for i in index.working for name in index.reads[i] if name in index.constant & {*index.producer}}
     )

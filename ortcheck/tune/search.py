@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
-from ortcheck import diagnose
+from ortcheck.diagnose.defects import why_no_sample
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load, sha256
 from ortcheck.inputs import given
+from ortcheck.inputs.sampling import Sampling
 from ortcheck.judge.difference import worst_output
 from ortcheck.judge.judge import Judge
 from ortcheck.optimizers.levels import Level, levels
 from ortcheck.output import files
-from ortcheck.pipeline.sampling import Sampling
 from ortcheck.results import Candidate, RuntimeInfo, Tuning
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Options, Outcome
@@ -51,7 +51,7 @@ class Tuner:
         drawn = sampling.drawn
         samples = [sample for sample in drawn.accepted if sample.origin != "edge"]
         if not samples:
-            raise UncheckedError(diagnose.why_no_sample(drawn))
+            raise UncheckedError(why_no_sample(drawn))
         runtime.require_provider(model)
         samples += sampling.unseen(1)
         self._measured = Judge(runtime, model, samples)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ortcheck.errors import UncheckedError
+from ortcheck.graph import weights
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given
-from ortcheck.inputs.generate import Drawn, Generator
-from ortcheck.judge.difference import worst_output
+from ortcheck.inputs.generate import TINY, Drawn, Generator, Survey
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Outcome, Sample
+from ortcheck.runtime.trial import Sample
 from ortcheck.settings import Settings
 
 
@@ -36,18 +36,26 @@ class Sampling:
             drawn = Drawn(drawn.accepted | invented.accepted, drawn.rejected | invented.rejected, invented.failure)
         return drawn
 
-    def unrepeatable(self, second: Outcome) -> list[Sample]:
-        """The samples on which two unoptimized runs disagree."""
-        first = self.drawn.accepted
+    @cached_property
+    def survey(self) -> Survey:
+        """Empty, unless the model rejected a sample that it might have been expected to take."""
+        if self.drawn.failure or all(sample.origin == "edge" for sample in self.drawn.rejected):
+            return Survey()
+        try:
+            if self.given.samples and not self.settings.samples:
+                self.generator.draw()
+            return self.generator.survey()
+        except UncheckedError:
+            return Survey()
 
-        def differs(sample: Sample, other: Outcome) -> bool:
-            outputs = other.outputs(sample)
-            return outputs is None or bool(worst_output(first[sample], outputs)[1])
+    @property
+    def is_costly(self) -> bool:
+        return weights.total_bytes(self.model.proto) > TINY
 
-        # `second` ran the working copy, which may round differently; only the same trial again can tell.
-        doubtful = [sample for sample in first if differs(sample, second)]
-        third = self.runtime.run_afresh(self.model.source or self.model, doubtful) if doubtful else second
-        return [sample for sample in doubtful if differs(sample, third) or second.outputs(sample) is None]
+    @property
+    def is_thinned(self) -> bool:
+        """Whether the model's cost cut the number of invented samples to the least."""
+        return not self.given.samples and not self.settings.samples and self.generator.is_heavy
 
     def unseen(self, stream: int) -> list[Sample]:
         """Samples for a proof. The model may reject some."""

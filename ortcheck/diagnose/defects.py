@@ -1,0 +1,133 @@
+"""Finds what is wrong with a model before any optimizer touches it, and the edits that rules offer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from ortcheck.diagnose import expected, support, trace
+from ortcheck.errors import UnsupportedError
+from ortcheck.graph import tags, walk
+from ortcheck.graph.model import Model
+from ortcheck.inputs.generate import Drawn
+from ortcheck.inputs.sampling import Sampling
+from ortcheck.repair.edits import Rewrite, edited
+from ortcheck.results import Finding
+from ortcheck.rules import Evidence, Rule, Site, rules_for
+from ortcheck.runtime.trial import Failure, Sample
+from ortcheck.search.hunt import Bench
+
+
+@dataclass
+class Diagnosis:
+    findings: list[Finding] = field(default_factory=list)
+    edits: list[Rewrite] = field(default_factory=list)
+
+    @property
+    def is_broken(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
+
+
+def examine(sampling: Sampling, bench: Bench) -> Diagnosis:
+    model, drawn, strict = sampling.model, sampling.drawn, sampling.settings.strict
+    if drawn.failure and (lack := support.lack(drawn.failure)):
+        raise UnsupportedError(lack, drawn.failure.plain)
+    survey = sampling.survey
+    usual = [sample for sample in (*survey.accepted, *drawn.accepted) if sample.origin != "edge"]
+    rejected = {s: failure for s, failure in (survey.rejected | drawn.rejected).items() if s.origin != "edge"}
+    evidence = Evidence(bench.runtime, usual, rejected)
+    plain = _plain_defect(sampling, bench, evidence)
+    found = Diagnosis()
+    for rule in rules_for("model"):
+        if sites := list(rule.pattern(model, evidence)):
+            is_error = strict or any(site.is_certain for site in sites)
+            found.findings.append(_explained(rule, sites, is_error, model, evidence, plain))
+            found.edits += [Rewrite(rule, site) for site in sites if rule.rewrite and is_error]
+    if plain and not any(finding.kind == plain.kind and finding.severity == "error" for finding in found.findings):
+        cure, edits = _cured_by_chance(sampling, evidence)
+        found.findings.insert(0, replace(plain, explanation=cure.explanation if cure else None))
+        found.edits += edits
+    if not found.is_broken:
+        found.findings += _size_limits(sampling, evidence, "error" if strict else "warning")
+    return found
+
+
+def why_no_sample(drawn: Drawn) -> str:
+    if drawn.failure:
+        return f"the model does not load ({drawn.failure.plain}); run ortcheck check on it."
+    failure = next(iter(drawn.rejected.values()), Failure("", "it gave nothing to try"))
+    advice = "raise --timeout, or give --inputs" if failure.kind == "hang" else "give --inputs, or sizes with --shape"
+    return f"the model accepted none of the samples ({failure.plain[:300]}); {advice}."
+
+
+def _plain_defect(sampling: Sampling, bench: Bench, evidence: Evidence) -> Finding | None:
+    """What takes no rule to see."""
+    model, drawn = sampling.model, sampling.drawn
+    if drawn.failure:
+        return _failure(model, evidence, drawn.failure, None)
+    if sample := next((sample for sample in sampling.given.samples if sample in drawn.rejected), None):
+        return _failure(model, evidence, drawn.rejected[sample], sample)
+    return expected.mismatch(model, bench, sampling.given.expected, drawn.accepted)
+
+
+def _failure(model: Model, evidence: Evidence, failure: Failure, sample: Sample | None) -> Finding:
+    node = trace.failing_node(model, evidence, failure, sample)
+    return Finding(
+        "model",
+        "error",
+        failure.kind,
+        "disable",
+        nodes=[walk.label(node)] if node else [],
+        message=failure.plain,
+        sample=sample.name if sample else None,
+        source=trace.source(node) if node else None,
+        trace=trace.shapes_and_cause(model, evidence, node, sample) if node and sample else [],
+    )
+
+
+def _explained(
+    rule: Rule, sites: list[Site], is_error: bool, model: Model, evidence: Evidence, plain: Finding | None
+) -> Finding:
+    site = next((site for site in sites if site.is_certain), sites[0])
+    if plain and plain.kind == site.kind and is_error:
+        seen = plain
+    elif site.sample in evidence.rejected and site.sample:
+        seen = _failure(model, evidence, evidence.rejected[site.sample], site.sample)
+    else:
+        message = "A tiny model whose answer is known shows the fault on this runtime"
+        message += "" if site.is_certain else "; the samples tried do not reach it"
+        seen = Finding(
+            "model", "", site.kind, "disable", message=message, sample=site.sample.name if site.sample else None
+        )
+    concerned = frozenset[int]().union(*(site.nodes for site in sites))
+    sources = (trace.source(node) for node in walk.all_nodes(model.proto) if tags.of(node) in concerned)
+    return replace(
+        seen,
+        severity="error" if is_error else "warning",
+        nodes=list(dict.fromkeys([*tags.labels(model.proto, concerned), *seen.nodes])),
+        explanation=rule.explanation,
+        source=next(filter(None, sources), seen.source),
+    )
+
+
+def _cured_by_chance(sampling: Sampling, evidence: Evidence) -> tuple[Rule | None, list[Rewrite]]:
+    """What trips an optimizer, such as a stale annotation, can trip the plain runtime too."""
+    failing = [sample for sample in sampling.given.samples if sample in evidence.rejected][:1]
+    for rule in rules_for("session") if failing else ():
+        edits = [Rewrite(rule, site) for site in rule.pattern(sampling.model, Evidence(evidence.runtime, failing))]
+        if edits and evidence.run(edited(sampling.model, edits), failing[0].values) is not None:
+            return rule, edits
+    return None, []
+
+
+def _size_limits(sampling: Sampling, evidence: Evidence, severity: str) -> Iterator[Finding]:
+    """A minimum size or a multiple of 32 is no fault, so this is only a warning."""
+    survey, lines, example = sampling.survey, [], None
+    for axis, by_size in survey.sizes.items():
+        good = [str(size) for size, sample in sorted(by_size.items()) if sample in survey.accepted]
+        bad = {str(size): sample for size, sample in sorted(by_size.items()) if sample in survey.rejected}
+        if bad:
+            lines.append(f"{axis} runs at {', '.join(good)}, and fails at {', '.join(bad)}")
+            example = example or [*bad.values()][-1]
+    if example:
+        finding = _failure(sampling.model, evidence, survey.rejected[example], example)
+        message = f"Not every size of a dynamic axis works: {'; '.join(lines)}. That may be a real limit of the model"
+        yield replace(finding, severity=severity, message=message, sample=None, trace=[finding.message, *finding.trace])
