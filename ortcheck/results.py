@@ -11,6 +11,46 @@ CPU = "CPUExecutionProvider"
 LEVELS = ("disable", "basic", "extended", "layout", "all")
 FIXED_MODEL = "model.fixed.onnx"
 SESSION = "session.json"
+REDUCED_MODEL, OPTIMIZED_MODEL = "model.onnx", "optimized.onnx"
+_ONLY_DRAWN = ("drawings", "profiles")  # fields for report.html, which report.json leaves out
+
+
+@dataclass(frozen=True)
+class Box:
+    """A node, or with no operator a tensor at which a drawing starts or ends."""
+
+    operator: str
+    name: str
+    shape: str
+    role: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Drawing:
+    title: str
+    boxes: list[Box]
+    arrows: list[tuple[int, int]]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Point:
+    place: int
+    tensor: str
+    error: float
+    noise: float
+    is_wrong: bool
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The error of each rewritten region, in the graph's order. Of many, `points` has the worst of each stretch."""
+
+    title: str
+    regions: int
+    wrong: int
+    points: list[Point]
 
 
 @dataclass(frozen=True)
@@ -29,6 +69,7 @@ class Finding:
     source: str | None = None
     trace: list[str] = field(default_factory=list)
     real_values: list[str] | None = None
+    drawings: list[Drawing] = field(default_factory=list, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -67,6 +108,7 @@ class ToolRun:
     arguments: Mapping[str, str | int]
     fusions: list[Fusion]
     retyped_inputs: dict[str, str]
+    is_named: bool = True
 
 
 @dataclass(frozen=True)
@@ -109,6 +151,7 @@ class Result:
     tools: list[ToolRun] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     notes: list[str] = field(default_factory=list)
+    profiles: list[Profile] = field(default_factory=list, repr=False, compare=False)
 
     def below(self, folder: str) -> "Result":
         """With its files moved into a subfolder of the results."""
@@ -129,7 +172,10 @@ class Refusal:
 
 class _Document:
     def to_dict(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **asdict(self)}  # type: ignore[call-overload]
+        def published(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: value for name, value in fields if name not in _ONLY_DRAWN}
+
+        return {"schema": SCHEMA, **asdict(self, dict_factory=published)}  # type: ignore[call-overload]
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"

@@ -71,6 +71,7 @@ def check(
     Other commands, each with its own --help:
       ortcheck tune MODEL    the fastest session options that are still right
       ortcheck optimizers    the optimizer names of a runtime, by level
+      ortcheck view PATH     open a result or a model in Netron
     """
     others = ("models", "out", "json", "junit", "markdown", "scheduler", "version")
     given = {name: value for name, value in locals().items() if name not in (*others, "others")}
@@ -132,6 +133,28 @@ def optimizers(python: o.Python = None, ort: o.Ort = None) -> None:
             print(f"onnxruntime {runtime.version}" + " cannot switch optimizers off; 1.8 can." * (not names))
         for level, steps in names.items():
             print(f"\n{level}", *steps, sep="\n  ")
+
+
+@app.command("view")
+def view(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model, a finding, or a results folder.")],
+) -> None:
+    """Open a model in Netron, served on this machine only. Guilty nodes and fences have `ortcheck` in their names.
+
+    Netron's page contacts its maker's analytics and location services.
+    """
+    import time
+    import webbrowser
+
+    from ortcheck.output.view import serving
+
+    with serving(path) as shown, contextlib.suppress(KeyboardInterrupt):
+        terminal.show(terminal.viewing(shown.model, shown.url, shown.marked))
+        sys.stdout.flush()
+        if sys.stdout.isatty():
+            webbrowser.open(shown.url)
+        while True:
+            time.sleep(1)
 
 
 @contextlib.contextmanager

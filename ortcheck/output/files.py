@@ -1,16 +1,11 @@
 """Writes the files of one result."""
 
 from pathlib import Path
-from zipfile import ZipFile, ZipInfo
 
-import numpy as np
-
-from ortcheck.graph.save import save
 from ortcheck.render.snippets import snippets
 from ortcheck.results import SESSION, Session
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Options, Values
-from ortcheck.search.hunt import Case
+from ortcheck.runtime.trial import Options
 from ortcheck.stored.session_file import SessionFile
 
 
@@ -38,20 +33,6 @@ def described(stored: SessionFile, model: Path) -> tuple[Session, dict[str, str]
     return Session(stored.level, stored.disabled_optimizers, stored.config), snippets(stored, model.name)
 
 
-def write_reproducer(folder: Path, case: Case) -> None:
-    save(case.model, folder / "model.onnx", keep_seeds=True)
-    _write_npz(folder / "inputs.npz", case.values)
-
-
 def discard_model(path: Path) -> None:
     path.unlink(missing_ok=True)
     path.with_name(f"{path.name}.data").unlink(missing_ok=True)
-
-
-def _write_npz(path: Path, values: Values) -> None:
-    """`numpy.savez` would stamp the time, pickle strings, and take an input named `file` for its own argument."""
-    with ZipFile(path, "w") as archive:
-        for name, value in values.items():
-            array = np.asarray(value)
-            with archive.open(ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
-                np.save(entry, array.astype(str) if array.dtype.kind == "O" else array, allow_pickle=False)

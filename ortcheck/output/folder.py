@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ortcheck.errors import UsageError
-from ortcheck.render import junit, markdown
+from ortcheck.render import html, junit, markdown
 from ortcheck.results import SESSION, Report, Tuning
 
 REPORT = "report.json"
+PAGE = "report.html"
 TUNING = "tuning.json"
 
 
@@ -30,6 +31,7 @@ def refuse_clashes(summaries: Collection[Path], out: Path | None, named: Collect
 def publish_report(report: Report, staged: Path, folder: Path, named: Collection[Path]) -> Report:
     """`named` are the files of the command line, which are never replaced or deleted."""
     staged.mkdir(parents=True, exist_ok=True)
+    (staged / PAGE).write_text(html.render(report), "utf-8")
     report = replace(report, files=_listing(staged))
     (staged / REPORT).write_text(report.to_json(), "utf-8")
     _publish(staged, folder, named)
@@ -86,13 +88,13 @@ def _beside(folder: Path) -> Iterator[Path]:
 
 def withdraw_if_outdated(folder: Path, hashes: Collection[str], named: Collection[Path]) -> None:
     """An earlier run's fixes must not outlive the model that they were made for."""
-    if (earlier := _earlier_report(folder)) and {result.get("sha256") for result in earlier["results"]} - set(hashes):
+    if (earlier := read_report(folder)) and {result.get("sha256") for result in earlier["results"]} - set(hashes):
         with _locked(folder), contextlib.suppress(OSError):
             _remove(_written_earlier(folder, named), folder)
             folder.rmdir()
 
 
-def _earlier_report(folder: Path) -> dict[str, Any] | None:
+def read_report(folder: Path) -> dict[str, Any] | None:
     try:
         report = json.loads((folder / REPORT).read_bytes())
         return dict(report) if isinstance(report["files"], list) and isinstance(report["results"], list) else None
@@ -102,7 +104,7 @@ def _earlier_report(folder: Path) -> dict[str, Any] | None:
 
 def _written_earlier(folder: Path, named: Collection[Path]) -> list[Path]:
     """The report comes first, so that it never lists a file that is gone."""
-    earlier = _earlier_report(folder)
+    earlier = read_report(folder)
     paths = [folder / str(name) for name in dict.fromkeys([REPORT, *earlier["files"]])] if earlier else []
     paths += [folder / TUNING, folder / SESSION] if (folder / TUNING).is_file() else []
     kept = [path.resolve() for path in named]

@@ -19,12 +19,12 @@ from ortcheck.optimizers import tools
 from ortcheck.optimizers.interface import Choice
 from ortcheck.optimizers.levels import levels, shipped
 from ortcheck.output import files
-from ortcheck.pipeline import coverage, findings
+from ortcheck.pipeline import coverage, figures, findings
 from ortcheck.pipeline.fixes import Fixer
+from ortcheck.pipeline.record import Recorder
 from ortcheck.pipeline.tools import ToolCheck, wanted
 from ortcheck.repair.edits import Rewrite, edited
 from ortcheck.results import CPU, FIXED_MODEL, Fix, Result, RuntimeInfo
-from ortcheck.rules import Rule
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 from ortcheck.search.fault import Fault
@@ -78,9 +78,13 @@ class Check:
         self._draw(bench, sampling)
         drawn = sampling.drawn
         diagnosis = defects.examine(sampling, bench)
-        self.result.findings.extend(diagnosis.findings)
         if diagnosis.edits and not settings.no_fix and self.depth < _MOST_PROOFS:
             self._repair_export(model, diagnosis.edits)
+        repaired = edited(model, diagnosis.edits) if self.result.fixes else None
+        self.result.findings.extend(
+            replace(f, drawings=figures.of_defect(f, model, repaired)) if f.severity == "error" else f
+            for f in diagnosis.findings
+        )
         if diagnosis.is_broken and not drawn.accepted:
             return
 
@@ -145,12 +149,12 @@ class Check:
             reason = f"--tool {name} was not checked: {error}"
             self.notes += [] if check.is_named else [reason.removeprefix("--tool ")]
             return reason if check.is_named else None
-        for fault in found.faults:
-            self._add(fault, found.model, None)
         self.result.tools.append(check.summary(tool, found))
         if found.errors and not self.settings.no_fix:
             self.progress(f"running {name} without the guilty steps, and proving the result")
             self.result.fixes.extend(filter(None, [check.fix(tool, found, sampling.unseen(1), self.folder)]))
+        is_fixed = any(fix.tool == name for fix in self.result.fixes)
+        self._record(Recorder(found, self.folder, is_fixed=is_fixed), found.faults)
         return None
 
     def _investigation(self, bench: Bench, model: Model, samples: list[Sample]) -> Investigation:
@@ -190,8 +194,8 @@ class Check:
     def _report(self, found: Investigation, fixer: Fixer | None) -> None:
         known = {name for fault in found.faults for name in fault.culprits}
         later = [fault for fault in (fixer.mender.found if fixer else ()) if not known.issuperset(fault.culprits)]
-        for fault in sorted([*found.faults, *later], key=lambda fault: not fault.is_error):
-            self._add(fault, found.model, fixer.mender.rules.get(fault) if fixer else None)
+        faults = sorted([*found.faults, *later], key=lambda fault: not fault.is_error)
+        self._record(Recorder(found, self.folder, fixer, is_fixed=bool(fixer and self.result.fixes)), faults)
         if found.unconfirmed:
             self.notes.append("An inner tensor changed, but no output did, nor any piece of the model run by itself.")
         baseline = found.baseline()
@@ -201,13 +205,10 @@ class Check:
             coverage=coverage.measure(self.runtime, found.model, baseline, found.outcomes),
         )
 
-    def _add(self, fault: Fault, model: Model, rule: Rule | None) -> None:
-        finding = replace(findings.finding(fault, model), explanation=rule.explanation if rule else None)
-        if fault.real_values is not None:
-            reproducer = f"findings/{len(self.result.findings) + 1}"
-            files.write_reproducer(self.folder / reproducer, fault.case)
-            finding = replace(finding, reproducer=reproducer, real_values=list(fault.real_values))
-        self.result.findings.append(finding)
+    def _record(self, recorder: Recorder, faults: list[Fault]) -> None:
+        for fault in faults:
+            self.result.findings.append(recorder.finding(fault, len(self.result.findings) + 1))
+        self.result.profiles.extend(figures.profile(recorder.found))
 
 
 def _unrepeatable(sampling: Sampling) -> list[Sample]:

@@ -22,6 +22,8 @@ class Fixer:
     unseen: list[Sample]
     counterexamples: list[Symptom] = field(default_factory=list)
     """What went wrong in a proof."""
+    edits: list[Edit] = field(default_factory=list)
+    """Those of the fixed model, once it is proved."""
 
     def __post_init__(self) -> None:
         found = self.investigation
@@ -41,6 +43,7 @@ class Fixer:
         # With options that the user ships, the model is not meant to run under the defaults.
         edits = None if self._shipped else self.mender.mend(found.errors)
         of_model = self._prove_model(folder / FIXED_MODEL, edits) if edits else None
+        self.edits = edits if edits and of_model else []
         of_session = self._prove_session()
         if not (of_model or of_session):
             return None

@@ -90,7 +90,7 @@ class ToolCheck:
             if self.name == "onnxsim"
             else {"model_type": shape.model_type, "num_heads": shape.heads, "hidden_size": shape.hidden_size}
         )
-        return ToolRun(self.name, told, fusions, _retyped(found.model, product.result))
+        return ToolRun(self.name, told, fusions, _retyped(found.model, product.result), self.is_named)
 
     def fix(self, tool: Tool, found: Investigation, unseen: list[Sample], folder: Path) -> Fix | None:
         """The tool's result without its guilty steps, fenced where an optimization level would break that in turn."""

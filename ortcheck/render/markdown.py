@@ -27,11 +27,15 @@ def render(report: Report) -> str:
         states = [words.STATES.get(result.levels.get(level, ""), "") for level in levels]
         rows.append([code(result.model), code(result.runtime.version), f"**{result.verdict}**", *states])
     rows += [[code(refusal.model), "", "**refused**", *[""] * len(levels)] for refusal in report.errors]
-    table = "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
-    parts = [f"## ortcheck: {words.tally(report)}", table]
+    parts = [f"## ortcheck: {words.tally(report)}", _table(rows)]
     parts += [block(words.printable(text)) for text in (*report.notes, *(error.message for error in report.errors))]
-    parts += [part for result in report.results if result.findings or result.reason for part in _result(result)]
+    told = (r for r in report.results if r.findings or r.reason or any(tool.is_named for tool in r.tools))
+    parts += [part for result in told for part in _result(result)]
     return "\n\n".join(parts) + "\n"
+
+
+def _table(rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
 
 
 def _result(result: Result) -> Iterator[str]:
@@ -40,6 +44,10 @@ def _result(result: Result) -> Iterator[str]:
         yield block(words.printable(result.reason))
     for finding in result.findings:
         yield block("\n  ".join(map(words.printable, [words.titled(finding), *words.details(finding)])))
+    for tool in result.tools:
+        rows = [[code(f.name), str(f.sites), words.FUSION_STATES[f.state]] for f in words.listed_fusions(tool)]
+        yield _table([[code(words.tool_title(tool)), "Sites", "Result"], ["---"] * 3, *rows])
+        yield from (block(words.printable(line)) for line in words.retyped(tool))
     for fix in result.fixes:
         if fix.model:
             yield f"Fixed model: {code(fix.model)} ({code(words.some(fix.edits, 3))})"

@@ -4,8 +4,9 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ortcheck.results import Coverage, Finding, Fix, Report, Result, Session, ToolRun
+from ortcheck.results import Coverage, Finding, Fix, Fusion, Report, Result, Session, ToolRun
 
+VERDICTS = ("fault", "broken", "refused", "unchecked", "pass")  # the worst first
 STATES = {
     "ok": "ok",
     "warning": "warning",
@@ -24,7 +25,7 @@ FUSION_STATES = {
     "unknown": "not told apart",
     "not fired": "fired nowhere",
 }
-_DOES = {
+DOES = {
     "values": "changes values",
     "shape": "changes a shape",
     "dtype": "changes a type",
@@ -64,7 +65,7 @@ def headline(finding: Finding) -> str:
         return f"The model {_IS.get(finding.kind, 'is wrong')}{where} with optimization off: no optimizer is to blame"
     who = " + ".join(finding.culprits) or (f"Level {finding.level}" if finding.stage == "session" else "")
     tool = "" if finding.stage == "session" else f"{finding.stage}{': ' * bool(who)}"
-    return f"{tool}{who} {_DOES[finding.kind]}{where}"
+    return f"{tool}{who} {DOES[finding.kind]}{where}"
 
 
 def titled(finding: Finding) -> str:
@@ -77,9 +78,17 @@ def cause(result: Result) -> str:
     return headline(errors[0]) if errors else result.reason or ""
 
 
+def answer(result: Result) -> str:
+    """The verdict as a sentence."""
+    if text := cause(result):
+        return text if result.verdict != "unchecked" else text[0].upper() + text[1:]
+    warnings = f", with {count(len(result.findings), 'warning')}" * bool(result.findings)
+    return f"No error on {tested(result.coverage)}{warnings}"
+
+
 def tally(report: Report) -> str:
     verdicts = Counter(result.verdict for result in report.results) + Counter(refused=len(report.errors))
-    return ", ".join(f"{verdicts[v]} {v}" for v in ("fault", "broken", "refused", "unchecked", "pass") if verdicts[v])
+    return ", ".join(f"{verdicts[v]} {v}" for v in VERDICTS if verdicts[v])
 
 
 def place(nodes: Sequence[str]) -> str:
@@ -122,13 +131,26 @@ def what_is_kept(fix: Fix, part: str) -> str:
     return "; ".join(parts)
 
 
+def tool_title(tool: ToolRun) -> str:
+    return tool.name + (f" as {tool.arguments['model_type']}" if tool.arguments else "")
+
+
+def listed_fusions(tool: ToolRun) -> list[Fusion]:
+    """The steps that fired, then the fusions that did not. Clean-up steps that found nothing are left out."""
+    listed = (fusion for fusion in tool.fusions if fusion.state != "not fired" or fusion.name != fusion.step)
+    return sorted(listed, key=lambda fusion: (fusion.state == "not fired", fusion.state == "right"))
+
+
 def fusion_lines(tool: ToolRun) -> list[str]:
     """One for each step that fired, and one for the others."""
-    fired = [fusion for fusion in tool.fusions if fusion.state != "not fired"]
-    lines = [f"{f.name}: {count(f.sites, 'site')}, {FUSION_STATES[f.state]}" for f in fired]
-    idle = [fusion.name for fusion in tool.fusions if fusion not in fired and fusion.name != fusion.step]
-    lines += [f"Fired nowhere: {', '.join(idle)}"] if idle else []
-    return lines + [f"It turns input {name} into {dtype}." for name, dtype in tool.retyped_inputs.items()]
+    fusions = listed_fusions(tool)
+    lines = [f"{f.name}: {count(f.sites, 'site')}, {FUSION_STATES[f.state]}" for f in fusions if f.state != "not fired"]
+    idle = [fusion.name for fusion in fusions if fusion.state == "not fired"]
+    return lines + [f"Fired nowhere: {', '.join(idle)}"] * bool(idle)
+
+
+def retyped(tool: ToolRun) -> list[str]:
+    return [f"It turns input {name} into {dtype}." for name, dtype in tool.retyped_inputs.items()]
 
 
 def tested(coverage: Coverage) -> str:

@@ -1,0 +1,102 @@
+"""Writes `findings/N/`: all that the optimizer's maintainers need, and as little of the user's as the fault allows."""
+
+import math
+import platform
+import re
+from pathlib import Path
+
+from ortcheck.graph import shapes, walk
+from ortcheck.graph.model import Model
+from ortcheck.judge.difference import worst_output
+from ortcheck.optimizers import recipes
+from ortcheck.optimizers.tools import Tool
+from ortcheck.output import shareable
+from ortcheck.render import templates
+from ortcheck.results import CPU, OPTIMIZED_MODEL, REDUCED_MODEL, Finding
+from ortcheck.runtime import worker
+from ortcheck.runtime.trial import Failure
+from ortcheck.search.fault import Fault
+from ortcheck.search.hunt import Hunt
+
+_MOST_LISTED = 30  # nodes
+_ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64", "i686": "X86", "x86": "X86"}
+
+
+def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]:
+    """Returns the tensors that hold real values, by their names in the written model."""
+    case, runtime, (sample,) = fault.case, hunt.bench.runtime, fault.case.samples
+    names, outcome = shareable.plain_names(case.model), hunt.apply(case)
+    want, got = hunt.judge(case).baseline.outputs(sample) or {}, outcome.result(sample)
+    tool = fault.optimizer if isinstance(fault.optimizer, Tool) else None
+    optimized = tool.optimize(case.model, hunt.choice).result if tool else outcome.graph
+
+    inputs = {new: case.values[old] for old, new in names.items() if old in case.values}
+    outputs = {names.get(name, name): value for name, value in want.items()}
+    shareable.write_model(folder / REDUCED_MODEL, case.model, names)
+    if isinstance(optimized, Model):
+        shareable.write_model(folder / OPTIMIZED_MODEL, optimized, names)
+    shareable.write_npz(folder / "inputs.npz", inputs)
+    shareable.write_test_data(folder / "test_data_set_0", inputs, outputs)
+
+    if isinstance(got, Failure):
+        error, observed = math.inf, got.plain
+    else:
+        output, difference = worst_output(want, got)
+        error, observed = difference.size, f"{output} {difference}"
+    real = [names.get(name, name) for name in fault.real_values or ()]
+    facts = {
+        "finding": finding,
+        "runtime": runtime,
+        "is_cpu": runtime.provider.name == CPU,
+        "level": worker.LEVELS[finding.level],
+        "disabled": [] if tool else sorted(hunt.choice.without),
+        "config": {} if tool else dict(sorted((setting.key, setting.value) for setting in hunt.choice.settings)),
+        "recipe": tool and recipes.code(tool.stage, tool.architecture, hunt.choice),
+        "has_optimized": isinstance(optimized, Model),
+    }
+    script = templates.text(
+        "repro.py.jinja",
+        **facts,
+        sequences={name: len(value) for name, value in inputs.items() if isinstance(value, list)},
+        outputs=list(outputs),
+        # Well above rounding, so that a mended runtime passes, and well below the fault.
+        tolerance=float(f"{min(max(case.plain, 8 * fault.symptom.noise), error / 4 or case.plain):.1g}"),
+    )
+    issue = templates.text(
+        "issue.md.jinja",
+        **facts,
+        observed=observed,
+        real=real,
+        can_switch_off=fault.can_switch_off,
+        listing=_listing(case.model, names),
+        is_release=re.fullmatch(r"\d+\.\d+\.\d+", runtime.version),
+        system={"Darwin": "Mac"}.get(platform.system(), platform.system()),
+        system_version=_system_version(),
+        architecture=_ARCHITECTURES.get(platform.machine().lower(), "Other / Unknown"),
+    )
+    (folder / "repro.py").write_text(script, "utf-8")
+    (folder / "issue.md").write_text(issue, "utf-8")
+    return real
+
+
+def _listing(model: Model, names: dict[str, str]) -> list[str]:
+    """A small graph as equations, with short names in place of the tensors' own."""
+    index = model.index
+    if len(index.nodes) > _MOST_LISTED:
+        return []
+    short = dict(names)
+    lines = [f"input {names[name]} {shapes.text(shapes.dims(v.type) or ())}" for name, v in index.inputs.items()]
+    stored = walk.constants(model.proto)
+    short |= {name: f"const{shapes.text(tensor.dims)}" for name, tensor in stored.items()}
+    for number, node in enumerate(node for node in index.nodes if not stored.keys() & {*node.output}):
+        short |= {name: f"t{number}" + f"_{slot}" * bool(slot) for slot, name in enumerate(node.output) if name}
+        results, operands = (", ".join(short.get(name, name) for name in side) for side in (node.output, node.input))
+        lines.append(f"{results} = {node.op_type}({operands})")
+    return lines
+
+
+def _system_version() -> str:
+    try:
+        return platform.freedesktop_os_release()["PRETTY_NAME"]
+    except OSError:
+        return platform.platform(terse=True)
