@@ -5,12 +5,11 @@ import platform
 import re
 from pathlib import Path
 
-from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
 from ortcheck.judge.difference import worst_output
 from ortcheck.optimizers import recipes
 from ortcheck.optimizers.tools import Tool
-from ortcheck.output import shareable
+from ortcheck.output import notation, shareable
 from ortcheck.render import templates
 from ortcheck.results import CPU, OPTIMIZED_MODEL, REDUCED_MODEL, Finding
 from ortcheck.runtime import worker
@@ -18,7 +17,6 @@ from ortcheck.runtime.trial import Failure
 from ortcheck.search.fault import Fault
 from ortcheck.search.hunt import Hunt
 
-_MOST_LISTED = 30  # nodes
 _ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64", "i686": "X86", "x86": "X86"}
 
 
@@ -68,7 +66,7 @@ def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]
         observed=observed,
         real=real,
         can_switch_off=fault.can_switch_off,
-        listing=_listing(case.model, names),
+        listing=notation.equations(case.model, names),
         is_release=re.fullmatch(r"\d+\.\d+\.\d+", runtime.version),
         system={"Darwin": "Mac"}.get(platform.system(), platform.system()),
         system_version=_system_version(),
@@ -77,22 +75,6 @@ def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]
     (folder / "repro.py").write_text(script, "utf-8")
     (folder / "issue.md").write_text(issue, "utf-8")
     return real
-
-
-def _listing(model: Model, names: dict[str, str]) -> list[str]:
-    """A small graph as equations, with short names in place of the tensors' own."""
-    index = model.index
-    if len(index.nodes) > _MOST_LISTED:
-        return []
-    short = dict(names)
-    lines = [f"input {names[name]} {shapes.text(shapes.dims(v.type) or ())}" for name, v in index.inputs.items()]
-    stored = walk.constants(model.proto)
-    short |= {name: f"const{shapes.text(tensor.dims)}" for name, tensor in stored.items()}
-    for number, node in enumerate(node for node in index.nodes if not stored.keys() & {*node.output}):
-        short |= {name: f"t{number}" + f"_{slot}" * bool(slot) for slot, name in enumerate(node.output) if name}
-        results, operands = (", ".join(short.get(name, name) for name in side) for side in (node.output, node.input))
-        lines.append(f"{results} = {node.op_type}({operands})")
-    return lines
 
 
 def _system_version() -> str:

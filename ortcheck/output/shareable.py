@@ -18,7 +18,7 @@ from ortcheck.runtime.trial import Values
 def plain_names(model: Model) -> dict[str, str]:
     """New names for the inputs, where needed: in an archive they are file names, and `../x` is a valid tensor."""
     taken = {name for node in walk.all_nodes(model.proto) for name in (*node.input, *node.output)}
-    taken.update(value.name for graph in walk.graphs(model.proto) for value in (*graph.input, *graph.initializer))
+    taken.update(model.index.inputs, walk.constants(model.proto))
     names = {}
     for old in model.index.inputs:
         new = "_".join(re.findall(r"\w+", old, re.ASCII))[-80:] or "input"
@@ -44,7 +44,7 @@ def write_model(path: Path, model: Model, names: Mapping[str, str]) -> None:
 
 def write_npz(path: Path, values: Values) -> None:
     """`numpy.savez` would stamp the time, pickle strings, and take an input named `file` for its own argument."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, value in values.items():
         arrays |= {f"{name}.{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
     with ZipFile(path, "w") as archive:
@@ -55,15 +55,12 @@ def write_npz(path: Path, values: Values) -> None:
 
 
 def write_test_data(folder: Path, inputs: Values, outputs: Values) -> None:
-    """As `onnx_test_runner` reads it."""
+    """As `onnx_test_runner` reads it: tensors and sequences of them. Maps are left out."""
     folder.mkdir()
     for kind, values in (("input", inputs), ("output", outputs)):
         for number, (name, value) in enumerate(values.items()):
-            (folder / f"{kind}_{number}.pb").write_bytes(_message(value, name).SerializeToString())
-
-
-def _message(value: Any, name: str) -> Any:
-    if isinstance(value, list):
-        items = [{k: np.asarray(v) for k, v in item.items()} if isinstance(item, dict) else item for item in value]
-        return numpy_helper.from_list(items, name)
-    return numpy_helper.from_optional(None, name) if value is None else numpy_helper.from_array(np.asarray(value), name)
+            path = folder / f"{kind}_{number}.pb"
+            if isinstance(value, np.ndarray):
+                path.write_bytes(numpy_helper.from_array(value, name).SerializeToString())
+            elif isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
+                path.write_bytes(numpy_helper.from_list(value, name).SerializeToString())

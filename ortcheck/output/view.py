@@ -56,8 +56,8 @@ def _model_in(path: Path) -> Path:
     folder = path.parent if path.name in (REPORT, PAGE) else path
     if not folder.is_dir():
         return path
-    patterns = ("**/findings/*/" + REDUCED_MODEL, "**/model*.fixed.onnx") if read_report(folder) else ()
-    patterns = patterns or ("findings/*/" + REDUCED_MODEL, REDUCED_MODEL, "model*.fixed.onnx")
+    below = "**/" if read_report(folder) else ""
+    patterns = (f"{below}findings/*/{REDUCED_MODEL}", f"{below}model*.fixed.onnx", REDUCED_MODEL)
     if found := next((file for pattern in patterns for file in sorted(folder.glob(pattern))), None):
         return found
     raise UsageError(f"{folder} holds no finding and no fixed model; name an .onnx file.")

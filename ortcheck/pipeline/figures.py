@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from onnx import NodeProto
+
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
 from ortcheck.judge.local import Reading
@@ -15,6 +17,7 @@ from ortcheck.search.fault import Fault
 from ortcheck.search.investigate import Investigation
 
 _MOST_POINTS = 200
+_MOST_SITES = 2
 
 
 def of_fault(runtime: Runtime, fault: Fault, stages: Mapping[str, Outcome]) -> list[Drawing]:
@@ -33,7 +36,7 @@ def of_fault(runtime: Runtime, fault: Fault, stages: Mapping[str, Outcome]) -> l
             drawings.append(Drawing(title, [], [], why))
             continue
         roles = _changes(model, graph, "cured" if place else "wrong")
-        near = {i for i, node in enumerate(graph.index.nodes) if not {*node.input, *node.output}.isdisjoint(names)}
+        near = {i for i, node in enumerate(graph.index.nodes) if not _edges(node).isdisjoint(names)}
         shown = sketch.window(graph, near & roles.keys() or near)
         fed = {name: size for name, size in sizes.items() if name in model.index.inputs}
         known = _sizes(runtime, graph, samples, sketch.tensors(graph, shown)) | fed
@@ -43,7 +46,7 @@ def of_fault(runtime: Runtime, fault: Fault, stages: Mapping[str, Outcome]) -> l
 
 def of_defect(finding: Finding, model: Model, repaired: Model | None) -> list[Drawing]:
     """No optimizer has a part in this, and the model may not run: the shapes are those that the file implies."""
-    labels = set(finding.nodes)
+    labels = set(finding.nodes[:_MOST_SITES])
 
     def named(graph: Model) -> list[int]:
         nodes = enumerate(graph.index.nodes)
@@ -55,15 +58,21 @@ def of_defect(finding: Finding, model: Model, repaired: Model | None) -> list[Dr
 
     drawings = [drawn("As exported", model, dict.fromkeys(named(model), "guilty"))] if named(model) else []
     if drawings and repaired:
-        roles = dict.fromkeys(named(repaired), "plain") | _changes(model, repaired, "cured")
-        drawings.append(drawn("After the fix", repaired, roles))
+        site = {name for i in named(model) for name in _edges(model.index.nodes[i])}
+        changed = _changes(model, repaired, "cured")
+        near = {i: changed[i] for i in changed if not site.isdisjoint(_edges(repaired.index.nodes[i]))}
+        drawings.append(drawn("After the fix", repaired, dict.fromkeys(named(repaired), "plain") | near))
     return drawings
+
+
+def _edges(node: NodeProto) -> set[str]:
+    return {*node.input, *node.output} - {""}
 
 
 def _changes(before: Model, after: Model, role: str) -> dict[int, str]:
     """The role of each node of `after` that is new, or has other operands."""
     old = {(node.op_type, len(node.input), *node.output): node for node in before.index.nodes}
-    roles = {}
+    roles, working = {}, set(after.index.working)
     for i, node in enumerate(after.index.nodes):
         twin = old.get((node.op_type, len(node.input), *node.output))
         pairs = zip(twin.input if twin else (), node.input, strict=False)
@@ -71,7 +80,7 @@ def _changes(before: Model, after: Model, role: str) -> dict[int, str]:
         is_rewired = any(a != b and a not in before.index.constant and fences.PREFIX not in str(b) for a, b in pairs)
         if str(node.name).startswith(fences.PREFIX):
             roles[i] = "fence"
-        elif (twin is None or is_rewired) and (i in after.index.working or role == "cured"):
+        elif (twin is None or is_rewired) and (i in working or role == "cured"):
             roles[i] = role
     return roles
 

@@ -30,13 +30,13 @@ class Recorder:
         finding = replace(findings.finding(fault, self.found.model), explanation=rule.explanation if rule else None)
         with contextlib.suppress(OutOfTimeError):  # a tool that was not asked for
             hunt = self._hunt(fault)
-            stages = {"After the optimizer": hunt.apply(fault.case)}
-            stages |= self._cured(fault, hunt) if self.is_fixed and fault.is_error else {}
-            finding = replace(finding, drawings=figures.of_fault(hunt.bench.runtime, fault, stages))
             if fault.real_values is not None:
                 reproducer = f"findings/{number}"
                 real = bug_report.write(self.folder / reproducer, fault, hunt, finding)
                 finding = replace(finding, reproducer=reproducer, real_values=real)
+            stages = {"After the optimizer": hunt.apply(fault.case)}
+            stages |= self._cured(fault, hunt) if self.is_fixed and fault.is_error else {}
+            finding = replace(finding, drawings=figures.of_fault(hunt.bench.runtime, fault, stages))
         return finding
 
     def _hunt(self, fault: Fault) -> Hunt:

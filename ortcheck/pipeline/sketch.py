@@ -1,12 +1,12 @@
 """Turns the part of a graph that matters into boxes and arrows, as plain data."""
 
-import math
 from collections.abc import Collection, Mapping
 
 from onnx import NodeProto, TensorProto
 
-from ortcheck.graph import shapes, walk, weights
+from ortcheck.graph import walk
 from ortcheck.graph.model import Model
+from ortcheck.output import notation
 from ortcheck.results import Box, Drawing
 
 _MOST_NODES = 20
@@ -51,18 +51,10 @@ def draw(
 
 
 def _box(model: Model, node: NodeProto, role: str, stored: Mapping[str, TensorProto], sizes: Mapping[str, str]) -> Box:
-    arguments = [_constant(model, stored[name]) if name in stored else "·" for name in node.input[:_MOST_ARGUMENTS]]
+    arguments = [
+        notation.constant(model, stored[name]) if name in stored else "·" for name in node.input[:_MOST_ARGUMENTS]
+    ]
     inner = dict.fromkeys(str(other.op_type) for other in list(walk.with_inner([node]))[1:])
     detail = f"({', '.join(arguments)})" if set(arguments) - {"·"} else ""
     detail = f" {{{', '.join(inner)}}}" if inner else detail
     return Box(str(node.op_type), walk.label(node), sizes.get(next(iter(node.output), ""), ""), role, detail)
-
-
-def _constant(model: Model, tensor: TensorProto) -> str:
-    """A single number or a short list of sizes as it is, and a weight by its shape alone."""
-    count = math.prod(tensor.dims)
-    if tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 and count <= 5:
-        return f"{{{','.join(map(str, weights.array(tensor, model.folder)))}}}"
-    if count == 1 and (value := weights.array(tensor, model.folder)).dtype.kind in "fiub":
-        return f"{value.item():.4g}"
-    return f"w{shapes.text(tensor.dims)}"

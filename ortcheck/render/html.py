@@ -30,6 +30,7 @@ def render(report: Report) -> str:
         subjects=subjects,
         verdict=min(verdicts, key=words.VERDICTS.index),
         levels=[level for level in LEVELS if any(level in result.levels for result in report.results)],
+        tools=list(dict.fromkeys(tool.name for result in report.results for tool in result.tools)),
         lay_out=layout.lay_out,
         plot=plot.plot,
     )

@@ -63,7 +63,9 @@ def lay_out(drawing: Drawing) -> Layout:
 def _texts(box: Box) -> tuple[str, str, str, str]:
     operator, shape = _start(box.operator, _LONGEST_LINE), _start(box.shape, 24)
     name, room = printable(box.name), max(_LONGEST_LINE - len(shape) - 8, 12)
-    name = name if len(name) <= room else f"…{name[1 - room :]}"  # names differ at their end
+    if len(name) > room:  # names differ at their end
+        before, slash, after = name.rstrip("/")[1 - room :].partition("/")
+        name = f"…{slash}{after}" if slash else f"…{before}"
     return operator, _start(box.detail, max(_LONGEST_LINE - len(operator), 8)), name, shape
 
 

@@ -177,8 +177,8 @@ def _result(result: Result, folder: Path | None, room: Room) -> Iterator[Line]:
     if result.reason:
         yield from _wrap(result.reason[0].upper() + result.reason[1:], 2, most=9)
     if result.verdict == "pass":
-        fired = words.some(result.coverage.fired or result.coverage.fused, 6) or "no optimizer changed the graph"
-        for text in (f"Fired: {fired}", *words.gaps(result.coverage)):
+        fired = words.some(result.coverage.fired or result.coverage.fused, 6)
+        for text in (f"Fired: {fired}" if fired else "No level changed the graph.", *words.gaps(result.coverage)):
             yield from _wrap(text, 2, "dim")
     for tool in result.tools:
         yield from _tool(tool, room)
@@ -213,7 +213,9 @@ def _fix(fix: Fix, folder: Path, room: Room) -> Iterator[Line]:
         everywhere = f" (proved on all {len(fix.proved_on)} runtimes)" * (len(fix.proved_on) > 1)
         yield from _wrap(f"{folder / fix.model}{everywhere}", 2, "green")
         yield from _wrap("; ".join(filter(None, [words.some(fix.edits, 1), words.what_is_kept(fix, "model")])), 4)
-    if fix.recipe and room.has_recipes:
+    if fix.recipe and not (room.has_recipes and max(map(len, fix.recipe.splitlines())) + 4 <= WIDTH):
+        yield "    The report has the lines that make it again.", ""
+    elif fix.recipe:
         yield from _wrap("To make it again" + ", before the fences" * any("fence" in e for e in fix.edits) + ":", 2)
         yield from ((f"    {line}", "cyan") for line in fix.recipe.splitlines())
     if fix.session:

@@ -13,6 +13,7 @@ STATES = {
     "values": "WRONG",
     "shape": "WRONG",
     "dtype": "WRONG",
+    "precision": "WRONG",
     "load-error": "FAILS",
     "run-error": "FAILS",
     "crash": "CRASHES",
@@ -133,6 +134,13 @@ def what_is_kept(fix: Fix, part: str) -> str:
 
 def tool_title(tool: ToolRun) -> str:
     return tool.name + (f" as {tool.arguments['model_type']}" if tool.arguments else "")
+
+
+def tool_state(result: Result, name: str) -> str | None:
+    """Like the state of a level; None if the tool did not run."""
+    findings = [finding for finding in result.findings if finding.stage == name]
+    errors = (finding.kind for finding in findings if finding.severity == "error")
+    return next(errors, "warning" if findings else "ok") if any(tool.name == name for tool in result.tools) else None
 
 
 def listed_fusions(tool: ToolRun) -> list[Fusion]:
