@@ -5,13 +5,15 @@ whole kernel. It does so at every level, and only where the windows do not fit t
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
+from ortcheck.judge.difference import PLAIN, worst_output
 from ortcheck.rules import Evidence, Site
 
 STAGE = "model"
@@ -26,20 +28,21 @@ example (float[N,2,T] x) => (float[N,2,S] y)
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
     pools = [node for node in walk.all_nodes(model.proto) if _is_exposed(node)]
+    pools = [node for node in pools if _overhangs(node, shapes.dims(model.types.get(node.input[0])))]
     if not pools or not _is_wrong(evidence, model):
         return
-    reachable = [node.input[0] for node in pools if node.output[0] in model.index.producer]
-    seen = evidence.runtime.probe_shapes(model, evidence.samples, reachable)
-    for node in pools:
-        declared = model.types.get(node.input[0])
-        element = (declared and declared.tensor_type.elem_type) or TensorProto.FLOAT
-        found = {sample: sizes[node.input[0]] for sample, sizes in seen.items() if node.input[0] in sizes}
-        sample = next((sample for sample, shape in found.items() if _overhangs(node, list(shape))), None)
-        is_fixed = all(
-            isinstance(dim, int) for v in model.index.inputs.values() for dim in shapes.dims(v.type) or [None]
-        )
-        if sample or (_overhangs(node, shapes.dims(declared)) and not (found and is_fixed)):
-            yield Site(tags.within([node]), element, "values", sample, is_certain=bool(sample) or not found)
+    types = (model.types.get(node.input[0], TypeProto()).tensor_type.elem_type or TensorProto.FLOAT for node in pools)
+    sites = [Site(tags.within([node]), element) for node, element in zip(pools, types, strict=True)]
+    exact = walk.copy(model.proto)
+    for site in sites:
+        rewrite(exact, site)
+    # A partial window may hold only zeros, or go unused. It is a fault of this model once an output moves.
+    before, after = (evidence.runtime.run(m, evidence.samples) for m in (model.source or model, model.derive(exact)))
+    pairs = ((sample, before.outputs(sample), after.outputs(sample)) for sample in evidence.samples)
+    moved = next((sample for sample, a, b in pairs if a and b and worst_output(b, a)[1].size > PLAIN / 10), None)
+    declared = (shapes.dims(value.type) or [None] for value in model.index.inputs.values())
+    if moved or not all(isinstance(dim, int) for dims in declared for dim in dims):
+        yield from (replace(site, sample=moved, is_certain=bool(moved)) for site in sites)
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
@@ -53,12 +56,16 @@ def rewrite(proto: ModelProto, site: Site) -> None:
     half, result, build = len(pads) // 2, pool.output[0], Builder(f"{pool.output[0]}/ceil_mode", walk.opset(proto))
     pool.output[0] = f"{result}/unpadded"
     spatial = build.add("Gather", build.add("Shape", pool.input[0]), build.ints(list(range(2, 2 + half))))
-    one = helper.make_tensor("one", site.details, [1], [1])
-    ones = build.add("ConstantOfShape", build.add("Concat", build.ints([1, 1]), spatial, axis=0), value=one)
-    margins = [0, 0, *pads[:half], 0, 0, *pads[half:]]
-    padded = build.add("Pad", ones, build.ints(margins)) if build.opset >= 11 else build.add("Pad", ones, pads=margins)
+    zero, one = (helper.make_tensor("value", site.details, shape, [value]) for shape, value in (([1], 0), ([], 1)))
+    zeros = build.add("ConstantOfShape", build.add("Concat", build.ints([1, 1]), spatial, axis=0), value=zero)
+    margins, unit = [0, 0, *pads[:half], 0, 0, *pads[half:]], build.add("Constant", value=one)
+    # The pads are the ones, and not the data: an optimizer would fold pads of zeros back into the pool.
+    if build.opset >= 11:
+        padded = build.add("Pad", zeros, build.ints(margins), unit)
+    else:
+        padded = build.add("Pad", zeros, pads=margins, value=1.0)
     window = {name: walk.attribute(pool, name) for name in ("kernel_shape", "strides", "dilations", "ceil_mode")}
-    share = build.add("AveragePool", padded, **window)
+    share = build.add("Sub", unit, build.add("AveragePool", padded, **window))
     # Pads that have become data may earn a window of their own, which the original does not have.
     trimmed = build.add("Slice", share, build.ints([0] * (2 + half)), build.add("Shape", pool.output[0]))
     build.add("Mul", pool.output[0], trimmed)

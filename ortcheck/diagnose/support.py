@@ -10,7 +10,7 @@ _LACKS = {
     r"Unsupported model IR version|Unknown model file format version": "the IR version",
     r"official support for domain|only \*guarantees\* support": "the opset",
     r"is not a registered function/op": "a custom operator",
-    r"Could not find an implementation|Failed to find kernel|NOT_IMPLEMENTED": "a kernel",
+    r"Could not find an implementation|Failed to find kernel|NOT_IMPLEMENTED|not currently registered": "a kernel",
 }
 
 

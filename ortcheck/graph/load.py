@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from itertools import accumulate
 from pathlib import Path
 
 import onnx
@@ -11,8 +12,9 @@ from onnx import ModelProto, TensorProto
 from ortcheck.errors import UsageError
 from ortcheck.graph import tags, weights
 from ortcheck.graph.model import Model
-from ortcheck.graph.walk import all_tensors, copy
+from ortcheck.graph.walk import Body, all_tensors, copy, subgraphs
 
+MOST_NESTING = 24  # protobuf itself stops at about 32
 _EXPORT = "export it to ONNX with torch.onnx.export and check that file"
 _NOT_MODELS = {
     rb"version https://git-lfs": "is a Git LFS pointer; run `git lfs pull` to fetch the model",
@@ -31,6 +33,8 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
     A file that a tool made of a working copy is not new: it has its tags, and does not last.
     """
     proto, is_text = _parse(path)
+    if _depth(proto.graph) > MOST_NESTING or any(_depth(function) > MOST_NESTING for function in proto.functions):
+        raise _too_deep(path)
     for tensor in all_tensors(proto):
         if weights.is_external(tensor):
             data = _external_bytes(tensor, path)
@@ -64,6 +68,10 @@ def _parse(path: Path) -> tuple[ModelProto, bool]:
         if re.match(start, data, re.DOTALL | re.IGNORECASE):
             raise UsageError(f"{path} {cause}.")
     if path.suffix in _TEXT_SUFFIXES or re.match(rb"(\xef\xbb\xbf)?\s*(#.*\s*)*<\s*[a-z_]+\s*:", data):
+        # ONNX's parser recurses without a limit of its own.
+        steps = (1 if brace == b"{" else -1 for brace in re.findall(rb"[{}]", data))
+        if max(accumulate(steps), default=0) > MOST_NESTING + 2:
+            raise _too_deep(path)
         try:
             return onnx.parser.parse_model(data.decode("utf-8-sig")), True
         except (onnx.parser.ParseError, ValueError, IndexError) as error:
@@ -71,11 +79,21 @@ def _parse(path: Path) -> tuple[ModelProto, bool]:
             raise UsageError(f"{path} is not valid ONNX text ({reason}); correct it and try again.") from None
     try:
         proto = ModelProto.FromString(data)
-    except DecodeError:
+    except DecodeError as error:
+        if re.search("depth|nest|recursion", str(error), re.IGNORECASE):
+            raise _too_deep(path) from None
         proto = ModelProto()
     if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
         raise UsageError(f"{path} is truncated or not an ONNX model; export or download it again.")
     return proto, False
+
+
+def _depth(body: Body) -> int:
+    return max((1 + _depth(graph) for node in body.node for graph in subgraphs(node)), default=0)
+
+
+def _too_deep(path: Path) -> UsageError:
+    return UsageError(f"{path} nests subgraphs more than {MOST_NESTING} deep; flatten its control flow.")
 
 
 def _external_bytes(tensor: TensorProto, path: Path) -> bytes:

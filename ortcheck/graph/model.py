@@ -53,6 +53,10 @@ class Model:
         return helper.make_tensor_type_proto(known.tensor_type.elem_type, dims)
 
     @cached_property
+    def weight_bytes(self) -> int:
+        return weights.total_bytes(self.proto)
+
+    @cached_property
     def operators(self) -> frozenset[str]:
         return frozenset(node.op_type for node in all_nodes(self.proto))
 

@@ -7,7 +7,6 @@ from itertools import islice
 
 import numpy as np
 
-from ortcheck.graph import weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.inputs import values
@@ -59,7 +58,7 @@ class Generator:
         self._recipes: dict[Sample, tuple[Layout, Style]] = {}
         self._working: list[tuple[Layout, Style]] = []
         elements = sum(map(math.prod, self.sizer.shapes(self.sizer.preferred(0, heavy=True)).values()))
-        self.cost = weights.total_bytes(model.proto) + 200 * elements + 20_000 * max(len(model.index.working) - 100, 0)
+        self.cost = model.weight_bytes + 200 * elements + 20_000 * max(len(model.index.working) - 100, 0)
         """A stand-in for the time of a trial. No clock may decide how many samples there are."""
         self.is_heavy = self.cost > _HEAVY
         usual = 12 if self.cost < TINY else 3 if self.is_heavy else 6
@@ -74,7 +73,7 @@ class Generator:
         if drawn.failure:
             return drawn
         working = [sample for sample in ordinary if sample in drawn.accepted] or self._climb(drawn)
-        self._working = [self._recipes[sample] for sample in working]
+        self._working = sorted((self._recipes[sample] for sample in working), key=self._leans_on_broadcasting)
         if not working:
             return drawn
         more = [self._like_working(k) for k, sample in enumerate(ordinary) if sample not in working]
@@ -120,6 +119,10 @@ class Generator:
         if samples:
             drawn.attempt(self._model, self._runtime, samples)
 
+    def _leans_on_broadcasting(self, recipe: tuple[Layout, Style]) -> bool:
+        """An axis of 1 runs where no other size would, and so says little about the model."""
+        return any(recipe[0].sizes[axis.name] == 1 for axis in self.sizer.axes if not axis.is_batch)
+
     def _has(self, kind: Kind) -> bool:
         return any(role.kind is kind for role in self.roles.values())
 
@@ -140,7 +143,7 @@ class Generator:
             found = Drawn()
             self._attempt(found, step)
             if found.accepted:
-                return list(found.accepted)[:3]
+                return sorted(found.accepted, key=lambda s: self._leans_on_broadcasting(self._recipes[s]))[:3]
             if any(failure.kind == "hang" for failure in (*drawn.rejected.values(), *found.rejected.values())):
                 break
         return []

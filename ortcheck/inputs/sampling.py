@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ortcheck.errors import UncheckedError
-from ortcheck.graph import weights
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given
 from ortcheck.inputs.generate import TINY, Drawn, Generator, Survey
@@ -50,7 +49,7 @@ class Sampling:
 
     @property
     def is_costly(self) -> bool:
-        return weights.total_bytes(self.model.proto) > TINY
+        return self.model.weight_bytes > TINY
 
     @property
     def is_thinned(self) -> bool:

@@ -56,7 +56,7 @@ def fill(
         dtype = shapes.dtype(tensor)
         if role.kind is Kind.CHOICE:
             # Switches go out of step, so that their combinations come up.
-            turn = style.turn + style.turn // len(role.choices) * switches.index(name)
+            turn = style.turn + (style.turn // len(role.choices) & switches.index(name)).bit_count()
             value = np.full(shape, role.choices[turn % len(role.choices)])
         elif role.kind is Kind.LENGTH:
             value = _lengths(shape, sizes, style)

@@ -75,7 +75,7 @@ def _numbers(want: Array, got: Array, least_scale: float) -> Difference:
         want, got = want.astype(np.float64), got.astype(np.float64)
         usual = (np.abs(want) < _SENTINEL) & (np.abs(got) < _SENTINEL)
         a, b = want[~usual], got[~usual]
-        same = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.abs(a - b) <= 1e-3 * np.minimum(np.abs(a), np.abs(b)))
+        same = np.isclose(a, b, rtol=PLAIN, atol=0, equal_nan=True)
         flips += int(np.count_nonzero(~same))
         want, got = want[usual], got[usual]
         extent = _peak(want)

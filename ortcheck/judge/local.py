@@ -1,6 +1,7 @@
 """Judges each rewritten region on the reference's own values, so that no error is carried from one to the next."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
 _ROUNDS = 6
+_BATCH_ELEMENTS = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,28 @@ class Verdict:
 class LocalJudge:
     """Judges optimized forms of one graph on one sample. It holds inner tensors, so do not keep it."""
 
-    def __init__(self, runtime: Runtime, reference: Model, sample: Sample, known: dict[bytes, Reading]) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        reference: Model,
+        sample: Sample,
+        known: dict[bytes, Reading],
+        *,
+        all_halves: bool = False,
+        is_large: bool = False,
+    ) -> None:
         """`known` has what was found of each rewrite before, and gains what is found now."""
         self._runtime, self._reference, self._sample, self._known = runtime, reference, sample, known
-        self._values = dict(sample.values)
-        self._asked = set(sample.values)
+        self._all_halves, self._is_large = all_halves, is_large
+        self._values, self._asked = dict(sample.values), set(sample.values)
 
     def prepare(self, splits: Iterable[Regions]) -> None:
-        """Fetch in one load all that judging these will need."""
-        if missing := {name for regions in splits for name in regions.needs(self._open(regions))} - self._asked:
+        """Fetch in one load all that judging these will need, unless that may be too much."""
+        if not self._is_large:
+            self._fetch({name for regions in splits for name in regions.needs(self._open(regions))})
+
+    def _fetch(self, needed: set[str]) -> None:
+        if missing := needed - self._asked:
             self._asked |= missing
             # With random operators, values of two runs may not belong together.
             names = sorted(self._asked if self._reference.is_random else missing)
@@ -78,24 +93,46 @@ class LocalJudge:
 
     def _read(self, regions: Regions) -> list[Reading] | set[str]:
         """A reading for each rewritten region, or else the cuts that stand in the way."""
-        if targets := self._open(regions):
-            self.prepare([regions])
-            values = self._values
-            index = self._reference.index
-            inner = regions.needs(targets) - {*index.inputs, *index.outputs}
-            if unusable := {name for name in inner if not can_cut(values.get(name))}:
-                return unusable
-            if not all(name in values for name in regions.needs(targets) & set(index.outputs)):
-                return set()
-            model = regions.apart(regions.optimized, targets, values)
-            feed = Sample("", feeds(model, values))
-            results = self._runtime.run_afresh(model, [feed]).outputs(feed)
-            if results is None:
-                theirs = self._runtime.probe(regions.optimized, [self._sample], sorted(inner)).get(self._sample, values)
-                return {name for name in inner if compare(values[name], theirs.get(name)).mismatch}
-            found = self._weigh(regions, values, {name: results.get(result_name(name)) for name in targets})
-            self._known |= {regions.changed[name]: r for name, r in found.items()}
+        for targets in self._batches(regions):
+            obstacles = self._read_batch(regions, targets)
+            if self._is_large:
+                self._values, self._asked = dict(self._sample.values), set(self._sample.values)
+            if obstacles is not None:
+                return obstacles
         return [self._known[digest] for digest in regions.changed.values()]
+
+    def _batches(self, regions: Regions) -> Iterator[list[str]]:
+        """The regions still to judge, in runs whose tensors fit the memory together."""
+        targets, sizes = self._open(regions), dict[str, tuple[int, ...]]()
+        if self._is_large and targets:
+            found = self._runtime.probe_shapes(self._reference, [self._sample], sorted(regions.needs(targets)))
+            sizes = found.get(self._sample, {})
+        batch, held = list[str](), set[str]()
+        for name in targets:
+            batch.append(name)
+            held |= regions.needs([name]) if sizes else set()
+            if sum(math.prod(sizes.get(other, ())) for other in held) > _BATCH_ELEMENTS:
+                yield batch
+                batch, held = [], set()
+        yield from [batch] if batch else []
+
+    def _read_batch(self, regions: Regions, targets: list[str]) -> set[str] | None:
+        index, needs = self._reference.index, regions.needs(targets)
+        self._fetch(needs)
+        values, inner = self._values, needs - {*index.inputs, *index.outputs}
+        if unusable := {name for name in inner if not can_cut(values.get(name))}:
+            return unusable
+        if not all(name in values for name in needs & set(index.outputs)):
+            return set()
+        model = regions.apart(regions.optimized, targets, values)
+        feed = Sample("", feeds(model, values))
+        results = self._runtime.run_afresh(model, [feed]).outputs(feed)
+        if results is None:
+            theirs = self._runtime.probe(regions.optimized, [self._sample], sorted(inner)).get(self._sample, values)
+            return {name for name in inner if compare(values[name], theirs.get(name)).mismatch}
+        found = self._weigh(regions, values, {name: results.get(result_name(name)) for name in targets})
+        self._known |= {regions.changed[name]: reading for name, reading in found.items()}
+        return None
 
     def _weigh(self, regions: Regions, values: Values, results: Values) -> dict[str, Reading]:
         """Noise is measured only where the error is more than the least noise could explain."""
@@ -112,7 +149,9 @@ class LocalJudge:
             doubtful = [name for name in doubtful if name not in rounded or name in wrong]
         if not doubtful:
             return readings
-        measured = noise.weigh(self._runtime, regions, {name: errors[name] for name in doubtful}, values)
+        measured = noise.weigh(
+            self._runtime, regions, {name: errors[name] for name in doubtful}, values, all_halves=self._all_halves
+        )
         for name, (explained, is_wrong) in measured.items():
             readings[name] = Reading(name, errors[name], max(readings[name].noise, explained), is_wrong)
         return readings
@@ -127,7 +166,9 @@ class LocalJudge:
         optimized = take_branches(self._runtime, regions.optimized, self._sample)
         if reference is self._reference:
             return verdict
-        inside = LocalJudge(self._runtime, reference, self._sample, {})
+        inside = LocalJudge(
+            self._runtime, reference, self._sample, {}, all_halves=self._all_halves, is_large=self._is_large
+        )
         return inside.judge(Regions(reference, optimized), reshaped=reshaped) or verdict
 
 

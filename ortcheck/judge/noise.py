@@ -24,10 +24,10 @@ _LEAST_WEIGHT = 8  # smaller constants may be scales, exponents or sizes
 
 
 def weigh(
-    runtime: Runtime, regions: Regions, errors: Mapping[str, Difference], values: Values
+    runtime: Runtime, regions: Regions, errors: Mapping[str, Difference], values: Values, *, all_halves: bool
 ) -> dict[str, tuple[float, bool]]:
     """For each region: the relative error that rounding explains, and whether its error is a fault."""
-    halves = {name for name in errors if _rounds_to_half(regions, name, values)}
+    halves = {name for name in errors if all_halves or _rounds_to_half(regions, name, values)}
     plain = [name for name in errors if name not in halves]
     coarse = [name for name in errors if name in halves and errors[name].size > MARGIN_16 * EPS_16]
     moved = _measure(runtime, regions, plain, values, EPS) | _measure(runtime, regions, coarse, values, EPS_16)
@@ -50,11 +50,18 @@ def has_halves(model: Model) -> bool:
     return any(tensor.data_type == TensorProto.FLOAT16 for tensor in walk.all_tensors(model.proto))
 
 
+def casts_constants_to_half(model: Model) -> bool:
+    """Unoptimized, ONNX Runtime skips such a cast, and constant folding then carries it out."""
+    index = model.index
+    casts = (node for node in index.nodes if node.op_type == "Cast" and node.input[0] in index.constant)
+    return any(walk.attribute(node, "to") == TensorProto.FLOAT16 for node in casts)
+
+
 def least_for(model: Model) -> float:
     """The relative error at a model's outputs that is never held against it where its regions cannot be judged."""
     if model.operators & {"QuantizeLinear", "DynamicQuantizeLinear"}:
         return PLAIN_IF_QUANTIZED
-    return MARGIN_16 * EPS_16 if has_halves(model) else MARGIN * EPS
+    return MARGIN_16 * EPS_16 if has_halves(model) or casts_constants_to_half(model) else MARGIN * EPS
 
 
 def jitter(value: Array, random: np.random.Generator, step: float = EPS) -> Array:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ortcheck.errors import OutOfTimeError, UncheckedError, UsageError, suggest
-from ortcheck.graph import weights
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import ONE_FILE
@@ -136,4 +135,4 @@ class Tool:
 
 
 def _is_huge(model: Model) -> bool:
-    return weights.total_bytes(model.proto) >= ONE_FILE
+    return model.weight_bytes >= ONE_FILE

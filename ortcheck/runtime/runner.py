@@ -20,6 +20,7 @@ from ortcheck.graph.model import Model
 from ortcheck.graph.walk import copy
 from ortcheck.results import CPU, RuntimeInfo
 from ortcheck.runtime import worker
+from ortcheck.runtime.memory import Memory
 from ortcheck.runtime.pool import Pool
 from ortcheck.runtime.provider import Provider
 from ortcheck.runtime.trial import Failure, Options, Outcome, Sample, Values
@@ -27,6 +28,7 @@ from ortcheck.runtime.trial import Failure, Options, Outcome, Sample, Values
 T = TypeVar("T")
 R = TypeVar("R")
 UNOPTIMIZED = Options()
+_NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|MemoryError")
 
 
 class Runtime:
@@ -43,6 +45,7 @@ class Runtime:
         self.python, self.jobs, self.folder, self.timeout = pool.python, pool.size, folder, timeout
         self._pool, self._provider, self.custom_ops = pool, provider or Provider(), custom_ops
         self._tool_pools: dict[str, Pool] = {}
+        self._memory = Memory()
         self._locks: dict[object, threading.Lock] = {}
         self._outcomes: dict[object, Outcome] = {}
         self._graphs: dict[bytes, Model] = {}
@@ -120,7 +123,12 @@ class Runtime:
         """A trial of what is not yet known. With `save`, also the graph that ran and the optimizers that fired."""
         save = save and not (options.on_provider and self.provider.name != CPU)  # such a graph runs nowhere else
         options = replace(options, on_provider=options.on_provider and self.provider.name != CPU)
-        key = (model if isinstance(model, Path) else model.path, options, save)
+        # A fixed model may be written again under the same name.
+        key = (
+            (model, model.stat().st_mtime_ns, model.stat().st_size) if isinstance(model, Path) else model.path,
+            options,
+            save,
+        )
         with self._locks.setdefault(key, threading.Lock()):
             known = self._outcomes.get(key)
             missing = [sample for sample in samples if not known or sample not in known.runs]
@@ -183,6 +191,13 @@ class Runtime:
         applied = re.findall(r"GraphTransformer (\S+) modified: ([01])", log)
         steps = tuple(dict.fromkeys(name for name, _ in applied))
         fired = tuple(dict.fromkeys(name for name, changed in applied if changed == "1"))
+        # An invented sample may simply ask for too much. Anywhere else, a lack of memory says nothing of the model.
+        is_invented = [False, *(options.level == "disable" and sample.origin != "given" for sample in samples)]
+        if any(
+            _NO_MEMORY.search(e.get("message", "")) and not x
+            for e, x in zip([load, *events], is_invented, strict=False)
+        ):
+            raise UncheckedError("a trial ran out of memory; try --jobs 1 or smaller inputs.")
         if "failure" in load:
             return Outcome(failure_of(load, "load-error"), steps=steps, fired=fired)
         done = dict(zip(samples, events, strict=False))
@@ -212,7 +227,8 @@ class Runtime:
             "scratch": str(scratch),
             "timeout": self.timeout,
         }
-        events, path = self._pool.ask(request | extras), scratch.with_suffix(".log")
+        with self._memory.room_for(model):
+            events, path = self._pool.ask(request | extras), scratch.with_suffix(".log")
         log = path.read_text("utf-8", "replace") if path.exists() else ""
         _discard(path)
         if self.custom_ops and re.search(r"Failed to load library|RegisterCustomOps", events[0].get("message", "")):

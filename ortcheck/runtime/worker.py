@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import json
 import multiprocessing
 import os
@@ -131,7 +132,8 @@ def _fit(values: Message, session: Any) -> Message:
 
 def failure(error: BaseException) -> Message:
     # On a full disk the model is not at fault.
-    cause = "disk" if isinstance(error, OSError) and error.errno else "error"
+    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    cause = "disk" if is_full else "error"
     return {"failure": cause, "message": str(error) or type(error).__name__, "exception": type(error).__name__}
 
 

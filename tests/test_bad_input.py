@@ -1,0 +1,151 @@
+"""Bad input gets one line with the cause and the next step, and nothing is written."""
+
+import pickle
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from models import HEALTHY, text, write
+
+import ortcheck
+from ortcheck.cli import main
+
+X = np.ones((2, 4), "f4")
+
+
+@pytest.fixture
+def refused(monkeypatch, capsys):
+    def run(*words):
+        before = set(Path().rglob("*"))
+        monkeypatch.setattr(sys, "argv", ["ortcheck", *map(str, words), "--out", "out"])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        printed = capsys.readouterr()
+        assert (stopped.value.code, printed.out, printed.err.count("\n")) == (2, "", 1), printed.err
+        assert set(Path().rglob("*")) == before
+        assert "; " in printed.err
+        return printed.err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "does not exist"),
+        (b"", "is empty"),
+        (onnx.parser.parse_model(HEALTHY).SerializeToString()[:90], "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
+        (b"PK\x03\x04\0\0archive/data.pkl", "PyTorch checkpoint"),
+        (pickle.dumps({"weight": 1}), "PyTorch checkpoint"),
+        (b"\x14\0\0\0ORTM\0\0", ".ort format"),
+        (b'<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (', "not valid ONNX text"),
+        (b"just some words\n", "not an ONNX model"),
+    ],
+)
+def test_a_file_that_is_no_model(refused, content, cause):
+    if content is not None:
+        Path("model.onnx").write_bytes(content)
+    assert cause in refused("model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("location", "size", "cause"),
+    [("gone.bin", 48, "needs its external data"), ("../w.bin", 48, "outside its folder"), ("w.bin", 7, "truncated")],
+)
+def test_external_data_that_is_not_there(refused, location, size, cause):
+    model = onnx.parser.parse_model(HEALTHY)
+    weight = model.graph.initializer[0]
+    weight.ClearField("float_data")
+    weight.data_location = onnx.TensorProto.EXTERNAL
+    weight.external_data.add(key="location", value=location)
+    Path("inner").mkdir()
+    Path("inner/model.onnx").write_bytes(model.SerializeToString())
+    for path in ("w.bin", "inner/w.bin"):
+        Path(path).write_bytes(bytes(size))
+    assert cause in refused("inner/model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"X": X}, "did you mean 'x'?"),
+        ({"x": X.T}, "has shape [4,2], but the model takes [N,4]"),
+        ({"x": X.astype("i8")}, "is int64, but the model takes float32"),
+        ({"x": X.astype("f8") * 1e300}, "beyond the model's type"),
+        ({"arr_0": X, "arr_1": X}, "2 unnamed arrays"),
+        ({"x": np.array([{}], object)}, "pickled objects"),
+        ({}, "holds no arrays"),
+    ],
+)
+def test_inputs_that_do_not_fit(refused, arrays, cause):
+    np.savez("in.npz", **arrays)
+    assert cause in refused(write(HEALTHY), "--inputs", "in.npz")
+
+
+def test_data_files_that_cannot_be_read(refused):
+    Path("cut.npz").write_bytes(b"PK\x03\x04 and no more")
+    Path("words.json").write_text('{"x": [1, 2]}')
+    with zipfile.ZipFile("tensors.pt", "w") as archive:
+        archive.writestr("data.pkl", pickle.dumps([1]))
+    for name, cause in (
+        ("no.npz", "does not exist"),
+        ("cut.npz", "damaged"),
+        ("words.json", "unknown"),
+        ("tensors.pt", "PyTorch"),
+    ):
+        assert cause in refused(write(HEALTHY), "--inputs", name)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--dim", "n=3"], "no input has a dimension named 'n'"),
+        (["--dim", "N"], "NAME=8"),
+        (["--shape", "xx:2x4"], "did you mean 'x'?"),
+        (["--shape", "x:2x5"], "is declared [N,4]"),
+        (["--shape", "x:two"], "NAME:1x3x224x224"),
+        (["--python", "./nowhere"], "cannot run"),
+        (["--python", "false"], "did not start"),
+        (["--tool", "onnxsin"], "did you mean 'onnxsim'?"),
+        (["--tool", "transformers", "--model-type", "bret"], "did you mean 'bert'?"),
+        (["--ort", "2023"], "1.17.3,1.23,latest"),
+        (["--provider", "cudo"], "did you mean 'cuda'?"),
+        (["--custom-ops", "model.onnx"], "no library of operators"),
+        (["--session", "model.onnx"], "not valid JSON"),
+        (["--samples", "0"], "at least 1"),
+        (["--timeout", "nan"], "give a number"),
+        (["--expected", "model.onnx"], "add --inputs"),
+        (["--junit", "model.onnx"], "one of the inputs"),
+        (["--sample", "3"], "--samples"),
+    ],
+)
+def test_bad_options(refused, words, cause):
+    assert cause in refused(write(HEALTHY), *words)
+
+
+def test_an_interpreter_without_onnxruntime(refused):
+    venv.create("bare")
+    assert "with numpy and onnxruntime" in refused(write(HEALTHY), "--python", "bare/bin/python")
+
+
+def test_a_misspelt_command(refused):
+    assert "did you mean 'tune'?" in refused("tun", "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("source", "lack"),
+    [
+        (text("g (float[1] x) => (float[1] y) { y = Neg(x) }", 99), "the opset"),
+        (text("g (float[1] x) => (float[1] y) { y = Neg(x) }").replace("version: 8", "version: 99"), "the IR version"),
+        (text("g (float[1] x) => (float[1] y) { y = own.Op(x) }", domains=', "own": 1'), "a custom operator"),
+        (text("g (complex64[1] x) => (complex64[1] y) { y = Transpose(x) }"), "a kernel"),
+    ],
+)
+def test_what_the_runtime_lacks_is_unchecked(source, lack):
+    report = ortcheck.check(write(source))
+    assert (report.exit_status, report.results[0].verdict, report.results[0].lacks) == (3, "unchecked", lack)

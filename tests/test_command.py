@@ -1,0 +1,96 @@
+"""The command line, the Python interface and the results folder."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import outside
+import pytest
+from models import HEALTHY, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, write
+
+import ortcheck
+from ortcheck.runtime import pool
+
+
+def without_timings(report):
+    for fix in (fix for result in report["results"] for fix in result["fixes"]):
+        fix.pop("milliseconds")
+    return report
+
+
+def test_json_is_the_same_report_from_every_door_for_any_jobs_and_start_method(runtime, monkeypatch):
+    done = outside.command(write(WRONG_VALUES), "--python", runtime(TODAY), "--json", "--jobs", "1")
+    assert (done.returncode, done.stderr) == (1, "")
+    assert json.loads(done.stdout) == json.loads(Path("model.ortcheck/report.json").read_text())
+    first = without_timings(json.loads(done.stdout))
+    assert without_timings(ortcheck.check("model.onnx", python=runtime(TODAY), jobs=3).to_dict()) == first
+    monkeypatch.setattr(pool, "START_METHOD", "spawn")
+    assert without_timings(ortcheck.check("model.onnx", python=runtime(TODAY)).to_dict()) == first
+
+
+def test_progress_shows_on_a_terminal():
+    ours, theirs = pty.openpty()
+    words = [sys.executable, "-m", "ortcheck", write(HEALTHY)]
+    with subprocess.Popen(words, stderr=theirs, stdout=subprocess.PIPE, env=os.environ | {"TERM": "xterm"}) as child:
+        os.close(theirs)
+        shown = b""
+        with pytest.raises(OSError):  # noqa: PT012 - how Linux says that the terminal has closed
+            while chunk := os.read(ours, 1 << 16):
+                shown += chunk
+            raise OSError
+        assert child.stdout.read().startswith(b"PASS")
+    assert b"preparing" in shown or b"running" in shown
+
+
+def test_version_and_optimizers(runtime):
+    import onnxruntime
+
+    assert outside.command("--version").stdout.strip().endswith(f"onnxruntime {onnxruntime.__version__}")
+    listed = outside.command("optimizers", "--python", runtime(TODAY)).stdout.split()
+    order = ["basic", "DivMulFusion", "extended", "BiasGeluFusion", "layout", "NchwcTransformer", "all"]
+    assert [word for word in listed if word in order] == order
+    assert "cannot switch" in outside.command("optimizers", "--python", runtime("1.3.0")).stdout
+
+
+def test_help_imports_nothing_heavy():
+    words = [sys.executable, "-X", "importtime", "-m", "ortcheck", "--help"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"onnx", "onnxruntime", "numpy"}
+
+
+@pytest.mark.parametrize("out", [None, "model.ortcheck"])
+def test_a_second_run_replaces_only_what_ortcheck_wrote(runtime, out):
+    ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), out=out)
+    Path("model.ortcheck/findings/mine.txt").write_text("keep")
+    assert Path("model.ortcheck/model.fixed.onnx").exists()
+    assert ortcheck.check(write(HEALTHY), python=runtime(TODAY), out=out).exit_status == 0
+    left = {path.name for path in Path("model.ortcheck").rglob("*") if path.is_file()}
+    assert left - {"report.html"} == {"mine.txt", *["report.json"] * bool(out)}
+
+
+def test_a_file_that_is_named_or_foreign_is_never_replaced(runtime):
+    ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), out="out")
+    assert ortcheck.check("out/model.fixed.onnx", python=runtime(TODAY), out="out").exit_status == 0
+    before = Path("out/model.fixed.onnx").read_bytes()
+    with pytest.raises(ValueError, match="not ortcheck's to replace"):
+        ortcheck.check(write(WRONG_VALUES), python=runtime(TODAY), out="out")
+    assert Path("out/model.fixed.onnx").read_bytes() == before
+
+
+def test_a_report_raises_a_readable_error(runtime):
+    ortcheck.check(write(HEALTHY)).raise_for_status()
+    with pytest.raises(AssertionError, match="DivMulFusion changes a shape"):
+        ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), no_fix=True).raise_for_status()
+
+
+def test_the_samples_are_what_their_script_builds():
+    subprocess.run([sys.executable, SAMPLES / "build.py", "."], check=True)
+    import onnx
+
+    for path in SAMPLES.glob("*.onnx"):
+        assert onnx.load(path.name).graph.node == onnx.load(path).graph.node

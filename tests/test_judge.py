@@ -1,0 +1,124 @@
+"""No false alarm on what only rounds differently, and no miss of a faint fault."""
+
+import numpy as np
+import pytest
+from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, integers, norm, numbers, text, write
+
+import ortcheck
+from ortcheck.graph.load import load
+from ortcheck.judge.difference import compare
+from ortcheck.judge.judge import Judge
+from ortcheck.runtime import pool
+from ortcheck.runtime.trial import Sample
+
+SCALES = "float s = {0.02}, uint8 z = {128}, float coarse = {0.05}, uint8 offset = {100}"
+QUANTIZED_IN = "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z)"
+QUANTIZED_OUT = "r = QuantizeLinear(m, coarse, offset) y = DequantizeLinear(r, coarse, offset)"
+BENIGN = {
+    "gemm": HEALTHY,
+    "cancellation": text(f"""g (float[1,16,6,6] x) => (float[1,8,6,6] y)
+        <float[8,16,3,3] w = {numbers(1152)}, float[8,16,3,3] near = {numbers(1152, 0, 1.0001)}>
+        {{ a = Conv<pads=[1,1,1,1]>(x, w) b = Conv<pads=[1,1,1,1]>(x, near) y = Sub(a, b) }}"""),
+    "merged quantizers": text(f"""g (float[4,8] x) => (float[4,8] y) <{SCALES}>
+        {{ q = QuantizeLinear(x, s, z) m = DequantizeLinear(q, s, z) {QUANTIZED_OUT} }}"""),
+    "ties of an integer pool": text(f"""g (float[1,4,6,6] x) => (float[1,4,5,5] y) <{SCALES}> {{ {QUANTIZED_IN}
+        m = AveragePool<kernel_shape=[2,2]>(a) r = QuantizeLinear(m, s, z) y = DequantizeLinear(r, s, z) }}"""),
+    "quantized bias and weights": text(f"""g (float[1,4,6,6] x) => (float[1,4,6,6] y)
+        <{SCALES}, float[4,4,1,1] w = {numbers(16, 0, 0.5)}, float[4] b = {numbers(4)}>
+        {{ {QUANTIZED_IN} m = Conv(a, w, b) {QUANTIZED_OUT} }}"""),
+    "half precision folding": text(f"""g (float[1,4,6,6] x) => (float[1,4,6,6] y)
+        <float[4,4,1,1] w32 = {numbers(16)}, float[4,1,1] k32 = {numbers(4, 1)}> {{
+        w = Cast<to=10>(w32) k = Cast<to=10>(k32) h = Cast<to=10>(x) c = Conv(h, w) m = Mul(c, k) y = Cast<to=1>(m) }}"""),
+    "random": text(f"""g (float[N,8] x) => (float[N,8] y) <{NORM_CONSTANTS}>
+        {{ noise = RandomNormalLike(x) h = Add(x, noise) {norm("h", "y")} }}"""),
+    "argmax and NaN": text(f"""g (float[N,8] x) => (int64[N,1] best, float[N,8] y) <{NORM_CONSTANTS}>
+        {{ {norm("x", "h")} best = ArgMax<axis=1>(h) y = Log(h) }}"""),
+    "a sequence and strings": text("""g (float[N,4] x, string[N] words) => (seq(float[4]) rows, string[N] same)
+        { n = Neg(x) rows = SplitToSequence<keepdims=0>(n) same = Identity(words) }"""),
+}
+
+
+@pytest.mark.parametrize("name", BENIGN)
+def test_rounding_is_no_fault(runtime, name):
+    (result,) = ortcheck.check(write(BENIGN[name]), python=runtime(TODAY), tool="none").results
+    assert result.verdict == "pass"
+    assert not [finding for finding in result.findings if finding.kind != "precision"]
+
+
+def test_the_healthy_sample_passes_on_the_installed_runtime_and_writes_nothing(tmp_path):
+    (result,) = ortcheck.check(SAMPLES / "convnext.onnx").results
+    assert (result.verdict, result.coverage.fused["BiasGelu"]) == ("pass", 2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_precision_trade_off_is_a_warning_that_hides_no_fault(runtime):
+    constants = (
+        f"int8[32,8] w = {integers(256, -100, 100)}, float[8] ws = {numbers(8)}, int8[8] wz = {{0,0,0,0,0,0,0,0}}"
+    )
+    lossy = "wf = DequantizeLinear<axis=1>(w, ws, wz) m = MatMul(x, wf)"
+    for exponent, verdict in (("two", "pass"), ("four", "fault")):
+        source = f"g (float[4,32] x) => (float[4,8] y) <{constants}, {NORM_CONSTANTS}> {{ {lossy} {norm('m', 'y', exponent)} }}"
+        (result,) = ortcheck.check(write(text(source)), python=runtime(TODAY), tool="none").results
+        (warning,) = (finding for finding in result.findings if finding.kind == "precision")
+        assert (result.verdict, warning.severity) == (verdict, "warning")
+        assert warning.setting == "session.qdq_matmulnbits_accuracy_level=1"
+    assert result.fixes[0].session.config == {"session.qdq_matmulnbits_accuracy_level": "1"}
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("eps = {1e-5}", "eps = {1e-3}"),
+        ("h = Tanh(n)", "t = Tanh(n) h = Mul(t, near)"),
+        ("h = Tanh(n)", "t = Tanh(n) h = Add(t, speck)"),
+        ("h = Tanh(n)", "t = Tanh(n) h = Div(t, hole)"),
+    ],
+    ids=["epsilon", "scale", "one element", "infinity"],
+)
+def test_a_faint_fault_is_found_behind_outputs_that_hide_it(ort, right, wrong):
+    source = text(f"""g (float[500,8] x) => (float[500,8] y) <{NORM_CONSTANTS}, float near = {{1.001}}, float big = {{1e6}},
+        float[8] speck = {{0,0,0,1e-3,0,0,0,0}}, float[8] hole = {{1,1,1,0,1,1,1,1}}>
+        {{ {norm("x", "n")} h = Tanh(n) s = Sin(h) y = Add(s, big) }}""")
+    sample = Sample("", {"x": np.random.default_rng(0).standard_normal((500, 8), "f4")})
+    healthy, planted = (
+        load(write(s, f"{n}.onnx"), ort.folder) for n, s in enumerate([source, source.replace(right, wrong)])
+    )
+    judge = Judge(ort, healthy, [sample])
+    assert judge.symptoms(ort.run(healthy, [sample], save=True)) == []
+    assert [symptom.tensor for symptom in judge.symptoms(ort.run(planted, [sample], save=True))] in (["h"], ["n_eps"])
+
+
+def test_a_baseline_that_does_not_repeat_blames_no_optimizer(monkeypatch):
+    """The seed is an argument that the call leaves out, so each new process draws from the clock."""
+    monkeypatch.setattr(pool, "START_METHOD", "spawn")
+    source = """g (float[8] x) => (float[8] y) { y = local.Noise(x) }
+        <domain: "local", opset_import: ["": 17]>
+        Noise <seed> (a) => (b) { b = RandomNormalLike<seed: float = @seed>(a) }"""
+    (result,) = ortcheck.check(write(text(source, domains=', "local": 1')), samples=1, tool="none").results
+    assert (result.verdict, result.findings) == ("unchecked", [])
+    assert "do not repeat" in result.reason
+
+
+def test_coverage_names_what_was_not_tested():
+    source = text("""g (float[4] x) => (float[4] y, float[4] flat) <float far = {1e9}> {
+        top = ReduceMax<keepdims=0>(x) huge = Greater(top, far) flat = Sub(x, x)
+        [guard] y = If(huge) <then_branch = t () => (float[4] a) { a = Neg(x) },
+                              else_branch = e () => (float[4] b) { b = Abs(x) }> }""")
+    coverage = ortcheck.check(write(source), tool="none").results[0].coverage
+    assert (coverage.branches_not_taken, coverage.constant_outputs) == (["then branch of guard"], ["flat"])
+
+
+@pytest.mark.parametrize(
+    ("want", "got", "flips", "peak"),
+    [
+        ([1, np.nan, np.inf], [1, np.nan, np.inf], 0, 0),
+        ([1, 2, np.nan], [1, 2, 0], 1, 0),
+        ([1, np.inf], [1, -np.inf], 1, 0),
+        ([2, -3e38], [2.5, -3e38], 0, 0.25),
+        ([2, -3e38], [2, 0], 1, 0),
+        ([1e-20, 2e-20], [1e-20, 3e-20], 0, 0.5),
+    ],
+)
+def test_special_values_neither_hide_an_error_nor_make_one(want, got, flips, peak):
+    difference = compare(np.array(want, "f4"), np.array(got, "f4"))
+    assert (difference.flips, difference.peak) == (flips, pytest.approx(peak))

@@ -1,0 +1,121 @@
+"""Signals, lost workers, full disks, endless loops and absurd models."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import outside
+import psutil
+import pytest
+from models import HEALTHY, TODAY, WRONG_SHAPE, WRONG_VALUES, text, write
+
+import ortcheck
+
+ENDLESS = text("""g (float[1] x) => (float[1] y) <bool go = {1}> { y = Loop("", go, x) <
+    body = b (int64 i, bool c, float[1] h) => (bool on, float[1] r) { on = Identity(c) r = Sin(h) }> }""")
+
+
+def stuck_in_a_trial():
+    """A running ortcheck, its workers, and the trials that they have started."""
+    Path("tmp").mkdir()
+    words = [sys.executable, "-m", "ortcheck", write(ENDLESS), "--json"]
+    child = subprocess.Popen(words, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": str(Path("tmp").absolute())})
+    for _ in range(1200):
+        try:
+            workers = psutil.Process(child.pid).children()
+            if trials := [trial for worker in workers for trial in worker.children() if trial.cpu_times().user > 0.5]:
+                return child, workers, trials
+        except psutil.NoSuchProcess:
+            pass
+        time.sleep(0.05)
+    child.kill()
+    pytest.fail("no trial started")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_worker(number):
+    child, workers, trials = stuck_in_a_trial()
+    child.send_signal(number)
+    assert child.wait(30) == (-9 if number == signal.SIGKILL else 128 + number)
+    _, alive = psutil.wait_procs([*workers, *trials], timeout=3)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert number == signal.SIGKILL or not list(Path("tmp").iterdir())
+
+
+@pytest.mark.parametrize("victim", ["trial", "worker"])
+def test_a_process_killed_for_memory_is_unchecked(victim):
+    child, workers, trials = stuck_in_a_trial()
+    for process in trials if victim == "trial" else workers:
+        process.kill()
+    (result,) = json.loads(child.communicate(timeout=60)[0])["results"]
+    assert (child.returncode, result["findings"], "memory" in result["reason"]) == (3, [], True)
+
+
+def test_an_endless_loop_is_stopped():
+    (result,) = ortcheck.check(write(ENDLESS), timeout=0.5).results
+    assert (result.verdict, "--timeout" in result.reason) == ("unchecked", True)
+
+
+def limited(limit, amount):
+    def apply():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(limit, (amount, amount))
+
+    return {"preexec_fn": apply}
+
+
+@pytest.mark.parametrize("size", [100, 3000])
+def test_a_full_disk_is_one_line_and_no_half_written_file(runtime, size):
+    done = outside.command(write(WRONG_VALUES), "--python", runtime(TODAY), **limited(resource.RLIMIT_FSIZE, size))
+    assert (done.returncode, done.stderr.count("\n"), "free some space" in done.stderr) == (2, 1, True), done.stderr
+    assert [path.name for path in Path().iterdir()] == ["model.onnx"]
+
+
+def test_a_folder_that_cannot_be_written_is_one_line():
+    done = outside.command(write(HEALTHY), "--out", "model.onnx/results")
+    assert (done.returncode, done.stderr.count("\n"), "cannot write to" in done.stderr) == (2, 1, True)
+
+
+def test_two_runs_at_once_do_not_mix(runtime):
+    words = [sys.executable, "-m", "ortcheck", "--python", runtime(TODAY), "--out", "out"]
+    paths = [write(WRONG_SHAPE, "a.onnx"), write(WRONG_VALUES, "b.onnx")]
+    children = [subprocess.Popen([*words, path], stdout=subprocess.DEVNULL) for path in paths]
+    assert [child.wait() for child in children] == [1, 1]
+    report = json.loads(Path("out/report.json").read_text())
+    assert json.loads(Path("out/session.json").read_text())["sha256"] == report["results"][0]["sha256"]
+    assert onnx.load("out/model.fixed.onnx").graph.input == onnx.load(report["results"][0]["model"]).graph.input
+    assert {path.relative_to("out").as_posix() for path in Path("out").rglob("*") if path.is_file()} == {
+        "report.json",
+        *report["files"],
+    }
+
+
+def test_an_absurd_input_is_refused_under_a_memory_cap():
+    path = write(text("g (float[1000000,1000000] x) => (float[1000000,1000000] y) { y = Neg(x) }"))
+    done = outside.command(path, **limited(resource.RLIMIT_AS, 4 << 30))
+    assert (done.returncode, "too large" in done.stdout) == (3, True)
+
+
+def test_a_trial_that_runs_out_of_memory_blames_no_one():
+    source = "g (int64[1] n) => (float y) { big = ConstantOfShape(n) y = ReduceSum<keepdims=0>(big) }"
+    np.savez("in.npz", n=np.array([1 << 34]))
+    done = outside.command(write(text(source)), "--inputs", "in.npz", **limited(resource.RLIMIT_AS, 4 << 30))
+    assert (done.returncode, "memory" in done.stdout) == (3, True)
+
+
+@pytest.mark.parametrize("depth", [25, 200])
+def test_nesting_past_the_limit_is_refused(depth):
+    body = "y0 = Neg(x)"
+    for level in range(depth):
+        body = f"""y{level + 1} = If(c) <then_branch = t () => (float[1] y{level}) {{ {body} }},
+            else_branch = e () => (float[1] e{level}) {{ e{level} = Abs(x) }}>"""
+    Path("model.onnxtxt").write_text(text(f"g (bool c, float[1] x) => (float[1] y{depth}) {{ {body} }}"))
+    done = outside.command("model.onnxtxt", **limited(resource.RLIMIT_AS, 4 << 30))
+    assert (done.returncode, "more than 24 deep" in done.stderr) == (2, True), done.stderr

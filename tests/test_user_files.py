@@ -1,0 +1,98 @@
+"""The forms in which users keep their models and data."""
+
+import base64
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import outside
+import pytest
+from models import TODAY, WRONG_VALUES, text, write
+from onnx import numpy_helper
+
+import ortcheck
+from ortcheck.graph.load import load
+from ortcheck.inputs import given
+
+SUM = text("g (float[N] b, int64[N] a) => (float[N] y) { f = Cast<to=1>(a) y = Add(b, f) }")
+B, A = np.array([0.5, 1.5], "f4"), np.array([3, 4])
+
+
+def polygraphy(array):
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return {"array": base64.b64encode(buffer.getvalue()).decode(), "polygraphy_class": "ndarray"}
+
+
+def store(form):
+    """Two samples where the form can hold several; the paths of the inputs and of the outputs."""
+    for side, arrays in (("input", {"b": B, "a": A}), ("output", {"y": B + A})):
+        Path(side).mkdir()
+        if form == "named":
+            np.savez(f"{side}/1.npz", **dict(reversed(arrays.items())))
+        elif form == "in order":
+            np.savez_compressed(f"{side}/1.npz", *arrays.values())
+        elif form == "npy":
+            for name, array in arrays.items():
+                np.save(f"{side}/{name}.npy", array)
+        elif form == "test data":
+            Path(f"{side}/test_data_set_0").mkdir()
+            for number, array in enumerate(arrays.values()):
+                Path(f"{side}/test_data_set_0/{side}_{number}.pb").write_bytes(
+                    numpy_helper.from_array(array).SerializeToString()
+                )
+        else:
+            run = {name: polygraphy(array) for name, array in arrays.items()}
+            lazy = {name: {"values": array, "polygraphy_class": "LazyArray"} for name, array in run.items()}
+            document = [run] if side == "input" else {"lst": [["runner", [{"outputs": lazy}]]]}
+            Path(f"{side}.json").write_text(json.dumps(document), "utf-8-sig")
+    return [[Path(side + ".json" * (form == "polygraphy"))] for side in ("input", "output")]
+
+
+@pytest.mark.parametrize("form", ["named", "in order", "npy", "test data", "polygraphy"])
+def test_every_form_of_data_gives_the_same_sample(ort, form):
+    found = given.read(load(write(SUM), ort.folder), *store(form))
+    (sample,) = found.samples
+    assert {name: array.tolist() for name, array in sample.values.items()} == {"a": [3, 4], "b": [0.5, 1.5]}
+    assert found.expected[sample]["y"].tolist() == [3.5, 5.5]
+
+
+def test_a_folder_is_read_in_natural_order(ort):
+    Path("data").mkdir()
+    for number in (10, 9):
+        np.save(f"data/{number}.npy", np.full(2, number, "f4"))
+    model = load(write(text("g (float[2] x) => (float[2] y) { y = Neg(x) }")), ort.folder)
+    assert [sample.values["x"][0] for sample in given.read(model, [Path("data")], []).samples] == [9, 10]
+
+
+def test_neighbour_types_are_cast_with_a_note():
+    np.savez("in.npz", b=B.astype("f8"), a=A.astype("i4"))
+    (result,) = ortcheck.check(write(SUM), inputs="in.npz").results
+    assert result.verdict == "pass"
+    assert result.notes == ["Input 'b' was cast from float64 to float32.", "Input 'a' was cast from int32 to int64."]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_onnx_text_is_a_model(encoding):
+    Path("model.onnxtxt").write_text(SUM, encoding, newline="\r\n")
+    assert ortcheck.check("model.onnxtxt").results[0].verdict == "pass"
+
+
+def test_external_data_behind_the_links_of_a_hugging_face_cache(runtime):
+    model = onnx.parser.parse_model(
+        WRONG_VALUES.replace("[4] y)", "[4] y, float[8,5000] z)").replace("}", "z = MatMul(x, w) }")
+    )
+    model.graph.initializer.append(numpy_helper.from_array(np.random.default_rng(0).random((4, 5000), "f4"), "w"))
+    blobs, snapshot = Path("modèle caché/blobs"), Path("modèle caché/snapshots/main")
+    blobs.mkdir(parents=True)
+    snapshot.mkdir(parents=True)
+    onnx.save(model, blobs / "model.onnx", save_as_external_data=True, location="model.onnx_data")
+    for name, blob in (("model.onnx", "1f"), ("model.onnx_data", "2e")):
+        (blobs / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    (result,) = ortcheck.check(snapshot / "model.onnx", python=runtime(TODAY), out="out").results
+    assert (result.verdict, result.findings[0].culprits) == ("fault", ["MatmulTransposeFusion"])
+    Path("out").rename("moved")
+    assert outside.run(runtime(TODAY), "moved/model.fixed.onnx", {"x": np.ones((8, 4), "f4"), "v": np.ones(8, "f4")})
