@@ -20,7 +20,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 def chain(path: Path, blocks: int, width: int) -> int:
-    """Blocks of ten nodes, a MatMul and a LayerNorm written out. The middle one has a fourth power. Returns its bytes."""
+    """Write blocks of ten nodes, a MatMul and a LayerNorm, the middle one with a fourth power. Returns the bytes."""
     random, nodes, x = np.random.default_rng(0), [], "x"
     constants = {
         "two": 2,

@@ -74,7 +74,8 @@ def attention(mask_type="int64"):
         for seed, part in enumerate("qkvo")
     )
     heads = "".join(
-        f"{p}0 = MatMul(h, w{p}) {p}1 = Add({p}0, b{p}) {p}2 = Reshape({p}1, split) {p} = Transpose<perm={perm}>({p}2)\n"
+        f"{p}0 = MatMul(h, w{p}) {p}1 = Add({p}0, b{p}) {p}2 = Reshape({p}1, split) "
+        f"{p} = Transpose<perm={perm}>({p}2)\n"
         for p, perm in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
     )
     return text(f"""g (float[B,S,8] x, {mask_type}[B,S] padding) => (float[B,S,8] y)

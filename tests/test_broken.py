@@ -22,7 +22,7 @@ def test_a_failure_is_traced_to_its_node_source_and_cause():
     recorded = {
         "name_scopes": "['', 'net.head', 'linear']",
         "class_hierarchy": "['app.Net', 'torch.nn.modules.linear.Linear', 'aten.linear.default']",
-        "stack_trace": 'File "app.py", line 12, in forward\n  File "/lib/torch/nn/modules/linear.py", line 134, in forward',
+        "stack_trace": 'File "app.py", line 12, in forward\n  File "/lib/torch/nn/linear.py", line 134, in forward',
     }
     for key, value in recorded.items():
         model.graph.node[1].metadata_props.add(key=f"pkg.torch.onnx.{key}", value=value)

@@ -1,5 +1,6 @@
 """The command line, the Python interface and the results folder."""
 
+import contextlib
 import json
 import os
 import pty
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import outside
 import pytest
 from models import HEALTHY, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, write
@@ -37,10 +39,9 @@ def test_progress_shows_on_a_terminal():
     with subprocess.Popen(words, stderr=theirs, stdout=subprocess.PIPE, env=os.environ | {"TERM": "xterm"}) as child:
         os.close(theirs)
         shown = b""
-        with pytest.raises(OSError):  # noqa: PT012 - how Linux says that the terminal has closed
+        with contextlib.suppress(OSError):  # how Linux says that the terminal has closed
             while chunk := os.read(ours, 1 << 16):
                 shown += chunk
-            raise OSError
         assert child.stdout.read().startswith(b"PASS")
     assert b"preparing" in shown or b"running" in shown
 
@@ -90,7 +91,5 @@ def test_a_report_raises_a_readable_error(runtime):
 
 def test_the_samples_are_what_their_script_builds():
     subprocess.run([sys.executable, SAMPLES / "build.py", "."], check=True)
-    import onnx
-
     for path in SAMPLES.glob("*.onnx"):
         assert onnx.load(path.name).graph.node == onnx.load(path).graph.node

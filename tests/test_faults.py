@@ -159,7 +159,8 @@ def test_a_hang_is_a_finding(runtime):
     source = text("""g (float[1] x) => (float[K] y) <bool go = {1}, int64[1] enough = {3}> { y = Loop("", go, x) <
         body = b (int64 i, bool c, float[1] sofar) => (bool on, float[?] more) {
             size = Shape(sofar) short = Less(size, enough) on = Squeeze(short)
-            twice = Concat<axis=0>(sofar, x) zero = Constant<value=int64[1] {0}>() more = Slice(twice, zero, enough) }> }""")
+            twice = Concat<axis=0>(sofar, x) zero = Constant<value=int64[1] {0}>()
+            more = Slice(twice, zero, enough) }> }""")
     np.savez("in.npz", x=np.ones(1, "f4"))
     result = check(source, runtime(TODAY), inputs="in.npz", timeout=1, no_fix=True)
     assert (result.verdict, result.findings[0].kind, result.findings[0].culprits) == (

@@ -19,6 +19,7 @@ from models import CRASH, HEALTHY, TODAY, WRONG_SHAPE, numbers, text, write
 from uv import find_uv_bin
 
 import ortcheck
+from ortcheck.rules import bias_gelu_operand_order
 from ortcheck.runtime import releases
 from ortcheck.stored import project
 
@@ -70,11 +71,9 @@ def test_one_fixed_model_serves_runtimes_with_different_faults(runtime):
 
 
 def test_a_range_skips_what_cannot_load_and_names_the_upgrade(runtime):
-    from ortcheck.rules import bias_gelu_operand_order as rule
-
     for release in ("1.2", "1.3", "1.4"):
         runtime(release)
-    source = rule.EXAMPLE.replace("version: 6", "version: 7").replace('"": 11', '"": 12')
+    source = bias_gelu_operand_order.EXAMPLE.replace("version: 6", "version: 7").replace('"": 11', '"": 12')
     report = ortcheck.check(write(source), ort="1.2..1.4", tool="none", no_fix=True, samples=1)
     assert [(result.runtime.version, result.verdict) for result in report.results] == [
         ("1.3.0", "fault"),

@@ -28,7 +28,8 @@ BENIGN = {
         {{ {QUANTIZED_IN} m = Conv(a, w, b) {QUANTIZED_OUT} }}"""),
     "half precision folding": text(f"""g (float[1,4,6,6] x) => (float[1,4,6,6] y)
         <float[4,4,1,1] w32 = {numbers(16)}, float[4,1,1] k32 = {numbers(4, 1)}> {{
-        w = Cast<to=10>(w32) k = Cast<to=10>(k32) h = Cast<to=10>(x) c = Conv(h, w) m = Mul(c, k) y = Cast<to=1>(m) }}"""),
+        w = Cast<to=10>(w32) k = Cast<to=10>(k32) h = Cast<to=10>(x)
+        c = Conv(h, w) m = Mul(c, k) y = Cast<to=1>(m) }}"""),
     "random": text(f"""g (float[N,8] x) => (float[N,8] y) <{NORM_CONSTANTS}>
         {{ noise = RandomNormalLike(x) h = Add(x, noise) {norm("h", "y")} }}"""),
     "argmax and NaN": text(f"""g (float[N,8] x) => (int64[N,1] best, float[N,8] y) <{NORM_CONSTANTS}>
@@ -57,7 +58,8 @@ def test_a_precision_trade_off_is_a_warning_that_hides_no_fault(runtime):
     )
     lossy = "wf = DequantizeLinear<axis=1>(w, ws, wz) m = MatMul(x, wf)"
     for exponent, verdict in (("two", "pass"), ("four", "fault")):
-        source = f"g (float[4,32] x) => (float[4,8] y) <{constants}, {NORM_CONSTANTS}> {{ {lossy} {norm('m', 'y', exponent)} }}"
+        source = f"""g (float[4,32] x) => (float[4,8] y) <{constants}, {NORM_CONSTANTS}>
+            {{ {lossy} {norm("m", "y", exponent)} }}"""
         (result,) = ortcheck.check(write(text(source)), python=runtime(TODAY), tool="none").results
         (warning,) = (finding for finding in result.findings if finding.kind == "precision")
         assert (result.verdict, warning.severity) == (verdict, "warning")
@@ -76,7 +78,8 @@ def test_a_precision_trade_off_is_a_warning_that_hides_no_fault(runtime):
     ids=["epsilon", "scale", "one element", "infinity"],
 )
 def test_a_faint_fault_is_found_behind_outputs_that_hide_it(ort, right, wrong):
-    source = text(f"""g (float[500,8] x) => (float[500,8] y) <{NORM_CONSTANTS}, float near = {{1.001}}, float big = {{1e6}},
+    source = text(f"""g (float[500,8] x) => (float[500,8] y) <{NORM_CONSTANTS},
+        float near = {{1.001}}, float big = {{1e6}},
         float[8] speck = {{0,0,0,1e-3,0,0,0,0}}, float[8] hole = {{1,1,1,0,1,1,1,1}}>
         {{ {norm("x", "n")} h = Tanh(n) s = Sin(h) y = Add(s, big) }}""")
     sample = Sample("", {"x": np.random.default_rng(0).standard_normal((500, 8), "f4")})

@@ -14,10 +14,9 @@ from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, attention, norm, num
 import ortcheck
 from ortcheck.pipeline import tools
 
-CHANNELS_FIRST = f"""{norm("x", "n").replace("[-1]", "[1], keepdims=1").replace("n_div, gain", "tall, n_div").replace("shift", "tall")}
-    t = Transpose<perm=[0,2,3,1]>(n) {norm("t", "y")}"""
-TWO_NORMS = text(f"""g (float[1,8,4,4] x) => (float[1,4,4,8] y)
-    <{NORM_CONSTANTS}, float[8,1,1] tall = {numbers(8, 3)}> {{ {CHANNELS_FIRST} }}""")
+CHANNELS_FIRST = norm("x", "n").replace("[-1]", "[1], keepdims=1").replace("gain", "tall").replace("shift", "tall")
+TWO_NORMS = text(f"""g (float[1,8,4,4] x) => (float[1,4,4,8] y) <{NORM_CONSTANTS}, float[8,1,1] tall = {numbers(8, 3)}>
+    {{ {CHANNELS_FIRST} t = Transpose<perm=[0,2,3,1]>(n) {norm("t", "y")} }}""")
 RESIDUAL = text(f"""g (float[2,4,8] x, float[2,4,8] z) => (float[2,4,8] y) <{NORM_CONSTANTS}>
     {{ a = Add(x, z) y = LayerNormalization<epsilon=1e-5>(a, gain) }}""")
 

@@ -1,0 +1,142 @@
+"""Whole-process wall times, side by side with Polygraphy's and with a bare script's.
+
+python benchmarks/speed.py POLYGRAPHY_PYTHON healthy FOLDER...   six samples against every level
+python benchmarks/speed.py POLYGRAPHY_PYTHON detect FOLDER...    our whole job against its detection alone
+python benchmarks/speed.py POLYGRAPHY_PYTHON reduce FOLDER...    our whole job against its reduction alone
+
+Each folder holds model.onnx and inputs.npz. Polygraphy's environment must not have PyTorch, which slows its start.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+POLYGRAPHY = [sys.argv[1], "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
+LEVEL = ["--onnxrt", "--graph-optimization-level"]
+BARE = """
+import sys, numpy, onnxruntime as ort
+for level in ("DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_LAYOUT", "ENABLE_ALL"):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + level)
+    session = ort.InferenceSession(sys.argv[1], options)
+    for path in sys.argv[2:]:
+        session.run(None, dict(numpy.load(path)))
+"""
+
+
+def run(*words: object, may_exit: tuple[int, ...] = (0,)) -> None:
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
+    if done.returncode not in may_exit:
+        sys.exit(f"exit {done.returncode}: {done.stdout[-1000:]}{done.stderr[-1000:]}")
+
+
+def ortcheck(model: Path, samples: list[Path], status: int) -> None:
+    inputs = [word for path in samples for word in ("--inputs", path)]
+    run(sys.executable, "-m", "ortcheck", model, *inputs, "--tool", "none", may_exit=(status,))
+
+
+def record(model: Path, samples: list[Path], *more: str) -> None:
+    """Polygraphy's unoptimized run. It reads no .npz, so it needs a script."""
+    loader = f"import numpy\ndef load_data():\n    return [dict(numpy.load(p)) for p in {list(map(str, samples))}]\n"
+    Path("loader.py").write_text(loader)
+    saves = ["--save-inputs", "in.json", "--save-outputs", "out.json"]
+    run(*POLYGRAPHY, "run", model, *LEVEL, "ORT_DISABLE_ALL", "--data-loader-script", "loader.py", *saves, *more)
+
+
+def compare(model: Path, samples: list[Path], levels: list[str]) -> None:
+    record(model, samples)
+    for level in levels:
+        loads = ["--load-inputs", "in.json", "--load-outputs", "out.json"]
+        run(*POLYGRAPHY, "run", model, *LEVEL, f"ORT_ENABLE_{level}", *loads, may_exit=(0, 1))
+
+
+def reduce(model: Path, samples: list[Path]) -> None:
+    """Bisection and then a linear pass, with real inner values and a fresh reference for each piece."""
+    compare(model, samples, ["ALL"])
+    record(model, samples, "--onnx-outputs", "mark", "all")
+    run(*POLYGRAPHY, "data", "merge", "in.json", "out.json", "-o", "cuts.json")
+    piece = [*POLYGRAPHY, "run", "polygraphy_debug.onnx", *LEVEL]
+    reference = [
+        *piece,
+        "ORT_DISABLE_ALL",
+        "--load-inputs",
+        "cuts.json",
+        "--save-inputs",
+        "a.json",
+        "--save-outputs",
+        "b.json",
+    ]
+    optimized = [
+        *piece,
+        "ORT_ENABLE_ALL",
+        "--load-inputs",
+        "a.json",
+        "--load-outputs",
+        "b.json",
+        "--atol",
+        "1e-3",
+        "--rtol",
+        "1e-3",
+    ]
+    Path("check.py").write_text(f"from subprocess import call\nexit(2 if call({reference}) else call({optimized}))\n")
+    for mode in ("bisect", "linear"):
+        check = ["--fail-code", "1", "--check", sys.argv[1], "check.py"]
+        run(
+            *POLYGRAPHY,
+            "debug",
+            "reduce",
+            model,
+            "-o",
+            f"{mode}.onnx",
+            "--mode",
+            mode,
+            "--load-inputs",
+            "cuts.json",
+            *check,
+        )
+        model = Path(f"{mode}.onnx")
+
+
+def six_samples(inputs: Path) -> list[Path]:
+    for number in range(6):
+        np.savez(f"sample{number}.npz", **{name: np.roll(value, number, -1) for name, value in np.load(inputs).items()})
+    return [Path(f"sample{number}.npz") for number in range(6)]
+
+
+def contest(work: str, model: Path, inputs: Path) -> dict[str, Callable[[], None]]:
+    if work == "healthy":
+        samples = six_samples(inputs)
+        return {
+            "ortcheck": lambda: ortcheck(model, samples, 0),
+            "Polygraphy": lambda: compare(model, samples, ["BASIC", "EXTENDED", "ALL"]),
+            "bare script": lambda: run(sys.executable, "-c", BARE, model, *samples),
+        }
+    theirs = {"detect": lambda: compare(model, [inputs], ["ALL"]), "reduce": lambda: reduce(model, [inputs])}[work]
+    return {"ortcheck": lambda: ortcheck(model, [inputs], 1), "Polygraphy": theirs}
+
+
+if __name__ == "__main__":
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    for folder in [Path(name).absolute() for name in sys.argv[3:]]:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.chdir(scratch)
+            entrants = contest(sys.argv[2], folder / "model.onnx", folder / "inputs.npz")
+            times: dict[str, list[float]] = {name: [] for name in entrants}
+            for _ in range(1 if sys.argv[2] == "reduce" else 3):
+                for name, entrant in entrants.items():
+                    start = time.perf_counter()
+                    entrant()
+                    times[name].append(time.perf_counter() - start)
+        medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+        print(
+            folder.name,
+            *(f"| {name} {s:.1f} s ({medians['ortcheck'] / s:.2f})" for name, s in medians.items()),
+            flush=True,
+        )
