@@ -22,6 +22,7 @@ from ortcheck.runtime.trial import Sample, Values
 _PUSH = "#push"
 _TIE, _NEAR, _HALF, _STEP = 0.01, 0.25, 0.5, 1.0
 _SHARE_BEYOND_TIES = 0.002
+_SHARE_IN_A_CHAIN, _FEW = 0.01, 100  # one tie early in a chain moves many elements at its end
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
@@ -51,9 +52,11 @@ def judge(runtime: Runtime, regions: Regions, values: Values, results: Values) -
             is_wrong = beyond[_STEP] > 0 or (beyond[_NEAR] > 0 and beyond[_TIE] > _SHARE_BEYOND_TIES)
         else:
             is_broad = error.l2 > 2 * moved[_NEAR].l2 and error.peak > 1.01 * moved[_HALF].peak
-            is_discrete = want.dtype.kind not in "f"
             is_wrong = is_broad or error.peak > 4 * moved[_STEP].peak
-            is_wrong |= error.flips > 4 * moved[_STEP].flips and not (is_discrete and moved[_STEP].flips)
+            is_wrong |= want.dtype.kind == "f" and error.flips > 4 * moved[_STEP].flips
+            if _is_short_and_exact(regions, name):
+                share = _share_outside(got, [want, *span[_TIE]])
+                is_wrong |= share > max(_SHARE_IN_A_CHAIN, _FEW / got.size) and error.l2 > moved[_TIE].l2 / 2
         if is_wrong:
             wrong[name] = moved[_HALF].peak
     return wrong
@@ -81,6 +84,20 @@ def _ends_in_one_quantizer(regions: Regions, target: str) -> bool:
     while node.op_type in MOVING | {"DequantizeLinear"} and node.input[0] in index.producer:
         node = index.nodes[index.producer[node.input[0]]]
     return node.op_type == "QuantizeLinear" and node.output[0] == found[0].output[0]
+
+
+def _is_short_and_exact(regions: Regions, target: str) -> bool:
+    """A few products of quantized operands, which integer kernels compute exactly but for rare ties."""
+    found, index = quantizers(regions, target), regions.reference.index
+    nodes = [index.nodes[i] for i in regions.nodes(regions.reference, [target])]
+    products = [node for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul")]
+    exact = MOVING - {"Resize"} | {"QuantizeLinear", "DequantizeLinear", "Conv", "Gemm", "MatMul"}
+    return (
+        len(found) <= 4
+        and all(node.op_type in exact for node in nodes)
+        and not any(_requantized(index, node) for node in found)
+        and not any(name in index.initializers for node in products for name in node.input)
+    )
 
 
 def _requantized(index: Index, quantizer: NodeProto) -> NodeProto | None:

@@ -92,7 +92,8 @@ class Hunt:
         """How far the optimized outputs are from the unoptimized ones. Far cheaper than judging regions."""
         if self.symptom.failure:
             return math.inf if self.shows(case) else 0
-        want, got = (outcome.outputs(case.samples[0]) for outcome in (self.judge(case).baseline, self.apply(case)))
+        both = self.bench.runtime.map(lambda run: run(), [lambda: self.judge(case).baseline, lambda: self.apply(case)])
+        want, got = (outcome.outputs(case.samples[0]) for outcome in both)
         return 0 if want is None or got is None else worst_output(want, got)[1].size
 
     def depends_on(self, culprits: Sequence[str], case: Case, least: float) -> bool:

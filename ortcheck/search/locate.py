@@ -1,6 +1,7 @@
 """Finds the part of a large model that fails by itself."""
 
 from collections.abc import Iterator
+from itertools import chain, takewhile
 
 from ortcheck.graph import weights
 from ortcheck.graph.index import Index
@@ -44,13 +45,14 @@ def _grow(hunt: Hunt, whole: Case, cutter: Cutter, seeds: set[int], allowed: set
     # A large table makes every trial slow, so it comes in only if nothing fails without it.
     tables = {name for name, tensor in index.initializers.items() if weights.total_size(tensor) > _LARGE_TABLE}
     light = {i for i in allowed if tables.isdisjoint(index.reads[i])}
-    rings = list(_rings(index, seeds & light, light)) if seeds & light else []
-    rings += [ring for ring in _rings(index, seeds, allowed) if not ring <= light]
+    heavy = (ring for ring in _rings(index, seeds, allowed) if not ring <= light)
+    small = takewhile(lambda ring: len(ring) <= _SMALL, _rings(index, seeds & light, light))
+    cutter.fetch(max(small, key=len, default=()))  # one run of the whole model serves several pieces
     faint = None
-    for nodes in rings:
+    for nodes in chain(_rings(index, seeds & light, light), heavy if light != allowed else ()):
         if faint and len(nodes) > _NEAR:
             break
-        cutter.fetch(max((ring for ring in rings if len(ring) <= max(len(nodes), _SMALL)), key=len))
+        cutter.fetch(nodes)
         piece = cutter.piece(nodes)
         if piece and (error := hunt.visible(piece)) > MARGIN * EPS and hunt.shows(piece):
             if error > plain:
@@ -61,13 +63,13 @@ def _grow(hunt: Hunt, whole: Case, cutter: Cutter, seeds: set[int], allowed: set
 
 def _rings(index: Index, seeds: set[int], allowed: set[int]) -> Iterator[set[int]]:
     """`seeds`, then with the nodes up to 1, 2, 4, 8, ... edges away."""
-    nodes, steps = seeds, 1
-    yield nodes
-    while True:
-        wider = nodes
-        for _ in range(max(steps // 2, 1)):
-            wider = index.neighbours(wider) & allowed
-        if wider == nodes:
-            return
-        nodes, steps = wider, steps * 2
-        yield nodes
+    nodes, frontier, distance = set(seeds), seeds, 0
+    while frontier:
+        yield set(nodes)
+        before = len(nodes)
+        for _ in range(max(distance, 1)):
+            frontier = (index.neighbours(frontier) - nodes) & allowed
+            nodes |= frontier
+        distance = max(2 * distance, 1)
+        if not frontier and len(nodes) > before:
+            yield nodes
