@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from onnx import NodeProto
 
@@ -40,7 +41,10 @@ def of_fault(runtime: Runtime, fault: Fault, stages: Mapping[str, Outcome]) -> l
         shown = sketch.window(graph, near & roles.keys() or near)
         fed = {name: size for name, size in sizes.items() if name in model.index.inputs}
         known = _sizes(runtime, graph, samples, sketch.tensors(graph, shown)) | fed
-        drawings.append(sketch.draw(title, graph, shown, roles, known))
+        drawing = sketch.draw(title, graph, shown, roles, known)
+        if any(outcome.outputs(sample) is None for sample in fault.case.samples):
+            drawing = replace(drawing, note=f"It does not run, so shapes are as declared. {drawing.note}")
+        drawings.append(drawing)
     return drawings
 
 
@@ -113,6 +117,8 @@ def profile(found: Investigation) -> list[Profile]:
                 for place, r in enumerate(readings.values())
             ]
             title = f"level {optimizer.level}" if optimizer.stage == "session" else optimizer.stage
+            fails = any(where is optimizer and seen.failure for where, seen in found.first_look)
+            title += ", on a sample that it can run" * fails
             return [Profile(title, len(points), sum(point.is_wrong for point in points), _thinned(points))]
     return []
 

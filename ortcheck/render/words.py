@@ -124,6 +124,8 @@ def what_is_kept(fix: Fix, part: str) -> str:
         if lost
         else [f"keeps {'all ' * bool(default)}{count(total, 'fusion')}"] * bool(total)
     )
+    if gained := [f"{n - default.get(op, 0)} {op}" for op, n in kept.items() if default and n > default.get(op, 0)]:
+        parts += [f"gains {some(gained, 2)}"] * bool(lost)
     time, others = fix.milliseconds.get(part), [name for name in ("default", "unoptimized") if name in fix.milliseconds]
     if time and others and time >= 1:  # shorter runs measure the call, not the model
         parts.append(
