@@ -149,3 +149,8 @@ def test_a_misspelt_command(refused):
 def test_what_the_runtime_lacks_is_unchecked(source, lack):
     report = ortcheck.check(write(source))
     assert (report.exit_status, report.results[0].verdict, report.results[0].lacks) == (3, "unchecked", lack)
+
+
+def test_an_output_that_cannot_be_read_is_not_a_pass():
+    report = ortcheck.check(write(text("g (float[2] x) => (bfloat16[2] y) { y = Cast<to=16>(x) }")))
+    assert (report.exit_status, "cast it" in report.results[0].reason) == (3, True)

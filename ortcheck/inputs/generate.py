@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.inputs import values
@@ -38,6 +39,10 @@ class Drawn:
         for sample, result in outcome.runs.items():
             if isinstance(result, Failure):
                 self.rejected[sample] = result
+            elif unread := [name for name in model.index.outputs if name not in result]:
+                raise UncheckedError(
+                    f"numpy cannot hold the type of output {unread[0]!r}; cast it to float in the model."
+                )
             else:
                 self.accepted[sample] = result
 

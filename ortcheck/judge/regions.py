@@ -86,7 +86,7 @@ class Regions:
 
 
 def feeds(model: Model, values: Values) -> Values:
-    return {name: values[name] for name in model.index.inputs if name in values}
+    return {value.name: values[value.name] for value in model.proto.graph.input if value.name in values}
 
 
 def can_cut(value: object) -> TypeGuard[walk.Array]:

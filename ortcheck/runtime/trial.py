@@ -41,8 +41,11 @@ class Failure:
     @property
     def plain(self) -> str:
         """The message without its status code, source paths and C++ signatures."""
-        text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned while ", "", self.message)
-        return _SOURCE_LINE.sub("", text[:4000]).replace(" Status Message:", ":").strip()[:600]
+        text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", self.message[:4000])
+        text = re.sub(
+            r"Non-zero status code returned while running (\w+) node. Name:('.*?') Status Message:", r"\1 \2:", text
+        )
+        return _SOURCE_LINE.sub("", text).replace(" '':", ":").strip()[:600]
 
     @property
     def signature(self) -> str:

@@ -18,6 +18,7 @@ from ortcheck.search.reduce import Holds, reduce
 
 _ALWAYS_REDUCED = 16  # nodes
 _DISGUISES = 30
+_STRIKING = 0.05  # of the peak; a reproducer stays above it, or above half of what it began with
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def isolate(hunt: Hunt, model: Model, highest: Optimizer, *, thorough: bool = Tr
     if not symptom.failure and max(error, symptom.effect.size) <= MARGIN * EPS and not hunt.bench.tolerance:
         return None
     culprits = blame_on(hunt, site)
-    least = site.plain if error > site.plain else min(error, site.plain) / 2
+    least = max(min(error / 2, _STRIKING), site.plain if error > site.plain else 0)
 
     def holds(case: Case) -> bool:
         return hunt.visible(case) > least and (not culprits or hunt.depends_on(culprits, case, least))

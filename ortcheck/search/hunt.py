@@ -1,7 +1,7 @@
 """The question that every search asks: does this model still fail in the same way?"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ortcheck.graph.model import Model
@@ -92,7 +92,8 @@ class Hunt:
         """How far the optimized outputs are from the unoptimized ones. Far cheaper than judging regions."""
         if self.symptom.failure:
             return math.inf if self.shows(case) else 0
-        both = self.bench.runtime.map(lambda run: run(), [lambda: self.judge(case).baseline, lambda: self.apply(case)])
+        trials: list[Callable[[], Outcome]] = [lambda: self.judge(case).baseline, lambda: self.apply(case)]
+        both = self.bench.runtime.map(lambda trial: trial(), trials)
         want, got = (outcome.outputs(case.samples[0]) for outcome in both)
         return 0 if want is None or got is None else worst_output(want, got)[1].size
 

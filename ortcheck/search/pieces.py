@@ -30,7 +30,8 @@ class Cutter:
     def piece(self, nodes: Collection[int]) -> Case | None:
         """None if it would have no result, or would start at a value that cannot be fed."""
         inputs, ends = cut.boundary(self._model, nodes)
-        if not ends or not all(isinstance(self._values.get(name), np.ndarray | list) for name in inputs):
+        inner = (name for name in inputs if name not in self._case.values)
+        if not ends or not all(isinstance(self._values.get(name), np.ndarray) for name in inner):
             return None
         proto = cut.extract(self._model, nodes, map(self._declare, inputs), map(self._declare, ends))
         return self._case.changed(self._model.derive(proto), self._values)

@@ -73,7 +73,7 @@ def why_not(report: Report) -> str:
         return f"{start}: {result.reason}".rstrip(".")
     sample = f" with {finding.sample}" if finding.sample else ""
     nodes = f" at {', '.join(finding.nodes[:3])}" if finding.nodes else ""
-    why = ". ".join(text.rstrip(".") for text in (finding.message, finding.explanation) if text)
+    why = ". ".join(text.rstrip(".") for text in (finding.message, finding.source, finding.explanation) if text)
     return f"{start}{sample}{nodes}: {why}"
 
 
