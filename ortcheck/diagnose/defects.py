@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from ortcheck.diagnose import expected, support, trace
-from ortcheck.errors import UnsupportedError
+from ortcheck.errors import UncheckedError, UnsupportedError
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.inputs.generate import Drawn
@@ -30,6 +30,9 @@ def examine(sampling: Sampling, bench: Bench) -> Diagnosis:
     model, drawn, strict = sampling.model, sampling.drawn, sampling.settings.strict
     if drawn.failure and (lack := support.lack(drawn.failure)):
         raise UnsupportedError(lack, drawn.failure.plain)
+    for failure in (drawn.failure, *(drawn.rejected.get(sample) for sample in sampling.given.samples)):
+        if failure and failure.kind == "hang":  # with nothing to compare it with, it may just be slow
+            raise UncheckedError(f"the unoptimized model gave {failure.message}; raise --timeout.")
     survey = sampling.survey
     usual = [sample for sample in (*survey.accepted, *drawn.accepted) if sample.origin != "edge"]
     rejected = {s: failure for s, failure in (survey.rejected | drawn.rejected).items() if s.origin != "edge"}

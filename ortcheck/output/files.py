@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ortcheck.render.snippets import snippets
-from ortcheck.results import SESSION, Session
+from ortcheck.results import FIXED_MODEL, SESSION, Session
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Options
 from ortcheck.stored.session_file import SessionFile
@@ -31,6 +31,11 @@ def write_session(folder: Path, options: Options, runtime: Runtime, sha256: str,
 def described(stored: SessionFile, model: Path) -> tuple[Session, dict[str, str]]:
     """The options as a report gives them: as data, and as code."""
     return Session(stored.level, stored.disabled_optimizers, stored.config), snippets(stored, model.name)
+
+
+def discard_fixes(folder: Path) -> None:
+    (folder / SESSION).unlink(missing_ok=True)
+    discard_model(folder / FIXED_MODEL)
 
 
 def discard_model(path: Path) -> None:

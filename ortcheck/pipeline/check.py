@@ -92,24 +92,34 @@ class Check:
         self.progress("running each optimization level")
         found = self._first_investigation(bench, sampling)
         fixer = None
-        for stream in (
-            range(1, _MOST_PROOFS + 1) if found.errors and not settings.no_fix and not diagnosis.is_broken else ()
-        ):
-            self.progress("repairing, and proving the repair")
-            fixer = Fixer(found, sampling.unseen(stream))
-            fix = fixer.fix(self.folder, self.path, self.result.sha256)
-            self.result.fixes[:] = [fix] if fix else []
-            # A sample that breaks a fix shows a fault that the search has not seen.
-            lessons = [sample for sample in fixer.unseen if any(s.sample is sample for s in fixer.counterexamples)]
-            if not lessons or stream == _MOST_PROOFS:
-                break
-            found = self._investigation(bench, model, [*found.samples, *lessons]).run()
+        if found.errors and not settings.no_fix and not diagnosis.is_broken:
+            try:
+                found, fixer = self._fix(found, sampling)
+            except UncheckedError as error:  # the fault stands all the same
+                self.result.fixes.clear()
+                files.discard_fixes(self.folder)
+                self.notes.append(f"No fix was proved: {error}")
         self._report(found, fixer)
         unchecked = [reason for name in tool_names if (reason := self._check_tool(name, found, sampling))]
         if not any(sample.origin != "edge" for sample in found.samples):
             raise UncheckedError(defects.why_no_sample(drawn))
         if unchecked:
             raise UncheckedError(" ".join(unchecked))
+
+    def _fix(self, found: Investigation, sampling: Sampling) -> tuple[Investigation, Fixer]:
+        """A sample that breaks a fix shows a fault that the search has not seen, so it starts again with that."""
+        self.progress("repairing, and proving the repair")
+        for stream in range(1, _MOST_PROOFS + 1):
+            fixer = Fixer(found, sampling.unseen(stream))
+            files.discard_fixes(self.folder)
+            self.result.fixes[:] = filter(None, [fixer.fix(self.folder, self.path, self.result.sha256)])
+            lessons = [sample for sample in fixer.unseen if any(s.sample is sample for s in fixer.counterexamples)]
+            if not lessons or stream == _MOST_PROOFS:
+                break
+            found = self._investigation(found.bench, found.model, [*found.samples, *lessons]).run()
+        if not (self.result.fixes and (self.result.fixes[0].model or self.settings.session)):
+            self.notes.append("No edit of the model could be proved to cure it.")
+        return found, fixer
 
     def _repair_export(self, model: Model, edits: list[Rewrite]) -> None:
         """The original is no reference here, so the edited model must pass a whole check of its own."""

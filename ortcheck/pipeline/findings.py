@@ -41,7 +41,8 @@ def level_states(investigation: Investigation) -> dict[str, str]:
     for optimizer in investigation.optimizers:
         symptoms = [symptom for where, symptom in investigation.first_look if where is optimizer]
         states[optimizer.level] = _state(symptoms, investigation)
-    return states
+    # Without a sample, a level that loads is not yet known to be right.
+    return {level: state for level, state in states.items() if investigation.samples or state != "ok"}
 
 
 def _state(symptoms: Sequence[Symptom], investigation: Investigation) -> str:

@@ -36,8 +36,6 @@ class Fixer:
 
     def fix(self, folder: Path, path: Path, sha256: str) -> Fix | None:
         found = self.investigation
-        (folder / SESSION).unlink(missing_ok=True)  # of an earlier attempt
-        files.discard_model(folder / FIXED_MODEL)
         if not found.samples:
             return None
         # With options that the user ships, the model is not meant to run under the defaults.
@@ -101,8 +99,10 @@ class Fixer:
 
     def _timings(self, proofs: dict[str, Proof | None]) -> dict[str, float]:
         found = self.investigation
-        runs = {"unoptimized": (found.model, Options()), "default": (found.model, Options(found.optimizers[-1].level))}
+        sample, default = self.prover.samples[0], found.outcomes[-1]
+        # What a fix is held against: default options, unless the model does not run with those.
+        name, level = ("default", found.optimizers[-1].level) if default.outputs(sample) else ("unoptimized", "disable")
+        runs = {name: (found.model, Options(level, on_provider=True))}
         runs |= {name: (proof.model, proof.options) for name, proof in proofs.items() if proof}
-        sample = self.prover.samples[0]
         times = {name: prove.milliseconds(found.bench, *run, sample) for name, run in runs.items()}
         return {name: time for name, time in times.items() if time is not None}
