@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 import outside
 import pytest
-from models import HEALTHY, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, write
+from models import HEALTHY, LOAD_ERROR, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, write
 
 import ortcheck
 from ortcheck.runtime import pool
@@ -24,7 +24,7 @@ def without_timings(report):
 
 
 def test_json_is_the_same_report_from_every_door_for_any_jobs_and_start_method(runtime, monkeypatch):
-    done = outside.command(write(WRONG_VALUES), "--python", runtime(TODAY), "--json", "--jobs", "1")
+    done = outside.command(write(LOAD_ERROR), "--python", runtime(TODAY), "--json", "--jobs", "1")
     assert (done.returncode, done.stderr) == (1, "")
     assert json.loads(done.stdout) == json.loads(Path("model.ortcheck/report.json").read_text())
     first = without_timings(json.loads(done.stdout))

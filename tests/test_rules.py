@@ -1,7 +1,5 @@
 """Each rewrite and each fence preserves values."""
 
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -127,7 +125,8 @@ def test_a_thawed_reshape_keeps_the_frozen_size_and_takes_others(ort, frozen, ot
     )
 
 
-@pytest.mark.parametrize(("kind", "opset"), itertools.product(["reshape", "sequence", "squeeze", "opaque"], [11, 17]))
+@pytest.mark.parametrize("kind", ["reshape", "sequence", "squeeze", "opaque"])
+@pytest.mark.parametrize("opset", [11, 17])
 @some
 @given(x=arrays("f4", array_shapes(min_dims=0, max_dims=3, min_side=0)), is_output=st.booleans())
 def test_a_fence_preserves_every_bit(ort, kind, opset, x, is_output):

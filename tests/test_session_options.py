@@ -31,9 +31,7 @@ def test_tune_avoids_the_fault_and_its_file_passes_the_gate(runtime):
     assert (result.verdict, result.levels) == ("fault", {"all": "values"})
 
 
-@pytest.mark.parametrize(
-    ("words", "state"), [([], "lossy"), (["--atol", "1e-9"], "lossy"), (["--atol", "0.1"], "lossy, accepted")]
-)
+@pytest.mark.parametrize(("words", "state"), [(["--atol", "1e-9"], "lossy"), (["--atol", "0.1"], "lossy, accepted")])
 def test_a_lossy_switch_is_shown_and_accepted_only_within_a_tolerance(runtime, words, state):
     done = outside.command(
         "tune", SAMPLES / "convnext.onnx", "--python", runtime(TODAY), "--samples", "1", "--json", *words

@@ -26,7 +26,12 @@ def stuck_in_a_trial():
     """A running ortcheck, its workers, and the trials that they have started."""
     Path("tmp").mkdir()
     words = [sys.executable, "-m", "ortcheck", write(ENDLESS), "--json"]
-    child = subprocess.Popen(words, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": str(Path("tmp").absolute())})
+    child = subprocess.Popen(
+        words,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(Path("tmp").absolute())},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    )
     for _ in range(1200):
         try:
             workers = psutil.Process(child.pid).children()

@@ -45,7 +45,7 @@ def check(
             raise UsageError(report.errors[0].message)
         if to.out or report.exit_status == 1:
             report = folder.publish_report(report, staged, target, named)
-        else:
+        elif all(result.sha256 for result in report.results):  # a runtime that did not install says nothing
             folder.withdraw_if_outdated(target, [result.sha256 for result in report.results], named)
     folder.write_summaries(report, to.junit, to.markdown)
     return report, target if to.out or report.exit_status == 1 else None
