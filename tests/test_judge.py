@@ -125,3 +125,17 @@ def test_coverage_names_what_was_not_tested():
 def test_special_values_neither_hide_an_error_nor_make_one(want, got, flips, peak):
     difference = compare(np.array(want, "f4"), np.array(got, "f4"))
     assert (difference.flips, difference.peak) == (flips, pytest.approx(peak))
+
+
+def test_a_trade_off_is_a_fault_where_it_goes_too_far_on_the_users_sample(runtime):
+    """Activations are rounded to 8 bits by their peak, so one outlier that the weights ignore wipes out the rest."""
+    rows = "{" + ", ".join(["0"] * 8) + ", " + integers(248, -100, 100)[1:]
+    source = text(f"""g (float[4,32] x) => (float[4,8] y)
+        <int8[32,8] w = {rows}, float[8] ws = {numbers(8)}, int8[8] wz = {{0,0,0,0,0,0,0,0}}>
+        {{ wf = DequantizeLinear<axis=1>(w, ws, wz) y = MatMul(x, wf) }}""")
+    x = np.random.default_rng(0).standard_normal((4, 32), "f4")
+    for outlier, verdict in ((1, "pass"), (300, "fault")):
+        x[:, 0] = outlier
+        np.savez("in.npz", x=x)
+        report = ortcheck.check(write(source), inputs="in.npz", python=runtime(TODAY), tool="none", no_fix=True)
+        assert report.results[0].verdict == verdict

@@ -137,19 +137,20 @@ class Investigation:
         return not any(symptom.resembles(hunt.symptom) for _, symptom in seen)
 
     def _goes_too_far(self, hunt: Hunt, setting: Setting) -> bool:
-        """Whether the trade-off itself, and not other rounding, moves an output too far on an ordinary sample."""
-        baseline = self.bench.judge(self.model, self.samples).baseline
+        """Whether the trade-off itself, and not other rounding, moves an output too far.
+
+        One sample of the user's is enough. Of invented ones it takes most, as noise saturates more than real data.
+        """
         choices = (hunt.choice, hunt.choice.plus(settings=[setting]))
-        outcomes = [hunt.optimizer.apply(self.model, self.samples, choice) for choice in choices]
-        for sample in self.samples:
-            want, lossy, precise = (outcome.outputs(sample) for outcome in (baseline, *outcomes))
-            if not (want and lossy and precise) or sample.origin == "edge":
-                continue
-            for name, value in want.items():
-                moved, remains = (compare(value, outputs.get(name)).l2 for outputs in (lossy, precise))
-                if moved > max(_TRADE_OFF, 2 * remains):
-                    return True
-        return False
+        outcomes = [self.baseline(), *(hunt.optimizer.apply(self.model, self.samples, choice) for choice in choices)]
+
+        def is_far(sample: Sample) -> bool:
+            want, lossy, precise = (outcome.outputs(sample) or {} for outcome in outcomes)
+            moves = ([compare(value, got.get(name)).l2 for got in (lossy, precise)] for name, value in want.items())
+            return any(moved > max(_TRADE_OFF, 2 * remains) for moved, remains in moves)
+
+        invented = [is_far(sample) for sample in self.samples if sample.origin == "ordinary"]
+        return 2 * sum(invented) > len(invented) or any(is_far(s) for s in self.samples if s.origin == "given")
 
     def _switch_off(self, fault: Fault, choice: Choice, seen: list[Sighting]) -> tuple[Fault, Choice, list[Sighting]]:
         """Look again without the fault. What went with it was the same fault at other sites."""
