@@ -60,7 +60,7 @@ def test_help_imports_nothing_heavy():
     words = [sys.executable, "-X", "importtime", "-m", "ortcheck", "--help"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
+    assert "click" in imported
     assert not imported & {"onnx", "onnxruntime", "numpy"}
 
 

@@ -85,4 +85,4 @@ def test_help_fits_two_screens_and_imports_nothing_heavy():
     lines = done.stdout.splitlines()
     assert "ortcheck view" in done.stdout and len(lines) <= 48 and max(map(len, lines)) <= 80
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported and not imported & {"onnx", "onnxruntime", "jinja2", "netron", "pygraphviz"}
+    assert "click" in imported and not imported & {"onnx", "onnxruntime", "jinja2", "netron", "pygraphviz"}

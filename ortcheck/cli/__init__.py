@@ -1,10 +1,12 @@
 """The command line: parse, call, print."""
 
+import gc
+import os
 import signal
 import sys
 import traceback
 
-import typer
+import click
 
 from ortcheck.cli.commands import app
 from ortcheck.errors import UncheckedError, UsageError, suggest
@@ -12,19 +14,22 @@ from ortcheck.render.words import printable
 
 
 def main() -> None:
+    # Sweeping what the imports make, and starting threads for a BLAS that is never used, cost a tenth of a small check.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, so that the workers and the scratch folder are cleaned up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         sys.exit(app(_with_command(sys.argv[1:]), prog_name="ortcheck", standalone_mode=False))
-    except (KeyboardInterrupt, typer.Abort):
+    except (KeyboardInterrupt, click.Abort):
         sys.exit(130)
     except UncheckedError as error:
         print(f"ortcheck: unchecked: {printable(str(error))}", file=sys.stderr)
         sys.exit(3)
     except UsageError as error:
         message = str(error)
-    except typer.TyperException as error:
-        message = f"{getattr(error, 'format_message', error.__str__)().rstrip('.')}; see ortcheck --help."
+    except click.ClickException as error:
+        message = f"{error.format_message().rstrip('.')}; see ortcheck --help."
     except Exception:
         # Python's own exit status would read as a fault in the model.
         traceback.print_exc()
@@ -36,12 +41,11 @@ def main() -> None:
 
 def _with_command(words: list[str]) -> list[str]:
     """A first word with no `.` or `/` is a command. Anything else belongs to `check`."""
-    commands = [str(command.name) for command in app.registered_commands]
     if not words or words[0] in ("-h", "--help"):
         return ["check", "--help"]
-    if words[0] in commands:
+    if words[0] in app.commands:
         return words
     if not words[0].startswith("-") and not {".", "/", "\\"} & set(words[0]):
-        hint = suggest(words[0], commands)
+        hint = suggest(words[0], app.commands)
         raise UsageError(f"no command {words[0]!r}; {hint} For a file or folder, write ./{words[0]}")
     return ["check", *words]

@@ -4,24 +4,19 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
-from ortcheck.cli import options as o
+from ortcheck.cli import options
 from ortcheck.render import terminal
 from ortcheck.render.words import printable
 from ortcheck.settings import Settings, interpret
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = click.Group(context_settings={"help_option_names": ["-h", "--help"]})
 
 
-def _version(wanted: bool) -> None:
+def _version(context: click.Context, _option: click.Parameter, wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
@@ -29,43 +24,18 @@ def _version(wanted: bool) -> None:
 
         with contextlib.closing(trial_pool(None, 1)) as pool:
             print(f"ortcheck {version('ortcheck')}, onnxruntime {pool.greeting.get('version', 'not found')}")
-        raise typer.Exit
+        context.exit()
 
 
-Version = Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the versions.")]
-
-
-@app.command("check", epilog="Exit status: 0 pass, 1 fault or broken, 2 bad usage, 3 unchecked.")
-def check(
-    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="Models, or folders of them.")],
-    inputs: o.Inputs = None,
-    expected: o.Expected = None,
-    shape: o.Shape = None,
-    dim: o.Dim = None,
-    samples: o.Samples = None,
-    seed: o.Seed = None,
-    atol: o.Atol = None,
-    rtol: o.Rtol = None,
-    python: o.Python = None,
-    ort: o.Ort = None,
-    provider: o.Provider = None,
-    custom_ops: o.CustomOps = None,
-    tool: o.Tool = None,
-    model_type: o.ModelType = None,
-    session: o.Session = None,
-    strict: o.Strict = None,
-    no_fix: o.NoFix = None,
-    out: o.Out = None,
-    json: o.Json = False,
-    junit: o.Junit = None,
-    markdown: o.Markdown = None,
-    jobs: o.Jobs = None,
-    timeout: o.Timeout = None,
-    scheduler: o.Scheduler = None,
-    version: Version = False,
-) -> int:
-    """Find the ONNX Runtime optimization that breaks a model, and write a model that works. The word `check` is
-    optional.
+@app.command(epilog="Exit status: 0 pass, 1 fault or broken, 2 bad usage, 3 unchecked.")
+@click.argument("models", metavar="MODEL...", type=Path, nargs=-1, required=True)
+@options.taking(options.ALL)
+@click.option(
+    "--version", is_flag=True, is_eager=True, expose_value=False, callback=_version, help="Show the versions."
+)
+def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **given: Any) -> int:
+    """Find the ONNX Runtime optimization that breaks a model, and write a model that works. MODEL may be a folder of
+    models. The word `check` is optional.
 
     \b
     Other commands, each with its own --help:
@@ -73,12 +43,11 @@ def check(
       ortcheck optimizers    the optimizer names of a runtime, by level
       ortcheck view PATH     open a result or a model in Netron
     """
-    others = ("models", "out", "json", "junit", "markdown", "scheduler", "version")
-    given = {name: value for name, value in locals().items() if name not in (*others, "others")}
     with _progress() as progress:
         from ortcheck.gate import run
 
-        report, folder = run.check(models, given, run.Destinations(out, junit, markdown), scheduler, progress)
+        to = run.Destinations(given.pop("out"), given.pop("junit"), given.pop("markdown"))
+        report, folder = run.check(models, given, to, scheduler, progress)
     if json:
         sys.stdout.write(report.to_json())
     else:
@@ -86,29 +55,14 @@ def check(
     return report.exit_status
 
 
-@app.command("tune")
-def tune(
-    model: Annotated[Path, typer.Argument(metavar="MODEL")],
-    inputs: o.Inputs = None,
-    shape: o.Shape = None,
-    dim: o.Dim = None,
-    samples: o.Samples = None,
-    seed: o.Seed = None,
-    atol: o.Atol = None,
-    rtol: o.Rtol = None,
-    python: o.Python = None,
-    ort: o.Ort = None,
-    provider: o.Provider = None,
-    custom_ops: o.CustomOps = None,
-    out: o.Out = None,
-    json: o.Json = False,
-    timeout: o.Timeout = None,
-) -> int:
+@app.command()
+@click.argument("model", type=Path)
+@options.taking("inputs shape dim samples seed atol rtol python ort provider custom-ops out json timeout")
+def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
     """Find the fastest session options that are still right, and write them to session.json.
 
     The first sample is the one that is timed. Lossy switches are chosen only within --atol or --rtol.
     """
-    given = {name: value for name, value in locals().items() if name not in ("model", "out", "json")}
     with _progress() as progress:
         from ortcheck.gate import tuning
 
@@ -120,13 +74,14 @@ def tune(
     return 0
 
 
-@app.command("optimizers")
-def optimizers(python: o.Python = None, ort: o.Ort = None) -> None:
+@app.command()
+@options.taking("python ort")
+def optimizers(**given: Any) -> None:
     """List the optimizer names of a runtime by level, as `disabled_optimizers` takes them."""
     from ortcheck.gate import jobs
     from ortcheck.optimizers.levels import names_by_level
 
-    settings = Settings(**interpret({"python": python, "ort": ort, "jobs": 1}))
+    settings = Settings(**interpret(given | {"jobs": 1}))
     for target in jobs.targets(settings):
         with jobs.opened(target, settings) as runtime:
             names = names_by_level(runtime)
@@ -135,11 +90,11 @@ def optimizers(python: o.Python = None, ort: o.Ort = None) -> None:
             print(f"\n{level}", *steps, sep="\n  ")
 
 
-@app.command("view")
-def view(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model, a finding, or a results folder.")],
-) -> None:
-    """Open a model in Netron, served on this machine only. Guilty nodes and fences have `ortcheck` in their names.
+@app.command()
+@click.argument("path", type=Path)
+def view(path: Path) -> None:
+    """Open a model in Netron, served on this machine only. PATH is a model, a finding, or a results folder. Guilty
+    nodes and fences have `ortcheck` in their names.
 
     Netron's page contacts its maker's analytics and location services.
     """

@@ -1,31 +1,61 @@
-"""The options, each declared once for all commands. None means not given, so that `pyproject.toml` can speak."""
+"""The options, each declared once for all commands."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Any, TypeVar
 
-from typer import Option
+import click
 
-Inputs = Annotated[list[Path] | None, Option(metavar="PATH", help="Your samples, in place of invented ones.")]
-Expected = Annotated[list[Path] | None, Option(metavar="PATH", help="The source framework's outputs for them.")]
-Shape = Annotated[list[str] | None, Option(metavar="NAME:DIMS", help="An input's shape, as x:1x3x224x224.")]
-Dim = Annotated[list[str] | None, Option(metavar="NAME=N[,N]", help="Sizes for a named dimension.")]
-Samples = Annotated[int | None, Option(metavar="N", help="How many ordinary samples to invent.")]
-Seed = Annotated[int | None, Option(metavar="N", help="Seed of the invented samples.")]
-Atol = Annotated[float | None, Option(metavar="X", help="Accept this absolute error at the outputs.")]
-Rtol = Annotated[float | None, Option(metavar="X", help="Accept this relative error at the outputs.")]
-Python = Annotated[list[str] | None, Option(metavar="PATH", help="Test this interpreter's ONNX Runtime.")]
-Ort = Annotated[list[str] | None, Option(metavar="V[,V]|A..B", help="Install and test these releases.")]
-Provider = Annotated[str | None, Option(metavar="NAME[:K=V]", help="Execution provider (default CPU).")]
-CustomOps = Annotated[Path | None, Option(metavar="LIBRARY", help="A library of custom operators.")]
-Tool = Annotated[list[str] | None, Option(metavar="NAME", help="transformers, onnxruntime-tools, onnxsim or none.")]
-ModelType = Annotated[str | None, Option(metavar="T", help="The transformer optimizer's model type.")]
-Session = Annotated[Path | None, Option(metavar="FILE", help="Check exactly the options of this session.json.")]
-Strict = Annotated[bool | None, Option("--strict", help="Warnings become errors.")]
-NoFix = Annotated[bool | None, Option("--no-fix", help="Stop after blame.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="Always write the results, and here.")]
-Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
-Junit = Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML, for CI.")]
-Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write Markdown, for a pull request.")]
-Jobs = Annotated[int | None, Option(metavar="N", help="How many trials run at once.")]
-Timeout = Annotated[float | None, Option(metavar="S", help="Seconds for one load or run (default 120).")]
-Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run the jobs on this Dask cluster.")]
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _value(metavar: str, kind: type, text: str, *, repeats: bool = False) -> dict[str, Any]:
+    return {"metavar": metavar, "type": kind, "help": text, "multiple": repeats}
+
+
+def _flag(text: str) -> dict[str, Any]:
+    return {"is_flag": True, "default": None, "help": text}
+
+
+_OPTIONS = {
+    "inputs": _value("PATH", Path, "Your samples, in place of invented ones.", repeats=True),
+    "expected": _value("PATH", Path, "The source framework's outputs for them.", repeats=True),
+    "shape": _value("NAME:DIMS", str, "An input's shape, as x:1x3x224x224.", repeats=True),
+    "dim": _value("NAME=N[,N]", str, "Sizes for a named dimension.", repeats=True),
+    "samples": _value("N", int, "How many ordinary samples to invent."),
+    "seed": _value("N", int, "Seed of the invented samples."),
+    "atol": _value("X", float, "Accept this absolute error at the outputs."),
+    "rtol": _value("X", float, "Accept this relative error at the outputs."),
+    "python": _value("PATH", str, "Test this interpreter's ONNX Runtime.", repeats=True),
+    "ort": _value("V[,V]|A..B", str, "Install and test these releases.", repeats=True),
+    "provider": _value("NAME[:K=V]", str, "Execution provider (default CPU)."),
+    "custom-ops": _value("LIBRARY", Path, "A library of custom operators."),
+    "tool": _value("NAME", str, "transformers, onnxruntime-tools, onnxsim or none.", repeats=True),
+    "model-type": _value("T", str, "The transformer optimizer's model type."),
+    "session": _value("FILE", Path, "Check exactly the options of this session.json."),
+    "strict": _flag("Warnings become errors."),
+    "no-fix": _flag("Stop after blame."),
+    "out": _value("DIR", Path, "Always write the results, and here."),
+    "json": _flag("Print the report as JSON."),
+    "junit": _value("FILE", Path, "Write JUnit XML, for CI."),
+    "markdown": _value("FILE", Path, "Write Markdown, for a pull request."),
+    "jobs": _value("N", int, "How many trials run at once."),
+    "timeout": _value("S", float, "Seconds for one load or run (default 120)."),
+    "scheduler": _value("ADDRESS", str, "Run the jobs on this Dask cluster."),
+}
+ALL = " ".join(_OPTIONS)
+
+
+def taking(names: str) -> Callable[[Command], Command]:
+    """An option that is not given arrives as None, so that `pyproject.toml` can speak."""
+
+    def decorate(command: Command) -> Command:
+        for name in reversed(names.split()):
+            command = click.option(f"--{name}", **_OPTIONS[name], callback=_as_given)(command)
+        return command
+
+    return decorate
+
+
+def _as_given(_context: click.Context, _option: click.Parameter, value: Any) -> Any:
+    return (list(value) or None) if isinstance(value, tuple) else value

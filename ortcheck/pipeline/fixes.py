@@ -45,9 +45,9 @@ class Fixer:
         of_session = self._prove_session()
         if not (of_model or of_session):
             return None
-        baseline = found.bench.judge(found.model, self.prover.samples).baseline
-        graphs = {name: p.outcome.graph for name, p in (("model", of_model), ("session", of_session)) if p}
-        graphs["default"] = found.outcomes[-1].graph
+        proofs = {name: proof for name, proof in (("model", of_model), ("session", of_session)) if proof}
+        graphs = {name: (proof.unoptimized, proof.outcome.graph) for name, proof in proofs.items()}
+        graphs["default"] = found.baseline().graph or found.model, found.outcomes[-1].graph
         session, snippets = None, dict[str, str]()
         if of_session:
             with_threads = bool(self._shipped and self._shipped.shipped_threads)
@@ -63,10 +63,8 @@ class Fixer:
             proved_on=[found.bench.runtime.version],
             edits=[edit.describe(found.model) for edit in edits or ()] if of_model else [],
             new_samples=self.prover.accepts(self.unseen),
-            fusions={
-                name: prove.fused(baseline.graph or found.model, graph) for name, graph in graphs.items() if graph
-            },
-            milliseconds=self._timings({"model": of_model, "session": of_session}),
+            fusions={name: prove.fused(before, after) for name, (before, after) in graphs.items() if after},
+            milliseconds=self._timings(proofs),
         )
 
     @property
@@ -97,12 +95,12 @@ class Fixer:
                     return proof
         return None
 
-    def _timings(self, proofs: dict[str, Proof | None]) -> dict[str, float]:
+    def _timings(self, proofs: dict[str, Proof]) -> dict[str, float]:
         found = self.investigation
         sample, default = self.prover.samples[0], found.outcomes[-1]
         # What a fix is held against: default options, unless the model does not run with those.
         name, level = ("default", found.optimizers[-1].level) if default.outputs(sample) else ("unoptimized", "disable")
         runs = {name: (found.model, Options(level, on_provider=True))}
-        runs |= {name: (proof.model, proof.options) for name, proof in proofs.items() if proof}
+        runs |= {name: (proof.model, proof.options) for name, proof in proofs.items()}
         times = {name: prove.milliseconds(found.bench, *run, sample) for name, run in runs.items()}
         return {name: time for name, time in times.items() if time is not None}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 
 from ortcheck.graph.model import Model
 from ortcheck.judge.difference import worst_output
@@ -101,10 +101,10 @@ class Mender:
         edges = fences.edges(case.model, fault.nodes)[:_MOST_EDGES]
         variants = list(fences.variants(case.model, edges))
         singles: Iterator[Edit] = (fence for variant in variants for fence in variant)
-        while batch := list(islice(singles, 2 * self.bench.runtime.jobs)):
-            cured = self.bench.runtime.map(lambda fence: self._cures(fault, [fence]), batch)
-            if any(cured):
-                return [batch[cured.index(True)]]
+        while batch := list(islice(singles, self.bench.runtime.jobs)):
+            moved = self.bench.runtime.map(lambda fence: self._moves(fault, [fence]), batch)
+            if cure := next((fence for fence in compress(batch, moved) if self._cures(fault, [fence])), None):
+                return [cure]
         for variant in variants:
             # Fences on constants can take away what an operator needs, so the inner edges are tried alone too.
             for group in (variant, variant[: len(variant) // 2]):
@@ -112,16 +112,20 @@ class Mender:
                     return list(minimal(group[::-1], lambda part: self._cures(fault, part)))
         return []
 
+    def _moves(self, fault: Fault, edits: Sequence[Edit]) -> bool:
+        """Whether the edited case runs, with another result. Most fences change nothing, which needs no judge to see."""
+        case, hunt = fault.case, Hunt(self.bench, fault.optimizer, self.choice, fault.symptom)
+        mended = Case(edited(case.model, edits), case.samples)
+        before, after = (hunt.apply(one).outputs(case.samples[0]) for one in (case, mended))
+        return after is not None and (not before or bool(worst_output(before, after)[1]))
+
     def _cures(self, fault: Fault, edits: Sequence[Edit]) -> bool:
-        case = fault.case
-        mended, (sample,) = Case(edited(case.model, edits), case.samples), case.samples
+        if not self._moves(fault, edits):
+            return False
+        mended = Case(edited(fault.case.model, edits), fault.case.samples)
         for level in dict.fromkeys([fault.optimizer, self.levels[-1]]):
             hunt = Hunt(self.bench, level, self.choice, fault.symptom)
             outcome = hunt.apply(mended)
-            before, after = hunt.apply(case).outputs(sample), outcome.outputs(sample)
-            # Most fences change nothing, which needs no judge to see.
-            if after is None or (level is fault.optimizer and before and not worst_output(before, after)[1]):
-                return False
-            if hunt.judge(case).symptoms(outcome):
+            if outcome.outputs(mended.samples[0]) is None or hunt.judge(fault.case).symptoms(outcome):
                 return False
         return hunt.runs_unoptimized(mended)

@@ -25,6 +25,8 @@ class Proof:
     """Of the fix as it is to be run."""
     model: Model
     options: Options
+    unoptimized: Model
+    """Its graph before any fusion, with what the edits added."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Prover:
         outcomes = self.bench.runtime.map(lambda level: level.apply(model, valid, choice), ascending[::-1])[::-1]
         seen = (symptom for symptoms in judge.examine(outcomes) for symptom in symptoms)
         symptoms = [symptom for symptom in seen if not any(map(symptom.resembles, self.harmless))]
-        return Proof(symptoms, outcomes[-1], model, ascending[-1].options(choice))
+        unoptimized = (judge.baseline if model is self.original else outcomes[0]).graph or model
+        return Proof(symptoms, outcomes[-1], model, ascending[-1].options(choice), unoptimized)
 
 
 def same_interface(original: Model, fixed: Model) -> bool:

@@ -6,13 +6,15 @@ import os
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ortcheck.errors import UncheckedError, UsageError
-from ortcheck.runtime.worker import Message
 
+Message = dict[str, Any]  # not the worker's: importing that would hold up its start for our own numpy
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
@@ -65,7 +67,7 @@ class Pool:
         self.python, self.size = python, size
         self._command = [python, str(Path(__file__).with_name(script)), START_METHOD, *arguments]
         self._all = [_Worker(self._command) for _ in range(min(size, warm))]
-        self._idle = self._all[::-1]
+        self._idle = deque(self._all)
         self._room = threading.Semaphore(size)
         self._lock = threading.Lock()
         self._closed = False
@@ -83,7 +85,7 @@ class Pool:
                 if not self._idle:
                     self._all.append(_Worker(self._command))
                     self._idle.append(self._all[-1])
-                worker = self._idle.pop()
+                worker = self._idle.popleft()  # the one idle for longest has its next child ready
             events = worker.ask(request)
             self._idle.append(worker)
             return events

@@ -1,7 +1,7 @@
 """Runs trials for ortcheck. It needs only numpy and onnxruntime, on Python 3.8 or later.
 
 Requests and replies are lines of JSON on standard input and output; arrays travel in files. This process only
-supervises. Each job runs in a child of its own, because ONNX Runtime can crash, hang and print.
+supervises. Each job runs in a child of its own, because ONNX Runtime can crash, hang, print and spoil its heap.
 """
 
 from __future__ import annotations
@@ -35,6 +35,10 @@ LEVELS = {
 }
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)|sparse_tensor")
 _MAP_FROM = 1 << 22  # bytes
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+_ANY_MODEL = bytes.fromhex(  # y = Neg(x), at opset 9
+    "08043a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042021009"
+)
 
 
 def write_values(path: str, values: Message) -> Message:
@@ -137,32 +141,30 @@ def failure(error: BaseException) -> Message:
     return {"failure": cause, "message": str(error) or type(error).__name__, "exception": type(error).__name__}
 
 
-def _child(job: Job, request: Message, events: Any, supervisor: int) -> None:
+def _child(job: Job, pipe: Any, supervisor: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        _LIBC.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
         if os.getppid() != supervisor:
             os._exit(1)
-    log = os.open(request["scratch"] + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    request = pipe.recv()
     try:
+        log = os.open(request["scratch"] + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
         for event in job(request):
-            events.send(event)
+            pipe.send(event)
     except Exception as error:
-        events.send(failure(error))
-    events.send(None)
+        pipe.send(failure(error))
+    pipe.send(None)
     os._exit(0)
 
 
-def _supervise(job: Job, request: Message, context: Any) -> Iterator[Message]:
+def _supervise(child: Any, pipe: Any, request: Message) -> Iterator[Message]:
     """The job's events; a crash, or silence beyond the time limit, is the last."""
-    events, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(job, request, sender, os.getpid()))
-    child.start()
-    sender.close()
     try:
-        while events.poll(request["timeout"]):
-            event = events.recv()
+        pipe.send(request)
+        while pipe.poll(request["timeout"]):
+            event = pipe.recv()
             if event is None:
                 return
             yield event
@@ -170,10 +172,6 @@ def _supervise(job: Job, request: Message, context: Any) -> Iterator[Message]:
     except (EOFError, OSError):
         child.join()
         yield _death(child.exitcode)
-    finally:
-        child.kill()
-        child.join()
-        events.close()
 
 
 def _death(status: int) -> Message:
@@ -209,9 +207,17 @@ def serve(job: Job, describe: Callable[[], Message]) -> None:
     except Exception as error:
         greeting = {**failure(error), "module": getattr(error, "name", None)}
     print(json.dumps(greeting), file=replies, flush=True)
-    context = multiprocessing.get_context(sys.argv[1])
+    context: Any = multiprocessing.get_context(sys.argv[1])
     while True:
-        print(json.dumps(list(_supervise(job, requests.get(), context))), file=replies, flush=True)
+        # Nobody waits for a child to start or to end: together those take as long as a small trial.
+        ours, theirs = context.Pipe()
+        child = context.Process(target=_child, args=(job, theirs, os.getpid()))
+        child.start()
+        theirs.close()
+        print(json.dumps(list(_supervise(child, ours, requests.get()))), file=replies, flush=True)
+        child.kill()
+        child.join()
+        ours.close()
 
 
 def _describe() -> Message:
@@ -219,6 +225,11 @@ def _describe() -> Message:
 
     with contextlib.suppress(AttributeError):
         ort.disable_telemetry_events()  # for releases older than the variable
+    # The first session builds the tables of operators and kernels, which each forked child then has already.
+    # It is not run, for that would start the threads of a build with OpenMP, and those do not survive a fork.
+    with contextlib.suppress(Exception):
+        cpu = ["CPUExecutionProvider", {}]
+        open_session({"model": _ANY_MODEL, "level": "all", "threads": 1, "config": {}, "disabled": [], "provider": cpu})
     levels = [name for name, constant in LEVELS.items() if hasattr(ort.GraphOptimizationLevel, constant)]
     providers = {"known": ort.get_all_providers(), "available": ort.get_available_providers()}
     return {"version": ort.__version__, "levels": levels, **providers}

@@ -28,7 +28,9 @@ class Case:
         model, old = model or self.model, self.samples[0]
         fed = {value.name for value in model.proto.graph.input}
         kept = {name: value for name, value in (old.values if values is None else values).items() if name in fed}
-        return Case(model, (Sample(old.name, kept, old.origin),))
+        # What is known of a sample goes by its identity.
+        is_same = kept.keys() == old.values.keys() and all(kept[name] is old.values[name] for name in kept)
+        return Case(model, (old if is_same else Sample(old.name, kept, old.origin),))
 
     @property
     def plain(self) -> float:

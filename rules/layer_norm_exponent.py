@@ -1,0 +1,63 @@
+"""The LayerNorm and RMSNorm fusions take any Pow for a square, whatever its exponent. Written as products, the power
+is left alone, and is faster than Pow's general kernel too.
+
+    ReduceMean(Pow(x, 4))  ->  ReduceMean(Mul(s, s)), where s = Mul(x, x)
+"""
+
+from collections.abc import Iterator
+
+from onnx import ModelProto
+
+from ortcheck.graph import tags, walk, weights
+from ortcheck.graph.build import Builder
+from ortcheck.graph.model import Model
+from ortcheck.rules import Evidence, Site
+
+EXAMPLE = """
+<ir_version: 8, opset_import: ["": 17]>
+example (float[N,4] x) => (float[N,4] y)
+<float power = {4}, float epsilon = {1e-5}, float[4] gain = {1, 2, 0.5, -1}, float[4] shift = {0, 1, -1, 0.5}>
+{
+    mean = ReduceMean<axes=[-1]>(x)
+    centred = Sub(x, mean)
+    raised = Pow(centred, power)
+    moment = ReduceMean<axes=[-1]>(raised)
+    guarded = Add(moment, epsilon)
+    root = Sqrt(guarded)
+    normal = Div(centred, root)
+    scaled = Mul(normal, gain)
+    y = Add(scaled, shift)
+}
+"""
+_EXPONENTS = range(3, 9)  # each product rounds once more
+
+
+def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
+    nodes, constants = list(walk.all_nodes(model.proto)), walk.constants(model.proto)
+    averaged = {node.input[0] for node in nodes if node.op_type == "ReduceMean"}
+    overridable = {value.name for value in model.proto.graph.input}
+    for node in nodes:
+        if node.op_type == "Pow" and node.output[0] in averaged and node.input[1] not in overridable:
+            stored = constants.get(node.input[1])
+            if stored is not None and list(stored.dims) in ([], [1]):
+                exponent = weights.array(stored, model.folder).item()
+                if exponent in _EXPONENTS:
+                    yield Site(tags.within([node]), int(exponent))
+
+
+def rewrite(proto: ModelProto, site: Site) -> None:
+    (tag,) = site.nodes
+    body, position = tags.locate(proto, tag)
+    node = body.node[position]
+    build = Builder(f"{node.output[0]}/power", walk.opset(proto))
+    base, exponent = node.input[0], node.input[1]
+
+    def factors(count: int) -> tuple[str, str]:
+        if count % 2:
+            return build.add("Mul", *factors(count - 1)), base
+        half = base if count == 2 else build.add("Mul", *factors(count // 2))
+        return half, half
+
+    node.op_type, node.input[:] = "Mul", factors(site.details)
+    walk.insert(body, position, build.nodes)
+    walk.drop_if_unread(proto, exponent)
