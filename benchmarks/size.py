@@ -2,11 +2,13 @@
 
 python benchmarks/size.py nodes     1,000 and 10,000 nodes, each with one fault
 python benchmarks/size.py weights   3 GB of external data with one fault; needs about 10 GB of disk
+python benchmarks/size.py stop      how soon Ctrl-C and SIGTERM end a check of that model, at moments all through it
 """
 
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -55,22 +57,18 @@ def chain(path: Path, blocks: int, width: int) -> int:
     return path.with_suffix(".data").stat().st_size
 
 
+def begin(path: Path) -> psutil.Popen:
+    options = ["--inputs", path.with_suffix(".npz"), "--tool", "none", "--out", path.with_suffix(".ortcheck")]
+    return psutil.Popen(
+        [sys.executable, "-m", "ortcheck", path, *options],
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    )
+
+
 def check(path: Path) -> tuple[float, int]:
     """The seconds of a whole check, and the most resident bytes that all its processes held together."""
-    out, start, peak = path.with_suffix(".ortcheck"), time.perf_counter(), 0
-    words = [
-        sys.executable,
-        "-m",
-        "ortcheck",
-        path,
-        "--inputs",
-        path.with_suffix(".npz"),
-        "--tool",
-        "none",
-        "--out",
-        out,
-    ]
-    child = psutil.Popen(words, stdout=subprocess.DEVNULL)
+    out, start, peak, child = path.with_suffix(".ortcheck"), time.perf_counter(), 0, begin(path)
     while child.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(process.memory_info().rss for process in (child, *child.children(recursive=True))))
@@ -100,6 +98,22 @@ def weights(folder: Path) -> None:
     print(f"{size / 1e9:.2f} GB: {seconds:.0f} s, peak {peak / 1e9:.2f} GB, {peak / size:.2f} times its size")
 
 
+def stop(folder: Path) -> None:
+    chain(folder / "huge.onnx", 45, 4096)
+    whole, _ = check(folder / "huge.onnx")
+    for turn, share in enumerate((0.02, 0.1, 0.3, 0.5, 0.7, 0.85)):
+        child, number = begin(folder / "huge.onnx"), (signal.SIGINT, signal.SIGTERM)[turn % 2]
+        time.sleep(share * whole)
+        family, start = child.children(recursive=True), time.perf_counter()
+        child.send_signal(number)
+        status = child.wait()
+        psutil.wait_procs(family)
+        print(
+            f"{number.name} after {share * whole:.0f} s: exit {status} in {time.perf_counter() - start:.2f} s",
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"nodes": nodes, "weights": weights}[sys.argv[1]](Path(scratch))
+        {"nodes": nodes, "weights": weights, "stop": stop}[sys.argv[1]](Path(scratch))

@@ -45,7 +45,7 @@ def norm(x, y, exponent="two", eps="eps"):
     """
 
 
-NORM_CONSTANTS = f"""float two = {{2}}, float four = {{4}}, float eps = {{1e-5}},
+NORM_CONSTANTS = f"""float two = {{2}}, float four = {{4}}, float ten = {{10}}, float eps = {{1e-5}},
     float[8] gain = {numbers(8, 1)}, float[8] shift = {numbers(8, 2)}"""
 
 HEALTHY = text(f"g (float[N,4] x) => (float[N,3] y) <float[4,3] w = {numbers(12)}, float[3] b = {numbers(3)}>"
@@ -58,7 +58,7 @@ LOAD_ERROR = text("""g (double[6] x) => (double[6] y) <double low = {-1}, double
 CRASH = text(f"""g (float[2,4,8] x) => (float[2,4,8] y) <float[8] gain = {numbers(8)}>
     {{ [L] h = LayerNormalization(x, gain) [R] r = Relu(h) [A] y = Add(r, h) }}""")
 ONE_BAD_NORM = text(f"""g (float[N,T,8] x) => (float[N,T,8] y) <{NORM_CONSTANTS}>
-    {{ {norm("x", "a")} t = Tanh(a) {norm("t", "b", "four")} u = Tanh(b) {norm("u", "y")} }}""")
+    {{ {norm("x", "a")} t = Tanh(a) {norm("t", "b", "ten")} u = Tanh(b) {norm("u", "y")} }}""")
 EDGE_ONLY = text("""g (float[4] x) => (float[4] y) <float zero = {0}>
     { n = Neg(x) a = Add(n, zero) r = Reciprocal(a) y = Atan(r) }""")
 NEEDS_TWO_NAMES = text("""g (bool single, float[3,4] x) => (float[?] y) <int64[1] first = {0}> {

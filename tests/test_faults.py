@@ -14,22 +14,22 @@ import ortcheck
 from ortcheck.repair.fences import PREFIX
 
 CONSTANTS = f"<{NORM_CONSTANTS}>"
-FUNCTION_CONSTANTS = f"""four = Constant<value_float=4.0>() eps = Constant<value_float=1e-5>()
+FUNCTION_CONSTANTS = f"""ten = Constant<value_float=10.0>() eps = Constant<value_float=1e-5>()
     gain = Constant<value=float[8] {models.numbers(8)}>() shift = Constant<value=float[8] {models.numbers(8, 1)}>()"""
 NESTED = {
     "If": text(f"""g (bool c, float[2,8] x) => (float[2,8] y) {CONSTANTS} {{ y = If(c) <
-        then_branch = t () => (float[2,8] r) {{ [before] s = Sin(x) {norm("s", "n", "four")} [after] r = Tanh(n) }},
+        then_branch = t () => (float[2,8] r) {{ [before] s = Sin(x) {norm("s", "n", "ten")} [after] r = Tanh(n) }},
         else_branch = e () => (float[2,8] o) {{ o = Cos(x) }}> }}"""),
     "Loop": text(f"""g (int64 trips, float[2,8] x) => (float[2,8] y) {CONSTANTS} {{ y = Loop(trips, "", x) <
         body = b (int64 i, bool go, float[2,8] h) => (bool on, float[2,8] r) {{
-            on = Identity(go) [before] s = Sin(h) {norm("s", "n", "four")} [after] r = Tanh(n) }}> }}"""),
+            on = Identity(go) [before] s = Sin(h) {norm("s", "n", "ten")} [after] r = Tanh(n) }}> }}"""),
     "Scan": text(f"""g (float[3,2,8] x) => (float[3,2,8] y) {CONSTANTS} {{ y = Scan(x) <num_scan_inputs = 1,
         body = b (float[2,8] h) => (float[2,8] r) {{
-            [before] s = Sin(h) {norm("s", "n", "four")} [after] r = Tanh(n) }}> }}"""),
+            [before] s = Sin(h) {norm("s", "n", "ten")} [after] r = Tanh(n) }}> }}"""),
     "function": text(
         f"""g (float[2,8] x) => (float[2,8] y) {{ h = local.Norm(x) y = local.Norm(h) }}
         <domain: "local", opset_import: ["": 17]>
-        Norm (h) => (r) {{ {FUNCTION_CONSTANTS} [before] s = Sin(h) {norm("s", "n", "four")} [after] r = Tanh(n) }}""",
+        Norm (h) => (r) {{ {FUNCTION_CONSTANTS} [before] s = Sin(h) {norm("s", "n", "ten")} [after] r = Tanh(n) }}""",
         domains=', "local": 1',
     ),
 }
@@ -99,7 +99,7 @@ def test_only_the_faulty_site_is_fenced_and_the_fence_is_needed(runtime):
 
 def test_each_of_several_sites_and_several_faults_is_found(runtime):
     source = text(f"""g (float[2,8] x, float[8,4] m, float[8] v) => (float[2,8] y, float[4] z) {CONSTANTS} {{
-        {norm("x", "a", "four")} t = Tanh(a) {norm("t", "b")} u = Tanh(b) {norm("u", "y", "four")}
+        {norm("x", "a", "ten")} t = Tanh(a) {norm("t", "b")} u = Tanh(b) {norm("u", "y", "ten")}
         [T] mt = Transpose(m) [M] z = MatMul(mt, v) }}""")
     result = check(source, runtime(TODAY))
     found = {f.culprits[0]: {name[0] for name in f.nodes} for f in result.findings if f.severity == "error"}
@@ -115,6 +115,17 @@ def test_nodes_are_located_and_fenced_inside(runtime, container):
     assert not {"before", "after"} & set(result.findings[0].nodes)
     extra = {"If": {"c": np.array(True)}, "Loop": {"trips": np.array(3)}}.get(container, {})
     assert_claims_hold(result, runtime(TODAY), random(x=(3, 2, 8) if container == "Scan" else (2, 8)) | extra)
+
+
+@pytest.mark.parametrize("container", ["Loop", "function"])
+def test_a_rule_applies_inside_and_its_nodes_count_as_no_fusion(runtime, container):
+    source = NESTED[container].replace("ten = {10}", "ten = {5}").replace("value_float=10.0", "value_float=5.0")
+    result = check(source, runtime(TODAY))
+    (fix,) = result.fixes
+    assert (fix.edits, fix.fusions["model"]) == (["rule layer_norm_exponent at n_pow"], {})
+    assert_claims_hold(
+        result, runtime(TODAY), random(x=(2, 8)) | ({"trips": np.array(3)} if container == "Loop" else {})
+    )
 
 
 def test_a_load_error_is_cut_out_of_a_long_graph(runtime):

@@ -6,10 +6,11 @@ from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, integers, norm, numb
 
 import ortcheck
 from ortcheck.graph.load import load
+from ortcheck.judge import batches
 from ortcheck.judge.difference import compare
 from ortcheck.judge.judge import Judge
 from ortcheck.runtime import pool
-from ortcheck.runtime.trial import Sample
+from ortcheck.runtime.trial import Options, Sample
 
 SCALES = "float s = {0.02}, uint8 z = {128}, float coarse = {0.05}, uint8 offset = {100}"
 QUANTIZED_IN = "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z)"
@@ -89,6 +90,30 @@ def test_a_faint_fault_is_found_behind_outputs_that_hide_it(ort, right, wrong):
     judge = Judge(ort, healthy, [sample])
     assert judge.symptoms(ort.run(healthy, [sample], save=True)) == []
     assert [symptom.tensor for symptom in judge.symptoms(ort.run(planted, [sample], save=True))] in (["h"], ["n_eps"])
+
+
+@pytest.mark.parametrize("shape", ["", "size = Shape(x) all = Where(yes, size, size) x0 = Reshape(x, all)"])
+def test_regions_are_judged_in_batches_where_their_tensors_are_too_large_together(ort, monkeypatch, shape):
+    """With `shape`, inference cannot tell the sizes, and a run has to."""
+    layers = "".join(f"{norm(f'x{k}', f'n{k}', 'four' if k == 4 else 'two')} x{k + 1} = Tanh(n{k})" for k in range(6))
+    source = f"""g (float[N,8] x) => (float[N,8] x6) <{NORM_CONSTANTS}, bool yes = {{1}}>
+        {{ {shape or "x0 = Neg(x)"} {layers} }}"""
+    model, sample = (
+        load(write(text(source)), ort.folder),
+        Sample("", {"x": np.random.default_rng(0).random((50, 8), "f4")}),
+    )
+    outcome, fetched, probe = ort.run(model, [sample], Options("extended"), save=True), [], ort.probe
+
+    def counting(*arguments):
+        found = probe(*arguments)
+        fetched.append(sum(value.size for name, value in found[sample].items() if name != "x"))
+        return found
+
+    monkeypatch.setattr(ort, "probe", counting)
+    monkeypatch.setattr(batches, "MOST_ELEMENTS", 1000)
+    wrong = [symptom.tensor for symptom in Judge(ort, model, [sample]).symptoms(outcome)]
+    assert len(wrong) == 1 and wrong[0].startswith("n4")
+    assert max(fetched) <= 1000 + 2 * 400 < sum(fetched)
 
 
 def test_a_baseline_that_does_not_repeat_blames_no_optimizer(monkeypatch):

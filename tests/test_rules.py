@@ -69,6 +69,28 @@ def test_relaxing_annotations_preserves_values(ort, x):
     np.testing.assert_array_equal(run(ort, after, x=x), run(ort, model, x=x))
 
 
+@some
+@given(st.integers(3, 8), floats((2, 4)))
+def test_products_give_the_power_and_leave_no_constant_over(ort, exponent, x):
+    source = f"g (float[2,4] x) => (float[2] y) <float n = {{{exponent}}}>"
+    model = load(ort, text(source + "{ p = Pow(x, n) y = ReduceMean<axes=[1], keepdims=0>(p) }"))
+    after = rewritten("layer_norm_exponent", model, Evidence(ort, ()))
+    assert (after.operators, len(after.proto.graph.initializer)) == ({"Mul", "ReduceMean"}, 0)
+    powers = x.astype("f8") ** exponent
+    np.testing.assert_allclose(run(ort, after, x=x), powers.mean(1), atol=1e-6 * np.abs(powers).max() + 1e-30)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "exponent"),
+    [("", "float n = {2}"), ("", "float n = {3.5}"), ("", "float[1,1,1] n = {4}"), (", float n", "float n = {4}")],
+)
+def test_a_square_a_fraction_a_higher_rank_and_an_input_stay_powers(ort, inputs, exponent):
+    model = load(
+        ort, text(f"g (float[2,4] x{inputs}) => (float[] y) <{exponent}> {{ p = Pow(x, n) y = ReduceMean(p) }}")
+    )
+    assert not list(RULES["layer_norm_exponent"].pattern(model, Evidence(ort, ())))
+
+
 def test_true_annotations_are_not_stale(ort):
     model = load(ort, RULES["stale_shape_annotations"].example)
     evidence = Evidence(ort, [Sample("", {"x": np.ones((5, 1, 4), "f4")})])

@@ -1,5 +1,6 @@
 """The command line: parse, call, print."""
 
+import atexit
 import gc
 import os
 import signal
@@ -14,8 +15,9 @@ from ortcheck.render.words import printable
 
 
 def main() -> None:
-    # Sweeping what the imports make, and starting threads for a BLAS that is never used, cost a tenth of a small check.
+    # Sweeping what the imports make, and starting threads for a BLAS that is never used, cost a fifth of a small check.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, so that the workers and the scratch folder are cleaned up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -114,14 +114,16 @@ def insert(body: Body, position: int, nodes: Iterable[NodeProto]) -> None:
 
 def drop_if_unread(model: ModelProto, name: str) -> None:
     """Remove a constant that an edit has left over. ONNX Runtime would warn of it at each load."""
-    is_result = any(value.name == name for graph in graphs(model) for value in graph.output)
-    if is_result or any(name in node.input for node in all_nodes(model)):
+    results = [value.name for graph in graphs(model) for value in graph.output]
+    results += [result for function in model.functions for result in function.output]
+    if name in results or any(name in node.input for node in all_nodes(model)):
         return
-    for graph in list(graphs(model)):
+    for graph in graphs(model):
         for tensor in [tensor for tensor in graph.initializer if tensor.name == name]:
             graph.initializer.remove(tensor)
-        for node in [node for node in graph.node if node.op_type == "Constant" and name in node.output]:
-            graph.node.remove(node)
+    for body in list(bodies(model)):
+        for node in [node for node in body.node if node.op_type == "Constant" and name in node.output]:
+            body.node.remove(node)
 
 
 def copy(model: ModelProto) -> ModelProto:

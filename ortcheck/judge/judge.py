@@ -16,7 +16,6 @@ from ortcheck.results import CPU
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
 
-_LONG_RUN = 3  # seconds
 _WAVE = 4  # samples judged side by side, after the first; fixed, so that the report does not depend on --jobs
 
 
@@ -94,12 +93,8 @@ class Judge:
     def _by_regions(self, sample: Sample, work: list[tuple[Outcome, Regions | None]]) -> None:
         # The graph that ran, not the file: ONNX Runtime inlines functions and widens float16 at every level.
         reference, known = self.baseline.graph or self.model, self._known.setdefault(sample, {})
-        # A run that takes long has had the time to make large tensors.
-        all_halves, is_large = (
-            noise.casts_constants_to_half(self.model),
-            self.baseline.seconds.get(sample, 0) > _LONG_RUN,
-        )
-        local = LocalJudge(self.runtime, reference, sample, known, all_halves=all_halves, is_large=is_large)
+        all_halves, seconds = noise.casts_constants_to_half(self.model), self.baseline.seconds.get(sample, 0)
+        local = LocalJudge(self.runtime, reference, sample, known, all_halves=all_halves, seconds=seconds)
         local.prepare(regions for _, regions in work if regions)
         for outcome, regions in work:
             want, got = self.baseline.outputs(sample) or {}, outcome.outputs(sample) or {}

@@ -1,7 +1,6 @@
 """Judges each rewritten region on the reference's own values, so that no error is carried from one to the next."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +8,13 @@ from onnx import NodeProto
 
 from ortcheck.graph import unfold
 from ortcheck.graph.model import Model
-from ortcheck.judge import noise, quantized
+from ortcheck.judge import batches, noise, quantized
 from ortcheck.judge.difference import EPS, Difference, compare
 from ortcheck.judge.regions import Regions, can_cut, feeds, result_name
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
 _ROUNDS = 6
-_BATCH_ELEMENTS = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -50,17 +48,19 @@ class LocalJudge:
         known: dict[bytes, Reading],
         *,
         all_halves: bool = False,
-        is_large: bool = False,
+        seconds: float = 0,
     ) -> None:
-        """`known` has what was found of each rewrite before, and gains what is found now."""
+        """`known` has what was found of each rewrite before, and gains what is found now. `seconds` are one run's."""
         self._runtime, self._reference, self._sample, self._known = runtime, reference, sample, known
-        self._all_halves, self._is_large = all_halves, is_large
+        self._all_halves, self._seconds, self._sizes = all_halves, seconds, dict[str, int]()
         self._values, self._asked = dict(sample.values), set(sample.values)
 
     def prepare(self, splits: Iterable[Regions]) -> None:
-        """Fetch in one load all that judging these will need, unless that may be too much."""
-        if not self._is_large:
-            self._fetch({name for regions in splits for name in regions.needs(self._open(regions))})
+        """Fetch in one load all that judging these will need, unless that is too much."""
+        needed = {name for regions in splits for name in regions.needs(self._open(regions))}
+        self._sizes = batches.measure(self._runtime, self._reference, self._sample, needed, self._seconds)
+        if not self._sizes:
+            self._fetch(needed)
 
     def _fetch(self, needed: set[str]) -> None:
         if missing := needed - self._asked:
@@ -93,28 +93,13 @@ class LocalJudge:
 
     def _read(self, regions: Regions) -> list[Reading] | set[str]:
         """A reading for each rewritten region, or else the cuts that stand in the way."""
-        for targets in self._batches(regions):
+        for targets in batches.split(regions, self._open(regions), self._sizes):
             obstacles = self._read_batch(regions, targets)
-            if self._is_large:
+            if self._sizes:
                 self._values, self._asked = dict(self._sample.values), set(self._sample.values)
             if obstacles is not None:
                 return obstacles
         return [self._known[digest] for digest in regions.changed.values()]
-
-    def _batches(self, regions: Regions) -> Iterator[list[str]]:
-        """The regions still to judge, in runs whose tensors fit the memory together."""
-        targets, sizes = self._open(regions), dict[str, tuple[int, ...]]()
-        if self._is_large and targets:
-            found = self._runtime.probe_shapes(self._reference, [self._sample], sorted(regions.needs(targets)))
-            sizes = found.get(self._sample, {})
-        batch, held = list[str](), set[str]()
-        for name in targets:
-            batch.append(name)
-            held |= regions.needs([name]) if sizes else set()
-            if sum(math.prod(sizes.get(other, ())) for other in held) > _BATCH_ELEMENTS:
-                yield batch
-                batch, held = [], set()
-        yield from [batch] if batch else []
 
     def _read_batch(self, regions: Regions, targets: list[str]) -> set[str] | None:
         index, needs = self._reference.index, regions.needs(targets)
@@ -167,9 +152,10 @@ class LocalJudge:
         if reference is self._reference:
             return verdict
         inside = LocalJudge(
-            self._runtime, reference, self._sample, {}, all_halves=self._all_halves, is_large=self._is_large
+            self._runtime, reference, self._sample, {}, all_halves=self._all_halves, seconds=self._seconds
         )
-        return inside.judge(Regions(reference, optimized), reshaped=reshaped) or verdict
+        inside.prepare([inner := Regions(reference, optimized)])
+        return inside.judge(inner, reshaped=reshaped) or verdict
 
 
 def conditions(

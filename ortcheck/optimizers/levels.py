@@ -1,7 +1,7 @@
 """ONNX Runtime's own optimization levels."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import parser
 
@@ -10,7 +10,7 @@ from ortcheck.graph.model import Model
 from ortcheck.optimizers import names
 from ortcheck.optimizers.interface import Choice, Setting
 from ortcheck.results import CPU
-from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.runner import UNOPTIMIZED, Runtime
 from ortcheck.runtime.trial import Options, Outcome, Sample
 from ortcheck.stored.session_file import SessionFile
 
@@ -39,13 +39,25 @@ class Level:
         options, runtime = self.options(choice), self.runtime
         if self.level == runtime.levels[-1] or self.shipped_threads is not None:
             return runtime.run_as_shipped(model, samples, options, timeout)
-        if model.source and self.level in ("extended", "layout"):
-            # Loading costs most. If nothing above this level changed the graph, the highest has run this one.
-            top = Level(runtime, runtime.levels[-1])
-            outcome, own = top.apply(model, samples, choice, timeout), self.transformers()
-            if outcome.graph and outcome.steps and not set(outcome.fired) - {*own, *names.ALWAYS_ON}:
-                return outcome
+        # The user's whole model is run at the highest level and unoptimized in any case.
+        is_whole = (model.source or model.is_random) and self.level != "disable"
+        if is_whole and (same := self._with_same_graph(model, options, timeout)):
+            return runtime.run_as_shipped(model, samples, same, timeout)
         return runtime.run(model, samples, options, save=True, timeout=timeout)
+
+    def _with_same_graph(self, model: Model, options: Options, timeout: float | None) -> Options | None:
+        """The options of the highest level or of the baseline, if that makes the graph that this level would."""
+        runtime, highest = self.runtime, replace(options, level=self.runtime.levels[-1])
+        top = runtime.run(model, (), highest, save=True, timeout=timeout)
+        if not (top.graph and top.steps):
+            return None
+        fired, own = set(top.fired) - names.ALWAYS_ON, self.transformers()
+        if self.level != "basic":
+            return highest if fired.issubset(own) else None
+        if not fired.isdisjoint(own):
+            return None
+        ours, plain = (runtime.run(model, (), one, save=True, timeout=timeout).graph for one in (options, UNOPTIMIZED))
+        return UNOPTIMIZED if ours and ours is plain else None
 
     def suspects(self, outcome: Outcome) -> list[list[str]]:
         if self.runtime.release < _FIRST_WITH_SWITCHES or self.level == "disable":

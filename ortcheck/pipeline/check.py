@@ -26,7 +26,7 @@ from ortcheck.pipeline.tools import ToolCheck, wanted
 from ortcheck.repair.edits import Rewrite, edited
 from ortcheck.results import CPU, FIXED_MODEL, Fix, Result, RuntimeInfo
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Sample
+from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.search.fault import Fault
 from ortcheck.search.hunt import Bench
 from ortcheck.search.investigate import Investigation
@@ -177,29 +177,24 @@ class Check:
         )
 
     def _draw(self, bench: Bench, sampling: Sampling) -> None:
-        """While one core runs the samples, the others load what will be wanted whatever those show."""
+        """While one core runs the samples, the other loads what will be wanted whatever those show."""
         early = self._investigation(bench, sampling.model, sampling.given.samples)
-        work: list[Callable[[], object]] = [
-            lambda: sampling.drawn,
-            lambda: self.runtime.run(sampling.model, (), save=True),
-        ]
+        work: list[Callable[[], object]] = [lambda: _repeat(sampling)]
         if self.runtime.provider.name == CPU:
-            work.insert(1, lambda: early.optimizers[-1].apply(early.model, early.samples, early.start))
+            work.append(lambda: early.optimizers[-1].apply(early.model, early.samples, early.start))
         self.runtime.map(lambda job: job(), work)
 
     def _first_investigation(self, bench: Bench, sampling: Sampling) -> Investigation:
         samples = list(sampling.drawn.accepted)
-        found = self._investigation(bench, sampling.model, samples)
-        restless = self.runtime.map(lambda job: job(), [lambda: _unrepeatable(sampling), found.prefetch])[0]
-        if restless:
+        if restless := _unrepeatable(sampling):
             note = f"Unoptimized runs do not repeat on {len(restless)} of {len(samples)} samples"
             if len(restless) == len(samples):
                 raise UncheckedError(f"{note}, so no optimizer can be judged; give inputs on which they do.")
             self.notes.append(f"{note}; those were left out.")
-            found = replace(found, samples=[sample for sample in samples if sample not in restless])
+            samples = [sample for sample in samples if sample not in restless]
         if sampling.is_thinned:
             self.notes.append("This model is costly to run, so it got fewer samples; --samples gives it more.")
-        return found.run()
+        return self._investigation(bench, sampling.model, samples).run()
 
     def _report(self, found: Investigation, fixer: Fixer | None) -> None:
         known = {name for fault in found.faults for name in fault.culprits}
@@ -221,12 +216,20 @@ class Check:
         self.result.profiles.extend(figures.profile(recorder.found))
 
 
+def _repeat(sampling: Sampling) -> Outcome:
+    """A second unoptimized run, in the load that saves the reference graph. Of a costly model, on one sample only."""
+    samples = list(sampling.drawn.accepted)[: 1 if sampling.is_costly else None]
+    return sampling.runtime.run(sampling.model, samples, save=True)
+
+
 def _unrepeatable(sampling: Sampling) -> list[Sample]:
-    """The samples on which two unoptimized runs disagree. If the first sample repeats, the others are taken to."""
+    """The samples on which two unoptimized runs disagree."""
     first, model = sampling.drawn.accepted, sampling.model
 
-    def restless(samples: list[Sample]) -> list[Sample]:
-        again = sampling.runtime.run_afresh(model.source or model, samples)
-        return [sample for sample in samples if worst_output(first[sample], again.outputs(sample) or {})[1]]
+    def restless(again: Outcome) -> list[Sample]:
+        ran = (sample for sample in first if again.failure or sample in again.runs)
+        return [sample for sample in ran if worst_output(first[sample], again.outputs(sample) or {})[1]]
 
-    return restless(list(first)) if first and restless(list(first)[: 1 if sampling.is_costly else None]) else []
+    if not first or not restless(_repeat(sampling)):
+        return []
+    return restless(sampling.runtime.run_afresh(model.source or model, list(first)))

@@ -113,7 +113,7 @@ class Mender:
         return []
 
     def _moves(self, fault: Fault, edits: Sequence[Edit]) -> bool:
-        """Whether the edited case runs, with another result. Most fences change nothing, which needs no judge to see."""
+        """Whether the edited case runs to another result. Most fences change nothing, which needs no judge to see."""
         case, hunt = fault.case, Hunt(self.bench, fault.optimizer, self.choice, fault.symptom)
         mended = Case(edited(case.model, edits), case.samples)
         before, after = (hunt.apply(one).outputs(case.samples[0]) for one in (case, mended))

@@ -22,6 +22,8 @@ class _Worker:
     def __init__(self, command: Sequence[str]) -> None:
         # Threads of a BLAS would only slow the start, and make a fork unsafe.
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+        # Huge pages: a trial touches most of its memory just once, and the faults can take a third of its time.
+        environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,

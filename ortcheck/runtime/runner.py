@@ -139,7 +139,8 @@ class Runtime:
                     known = replace(self.run(model, missing, options), steps=known.steps, fired=known.fired)
             elif missing and not known.failure:
                 more = self.run_afresh(model, missing, options, timeout=timeout)
-                known = replace(known, runs={**known.runs, **{sample: more.result(sample) for sample in missing}})
+                runs = {**known.runs, **{sample: more.result(sample) for sample in missing}}
+                known = replace(known, runs=runs, seconds={**known.seconds, **more.seconds})
             self._outcomes[key] = known
         return known if known.failure else replace(known, runs={sample: known.runs[sample] for sample in samples})
 
@@ -246,14 +247,11 @@ class Runtime:
         """Equal graphs become the same object, so that what is known of one is known of the other."""
         if not path.exists():
             return None
-        data = path.read_bytes()
+        proto = ModelProto.FromString(path.read_bytes())
         path.unlink()
-        digest = hashlib.sha256(data).digest()
-        if digest not in self._graphs:
-            proto = ModelProto.FromString(data)
-            weights.set_large_aside(proto, self.folder)
-            self._graphs[digest] = Model(copy(proto), self.folder)
-        return self._graphs[digest]
+        weights.set_large_aside(proto, self.folder)
+        digest = hashlib.sha256(proto.SerializeToString()).digest()
+        return self._graphs.setdefault(digest, Model(copy(proto), self.folder))
 
 
 def failure_of(event: worker.Message, kind: str) -> Failure:

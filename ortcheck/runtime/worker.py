@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import json
 import multiprocessing
 import os
@@ -34,6 +35,7 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)|sparse_tensor")
+_CPU = "CPUExecutionProvider"
 _MAP_FROM = 1 << 22  # bytes
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _ANY_MODEL = bytes.fromhex(  # y = Neg(x), at opset 9
@@ -110,18 +112,29 @@ def trial(request: Message) -> Iterator[Message]:
     session = open_session(request)
     names = [value.name for value in session.get_outputs() if not _NOT_IN_NUMPY.search(value.type)]
     yield {"providers": session.get_providers()}
+    # A seeded operator cannot be rewound, so each sample needs a session that has not run: a forked one, or a new one.
+    has_threads = request["threads"] != 1 or request["provider"][0] != _CPU or request["custom_ops"]
     for number, stored in enumerate(request["samples"]):
-        if number and request["random"]:
-            session = open_session({**request, "save": None})  # nothing else rewinds a seeded operator
-        try:
-            feeds = _fit(read_values(stored), session)
-            start = time.perf_counter()
-            outputs = session.run(names, feeds) if names else []
-            seconds = time.perf_counter() - start
-        except Exception as error:
-            yield failure(error)
+        one = {**request, "stored": stored, "number": number, "timeout": None}
+        if request["random"] and sys.argv[1] == "fork" and not has_threads:
+            with _ready(functools.partial(_run, session, names)) as run_in_a_copy:
+                yield from run_in_a_copy(one)
         else:
-            yield {"seconds": seconds, **write_values(f"{request['scratch']}.{number}", dict(zip(names, outputs)))}
+            session = open_session({**request, "save": None}) if request["random"] and number else session
+            yield from _run(session, names, one)
+
+
+def _run(session: Any, names: list[str], request: Message) -> Iterator[Message]:
+    try:
+        feeds = _fit(read_values(request["stored"]), session)
+        start = time.perf_counter()
+        outputs = session.run(names, feeds) if names else []
+        seconds = time.perf_counter() - start
+    except Exception as error:
+        yield failure(error)
+    else:
+        path = f"{request['scratch']}.{request['number']}"
+        yield {"seconds": seconds, **write_values(path, dict(zip(names, outputs)))}
 
 
 def _fit(values: Message, session: Any) -> Message:
@@ -139,6 +152,22 @@ def failure(error: BaseException) -> Message:
     is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     cause = "disk" if is_full else "error"
     return {"failure": cause, "message": str(error) or type(error).__name__, "exception": type(error).__name__}
+
+
+@contextlib.contextmanager
+def _ready(job: Job) -> Iterator[Job]:
+    """The job, to be done once, in a child that is started now."""
+    context: Any = multiprocessing.get_context(sys.argv[1])
+    ours, theirs = context.Pipe()
+    child = context.Process(target=_child, args=(job, theirs, os.getpid()))
+    child.start()
+    theirs.close()
+    try:
+        yield functools.partial(_supervise, child, ours)
+    finally:
+        child.kill()
+        child.join()
+        ours.close()
 
 
 def _child(job: Job, pipe: Any, supervisor: int) -> None:
@@ -207,17 +236,10 @@ def serve(job: Job, describe: Callable[[], Message]) -> None:
     except Exception as error:
         greeting = {**failure(error), "module": getattr(error, "name", None)}
     print(json.dumps(greeting), file=replies, flush=True)
-    context: Any = multiprocessing.get_context(sys.argv[1])
     while True:
         # Nobody waits for a child to start or to end: together those take as long as a small trial.
-        ours, theirs = context.Pipe()
-        child = context.Process(target=_child, args=(job, theirs, os.getpid()))
-        child.start()
-        theirs.close()
-        print(json.dumps(list(_supervise(child, ours, requests.get()))), file=replies, flush=True)
-        child.kill()
-        child.join()
-        ours.close()
+        with _ready(job) as do:
+            print(json.dumps(list(do(requests.get()))), file=replies, flush=True)
 
 
 def _describe() -> Message:
@@ -228,8 +250,8 @@ def _describe() -> Message:
     # The first session builds the tables of operators and kernels, which each forked child then has already.
     # It is not run, for that would start the threads of a build with OpenMP, and those do not survive a fork.
     with contextlib.suppress(Exception):
-        cpu = ["CPUExecutionProvider", {}]
-        open_session({"model": _ANY_MODEL, "level": "all", "threads": 1, "config": {}, "disabled": [], "provider": cpu})
+        plain = {"level": "all", "threads": 1, "config": {}, "disabled": [], "provider": [_CPU, {}]}
+        open_session({"model": _ANY_MODEL, **plain})
     levels = [name for name, constant in LEVELS.items() if hasattr(ort.GraphOptimizationLevel, constant)]
     providers = {"known": ort.get_all_providers(), "available": ort.get_available_providers()}
     return {"version": ort.__version__, "levels": levels, **providers}

@@ -50,8 +50,11 @@ def isolate(hunt: Hunt, model: Model, highest: Optimizer, *, thorough: bool = Tr
         return None
     culprits = blame_on(hunt, site)
     least = max(min(error / 2, _STRIKING), site.plain if error > site.plain else 0)
+    logged = set(culprits).intersection(hunt.apply(site).fired)
 
     def holds(case: Case) -> bool:
+        if logged and logged.isdisjoint(hunt.apply(case).fired):  # most pieces break the pattern
+            return False
         return hunt.visible(case) > least and (not culprits or hunt.depends_on(culprits, case, least))
 
     case, real, nodes = site, None, symptom.nodes

@@ -67,10 +67,6 @@ class Investigation:
             is_error = self._is_error(symptom)
             self._record(Fault(symptom, optimizer, case, symptom.nodes, can_switch_off=False, is_error=is_error))
 
-    def prefetch(self) -> None:
-        """Run the trials of the first look, so that other work can go beside them."""
-        self._apply(self.optimizers, self.start, self.samples)
-
     def baseline(self) -> Outcome:
         return self.bench.judge(self.model, self.samples).baseline
 

@@ -27,6 +27,7 @@ def _environment(*, is_html: bool) -> "Environment":
         autoescape=is_html,
         finalize=_printable if is_html else None,
         undefined=StrictUndefined,
+        optimized=False,  # each is filled once or twice, so compiling is what costs
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
