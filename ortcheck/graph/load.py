@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -47,7 +48,8 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
         tags.add(proto)
     # Only a copy gives back the memory of the fields that were cleared.
     model = Model(copy(proto), folder)
-    return model if is_text or model.is_random or not is_new else Model(model.proto, folder, path.absolute())
+    source = None if is_text or model.is_random or not is_new else path.absolute()
+    return replace(model, source=source, is_whole=is_new)
 
 
 def sha256(path: Path) -> str:

@@ -21,6 +21,8 @@ class Model:
     """The scratch folder, which holds the large weights."""
     source: Path | None = None
     """The file that this is the working copy of, if ONNX Runtime can load it as it is and its runs repeat."""
+    is_whole: bool = False
+    """Whether this is a file's model, perhaps mended, and not a piece or a probe that was made of it."""
 
     def derive(self, proto: ModelProto) -> "Model":
         return Model(proto, self.folder)

@@ -39,9 +39,8 @@ class Level:
         options, runtime = self.options(choice), self.runtime
         if self.level == runtime.levels[-1] or self.shipped_threads is not None:
             return runtime.run_as_shipped(model, samples, options, timeout)
-        # The user's whole model is run at the highest level and unoptimized in any case.
-        is_whole = (model.source or model.is_random) and self.level != "disable"
-        if is_whole and (same := self._with_same_graph(model, options, timeout)):
+        # Unlike a piece, a whole model is run at the highest level in any case.
+        if model.is_whole and self.level != "disable" and (same := self._with_same_graph(model, options, timeout)):
             return runtime.run_as_shipped(model, samples, same, timeout)
         return runtime.run(model, samples, options, save=True, timeout=timeout)
 

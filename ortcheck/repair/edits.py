@@ -1,7 +1,7 @@
 """Changes to a model that name their place by tag, and so apply to the whole model and to any piece of it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from onnx import ModelProto
@@ -43,5 +43,5 @@ def edited(model: Model, edits: Iterable[Edit], optimized: Sequence[Model] = ())
             proto = walk.copy(model.proto)
             for edit in batch:
                 edit.apply(proto, [model, *optimized])
-            model = model.derive(proto)
+            model = replace(model, proto=proto, source=None)
     return model
