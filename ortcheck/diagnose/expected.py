@@ -6,12 +6,12 @@ import numpy as np
 
 from ortcheck.graph.model import Model
 from ortcheck.judge import noise
-from ortcheck.judge.difference import PLAIN, close, compare
+from ortcheck.judge.difference import PLAIN, QUANTIZERS, close, compare
 from ortcheck.results import Finding
 from ortcheck.runtime.trial import Sample, Values
 from ortcheck.search.hunt import Bench
 
-_QUANTIZED = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", "MatMulInteger", "QuantizeLinear"}
+_QUANTIZED = QUANTIZERS | {"DequantizeLinear", "MatMulNBits", "MatMulInteger"}
 # The framework usually ran in float32, so a narrower model is that much further from it.
 _HALF_LIMIT, _QUANTIZED_LIMIT = 0.03, 0.5
 

@@ -15,6 +15,7 @@ EPS = float(np.finfo(np.float32).eps)
 EPS_16 = float(np.finfo(np.float16).eps)
 PLAIN, PLAIN_IF_QUANTIZED = 1e-3, 0.03
 """An error of this share of an output's peak is plain to see."""
+QUANTIZERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
 _SENTINEL = 1e30  # masks use such values for minus infinity
 
 

@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 from ortcheck.graph import walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.judge.difference import EPS, EPS_16, PLAIN_IF_QUANTIZED, Difference, compare, worst
+from ortcheck.judge.difference import EPS, EPS_16, PLAIN_IF_QUANTIZED, QUANTIZERS, Difference, compare, worst
 from ortcheck.judge.regions import Regions, feeds, result_name
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
@@ -59,7 +59,7 @@ def casts_constants_to_half(model: Model) -> bool:
 
 def least_for(model: Model) -> float:
     """The relative error at a model's outputs that is never held against it where its regions cannot be judged."""
-    if model.operators & {"QuantizeLinear", "DynamicQuantizeLinear"}:
+    if model.operators & QUANTIZERS:
         return PLAIN_IF_QUANTIZED
     return MARGIN_16 * EPS_16 if has_halves(model) or casts_constants_to_half(model) else MARGIN * EPS
 

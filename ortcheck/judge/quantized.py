@@ -14,7 +14,7 @@ from ortcheck.graph.build import Builder
 from ortcheck.graph.index import Index
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.judge.difference import compare, worst
+from ortcheck.judge.difference import QUANTIZERS, compare, worst
 from ortcheck.judge.regions import MOVING, Regions, feeds, result_name
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
@@ -23,7 +23,6 @@ _PUSH = "#push"
 _TIE, _NEAR, _HALF, _STEP = 0.01, 0.25, 0.5, 1.0
 _SHARE_BEYOND_TIES = 0.002
 _SHARE_IN_A_CHAIN, _FEW = 0.01, 100  # one tie early in a chain moves many elements at its end
-_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
 def quantizers(regions: Regions, target: str) -> list[NodeProto]:
@@ -31,7 +30,7 @@ def quantizers(regions: Regions, target: str) -> list[NodeProto]:
     index = regions.reference.index
     nodes = index.contents(regions.nodes(regions.reference, [target]))
     starts = {*regions.cuts, *index.inputs, *index.constant}
-    return [node for node in nodes if node.op_type in _QUANTIZERS and node.input[0] not in starts]
+    return [node for node in nodes if node.op_type in QUANTIZERS and node.input[0] not in starts]
 
 
 def judge(runtime: Runtime, regions: Regions, values: Values, results: Values) -> dict[str, float]:
@@ -131,7 +130,7 @@ def _with_push(model: Model, chosen: Collection[str]) -> Model:
     for number, body in enumerate(list(walk.bodies(proto))):
         for position in reversed(range(len(body.node))):
             node = body.node[position]
-            if node.op_type in _QUANTIZERS and node.input[0] in chosen:
+            if node.op_type in QUANTIZERS and node.input[0] in chosen:
                 scale = constants.get(node.input[1]) if len(node.input) > 1 else None
                 element = scale.data_type if scale else TensorProto.FLOAT
                 added = _push_nodes(

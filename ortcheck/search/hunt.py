@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ortcheck.graph.model import Model
-from ortcheck.judge.difference import PLAIN, PLAIN_IF_QUANTIZED, worst_output
+from ortcheck.judge.difference import PLAIN, PLAIN_IF_QUANTIZED, QUANTIZERS, worst_output
 from ortcheck.judge.judge import Judge, Tolerance
 from ortcheck.judge.symptom import Symptom
 from ortcheck.optimizers.interface import Choice, Optimizer
@@ -35,8 +35,7 @@ class Case:
     @property
     def plain(self) -> float:
         """The error from which a fault in this model is plain to see."""
-        is_quantized = self.model.operators & {"QuantizeLinear", "DynamicQuantizeLinear"}
-        return PLAIN_IF_QUANTIZED if is_quantized else PLAIN
+        return PLAIN_IF_QUANTIZED if self.model.operators & QUANTIZERS else PLAIN
 
 
 @dataclass
