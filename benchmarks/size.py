@@ -98,6 +98,13 @@ def weights(folder: Path) -> None:
     print(f"{size / 1e9:.2f} GB: {seconds:.0f} s, peak {peak / 1e9:.2f} GB, {peak / size:.2f} times its size")
 
 
+def is_at_work(process: psutil.Process) -> bool:
+    """The process that deletes the temporary files may go on after ortcheck; no worker may."""
+    with contextlib.suppress(psutil.Error):
+        return any(word.endswith("worker.py") for word in process.cmdline())
+    return False
+
+
 def stop(folder: Path) -> None:
     chain(folder / "huge.onnx", 45, 4096)
     whole, _ = check(folder / "huge.onnx")
@@ -107,7 +114,8 @@ def stop(folder: Path) -> None:
         family, start = child.children(recursive=True), time.perf_counter()
         child.send_signal(number)
         status = child.wait()
-        psutil.wait_procs(family)
+        while any(map(is_at_work, family)):
+            time.sleep(0.01)
         print(
             f"{number.name} after {share * whole:.0f} s: exit {status} in {time.perf_counter() - start:.2f} s",
             flush=True,

@@ -45,13 +45,13 @@ def stuck_in_a_trial():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_no_worker(number):
+def test_a_signal_leaves_no_worker_and_no_scratch_file(number):
     child, workers, trials = stuck_in_a_trial()
     child.send_signal(number)
     assert child.wait(30) == (-9 if number == signal.SIGKILL else 128 + number)
     _, alive = psutil.wait_procs([*workers, *trials], timeout=3)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-    assert number == signal.SIGKILL or not list(Path("tmp").iterdir())
+    assert not list(Path("tmp").iterdir())
 
 
 @pytest.mark.parametrize("victim", ["trial", "worker"])

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.results import Refusal, Result, RuntimeInfo
+from ortcheck.runtime import scratch
+from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.provider import Provider
 from ortcheck.settings import Settings
 from ortcheck.stored import session_file
@@ -120,15 +121,13 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
     )
     if settings.custom_ops and not settings.custom_ops.is_file():
         raise UsageError(f"--custom-ops: {settings.custom_ops} does not exist; name the library's file.")
-    from ortcheck.runtime.pool import trial_pool
-
     with (
-        tempfile.TemporaryDirectory(prefix="ortcheck-", ignore_cleanup_errors=True) as scratch,
+        scratch.folder("ortcheck-") as folder,
         contextlib.closing(trial_pool(python, settings.jobs)) as pool,
     ):
         from ortcheck.runtime.runner import Runtime  # only now, so that the workers' imports run beside ours
 
-        runtime = Runtime(pool, Path(scratch), settings.timeout, provider, settings.custom_ops)
+        runtime = Runtime(pool, folder, settings.timeout, provider, settings.custom_ops)
         with contextlib.closing(runtime):
             yield runtime
 
