@@ -33,11 +33,10 @@ _EXPONENTS = range(3, 9)  # each product rounds once more
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    nodes, constants = list(walk.all_nodes(model.proto)), walk.constants(model.proto)
+    nodes, constants = list(walk.all_nodes(model.proto)), walk.sure_constants(model.proto)
     averaged = {node.input[0] for node in nodes if node.op_type == "ReduceMean"}
-    overridable = {value.name for value in model.proto.graph.input}
     for node in nodes:
-        if node.op_type == "Pow" and node.output[0] in averaged and node.input[1] not in overridable:
+        if node.op_type == "Pow" and node.output[0] in averaged:
             stored = constants.get(node.input[1])
             if stored is not None and list(stored.dims) in ([], [1]):
                 exponent = weights.array(stored, model.folder).item()

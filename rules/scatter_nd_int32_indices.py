@@ -28,7 +28,7 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
     nodes = [
         node for node in walk.all_nodes(model.proto) if node.op_type in ("ScatterND", "GatherND") and not node.domain
     ]
-    constants = walk.constants(model.proto) if nodes else {}
+    constants = walk.sure_constants(model.proto) if nodes else {}
     for node in nodes:
         stored, inferred = constants.get(node.input[1]), model.types.get(node.input[1])
         if (stored.data_type if stored else inferred and inferred.tensor_type.elem_type) == TensorProto.INT32:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import outside
 import pytest
@@ -72,6 +73,37 @@ def test_a_second_run_replaces_only_what_ortcheck_wrote(runtime, out):
     assert ortcheck.check(write(HEALTHY), python=runtime(TODAY), out=out).exit_status == 0
     left = {path.name for path in Path("model.ortcheck").rglob("*") if path.is_file()}
     assert left - {"report.html"} == {"mine.txt", *["report.json"] * bool(out)}
+
+
+def test_a_pass_leaves_the_fixes_of_another_model_of_that_name(runtime):
+    ortcheck.check(write(WRONG_SHAPE, "a/model.onnx"), python=runtime(TODAY))
+    assert ortcheck.check(write(HEALTHY, "b/model.onnx"), python=runtime(TODAY)).exit_status == 0
+    assert Path("model.ortcheck/model.fixed.onnx").exists()
+
+
+def test_a_pass_removes_a_fix_whose_external_weights_have_changed(runtime):
+    for numerator, status in ((1, 1), (2, 0)):
+        model = onnx.parser.parse_model(WRONG_SHAPE)
+        model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32([[numerator]]), "one"))
+        Path("weights").unlink(missing_ok=True)
+        onnx.save(model, "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+        assert ortcheck.check("model.onnx", python=runtime(TODAY)).exit_status == status
+        assert Path("model.ortcheck").exists() == bool(status)
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_a_reader_that_leaves_early_does_not_change_the_exit_status(form):
+    words = [sys.executable, "-m", "ortcheck", write(HEALTHY), *form]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        assert (child.stderr.read(), child.wait()) == (b"", 0)
+
+
+def test_a_summary_goes_to_standard_output_that_is_a_file():
+    with Path("log").open("w") as log:
+        words = [sys.executable, "-m", "ortcheck", write(HEALTHY), "--markdown", "/dev/fd/1"]
+        subprocess.run(words, stdout=log, check=True)
+    assert Path("log").read_text().index("## ortcheck") < Path("log").read_text().index("PASS")
 
 
 def test_a_file_that_is_named_or_foreign_is_never_replaced(runtime):

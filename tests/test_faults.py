@@ -1,6 +1,7 @@
 """Real faults of real releases, from the verdict to the fix."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import models
@@ -11,7 +12,9 @@ import pytest
 from models import NORM_CONSTANTS, SAMPLES, TODAY, norm, text, write
 
 import ortcheck
+from ortcheck.repair import mend
 from ortcheck.repair.fences import PREFIX
+from ortcheck.rules import rules_for
 
 CONSTANTS = f"<{NORM_CONSTANTS}>"
 FUNCTION_CONSTANTS = f"""ten = Constant<value_float=10.0>() eps = Constant<value_float=1e-5>()
@@ -126,6 +129,42 @@ def test_a_rule_applies_inside_and_its_nodes_count_as_no_fusion(runtime, contain
     assert_claims_hold(
         result, runtime(TODAY), random(x=(2, 8)) | ({"trips": np.array(3)} if container == "Loop" else {})
     )
+
+
+def test_a_rule_does_not_take_a_parameter_for_the_constant_of_its_name(runtime):
+    """No sample takes the second call, so no proof would catch it if its square became a fourth power."""
+    source = text(
+        f"""g (float[N,8] x) => (float[N,8] y) <{NORM_CONSTANTS}, int64 many = {{8000}}> {{
+        size = Size(x) few = Less(size, many) y = If(few) <
+            then_branch = t () => (float[N,8] a) {{ a = local.Norm(x, four, eps, gain, shift) }},
+            else_branch = e () => (float[N,8] b) {{ b = local.Norm(x, two, eps, gain, shift) }}> }}
+        <domain: "local", opset_import: ["": 17]>
+        Norm (h, four, eps, gain, shift) => (r) {{ {norm("h", "r", "four")} }}""",
+        domains=', "local": 1',
+    )
+    result, many = check(source, runtime(TODAY)), random(x=(2000, 8))
+    assert_claims_hold(result, runtime(TODAY), random(x=(3, 8)))
+    want = outside.run(runtime(TODAY), result.model, many, level="disable")
+    assert outside.agree(want, outside.run(runtime(TODAY), "out/model.fixed.onnx", many))
+
+
+def test_a_wrong_rule_blames_no_optimizer_and_gives_way_to_a_fence(runtime, monkeypatch):
+    (rule,) = (rule for rule in rules_for("session") if rule.name == "layer_norm_exponent")
+
+    def pattern(model, evidence):  # right on the piece that it is tried on, and wrong on the whole model
+        return [replace(site, details=6 if model.is_whole else 4) for site in rule.pattern(model, evidence)]
+
+    monkeypatch.setattr(mend, "rules_for", lambda stage: [replace(rule, pattern=pattern)])
+    result = check(models.ONE_BAD_NORM.replace("ten = {10}", "ten = {4}"), runtime(TODAY), samples=2)
+    assert [f.culprits for f in result.findings if f.severity == "error"] == [["LayerNormFusionL1"]]
+    assert [edit.split()[1] for edit in result.fixes[0].edits] == ["fence"]
+
+
+def test_a_fix_is_proved_on_the_same_draws_though_it_moves_a_random_node(runtime):
+    body = f"{norm('x', 'z', 'ten')} noise = RandomNormalLike(x) y = Add(z, noise)"
+    (fix,) = check(text(f"g (float[N,8] x) => (float[N,8] y) {CONSTANTS} {{ {body} }}"), runtime(TODAY)).fixes
+    assert fix.model == "model.fixed.onnx"
+    assert [list(n.attribute) for n in onnx.load("out/model.fixed.onnx").graph.node if "Random" in n.op_type] == [[]]
 
 
 def test_a_load_error_is_cut_out_of_a_long_graph(runtime):

@@ -7,8 +7,9 @@ from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, integers, norm, numb
 import ortcheck
 from ortcheck.graph.load import load
 from ortcheck.judge import batches
-from ortcheck.judge.difference import compare
+from ortcheck.judge.difference import Difference, compare
 from ortcheck.judge.judge import Judge
+from ortcheck.judge.symptom import Symptom
 from ortcheck.runtime import pool
 from ortcheck.runtime.trial import Options, Sample
 
@@ -164,3 +165,40 @@ def test_a_trade_off_is_a_fault_where_it_goes_too_far_on_the_users_sample(runtim
         np.savez("in.npz", x=x)
         report = ortcheck.check(write(source), inputs="in.npz", python=runtime(TODAY), tool="none", no_fix=True)
         assert report.results[0].verdict == verdict
+
+
+def test_a_mild_sample_does_not_hide_how_far_a_trade_off_goes_on_another(runtime):
+    """Quantizing the weights loses the small one, which only the second sample leans on."""
+    path = write(
+        text("""g (float[1,2,3,3] x) => (float[1,1,3,3] y)
+        <float s = {0.05}, uint8 z = {128}, float fine = {0.01}, float[1,2,1,1] w = {10, 0.03}, float[1] b = {0}> {
+        q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) m = Conv(a, w, b)
+        r = QuantizeLinear(m, fine, z) y = DequantizeLinear(r, fine, z) }""")
+    )
+    for name, channels in (("mild", [0.1, 0.65]), ("bad", [0, 6])):
+        np.savez(name, x=np.float32(channels).reshape(1, 2, 1, 1) * np.ones((3, 3), "f4"))
+
+    def check(*inputs, **options):
+        (result,) = ortcheck.check(
+            path, inputs=inputs, python=runtime(TODAY), tool="none", no_fix=True, **options
+        ).results
+        return result.verdict, [(finding.kind, finding.sample) for finding in result.findings]
+
+    assert check("mild.npz") == ("pass", [("precision", "mild.npz")])
+    assert check("mild.npz", "bad.npz") == check("bad.npz", "mild.npz") == ("fault", [("values", "bad.npz")])
+    assert check("mild.npz", atol=1e-3) == ("fault", [("precision", "mild.npz")])
+
+
+def test_nan_against_nan_is_no_pass(runtime):
+    body = f"<{NORM_CONSTANTS}, float zero = {{273}}> {{ warm = Sub(x, zero) log = Log(warm) {norm('log', 'y', 'four')}"
+    path = write(text(f"g (float[N,8] x) => (float[N,8] y) {body} }}"))
+    (result,) = ortcheck.check(path, python=runtime(TODAY), tool="none").results
+    assert (result.verdict, "NaN" in result.reason) == ("unchecked", True)
+    write(text(f"g (float[N,8] x) => (float[N,8] y, float[N,8] other) {body} other = Sin(x) }}"))
+    assert ortcheck.check(path, python=runtime(TODAY), tool="none").results[0].coverage.constant_outputs == ["y"]
+
+
+def test_a_harmless_symptom_excuses_none_that_moves_an_output():
+    harmless = Symptom("values", None, nodes=frozenset([1]))
+    assert Symptom("values", None, nodes=frozenset([1, 2]), effect=Difference(peak=1e-6)).is_among([harmless])
+    assert not Symptom("values", None, effect=Difference(peak=0.5)).is_among([harmless])

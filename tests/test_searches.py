@@ -49,3 +49,7 @@ def test_blame_names_a_minimal_cure_and_prefers_the_last_single_one(ways):
 
 def test_blame_finds_a_cure_that_leaving_out_everything_would_hide():
     assert blame([["a", "b", "c"]], lambda without: without == ["b"]) == ["b"]
+
+
+def test_blame_names_no_step_for_what_needs_no_cure():
+    assert blame([["a", "b"]], lambda without: True) == []

@@ -108,6 +108,7 @@ def test_a_file_of_format_1_reads_however_it_was_saved(encoding):
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [
+        ({"schema": "1"}, "write the number 1"),
         ({"disabled_optimizer": []}, "did you mean 'disabled_optimizers'"),
         ({"disabled_optimizers": "GeluFusion"}, "a list of names"),
         ({"level": "extend"}, "did you mean 'extended'"),

@@ -49,7 +49,7 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
         to = run.Destinations(given.pop("out"), given.pop("junit"), given.pop("markdown"))
         report, folder = run.check(models, given, to, scheduler, progress)
     if json:
-        sys.stdout.write(report.to_json())
+        terminal.write(report.to_json())
     else:
         terminal.show(terminal.lines(report, folder))
     return report.exit_status
@@ -68,7 +68,7 @@ def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
 
         tuned, folder = tuning.tune(model, given, out, progress)
     if json:
-        sys.stdout.write(tuned.to_json())
+        terminal.write(tuned.to_json())
     else:
         terminal.show(terminal.tuning(tuned, folder))
     return 0

@@ -1,7 +1,9 @@
 """Finds what is wrong with a model before any optimizer touches it, and the edits that rules offer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from ortcheck.diagnose import expected, support, trace
 from ortcheck.errors import UncheckedError, UnsupportedError
@@ -53,7 +55,17 @@ def examine(sampling: Sampling, bench: Bench) -> Diagnosis:
     return found
 
 
-def why_no_sample(drawn: Drawn) -> str:
+def require_evidence(drawn: Drawn, samples: Sequence[Sample]) -> None:
+    """That nothing differed says nothing without an ordinary sample, or where NaN was held against NaN."""
+    runs = [drawn.accepted[sample] for sample in samples if sample.origin != "edge"]
+    if not runs:
+        raise UncheckedError(_why_no_sample(drawn))
+    floats = [v for run in runs for v in run.values() if isinstance(v, np.ndarray) and v.dtype.kind == "f" and v.size]
+    if floats and not any(np.isfinite(value).any() for value in floats):
+        raise UncheckedError("even unoptimized, every sample gives only NaN or infinity; give --inputs that do not.")
+
+
+def _why_no_sample(drawn: Drawn) -> str:
     if drawn.failure:
         return f"the model does not load ({drawn.failure.plain}); run ortcheck check on it."
     failure = next(iter(drawn.rejected.values()), Failure("", "it gave nothing to try"))

@@ -1,8 +1,6 @@
 """A whole run: plan the jobs, execute them, and put the report in its folder."""
 
 import contextlib
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,6 +12,7 @@ from ortcheck.gate import across, executors, jobs
 from ortcheck.gate.jobs import Job, Progress
 from ortcheck.output import folder
 from ortcheck.results import Refusal, Report, Result
+from ortcheck.runtime import scratch
 from ortcheck.stored import project
 
 
@@ -46,7 +45,7 @@ def check(
         if to.out or report.exit_status == 1:
             report = folder.publish_report(report, staged, target, named)
         elif all(result.sha256 for result in report.results):  # a runtime that did not install says nothing
-            folder.withdraw_if_outdated(target, [result.sha256 for result in report.results], named)
+            folder.withdraw_if_outdated(target, [Path(result.model) for result in report.results], named)
     folder.write_summaries(report, to.junit, to.markdown)
     return report, target if to.out or report.exit_status == 1 else None
 
@@ -55,11 +54,8 @@ def check(
 def staging(parent: Path | None = None) -> Iterator[Path]:
     """A folder to gather results in. Trouble with the disk, here or in a trial, becomes one line."""
     try:
-        root = Path(tempfile.mkdtemp(prefix=".ortcheck-", dir=parent))
-        try:
+        with scratch.folder(".ortcheck-", parent) as root:
             yield root / "results"
-        finally:
-            shutil.rmtree(root, ignore_errors=True)
     except OSError as error:
         reason = error.strerror or error
         raise UsageError(f"cannot write temporary files: {reason}; free some space or set TMPDIR.") from None

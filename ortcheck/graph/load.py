@@ -57,6 +57,16 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def data_changed_since(path: Path, moment: float) -> bool:
+    """Whether a model's external data, which its hash does not cover, is newer than that or cannot be read."""
+    try:
+        outside = filter(weights.is_external, all_tensors(_parse(path)[0]))
+        files = {path.parent / weights.reference(tensor).get("location", "") for tensor in outside}
+        return any(file.stat().st_mtime > moment for file in files)
+    except (UsageError, OSError):
+        return True
+
+
 def _parse(path: Path) -> tuple[ModelProto, bool]:
     try:
         data = path.read_bytes()

@@ -4,6 +4,7 @@ Names cannot do this: they are optional, and optimizers read them. A tag leads t
 """
 
 import re
+import zlib
 from collections.abc import Iterable
 
 from onnx import ModelProto, NodeProto, helper
@@ -25,7 +26,9 @@ def add(model: ModelProto) -> None:
     for number, node in enumerate(all_nodes(model)):
         seeded = is_random(node) and not any(a.name == "seed" for a in node.attribute)
         if seeded:
-            node.attribute.append(helper.make_attribute("seed", number if node.op_type == "Dropout" else number + 1.0))
+            # Not by position: a fixed model has more nodes, and must draw what the original does.
+            seed = zlib.crc32(label(node).encode()) % (1 << 23) + 1
+            node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
         node.doc_string = f"#ortcheck:{number}{':seeded' * seeded}#{node.doc_string}"
 
 

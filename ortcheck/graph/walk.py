@@ -1,5 +1,6 @@
 """Walks over the nodes and tensors of a model, into subgraphs and local functions."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -90,17 +91,30 @@ def opset(model: ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
-def constants(model: ModelProto) -> dict[str, TensorProto]:
-    """Every initializer and numeric Constant node, by name."""
-    found = {tensor.name: tensor for graph in graphs(model) for tensor in graph.initializer}
+def named_constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    """Every initializer and numeric Constant node. Sibling subgraphs and functions may use the same name."""
+    yield from ((tensor.name, tensor) for graph in graphs(model) for tensor in graph.initializer)
     for node in all_nodes(model):
         if node.op_type == "Constant" and node.attribute and not node.attribute[0].ref_attr_name:
             name, value = node.attribute[0].name, helper.get_attribute_value(node.attribute[0])
             if name == "value":
-                found[node.output[0]] = value
+                yield node.output[0], value
             elif name.startswith(("value_int", "value_float")):
-                found[node.output[0]] = numpy_helper.from_array(np.array(value, "i8" if "int" in name else "f4"))
-    return found
+                yield node.output[0], numpy_helper.from_array(np.array(value, "i8" if "int" in name else "f4"))
+
+
+def constants(model: ModelProto) -> dict[str, TensorProto]:
+    """By name, whatever their scope: good for a guess. An edit that depends on a value needs `sure_constants`."""
+    return dict(named_constants(model))
+
+
+def sure_constants(model: ModelProto) -> dict[str, TensorProto]:
+    """Those whose name means nothing else in any scope, and that no input can override."""
+    meanings = Counter(name for node in all_nodes(model) for name in node.output)
+    meanings.update(value.name for graph in graphs(model) for value in graph.input)
+    meanings.update(tensor.name for graph in graphs(model) for tensor in graph.initializer)
+    meanings.update(name for function in model.functions for name in function.input)
+    return {name: tensor for name, tensor in named_constants(model) if meanings[name] == 1}
 
 
 def constant_node(name: str, value: Array) -> NodeProto:

@@ -157,4 +157,4 @@ class Judge:
                 results = index.nodes[pending.pop()].output
                 nodes = frozenset().union(*(regions.tags(name, self.model) for name in results if name in regions.cuts))
                 pending += [i for name in results for i in index.consumers.get(name, ())]
-        return Symptom(failure.kind, sample, failure, nodes)
+        return Symptom(failure.kind, sample, failure, nodes, is_before_run=outcome.failure is not None)

@@ -93,13 +93,13 @@ class LocalJudge:
 
     def _read(self, regions: Regions) -> list[Reading] | set[str]:
         """A reading for each rewritten region, or else the cuts that stand in the way."""
+        blocked = []
         for targets in batches.split(regions, self._open(regions), self._sizes):
-            obstacles = self._read_batch(regions, targets)
+            if (obstacles := self._read_batch(regions, targets)) is not None:
+                blocked.append(obstacles)
             if self._sizes:
                 self._values, self._asked = dict(self._sample.values), set(self._sample.values)
-            if obstacles is not None:
-                return obstacles
-        return [self._known[digest] for digest in regions.changed.values()]
+        return set[str]().union(*blocked) if blocked else [self._known[digest] for digest in regions.changed.values()]
 
     def _read_batch(self, regions: Regions, targets: list[str]) -> set[str] | None:
         index, needs = self._reference.index, regions.needs(targets)

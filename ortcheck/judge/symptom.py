@@ -1,8 +1,9 @@
 """One way in which an optimized model goes wrong."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ortcheck.judge.difference import Difference
+from ortcheck.judge.difference import PLAIN, Difference
 from ortcheck.runtime.trial import Failure, Sample
 
 
@@ -22,6 +23,8 @@ class Symptom:
     output: str = ""
     effect: Difference = Difference()  # noqa: RUF009 - frozen
     """What happens to `output`, the one that moves most."""
+    is_before_run: bool = False
+    """Whether it comes in optimizing or loading, so that `sample` has no part in it."""
 
     def resembles(self, other: "Symptom") -> bool:
         """Whether this is the same fault, perhaps seen in a model that was cut down."""
@@ -30,6 +33,10 @@ class Symptom:
         if self.failure or other.failure:
             return False
         return not (self.nodes and other.nodes) or bool(self.nodes & other.nodes)
+
+    def is_among(self, harmless: Iterable["Symptom"]) -> bool:
+        """Those moved no output. One that plainly does is not excused by looking like them."""
+        return self.effect.size <= PLAIN and any(map(self.resembles, harmless))
 
     @property
     def is_edge(self) -> bool:

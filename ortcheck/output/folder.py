@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -13,6 +15,7 @@ from typing import Any
 from ortcheck.errors import UsageError
 from ortcheck.render import html, junit, markdown
 from ortcheck.results import SESSION, Report, Tuning
+from ortcheck.runtime import scratch
 
 REPORT = "report.json"
 PAGE = "report.html"
@@ -45,10 +48,13 @@ def publish_tuning(tuning: Tuning, staged: Path, folder: Path, named: Collection
 
 def write_summaries(report: Report, as_junit: Path | None, as_markdown: Path | None) -> None:
     for path, render in ((as_junit, junit.render), (as_markdown, markdown.render)):
-        if path and path.exists() and not path.is_file():  # such as /dev/stdout
-            path.write_text(render(report), "utf-8")
+        if path and path.exists() and not path.is_file():  # such as a pipe or a terminal
+            with contextlib.suppress(BrokenPipeError):
+                path.write_text(render(report), "utf-8")
+        elif path and path.is_symlink() and path.exists() and os.path.samestat(path.stat(), os.fstat(1)):
+            sys.stdout.write(render(report))  # /dev/stdout, led into a file that the report goes to next
         elif path:
-            with _beside(path.parent) as partial:
+            with _beside(path.resolve().parent) as partial:
                 (partial / "summary").write_text(render(report), "utf-8")
                 (partial / "summary").replace(path.resolve())
 
@@ -76,8 +82,8 @@ def _beside(folder: Path) -> Iterator[Path]:
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
-            yield Path(partial)
+        with scratch.folder(".partial-", folder) as partial:
+            yield partial
     except OSError as error:
         if is_new:
             with contextlib.suppress(OSError):
@@ -86,9 +92,16 @@ def _beside(folder: Path) -> Iterator[Path]:
         raise UsageError(f"cannot write to {folder}: {reason}; free some space or choose another place.") from None
 
 
-def withdraw_if_outdated(folder: Path, hashes: Collection[str], named: Collection[Path]) -> None:
-    """An earlier run's fixes must not outlive the model that they were made for."""
-    if (earlier := read_report(folder)) and {result.get("sha256") for result in earlier["results"]} - set(hashes):
+def withdraw_if_outdated(folder: Path, models: Collection[Path], named: Collection[Path]) -> None:
+    """An earlier run's fixes must not outlive the model that they were made for. `models` were checked just now."""
+    if not (earlier := read_report(folder)):
+        return
+    from ortcheck.graph.load import data_changed_since, sha256
+
+    paths = {*models, *(Path(str(result.get("model"))) for result in earlier["results"])}
+    written = (folder / REPORT).stat().st_mtime
+    standing = {sha256(path) for path in paths if path.is_file() and not data_changed_since(path, written)}
+    if {result.get("sha256") for result in earlier["results"]} - standing:
         with _locked(folder), contextlib.suppress(OSError):
             _remove(_written_earlier(folder, named), folder)
             folder.rmdir()

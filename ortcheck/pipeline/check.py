@@ -101,8 +101,7 @@ class Check:
                 self.notes.append(f"No fix was proved: {error}")
         self._report(found, fixer)
         unchecked = [reason for name in tool_names if (reason := self._check_tool(name, found, sampling))]
-        if not any(sample.origin != "edge" for sample in found.samples):
-            raise UncheckedError(defects.why_no_sample(drawn))
+        defects.require_evidence(drawn, found.samples)
         if unchecked:
             raise UncheckedError(" ".join(unchecked))
 

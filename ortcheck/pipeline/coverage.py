@@ -64,7 +64,7 @@ def _constant_outputs(outputs: Mapping[Sample, Values]) -> list[str]:
     def is_flat(value: object) -> bool:
         if not isinstance(value, np.ndarray) or value.size < 2 or value.dtype.kind not in "fiub":
             return False
-        return bool(float(value.max()) - float(value.min()) <= 8 * EPS)
+        return not np.isfinite(value).any() or float(value.max()) - float(value.min()) <= 8 * EPS
 
     return [
         name

@@ -20,7 +20,7 @@ def finding(fault: Fault, model: Model) -> Finding:
         culprits=list(fault.culprits),
         nodes=list(tags.labels(model.proto, fault.nodes)),
         message=message(symptom),
-        sample=symptom.sample.name if symptom.sample and symptom.kind != "load-error" else None,
+        sample=symptom.sample.name if symptom.sample and not symptom.is_before_run else None,
         setting=str(fault.setting) if fault.setting else None,
     )
 
@@ -46,7 +46,7 @@ def level_states(investigation: Investigation) -> dict[str, str]:
 
 
 def _state(symptoms: Sequence[Symptom], investigation: Investigation) -> str:
-    real = [s for s in symptoms if not any(map(s.resembles, investigation.unconfirmed))]
+    real = [s for s in symptoms if not s.is_among(investigation.unconfirmed)]
     errors = [s for s in real if investigation.strict or not s.is_edge]
     if any(fault.is_trade_off and not fault.is_error for fault in investigation.faults):
         errors = [s for s in errors if any(s.resembles(fault.symptom) for fault in investigation.errors)]

@@ -39,13 +39,20 @@ class Mender:
     """Faults that showed only after others were mended."""
 
     def mend(self, faults: Sequence[Fault]) -> list[Edit] | None:
-        edits: list[Edit] = list(dict.fromkeys(edit for fault in faults for edit in self._cure(fault)))
+        edits = self._search(faults, rules_for("session"))
+        if edits is None and self.rules:  # a rule can be wrong where a fence cannot
+            self.rules, self.found = {}, []
+            return self._search(faults, ())
+        return edits
+
+    def _search(self, faults: Sequence[Fault], rules: Sequence[Rule]) -> list[Edit] | None:
+        edits: list[Edit] = list(dict.fromkeys(edit for fault in faults for edit in self._cure(fault, rules)))
         for _ in range(_MOST_ROUNDS):
             seen = self._sightings(edits, self.levels[-1:]) or self._sightings(edits, self.levels[:-1])
             if not seen:
                 return self._fewest(edits)
             fault = self._isolate(edits, *seen[0])
-            cure = [edit for edit in (self._cure(fault) if fault else ()) if edit not in edits]
+            cure = [edit for edit in (self._cure(fault, rules) if fault else ()) if edit not in edits]
             if not cure:
                 return None
             # A fault that is met again is likely to be at every site of its kind.
@@ -62,7 +69,7 @@ class Mender:
         outcomes = self.bench.runtime.map(lambda level: level.apply(model, self.must_pass, self.choice), levels)
         found = zip(levels, self.bench.judge(self.model, self.samples).examine(outcomes), strict=True)
         seen = ((level, symptom) for level, symptoms in found for symptom in symptoms)
-        return [(level, s) for level, s in seen if not any(map(s.resembles, self.harmless))]
+        return [(level, s) for level, s in seen if not s.is_among(self.harmless)]
 
     def _fewest(self, edits: list[Edit]) -> list[Edit]:
         def is_enough(part: list[Edit]) -> bool:
@@ -78,16 +85,19 @@ class Mender:
         return minimal(edits[::-1], is_enough)[::-1]  # of two cures for one site, the first found is the better
 
     def _isolate(self, edits: Sequence[Edit], level: Optimizer, symptom: Symptom) -> Fault | None:
-        fault = isolate(Hunt(self.bench, level, self.choice, symptom), self.apply(edits), self.levels[-1])
+        """None if the edited model differs from the original with no optimizer too."""
+        hunt, model = Hunt(self.bench, level, self.choice, symptom), self.apply(edits)
+        is_optimizers = hunt.shows(Case(model, (symptom.sample,) if symptom.sample else ()))
+        fault = isolate(hunt, model, self.levels[-1]) if is_optimizers else None
         self.found += [fault] if fault else []
         return fault
 
-    def _cure(self, fault: Fault) -> list[Edit]:
+    def _cure(self, fault: Fault, rules: Sequence[Rule]) -> list[Edit]:
         """A rule keeps the fusion, so it comes first; then one fence; then several."""
         case = fault.case
         if not case.samples:
             return []
-        for rule in rules_for("session"):
+        for rule in rules:
             sites = list(rule.pattern(case.model, Evidence(self.bench.runtime, case.samples)))
             if (
                 sites

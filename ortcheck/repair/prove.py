@@ -57,7 +57,7 @@ class Prover:
         valid = [sample for sample in self.samples if judge.baseline.outputs(sample) is not None]
         outcomes = self.bench.runtime.map(lambda level: level.apply(model, valid, choice), ascending[::-1])[::-1]
         seen = (symptom for symptoms in judge.examine(outcomes) for symptom in symptoms)
-        symptoms = [symptom for symptom in seen if not any(map(symptom.resembles, self.harmless))]
+        symptoms = [symptom for symptom in seen if not symptom.is_among(self.harmless)]
         unoptimized = (judge.baseline if model is self.original else outcomes[0]).graph or model
         return Proof(symptoms, outcomes[-1], model, ascending[-1].options(choice), unoptimized)
 

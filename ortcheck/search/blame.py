@@ -10,6 +10,8 @@ def blame(suspects: Iterable[Sequence[str]], cures: Callable[[list[str]], bool])
 
     One step is preferred to several. Of single cures the last to run is blamed, as the others only prepare its ground.
     """
+    if cures([]):  # then leaving out any step would seem to
+        return []
     for steps in suspects:
         found = minimal(steps, cures) if cures(list(steps)) else []
         if len(found) == 1:

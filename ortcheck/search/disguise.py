@@ -20,9 +20,9 @@ def disguise(case: Case, holds: Holds) -> tuple[Case, list[str]]:
 
     Constants of one element, and short lists of int64 such as shapes and axes, count as part of the graph.
     """
-    stored = walk.constants(case.model.proto)
-    names = [name for name, tensor in stored.items() if math.prod(tensor.dims) > (16 if tensor.data_type == 7 else 1)]
-    names += case.values
+    stored = walk.named_constants(case.model.proto)
+    weighty = (name for name, tensor in stored if math.prod(tensor.dims) > (16 if tensor.data_type == 7 else 1))
+    names = list(dict.fromkeys([*weighty, *case.values]))
     for seed in range(_DRAWS):
         if holds(disguised := _replaced(case, names, seed)):
             return disguised, []
@@ -39,11 +39,11 @@ def disguise(case: Case, holds: Holds) -> tuple[Case, list[str]]:
 
 def _replaced(case: Case, names: Collection[str], seed: int) -> Case:
     proto = walk.copy(case.model.proto)
-    for name, tensor in walk.constants(proto).items():
+    for name, tensor in walk.named_constants(proto):
         if name in names:
             array = _random_like(weights.array(tensor, case.model.folder), name, seed)
             tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
-    for node in walk.all_nodes(proto):  # `constants` gave copies of these
+    for node in walk.all_nodes(proto):  # `named_constants` gave copies of these
         if node.op_type == "Constant" and node.output[0] in names and node.attribute[0].name != "value":
             array = _random_like(np.array(walk.attribute(node, node.attribute[0].name)), node.output[0], seed)
             field = node.attribute[0].floats if node.attribute[0].floats else node.attribute[0].ints

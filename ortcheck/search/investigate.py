@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import Literal
 
 from ortcheck.graph.model import Model
 from ortcheck.judge.difference import PLAIN_IF_QUANTIZED, compare
@@ -40,9 +41,7 @@ class Investigation:
         self.outcomes, self.first_look = self._look(self.optimizers, self.start, self.samples)
         seen, choice, settled = self.first_look, self.start, list[Symptom]()
         for _ in range(_MOST_ROUNDS):
-            seen = [
-                (o, s) for o, s in seen if not any(s.resembles(old) and s.is_edge >= old.is_edge for old in settled)
-            ]
+            seen = [(o, s) for o, s in seen if not any(self._is_settled_by(old, s) for old in settled)]
             if not seen:
                 return self
             optimizer, symptom = min(seen, key=self._priority)
@@ -106,6 +105,10 @@ class Investigation:
         found = zip(optimizers, self.bench.judge(self.model, self.samples).examine(outcomes), strict=True)
         return outcomes, [(optimizer, symptom) for optimizer, symptoms in found for symptom in symptoms]
 
+    def _is_settled_by(self, old: Symptom, new: Symptom) -> bool:
+        is_same = new.is_among([old]) if any(old is other for other in self.unconfirmed) else new.resembles(old)
+        return is_same and new.is_edge >= old.is_edge
+
     def _priority(self, sighting: Sighting) -> tuple[bool, int, float]:
         """Ordinary samples, low levels and plain errors come first."""
         optimizer, symptom = sighting
@@ -115,15 +118,25 @@ class Investigation:
         return self.strict or (self.is_serious and not symptom.is_edge)
 
     def _explain(self, hunt: Hunt) -> Fault | None:
-        is_error = self._is_error(hunt.symptom)
+        symptom, is_error = hunt.symptom, self._is_error(hunt.symptom)
+        is_binding = self.strict or self.bench.tolerance is not None  # the user has said how much may be traded
         setting = next((s for s in hunt.optimizer.settings(self.model) if self._is_cured_by(hunt, s)), None)
-        is_trade_off = bool(setting and setting.is_precision and not self._goes_too_far(hunt, setting))
-        thorough = is_error and (self.strict or not is_trade_off)
-        fault = isolate(hunt, self.model, self.optimizers[-1], thorough=thorough)
-        if fault and fault.culprits and LOSSY.issuperset(fault.culprits) and hunt.symptom.kind == "values":
-            is_trade_off = is_trade_off or hunt.symptom.effect.size <= PLAIN_IF_QUANTIZED
-        is_error = is_error and (self.strict or not is_trade_off)
-        return fault and replace(fault, setting=setting, is_trade_off=is_trade_off, is_error=is_error)
+        is_trade_off, far = False, None
+        if setting and setting.is_precision:
+            far = self._goes_too_far(hunt, hunt.choice.plus(settings=[setting]), "l2", _TRADE_OFF)
+            is_trade_off = not far
+        fault = isolate(hunt, self.model, self.optimizers[-1], thorough=is_error and (is_binding or not is_trade_off))
+        if fault is None:
+            return None
+        is_lossy = fault.culprits and LOSSY.issuperset(fault.culprits) and symptom.kind == "values"
+        if is_lossy and symptom.effect.size <= PLAIN_IF_QUANTIZED and not is_trade_off:
+            far = self._goes_too_far(hunt, hunt.choice.plus(fault.culprits), "size", PLAIN_IF_QUANTIZED)
+            is_trade_off = not far
+        if far:  # the report must show the sample that makes it a fault
+            _, seen = self._look([hunt.optimizer], hunt.choice, [far])
+            symptom = next((other for _, other in seen if other.resembles(symptom)), symptom)
+        is_error = is_error and (is_binding or not is_trade_off)
+        return replace(fault, symptom=symptom, setting=setting, is_trade_off=is_trade_off, is_error=is_error)
 
     def _is_cured_by(self, hunt: Hunt, setting: Setting) -> bool:
         if setting in hunt.choice.settings or hunt.symptom.kind != "values":
@@ -132,21 +145,22 @@ class Investigation:
         _, seen = self._look([hunt.optimizer], hunt.choice.plus(settings=[setting]), samples)
         return not any(symptom.resembles(hunt.symptom) for _, symptom in seen)
 
-    def _goes_too_far(self, hunt: Hunt, setting: Setting) -> bool:
-        """Whether the trade-off itself, and not other rounding, moves an output too far.
+    def _goes_too_far(self, hunt: Hunt, precise: Choice, measure: Literal["l2", "size"], limit: float) -> Sample | None:
+        """A sample on which the trade-off itself, and not other rounding, moves an output too far.
 
         One sample of the user's is enough. Of invented ones it takes most, as noise saturates more than real data.
         """
-        choices = (hunt.choice, hunt.choice.plus(settings=[setting]))
+        choices = (hunt.choice, precise)
         outcomes = [self.baseline(), *(hunt.optimizer.apply(self.model, self.samples, choice) for choice in choices)]
 
         def is_far(sample: Sample) -> bool:
-            want, lossy, precise = (outcome.outputs(sample) or {} for outcome in outcomes)
-            moves = ([compare(value, got.get(name)).l2 for got in (lossy, precise)] for name, value in want.items())
-            return any(moved > max(_TRADE_OFF, 2 * remains) for moved, remains in moves)
+            want, *runs = (outcome.outputs(sample) or {} for outcome in outcomes)
+            moves = ([getattr(compare(want[name], got.get(name)), measure) for got in runs] for name in want)
+            return any(moved > max(limit, 2 * remains) for moved, remains in moves)
 
-        invented = [is_far(sample) for sample in self.samples if sample.origin == "ordinary"]
-        return 2 * sum(invented) > len(invented) or any(is_far(s) for s in self.samples if s.origin == "given")
+        given, invented = ([s for s in self.samples if s.origin == origin] for origin in ("given", "ordinary"))
+        far = list(filter(is_far, invented))
+        return next(filter(is_far, given), far[0] if 2 * len(far) > len(invented) else None)
 
     def _switch_off(self, fault: Fault, choice: Choice, seen: list[Sighting]) -> tuple[Fault, Choice, list[Sighting]]:
         """Look again without the fault. What went with it was the same fault at other sites."""
@@ -154,21 +168,24 @@ class Investigation:
         # Once only edge samples are left, the others have nothing more to tell.
         troubled = {other.sample for _, other in seen}
         samples = [sample for sample in self.samples if not symptom.is_edge or sample in troubled]
-        left = self._look_again(_without(fault, choice), samples)
+        left = self._look_again(_without(fault, choice), samples, seen)
         if not fault.setting and any(_is_same(symptom, other) for _, other in left):
             # The small model had a cure that the whole one does not.
             whole = Case(self.model, (symptom.sample,) if symptom.sample else ())
             if culprits := blame_on(Hunt(self.bench, fault.optimizer, choice, symptom), whole):
                 fault = replace(fault, culprits=tuple(culprits))
-                left = self._look_again(_without(fault, choice), samples)
+                left = self._look_again(_without(fault, choice), samples, seen)
         gone = [s for o, s in seen if o is fault.optimizer and not any(s.resembles(other) for _, other in left)]
         elsewhere = [s.nodes for s in gone if s.nodes and not s.nodes & (fault.nodes | symptom.nodes)]
         return replace(fault, nodes=fault.nodes.union(*elsewhere)), _without(fault, choice), left
 
-    def _look_again(self, choice: Choice, samples: Sequence[Sample]) -> list[Sighting]:
-        """The highest optimizer tells whether anything is left, and only then the others tell from where."""
-        _, seen = self._look(self.optimizers[-1:], choice, samples)
-        return self._look(self.optimizers, choice, samples)[1] if seen else []
+    def _look_again(self, choice: Choice, samples: Sequence[Sample], earlier: Sequence[Sighting]) -> list[Sighting]:
+        """The highest optimizer tells whether anything is left, unless a lower one showed what it did not."""
+        at_top = [symptom for optimizer, symptom in earlier if optimizer is self.optimizers[-1]]
+        is_witness = all(any(map(symptom.resembles, at_top)) for _, symptom in earlier)
+        if is_witness and not self._look(self.optimizers[-1:], choice, samples)[1]:
+            return []
+        return self._look(self.optimizers, choice, samples)[1]
 
     def _record(self, fault: Fault) -> None:
         """A fault that shows only once another is switched off, or has the same culprits, belongs to that one."""

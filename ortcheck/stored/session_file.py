@@ -45,8 +45,9 @@ def parse(stored: Any) -> SessionFile:
     """Strictly, because ONNX Runtime itself silently ignores what it does not understand."""
     if not isinstance(stored, Mapping):
         raise UsageError("session options must be one JSON object; name a session.json that ortcheck wrote.")
-    if stored.get("schema", SCHEMA) != SCHEMA:
-        raise UsageError(f"schema {stored['schema']!r} is not one that this release reads; upgrade ortcheck.")
+    if (schema := stored.get("schema", SCHEMA)) != SCHEMA:
+        advice = "upgrade ortcheck" if isinstance(schema, int) and schema > SCHEMA else f"write the number {SCHEMA}"
+        raise UsageError(f"schema {schema!r} is not one that this release reads; {advice}.")
     keys = [known.name for known in fields(SessionFile)]
     for key in stored:
         if key not in keys:

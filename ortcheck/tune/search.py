@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
-from ortcheck.diagnose.defects import why_no_sample
+from ortcheck.diagnose.defects import require_evidence
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load, sha256
 from ortcheck.inputs import given
@@ -50,8 +50,7 @@ class Tuner:
         sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, ()))
         drawn = sampling.drawn
         samples = [sample for sample in drawn.accepted if sample.origin != "edge"]
-        if not samples:
-            raise UncheckedError(why_no_sample(drawn))
+        require_evidence(drawn, samples)
         runtime.require_provider(model)
         samples += sampling.unseen(1)
         self._measured = Judge(runtime, model, samples)
