@@ -3,6 +3,7 @@
 python benchmarks/speed.py POLYGRAPHY_PYTHON healthy FOLDER...   six samples against every level
 python benchmarks/speed.py POLYGRAPHY_PYTHON detect FOLDER...    our whole job against its detection alone
 python benchmarks/speed.py POLYGRAPHY_PYTHON reduce FOLDER...    our whole job against its reduction alone
+python benchmarks/speed.py - default FOLDER...                   ortcheck with no option
 
 Each folder holds model.onnx and inputs.npz. Polygraphy's environment must not have PyTorch, which slows its start.
 """
@@ -63,44 +64,12 @@ def reduce(model: Path, samples: list[Path]) -> None:
     record(model, samples, "--onnx-outputs", "mark", "all")
     run(*POLYGRAPHY, "data", "merge", "in.json", "out.json", "-o", "cuts.json")
     piece = [*POLYGRAPHY, "run", "polygraphy_debug.onnx", *LEVEL]
-    reference = [
-        *piece,
-        "ORT_DISABLE_ALL",
-        "--load-inputs",
-        "cuts.json",
-        "--save-inputs",
-        "a.json",
-        "--save-outputs",
-        "b.json",
-    ]
-    optimized = [
-        *piece,
-        "ORT_ENABLE_ALL",
-        "--load-inputs",
-        "a.json",
-        "--load-outputs",
-        "b.json",
-        "--atol",
-        "1e-3",
-        "--rtol",
-        "1e-3",
-    ]
+    reference = piece + "ORT_DISABLE_ALL --load-inputs cuts.json --save-inputs a.json --save-outputs b.json".split()
+    optimized = piece + "ORT_ENABLE_ALL --load-inputs a.json --load-outputs b.json --atol 1e-3 --rtol 1e-3".split()
     Path("check.py").write_text(f"from subprocess import call\nexit(2 if call({reference}) else call({optimized}))\n")
     for mode in ("bisect", "linear"):
-        check = ["--fail-code", "1", "--check", sys.argv[1], "check.py"]
-        run(
-            *POLYGRAPHY,
-            "debug",
-            "reduce",
-            model,
-            "-o",
-            f"{mode}.onnx",
-            "--mode",
-            mode,
-            "--load-inputs",
-            "cuts.json",
-            *check,
-        )
+        options = f"-o {mode}.onnx --mode {mode} --load-inputs cuts.json --fail-code 1".split()
+        run(*POLYGRAPHY, "debug", "reduce", model, *options, "--check", sys.argv[1], "check.py")
         model = Path(f"{mode}.onnx")
 
 
@@ -111,6 +80,8 @@ def six_samples(inputs: Path) -> list[Path]:
 
 
 def contest(work: str, model: Path, inputs: Path) -> dict[str, Callable[[], None]]:
+    if work == "default":
+        return {"ortcheck": lambda: run(sys.executable, "-m", "ortcheck", model)}
     if work == "healthy":
         samples = six_samples(inputs)
         return {

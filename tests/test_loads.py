@@ -41,3 +41,9 @@ def test_each_sample_of_a_random_model_meets_the_same_draws(tmp_path, monkeypatc
         first, *later = (outputs["y"] for outputs in running.run(model, samples).runs.values())
     assert first.std() > 0
     np.testing.assert_array_equal(later, [first, first])
+
+
+def test_a_costly_model_gets_fewer_samples_and_the_report_says_so():
+    (result,) = ortcheck.check(write(text("g (float[1000,1000] x) => (float[1000,1000] y) { y = Neg(x) }"))).results
+    assert [sample.origin for sample in result.coverage.samples].count("ordinary") == 3
+    assert any("fewer samples" in note for note in result.notes)

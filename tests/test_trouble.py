@@ -1,11 +1,13 @@
 """Signals, lost workers, full disks, endless loops and absurd models."""
 
+import ctypes
 import json
 import os
 import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import pytest
 from models import HEALTHY, TODAY, WRONG_SHAPE, WRONG_VALUES, text, write
 
 import ortcheck
+from ortcheck.runtime import memory
 
 ENDLESS = text("""g (float[1] x) => (float[1] y) <bool go = {1}> { y = Loop("", go, x) <
     body = b (int64 i, bool c, float[1] h) => (bool on, float[1] r) { on = Identity(c) r = Sin(h) }> }""")
@@ -86,6 +89,32 @@ def test_a_full_disk_is_one_line_and_no_half_written_file(runtime, size):
 def test_a_folder_that_cannot_be_written_is_one_line():
     done = outside.command(write(HEALTHY), "--out", "model.onnx/results")
     assert (done.returncode, done.stderr.count("\n"), "cannot write to" in done.stderr) == (2, 1, True)
+
+
+def test_a_read_only_folder_is_one_line_and_stays_as_it_was(runtime):
+    def obey_permissions():
+        ctypes.CDLL(None).prctl(24, 1)  # root loses CAP_DAC_OVERRIDE; anyone else never had it
+
+    model, python = write(WRONG_SHAPE).absolute(), runtime(TODAY)
+    Path("locked").mkdir(0o555)
+    done = outside.command(model, "--python", python, cwd="locked", preexec_fn=obey_permissions)
+    assert (done.returncode, done.stderr.count("\n"), "Permission denied" in done.stderr) == (2, 1, True), done.stderr
+    assert not list(Path("locked").iterdir())
+
+
+@pytest.mark.parametrize(("free", "side_by_side"), [(1 << 30, True), (300, False)])
+def test_trials_wait_for_each_other_where_memory_is_short(monkeypatch, free, side_by_side):
+    monkeypatch.setattr(memory, "_available", lambda: free)
+    budget, path, entered = memory.Memory(), write(HEALTHY), threading.Event()
+
+    def second_trial():
+        with budget.room_for(path):
+            entered.set()
+
+    with budget.room_for(path):
+        threading.Thread(target=second_trial).start()
+        assert entered.wait(30 if side_by_side else 0.5) == side_by_side
+    assert entered.wait(30)
 
 
 def test_two_runs_at_once_do_not_mix(runtime):

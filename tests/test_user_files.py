@@ -13,6 +13,7 @@ from models import TODAY, WRONG_VALUES, text, write
 from onnx import numpy_helper
 
 import ortcheck
+from ortcheck.graph import save
 from ortcheck.graph.load import load
 from ortcheck.inputs import given
 
@@ -96,3 +97,18 @@ def test_external_data_behind_the_links_of_a_hugging_face_cache(runtime):
     assert (result.verdict, result.findings[0].culprits) == ("fault", ["MatmulTransposeFusion"])
     Path("out").rename("moved")
     assert outside.run(runtime(TODAY), "moved/model.fixed.onnx", {"x": np.ones((8, 4), "f4"), "v": np.ones(8, "f4")})
+
+
+def test_a_fix_too_large_for_one_file_loads_after_its_folder_is_moved(runtime, monkeypatch):
+    monkeypatch.setattr(save, "ONE_FILE", 1000)
+    source = "g (float[8,4] x, float[8] v) => (float[8192] y) { t = Transpose(x) m = MatMul(t, v) y = MatMul(m, w) }"
+    model, random = onnx.parser.parse_model(text(source)), np.random.default_rng(0)
+    model.graph.initializer.append(numpy_helper.from_array(random.standard_normal((4, 8192), "f4"), "w"))
+    onnx.save(model, "model.onnx", save_as_external_data=True, location="weights")
+    feeds = {"x": random.standard_normal((8, 4), "f4"), "v": random.standard_normal(8, "f4")}
+    want = outside.run(runtime(TODAY), "model.onnx", feeds, level="disable")
+    ortcheck.check("model.onnx", python=runtime(TODAY), tool="none", samples=1)
+    Path("weights").unlink()
+    moved = Path("model.ortcheck").rename("moved")
+    assert (moved / "model.fixed.onnx").stat().st_size < 4 * 8192 < (moved / "model.fixed.onnx.data").stat().st_size
+    assert outside.agree(want, outside.run(runtime(TODAY), moved / "model.fixed.onnx", feeds))
