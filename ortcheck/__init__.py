@@ -11,6 +11,8 @@ __all__ = ["Report", "check", "session"]
 
 def __getattr__(name: str) -> Any:
     """Lazily, so that `ortcheck --help` need not import onnx."""
+    if name == "torch":
+        return import_module("ortcheck.torch")
     if name not in __all__:
         raise AttributeError(f"module 'ortcheck' has no attribute {name!r}")
     return getattr(import_module("ortcheck.api"), name)

@@ -67,11 +67,13 @@ def check(
     to = run.Destinations(
         *(Path(path) if (path := options.pop(name)) else None for name in ("out", "junit", "markdown"))
     )
-    paths = [Path(model)] if isinstance(model, str | os.PathLike) else [Path(path) for path in model]
-    return Report(**vars(run.check(paths, options, to, scheduler, lambda _: None)[0]))
+    paths = list(model) if isinstance(model, Iterable) and not isinstance(model, str | bytes) else [model]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise TypeError("model must be a path, or several; write a loaded model to a file with onnx.save.")
+    return Report(**vars(run.check(list(map(Path, paths)), options, to, scheduler, lambda _: None)[0]))
 
 
-def session(model: AnyPath, options: AnyPath) -> Any:
+def session(model: AnyPath, options: AnyPath, *, custom_ops: AnyPath | None = None) -> Any:
     """An `onnxruntime.InferenceSession` for `model` with the options of a `session.json`.
 
     It warns if they were proved on another release of ONNX Runtime, or for another model.
@@ -95,6 +97,7 @@ def session(model: AnyPath, options: AnyPath) -> Any:
             "model": os.fspath(model),
             "level": stored.level if has_level else "all",  # before `layout` existed, `all` did what it does
             "threads": stored.intra_op_threads or 0,
+            "custom_ops": custom_ops and str(Path(custom_ops).absolute()),
             "config": stored.config | key,
             "disabled": stored.disabled_optimizers,
             "provider": [stored.provider, stored.provider_options],

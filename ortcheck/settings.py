@@ -57,6 +57,11 @@ def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str,
     def path(value: Any) -> Path:
         return (base or Path()) / Path(value).expanduser()
 
+    def files(value: Any) -> tuple[Path, ...]:
+        if isinstance(value, Mapping):
+            raise UsageError("give a path; numpy.savez writes arrays to one.")
+        return tuple(map(path, _several(value)))
+
     def interpreter(value: Any) -> str:
         # Not resolved: a virtual environment's python is a link out of it.
         return (
@@ -64,7 +69,7 @@ def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str,
         )
 
     readers: dict[str, Callable[[Any], Any]] = {
-        **dict.fromkeys(("inputs", "expected"), lambda value: tuple(map(path, _several(value)))),
+        **dict.fromkeys(("inputs", "expected"), files),
         **dict.fromkeys(("custom_ops", "session"), path),
         **dict.fromkeys(("provider", "model_type"), lambda value: _of_type(value, str, "a name")),
         **dict.fromkeys(("strict", "no_fix"), lambda value: _of_type(value, bool, "true or false")),
@@ -86,7 +91,9 @@ def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str,
             fields |= {} if value is None else {name: readers[name](value)}
         except (TypeError, ValueError) as error:
             advice = error if isinstance(error, UsageError) else "see ortcheck --help."
-            raise UsageError(f"{'--' * (base is None)}{name.replace('_', '-')} cannot be {value!r}; {advice}") from None
+            option = "--" * (base is None) + name.replace("_", "-")
+            shown = " ".join(repr(value[0] if isinstance(value, list) and len(value) == 1 else value).split())
+            raise UsageError(f"{option} cannot be {shown[:80]}{'...' * bool(shown[80:])}; {advice}") from None
     return fields
 
 

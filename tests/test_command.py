@@ -121,6 +121,13 @@ def test_a_report_raises_a_readable_error(runtime):
         ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), no_fix=True).raise_for_status()
 
 
+def test_loaded_models_and_arrays_are_refused_with_the_way_out():
+    with pytest.raises(TypeError, match=r"onnx\.save"):
+        ortcheck.check(onnx.parser.parse_model(HEALTHY))
+    with pytest.raises(ValueError, match=r"numpy\.savez"):
+        ortcheck.check(write(HEALTHY), inputs={"x": np.zeros((100, 4), "f4")})
+
+
 def test_the_samples_are_what_their_script_builds():
     subprocess.run([sys.executable, SAMPLES / "build.py", "."], check=True)
     for path in SAMPLES.glob("*.onnx"):

@@ -128,6 +128,28 @@ def test_a_library_of_custom_operators():
     assert ortcheck.check(path, custom_ops=extensions.get_library_path()).exit_status == 0
 
 
+def test_the_fixes_and_the_reproducer_of_a_model_with_a_custom_operator_run(runtime):
+    extensions = pytest.importorskip("onnxruntime_extensions", reason="needs onnxruntime-extensions")
+    library, python = Path(extensions.get_library_path()), runtime(TODAY)
+    source = """g (float[8,4] x, float[8] v, string[1] s) => (float[4] y, string[1] u)
+        { u = ai.onnx.contrib.StringUpper(s) t = Transpose(x) y = MatMul(t, v) }"""
+    path = write(text(source, domains=', "ai.onnx.contrib": 1'))
+    (result,) = ortcheck.check(path, custom_ops=library, python=python, samples=1).results
+    done = subprocess.run([python, "model.ortcheck/findings/1/repro.py"], capture_output=True, text=True, check=False)
+    assert "Not equal to tolerance" in done.stderr  # its nodes need no library
+    Path(library.name).symlink_to(library)
+    subprocess.run([python, "-c", result.fixes[0].snippets["Python"]], check=True)
+    Path("own.json").write_text("{}")
+    assert len(ortcheck.session(path, "own.json", custom_ops=library).get_outputs()) == 2
+
+
+def test_a_pattern_that_matches_no_file_is_named():
+    write(HEALTHY, "models/a.onnx"), write(HEALTHY, "other/deep/b.onnx")
+    patterns = ("models/*.onnx", "other/*.onnx", "modls/*.onnx", "models")
+    Path("pyproject.toml").write_text("".join(f'[tool.ortcheck.models."{p}"]\nstrict = true\n' for p in patterns))
+    assert [note.split("'")[1] for note in ortcheck.check("models/a.onnx").notes] == ["modls/*.onnx", "models"]
+
+
 def test_a_cluster_gives_the_same_verdicts_though_it_loses_a_worker(runtime, zoo):
     distributed = pytest.importorskip("distributed", reason="needs the dask extra")
     options = {"python": runtime(TODAY), "no_fix": True}

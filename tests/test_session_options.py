@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import outside
 import pytest
-from models import ONE_BAD_NORM, SAMPLES, TODAY, WRONG_VALUES, write
+from models import ONE_BAD_NORM, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, write
 
 import ortcheck
 from ortcheck.render.snippets import snippets
@@ -118,3 +118,23 @@ def test_a_file_of_format_1_reads_however_it_was_saved(encoding):
 def test_what_the_runtime_would_ignore_is_refused(stored, cause):
     with pytest.raises(ValueError, match=cause):
         session_file.parse(stored)
+
+
+def test_a_new_fault_is_reported_though_the_checked_options_lie_in_the_results(runtime):
+    ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY))
+    shipped = Path("model.ortcheck/session.json")
+    before = shipped.read_text()
+    for named in (shipped, None):
+        (result,) = ortcheck.check(write(WRONG_VALUES), python=runtime(TODAY), session=named).results
+        assert (result.verdict, result.fixes[0].session_file, shipped.read_text()) == (
+            "fault",
+            "session.new.json",
+            before,
+        )
+        assert "MatmulTransposeFusion" in Path("model.ortcheck/session.new.json").read_text()
+
+
+def test_a_misspelt_optimizer_is_named(runtime):
+    Path("s.json").write_text('{"disabled_optimizers": ["MatMulTransposeFusion", "DivMulFusion", "GeluFusionL2"]}')
+    (result,) = ortcheck.check(write(WRONG_VALUES), python=runtime(TODAY), session="s.json", no_fix=True).results
+    assert [note.endswith("did you mean 'MatmulTransposeFusion'?") for note in result.notes] == [True]

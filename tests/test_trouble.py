@@ -20,6 +20,7 @@ from models import HEALTHY, TODAY, WRONG_SHAPE, WRONG_VALUES, text, write
 
 import ortcheck
 from ortcheck.runtime import memory
+from ortcheck.runtime.trial import Options, Sample
 
 ENDLESS = text("""g (float[1] x) => (float[1] y) <bool go = {1}> { y = Loop("", go, x) <
     body = b (int64 i, bool c, float[1] h) => (bool on, float[1] r) { on = Identity(c) r = Sin(h) }> }""")
@@ -69,6 +70,14 @@ def test_a_process_killed_for_memory_is_unchecked(victim):
 def test_an_endless_loop_is_stopped():
     (result,) = ortcheck.check(write(ENDLESS), timeout=0.5).results
     assert (result.verdict, "--timeout" in result.reason) == ("unchecked", True)
+
+
+def test_a_loop_that_warns_on_each_trip_leaves_no_log(ort):
+    source = """g (float[1] x, int64[1] size) => (float[?] y) <int64 trips = {1000}> { y = Loop(trips, "", x) <
+        body = b (int64 i, bool c, float[?] h) => (bool on, float[1] r) { on = Identity(c) r = Expand(x, size) }> }"""
+    sample = Sample("", {"x": np.ones(1, "f4"), "size": np.array([2])})
+    events, log = ort._ask(write(text(source)).absolute(), [sample], Options(), {})
+    assert ("seconds" in events[1], "Expected shape" in log) == (True, False)
 
 
 def limited(limit, amount):

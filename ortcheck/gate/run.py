@@ -40,6 +40,10 @@ def check(
         work = jobs.plan(models, staged)
         answers = (executors.Dask(scheduler) if scheduler else executors.Local()).run(work, progress)
         report = _gather(work, answers, progress)
+        report.notes.extend(
+            f"The pattern {pattern!r} of [tool.ortcheck.models] matches no file, so its settings apply to nothing."
+            for pattern in stored.idle_patterns(models)
+        )
         if not report.results and len({error.message for error in report.errors}) == 1:
             raise UsageError(report.errors[0].message)
         if to.out or report.exit_status == 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
 from onnx import parser
 
@@ -98,6 +99,18 @@ def shipped(runtime: Runtime, stored: SessionFile) -> tuple[Level, Choice]:
         raise UncheckedError(f"onnxruntime {runtime.version} cannot take these session options; 1.8 can.")
     settings = [Setting(key, value) for key, value in stored.config.items()]
     return Level(runtime, level, stored.intra_op_threads or 0), Choice().plus(stored.disabled_optimizers, settings)
+
+
+def misspelt(runtime: Runtime, disabled: Iterable[str]) -> list[str]:
+    """A sentence for each unknown name. It is no error: a release may have rules that are not listed here."""
+    top = Level(runtime, runtime.levels[-1])
+    known = [*top.transformers(), *top.with_rules(top.transformers()), *names.ALWAYS_ON]
+    return [
+        f"No optimizer {name!r} is known in onnxruntime {runtime.version}, which ignores unknown names"
+        + (f"; did you mean {close[0]!r}?" if (close := get_close_matches(name, known, n=1)) else ".")
+        for name in disabled
+        if name not in known
+    ]
 
 
 def names_by_level(runtime: Runtime) -> dict[str, list[str]]:

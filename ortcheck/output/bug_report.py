@@ -5,6 +5,7 @@ import platform
 import re
 from pathlib import Path
 
+from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.judge.difference import worst_output
 from ortcheck.optimizers import recipes
@@ -18,6 +19,7 @@ from ortcheck.search.fault import Fault
 from ortcheck.search.hunt import Hunt
 
 _ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64", "i686": "X86", "x86": "X86"}
+_BUILT_IN = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 
 
 def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]:
@@ -45,6 +47,7 @@ def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]
     facts = {
         "finding": finding,
         "runtime": runtime,
+        "library": runtime.custom_ops.name if runtime.custom_ops and _has_custom_operator(case.model) else None,
         "is_cpu": runtime.provider.name == CPU,
         "level": worker.LEVELS[finding.level],
         "disabled": [] if tool else sorted(hunt.choice.without),
@@ -75,6 +78,12 @@ def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]
     (folder / "repro.py").write_text(script, "utf-8")
     (folder / "issue.md").write_text(issue, "utf-8")
     return real
+
+
+def _has_custom_operator(model: Model) -> bool:
+    functions = {(function.domain, function.name) for function in model.proto.functions}
+    nodes = (node for node in walk.all_nodes(model.proto) if (node.domain, node.op_type) not in functions)
+    return any(node.domain not in _BUILT_IN for node in nodes)
 
 
 def _system_version() -> str:

@@ -28,9 +28,12 @@ def write_session(folder: Path, options: Options, runtime: Runtime, sha256: str,
     return stored
 
 
-def described(stored: SessionFile, model: Path) -> tuple[Session, dict[str, str]]:
+def described(stored: SessionFile, model: Path, runtime: Runtime) -> tuple[Session, dict[str, str]]:
     """The options as a report gives them: as data, and as code."""
-    return Session(stored.level, stored.disabled_optimizers, stored.config), snippets(stored, model.name)
+    library = (
+        f"./{runtime.custom_ops.name}" if runtime.custom_ops else None
+    )  # a bare name is sought on the system's path
+    return Session(stored.level, stored.disabled_optimizers, stored.config), snippets(stored, model.name, library)
 
 
 def discard_fixes(folder: Path) -> None:

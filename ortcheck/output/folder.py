@@ -34,11 +34,25 @@ def refuse_clashes(summaries: Collection[Path], out: Path | None, named: Collect
 def publish_report(report: Report, staged: Path, folder: Path, named: Collection[Path]) -> Report:
     """`named` are the files of the command line, which are never replaced or deleted."""
     staged.mkdir(parents=True, exist_ok=True)
+    _step_aside(report, staged, folder, named)
     (staged / PAGE).write_text(html.render(report), "utf-8")
     report = replace(report, files=_listing(staged))
     (staged / REPORT).write_text(report.to_json(), "utf-8")
     _publish(staged, folder, named)
     return report
+
+
+def _step_aside(report: Report, staged: Path, folder: Path, named: Collection[Path]) -> None:
+    """The session.json that the user ships, and checks with, may be here. A fault in it must still be reported."""
+    ours = _written_earlier(folder, named)
+    for result in report.results:
+        for place, fix in enumerate(result.fixes):
+            if fix.session_file:
+                name = Path(fix.session_file)
+                while (folder / name).exists() and folder / name not in ours:
+                    name = name.with_suffix(".new.json")
+                (staged / fix.session_file).replace(staged / name)
+                result.fixes[place] = replace(fix, session_file=name.as_posix())
 
 
 def publish_tuning(tuning: Tuning, staged: Path, folder: Path, named: Collection[Path]) -> None:

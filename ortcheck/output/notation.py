@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from onnx import TensorProto
+from onnx import TensorProto, TypeProto
 
 from ortcheck.graph import shapes, walk, weights
 from ortcheck.graph.model import Model
@@ -21,13 +21,18 @@ def constant(model: Model, tensor: TensorProto) -> str:
     return f"w{shapes.text(tensor.dims)}"
 
 
+def _form(declared: TypeProto) -> str:
+    dims = shapes.dims(shapes.element(declared))
+    return "sequence of " * declared.HasField("sequence_type") + ("[...]" if dims is None else shapes.text(dims))
+
+
 def equations(model: Model, inputs: Mapping[str, str]) -> list[str]:
     """A line for each node, with short names for the inner tensors. `inputs` has the inputs' names."""
     index, stored = model.index, walk.constants(model.proto)
     nodes = [node for node in index.nodes if node.op_type != "Constant"]
     if len(nodes) > _MOST_LISTED:
         return []
-    lines = [f"input {inputs[name]} {shapes.text(shapes.dims(v.type) or ())}" for name, v in index.inputs.items()]
+    lines = [f"input {inputs[name]} {_form(value.type)}" for name, value in index.inputs.items()]
     short = {**inputs, **{name: constant(model, tensor) for name, tensor in stored.items()}}
     for number, node in enumerate(nodes):
         short |= {name: f"t{number}" + f"_{slot}" * bool(slot) for slot, name in enumerate(node.output) if name}

@@ -17,7 +17,7 @@ from ortcheck.inputs.sampling import Sampling
 from ortcheck.judge.difference import worst_output
 from ortcheck.optimizers import tools
 from ortcheck.optimizers.interface import Choice
-from ortcheck.optimizers.levels import levels, shipped
+from ortcheck.optimizers.levels import levels, misspelt, shipped
 from ortcheck.output import files
 from ortcheck.pipeline import coverage, figures, findings
 from ortcheck.pipeline.fixes import Fixer
@@ -72,6 +72,8 @@ class Check:
                 tools.check_model_type(self.runtime, name, str(settings.model_type))
         sampling = Sampling(model, self.runtime, settings, given.read(model, settings.inputs, settings.expected))
         self.notes += sampling.given.notes
+        if settings.session:
+            self.notes += misspelt(self.runtime, session_file.read(settings.session).disabled_optimizers)
         bench = Bench.of(self.runtime, settings)
 
         self.progress("running it unoptimized")

@@ -54,7 +54,7 @@ class Fixer:
             stored = files.write_session(
                 folder, of_session.options, found.bench.runtime, sha256, with_threads=with_threads
             )
-            session, snippets = files.described(stored, path)
+            session, snippets = files.described(stored, path, found.bench.runtime)
         return Fix(
             model=FIXED_MODEL if of_model else None,
             session=session,

@@ -132,7 +132,9 @@ def _summary(results: Sequence[Result], room: Room) -> Iterator[Line]:
     for result in worst[: room.models] if worst[room.models :] else results:
         runtime = f" on {result.runtime.version}" * several
         yield words.printable(f"{result.verdict.upper():10} {result.model}{runtime}"), _COLOURS[result.verdict]
-        yield from _wrap(words.cause(result) or words.some(map(words.titled, result.findings), 1), 11, most=1)
+        errors = [words.headline(finding) for finding in result.findings if finding.severity == "error"]
+        text = words.some(errors, 1) or result.reason or words.some(map(words.titled, result.findings), 1)
+        yield from _wrap(text, 11, most=room.lines if errors or result.reason else 1)
     if more := worst[room.models :]:
         yield f"And {len(more)} more.", "dim"
 

@@ -125,6 +125,9 @@ def trial(request: Message) -> Iterator[Message]:
 
 
 def _run(session: Any, names: list[str], request: Message) -> Iterator[Message]:
+    # Only the log of loading is read, and an endless loop that warns on each trip would fill the disk.
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
     try:
         feeds = _fit(read_values(request["stored"]), session)
         start = time.perf_counter()

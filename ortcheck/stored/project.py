@@ -1,8 +1,9 @@
 """Reads `[tool.ortcheck]` from the nearest `pyproject.toml`."""
 
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,8 +23,7 @@ class Project:
 
     def settings(self, model: Path, options: Mapping[str, Any]) -> Settings:
         """The caller's options win over the model's table, and that over the common one."""
-        name = Path(os.path.relpath(model, self.folder)).as_posix() if self.by_pattern else ""
-        matching = (t for pattern, t in self.by_pattern.items() if name == pattern or fnmatchcase(name, pattern))
+        matching = (table for pattern, table in self.by_pattern.items() if self._matches(pattern, model))
         merged: dict[str, Any] = {}
         for layer in (self.common, *matching, interpret(options)):
             # These come in pairs: a runtime or a sample set given later stands in for the earlier one.
@@ -31,6 +31,22 @@ class Project:
             merged |= {"expected": ()} if "inputs" in layer else {}
             merged |= layer
         return Settings(**merged)
+
+    def idle_patterns(self, models: Collection[Path]) -> list[str]:
+        """Those that match no file at all. A mistyped one would weaken a gate unnoticed."""
+
+        def candidates(pattern: str) -> Iterator[Path]:
+            yield from models
+            start = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+            for folder, subfolders, files in os.walk(self.folder / start):
+                subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+                yield from (Path(folder, name) for name in files)
+
+        return [p for p in self.by_pattern if not any(self._matches(p, path) for path in candidates(p))]
+
+    def _matches(self, pattern: str, model: Path) -> bool:
+        name = Path(os.path.relpath(model, self.folder)).as_posix()
+        return name == pattern or fnmatchcase(name, pattern)
 
 
 def find() -> Project:

@@ -82,7 +82,13 @@ class Tuner:
         culprits = [name for fault in found.faults if not fault.is_trade_off for name in fault.culprits]
         candidates = [_candidate(entry, times.get(entry.options), entry is best) for entry in field]
         return Tuning(
-            str(self.path), digest, info, samples[0].name, culprits, candidates, *files.described(stored, self.path)
+            str(self.path),
+            digest,
+            info,
+            samples[0].name,
+            culprits,
+            candidates,
+            *files.described(stored, self.path, runtime),
         )
 
     def _outcome(self, options: Options) -> Outcome:
