@@ -240,7 +240,8 @@ class Runtime:
         if sample not in self._stored:
             path = self.folder / f"{uuid.uuid4().hex}.values"
             self._stored[sample] = worker.write_values(str(path), dict(sample.values))
-            finalize(sample, _discard, path)
+            # Not at exit, where it would wait for the sweeper that is deleting the same folder.
+            finalize(sample, _discard, path).atexit = False
         return self._stored[sample]
 
     def _read_graph(self, path: Path) -> Model | None:
