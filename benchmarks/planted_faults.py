@@ -18,7 +18,7 @@ from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.inputs.generate import Generator
 from ortcheck.judge.judge import Judge
-from ortcheck.judge.noise import has_halves
+from ortcheck.judge.precision import has_halves
 from ortcheck.optimizers.interface import Choice
 from ortcheck.optimizers.levels import Level
 from ortcheck.settings import Settings

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ortcheck.graph.model import Model
-from ortcheck.judge import noise
+from ortcheck.judge import precision
 from ortcheck.judge.difference import PLAIN, QUANTIZERS, close, compare
 from ortcheck.results import Finding
 from ortcheck.runtime.trial import Sample, Values
@@ -19,7 +19,7 @@ _HALF_LIMIT, _QUANTIZED_LIMIT = 0.03, 0.5
 def mismatch(
     model: Model, bench: Bench, expected: Mapping[Sample, Values], actual: Mapping[Sample, Values]
 ) -> Finding | None:
-    limit = _QUANTIZED_LIMIT if model.operators & _QUANTIZED else _HALF_LIMIT if noise.has_halves(model) else PLAIN
+    limit = _QUANTIZED_LIMIT if model.operators & _QUANTIZED else _HALF_LIMIT if precision.has_halves(model) else PLAIN
     for sample in (sample for sample in expected if sample in actual):
         for name, want in expected[sample].items():
             got = actual[sample].get(name)

@@ -1,40 +1,40 @@
 """Judges each rewritten region on the reference's own values, so that no error is carried from one to the next."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import NodeProto
 
-from ortcheck.graph import unfold
 from ortcheck.graph.model import Model
-from ortcheck.judge import batches, noise, quantized
-from ortcheck.judge.difference import EPS, Difference, compare
+from ortcheck.judge import batches, noise, precision, quantized
+from ortcheck.judge.branches import conditions, take_branches
+from ortcheck.judge.difference import Difference, compare
+from ortcheck.judge.reading import Reading, describe
 from ortcheck.judge.regions import Regions, can_cut, feeds, result_name
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
-_ROUNDS = 6
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What was measured at the end of one region."""
-
-    tensor: str
-    error: Difference
-    noise: float = EPS
-    is_wrong: bool = False
+__all__ = ["LocalJudge", "Verdict", "conditions"]
+_MOST_JOINS = 6
+_OF_A_ZERO_REFERENCE = 1e20  # a relative error this large was divided by next to nothing
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A reading for each rewritten region of one graph, on one sample."""
+
     regions: Regions
     readings: list[Reading]
 
     @property
     def wrong(self) -> list[Reading]:
         return [reading for reading in self.readings if reading.is_wrong]
+
+    def rounding_upstream(self, output: str) -> list[Reading]:
+        """The regions that are not exact, and that `output` is computed from or is the end of."""
+        index = self.regions.reference.index
+        before = {output} | {name for i in index.ancestors([output]) for name in index.nodes[i].output}
+        return [reading for reading in self.readings if reading.error and reading.tensor in before]
 
 
 class LocalJudge:
@@ -47,20 +47,46 @@ class LocalJudge:
         sample: Sample,
         known: dict[bytes, Reading],
         *,
-        all_halves: bool = False,
+        cast_readers: frozenset[int] = frozenset(),
         seconds: float = 0,
     ) -> None:
         """`known` has what was found of each rewrite before, and gains what is found now. `seconds` are one run's."""
-        self._runtime, self._reference, self._sample, self._known = runtime, reference, sample, known
-        self._all_halves, self._seconds, self._sizes = all_halves, seconds, dict[str, int]()
-        self._values, self._asked = dict(sample.values), set(sample.values)
+        self._runtime = runtime
+        self._reference = reference
+        self._sample = sample
+        self._known = known
+        self._cast_readers = cast_readers
+        self._seconds = seconds
+        self._sizes: dict[str, int] = {}
+        self._forget_values()
 
     def prepare(self, splits: Iterable[Regions]) -> None:
         """Fetch in one load all that judging these will need, unless that is too much."""
-        needed = {name for regions in splits for name in regions.needs(self._open(regions))}
+        needed = {name for regions in splits for name in regions.needs(self._unknown(regions))}
         self._sizes = batches.measure(self._runtime, self._reference, self._sample, needed, self._seconds)
         if not self._sizes:
             self._fetch(needed)
+
+    def judge(self, regions: Regions, *, reshaped: bool) -> Verdict | None:
+        """None if the regions cannot be run apart. `reshaped` says that an output's shape or type is off."""
+        outputs = set(self._reference.index.outputs)
+        for _ in range(_MOST_JOINS):
+            obstacles = self._read(regions)
+            if obstacles is not None:
+                if not obstacles - outputs:
+                    return None
+                regions = regions.without(obstacles)
+                continue
+            verdict = Verdict(regions, [self._known[digest] for digest in regions.changed.values()])
+            renamed = _perhaps_renamed(verdict, reshaped=reshaped)
+            if not renamed - outputs:
+                return self._inside_branches(verdict, reshaped=reshaped)
+            regions = regions.without(renamed)
+        return None
+
+    def _forget_values(self) -> None:
+        self._values = dict(self._sample.values)
+        self._asked = set(self._sample.values)
 
     def _fetch(self, needed: set[str]) -> None:
         if missing := needed - self._asked:
@@ -69,117 +95,135 @@ class LocalJudge:
             names = sorted(self._asked if self._reference.is_random else missing)
             self._values |= self._runtime.probe(self._reference, [self._sample], names).get(self._sample, {})
 
-    def judge(self, regions: Regions, *, reshaped: bool) -> Verdict | None:
-        """None if the regions cannot be run apart. `reshaped` says that an output's shape or type is off."""
-        outputs = set(self._reference.index.outputs)
-        for _ in range(_ROUNDS):
-            readings = self._read(regions)
-            if isinstance(readings, set):
-                if not readings - outputs:
-                    return None
-                regions = regions.without(readings)
-                continue
-            wrong = {reading.tensor: reading for reading in readings if reading.is_wrong}
-            # An optimizer may give an inner name another meaning. Then the next region is wrong too, or has no shape.
-            renamed = {name for name, reading in wrong.items() if reading.error.mismatch and not reshaped}
-            renamed |= set(regions.sources(regions.optimized, wrong)) & set(wrong)
-            if not renamed - outputs:
-                return self._inside_branches(Verdict(regions, readings), reshaped=reshaped)
-            regions = regions.without(renamed)
-        return None
-
-    def _open(self, regions: Regions) -> list[str]:
+    def _unknown(self, regions: Regions) -> list[str]:
         return [name for name, digest in regions.changed.items() if digest not in self._known]
 
-    def _read(self, regions: Regions) -> list[Reading] | set[str]:
-        """A reading for each rewritten region, or else the cuts that stand in the way."""
+    def _read(self, regions: Regions) -> set[str] | None:
+        """Take a reading of each rewritten region. None if that worked, and else the cuts that stand in the way."""
         blocked = []
-        for targets in batches.split(regions, self._open(regions), self._sizes):
-            if (obstacles := self._read_batch(regions, targets)) is not None:
+        for targets in batches.split(regions, self._unknown(regions), self._sizes):
+            obstacles = self._read_batch(regions, targets)
+            if obstacles is not None:
                 blocked.append(obstacles)
             if self._sizes:
-                self._values, self._asked = dict(self._sample.values), set(self._sample.values)
-        return set[str]().union(*blocked) if blocked else [self._known[digest] for digest in regions.changed.values()]
+                self._forget_values()
+        return set[str]().union(*blocked) if blocked else None
 
     def _read_batch(self, regions: Regions, targets: list[str]) -> set[str] | None:
-        index, needs = self._reference.index, regions.needs(targets)
+        index = self._reference.index
+        needs = regions.needs(targets)
         self._fetch(needs)
-        values, inner = self._values, needs - {*index.inputs, *index.outputs}
+        values = self._values
+        inner = needs - {*index.inputs, *index.outputs}
         if unusable := {name for name in inner if not can_cut(values.get(name))}:
             return unusable
         if not all(name in values for name in needs & set(index.outputs)):
             return set()
+
         model = regions.apart(regions.optimized, targets, values)
         feed = Sample("", feeds(model, values))
-        results = self._runtime.run_afresh(model, [feed]).outputs(feed)
-        if results is None:
+        outputs = self._runtime.run_afresh(model, [feed]).outputs(feed)
+        if outputs is None:
             theirs = self._runtime.probe(regions.optimized, [self._sample], sorted(inner)).get(self._sample, values)
             return {name for name in inner if compare(values[name], theirs.get(name)).mismatch}
-        found = self._weigh(regions, values, {name: results.get(result_name(name)) for name in targets})
-        self._known |= {regions.changed[name]: reading for name, reading in found.items()}
+
+        results = {name: outputs.get(result_name(name)) for name in targets}
+        for name, reading in self._weigh(regions, results).items():
+            self._known[regions.changed[name]] = reading
         return None
 
-    def _weigh(self, regions: Regions, values: Values, results: Values) -> dict[str, Reading]:
+    def _weigh(self, regions: Regions, results: Values) -> dict[str, Reading]:
         """Noise is measured only where the error is more than the least noise could explain."""
-        errors = {name: compare(values[name], result) for name, result in results.items()}
-        for name, error in errors.items():
-            if error.peak > 1e20:  # the reference is all zero
-                errors[name] = compare(values[name], results[name], _largest_input(regions, name, values))
-        readings = {name: Reading(name, error, is_wrong=bool(error.mismatch)) for name, error in errors.items()}
-        doubtful = [name for name, e in errors.items() if e.flips or max(e.l2, e.peak) > noise.MARGIN * EPS]
-        if rounded := [name for name in doubtful if can_cut(results[name]) and quantized.quantizers(regions, name)]:
-            wrong = quantized.judge(self._runtime, regions, values, {name: results[name] for name in rounded})
+        readings = {name: self._first_reading(regions, name, result) for name, result in results.items()}
+        doubtful = [name for name, reading in readings.items() if _is_doubtful(reading.error)]
+
+        rounded = [name for name in doubtful if can_cut(results[name]) and quantized.quantizers(regions, name)]
+        if rounded:
+            wrong = quantized.judge(self._runtime, regions, self._values, {name: results[name] for name in rounded})
             for name in rounded:
-                readings[name] = Reading(name, errors[name], wrong.get(name, errors[name].peak), name in wrong)
+                readings[name] = replace(readings[name], noise=wrong.get(name, readings[name].error.peak))
             doubtful = [name for name in doubtful if name not in rounded or name in wrong]
-        if not doubtful:
-            return readings
-        measured = noise.weigh(
-            self._runtime, regions, {name: errors[name] for name in doubtful}, values, all_halves=self._all_halves
-        )
-        for name, (explained, is_wrong) in measured.items():
-            readings[name] = Reading(name, errors[name], max(readings[name].noise, explained), is_wrong)
+
+        accounts = self._account(regions, {name: readings[name].error for name in doubtful}) if doubtful else {}
+        for name, account in accounts.items():
+            explained = max(readings[name].noise, account.noise)
+            readings[name] = replace(readings[name], noise=explained, is_wrong=not account.is_explained)
         return readings
 
+    def _first_reading(self, regions: Regions, target: str, result: object) -> Reading:
+        want = self._values[target]
+        sources = [self._values.get(name) for name in regions.sources(regions.reference, [target])]
+        error = compare(want, result)
+        if error.peak > _OF_A_ZERO_REFERENCE:
+            error = compare(want, result, _largest(sources))
+        return describe(target, error, want, sources)
+
+    def _account(self, regions: Regions, errors: dict[str, Difference]) -> dict[str, noise.Account]:
+        """Hold each region's error against its noise, in the precision that this region computes in."""
+        values = self._values
+        halves = [name for name in errors if precision.rounds_to_half(regions, name, values, self._cast_readers)]
+        singles = [name for name in errors if name not in halves]
+        found: dict[str, noise.Account] = {}
+        if halves:
+            found |= self._account_with(regions, errors, dict.fromkeys(halves, noise.HALF))
+        if singles:
+            candidate = regions.apart(regions.optimized, singles, values)
+            folded = noise.of_folded_halves(self._subject(regions, singles), candidate)
+            floors = {name: noise.MARGIN_16 * folded.get(result_name(name), 0) for name in singles}
+            allowances = {name: noise.Allowance(floor=max(floor, noise.NEGLIGIBLE)) for name, floor in floors.items()}
+            found |= self._account_with(regions, errors, allowances)
+        return found
+
+    def _account_with(
+        self, regions: Regions, errors: dict[str, Difference], allowances: dict[str, noise.Allowance]
+    ) -> dict[str, noise.Account]:
+        accounts = noise.account(
+            self._subject(regions, allowances),
+            {result_name(name): errors[name] for name in allowances},
+            {result_name(name): allowance for name, allowance in allowances.items()},
+        )
+        return {name: accounts[result_name(name)] for name in allowances}
+
+    def _subject(self, regions: Regions, targets: Collection[str]) -> noise.Subject:
+        model = regions.apart(regions.reference, targets, self._values)
+        results = {result_name(name): self._values[name] for name in targets}
+        return noise.Subject(self._runtime, model, feeds(model, self._values), results)
+
     def _inside_branches(self, verdict: Verdict, *, reshaped: bool) -> Verdict:
-        """A whole network may sit in one If. Where such a region is wrong, judge the branch taken, region by region."""
+        """Where a region with an If is not plainly right, judge the branch taken, region by region.
+
+        A whole network may sit in that If, and what the other branch holds must excuse nothing.
+        """
         regions, index = verdict.regions, self._reference.index
-        suspect = regions.nodes(self._reference, [reading.tensor for reading in verdict.wrong])
-        if not any(index.nodes[i].op_type == "If" for i in suspect):
+        suspects = [reading.tensor for reading in verdict.readings if reading.is_wrong or _is_doubtful(reading.error)]
+        if not any(index.nodes[i].op_type == "If" for i in regions.nodes(self._reference, suspects)):
             return verdict
         reference = take_branches(self._runtime, self._reference, self._sample)
         optimized = take_branches(self._runtime, regions.optimized, self._sample)
         if reference is self._reference:
             return verdict
+        inner = Regions(reference, optimized)
         inside = LocalJudge(
-            self._runtime, reference, self._sample, {}, all_halves=self._all_halves, seconds=self._seconds
+            self._runtime, reference, self._sample, {}, cast_readers=self._cast_readers, seconds=self._seconds
         )
-        inside.prepare([inner := Regions(reference, optimized)])
+        inside.prepare([inner])
         return inside.judge(inner, reshaped=reshaped) or verdict
 
 
-def conditions(
-    runtime: Runtime, model: Model, samples: Sequence[Sample], among: Sequence[NodeProto] = ()
-) -> dict[Sample, dict[str, bool]]:
-    """Which way each If of the main graph goes, by the name of its first output."""
-    tests = {node.output[0]: node.input[0] for node in among or model.index.nodes if node.op_type == "If"}
-    found = runtime.probe(model, samples, sorted(set(tests.values()))) if tests else {}
-    return {
-        sample: {output: bool(values[test].all()) for output, test in tests.items()} for sample, values in found.items()
-    }
+def _is_doubtful(error: Difference) -> bool:
+    return bool(error.flips) or max(error.l2, error.peak) > noise.NEGLIGIBLE
 
 
-def take_branches(runtime: Runtime, model: Model, sample: Sample) -> Model:
-    """`model` with each If of its main graph replaced by the branch that `sample` takes."""
-    taken = conditions(runtime, model, [sample]).get(sample)
-    return unfold.with_branches(model, taken) if taken else model
+def _perhaps_renamed(verdict: Verdict, *, reshaped: bool) -> set[str]:
+    """An optimizer may give an inner name another meaning. Then the next region is wrong too, or the shape is."""
+    regions = verdict.regions
+    wrong = {reading.tensor for reading in verdict.wrong}
+    misshapen = {reading.tensor for reading in verdict.wrong if reading.error.mismatch and not reshaped}
+    return misshapen | wrong.intersection(regions.sources(regions.optimized, wrong))
 
 
-def _largest_input(regions: Regions, target: str, values: Values) -> float:
-    sources = (values.get(name) for name in regions.sources(regions.reference, [target]))
-    peaks = (
-        np.abs(value[np.isfinite(value)]).max(initial=0)
-        for value in sources
-        if can_cut(value) and value.dtype.kind == "f"
-    )
+def _largest(values: Iterable[object]) -> float:
+    """The largest finite magnitude among the floats, or else 1."""
+    floats = [value for value in values if can_cut(value) and value.dtype.kind == "f"]
+    peaks = [np.abs(value[np.isfinite(value)]).max(initial=0) for value in floats]
     return float(max(peaks, default=0)) or 1.0

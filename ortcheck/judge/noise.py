@@ -1,7 +1,8 @@
-"""Measures how far rounding alone moves a region, by disturbing its inputs and weights in the last bit."""
+"""Measures how far rounding alone moves a model's results, by disturbing its inputs and weights in the last bits."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -9,8 +10,8 @@ from onnx import TensorProto, numpy_helper
 from ortcheck.graph import walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.judge.difference import EPS, EPS_16, PLAIN_IF_QUANTIZED, QUANTIZERS, Difference, compare, worst
-from ortcheck.judge.regions import Regions, feeds, result_name
+from ortcheck.judge import precision
+from ortcheck.judge.difference import EPS, EPS_16, Difference, compare, worst
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
@@ -18,115 +19,136 @@ MARGIN = 64
 """Healthy regions of real models stay under 9 times their noise, and the faintest planted fault is above 460."""
 MARGIN_16 = 4
 """With only ten bits of mantissa, 64 times the noise would be 6%."""
-_BEFORE_A_FLIP = 16 * EPS  # how far off a healthy value may be when it reaches a comparison or an ArgMax
+NEGLIGIBLE = MARGIN * EPS
+"""An error that is never more than rounding."""
+_MARGIN_ON_COUNTS = 2
 _FEW_ELEMENTS = 100_000
 _LEAST_WEIGHT = 8  # smaller constants may be scales, exponents or sizes
 
 
-def weigh(
-    runtime: Runtime, regions: Regions, errors: Mapping[str, Difference], values: Values, *, all_halves: bool
-) -> dict[str, tuple[float, bool]]:
-    """For each region: the relative error that rounding explains, and whether its error is a fault."""
-    halves = {name for name in errors if all_halves or _rounds_to_half(regions, name, values)}
-    plain = [name for name in errors if name not in halves]
-    coarse = [name for name in errors if name in halves and errors[name].size > MARGIN_16 * EPS_16]
-    moved = _measure(runtime, regions, plain, values, EPS) | _measure(runtime, regions, coarse, values, EPS_16)
-    flipped = [name for name in plain if errors[name].flips]
-    flipping = moved | _measure(runtime, regions, flipped, values, _BEFORE_A_FLIP)
-    absorbed = _absorbed_halves(runtime, regions, plain, values) if plain else {}
-    found = {}
-    for name, error in errors.items():
-        margin, floor = (MARGIN_16, EPS_16) if name in halves else (MARGIN, EPS)
-        least, noise = max(margin * floor, MARGIN_16 * absorbed.get(name, 0)), moved.get(name, Difference())
-        is_wrong = error.l2 > max(least, margin * noise.l2) or error.peak > max(least, margin * noise.peak)
-        if error.flips:
-            is_discrete = isinstance(values[name], np.ndarray) and values[name].dtype.kind != "f"
-            is_wrong = error.flips > 4 * flipping[name].flips or (is_wrong and not is_discrete)
-        found[name] = max(noise.peak, floor), is_wrong
+@dataclass(frozen=True)
+class Allowance:
+    """How much of an error rounding may explain."""
+
+    step: float = EPS
+    """The relative size of one rounding."""
+    margin: float = MARGIN
+    floor: float = NEGLIGIBLE
+    """An error up to this needs no measuring."""
+
+
+HALF = Allowance(EPS_16, MARGIN_16, MARGIN_16 * EPS_16)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, the inputs to disturb, and the results that it gives when nothing is disturbed."""
+
+    runtime: Runtime
+    model: Model
+    inputs: Values
+    results: Values
+
+
+@dataclass(frozen=True)
+class Account:
+    """What rounding explains of one result's error."""
+
+    noise: float
+    """The relative error that one rounding causes."""
+    is_explained: bool
+
+
+def account(
+    subject: Subject, errors: Mapping[str, Difference], allowances: Mapping[str, Allowance]
+) -> dict[str, Account]:
+    """Hold the error of each result against its noise: first in size, then in the number of elements that it hits.
+
+    One element on a tie may jump by any amount. The count keeps that from excusing all the others.
+    """
+    doubtful = [name for name, error in errors.items() if max(error.size, error.l2) > allowances[name].floor]
+    noises = _noise_by_step(subject, {name: allowances[name].step for name in doubtful})
+    wrong = {name for name in doubtful if _is_too_large(errors[name], noises[name], allowances[name])}
+
+    to_count = [name for name in doubtful if name not in wrong and _count(errors[name], allowances[name])]
+    # A healthy value may be off by the whole floor when it reaches a comparison or an ArgMax.
+    at_floor = _noise_by_step(subject, {name: allowances[name].floor for name in to_count}, both_ways=True)
+    wrong.update(name for name in to_count if _hits_too_many(errors[name], at_floor[name], allowances[name]))
+
+    return {
+        name: Account(max(noises.get(name, Difference()).peak, allowances[name].step), name not in wrong)
+        for name in errors
+    }
+
+
+def _is_too_large(error: Difference, noise: Difference, allowance: Allowance) -> bool:
+    if error.mismatch:
+        return True
+    if error.is_integer:
+        return False  # a tie moves it by a whole unit, however little noise there is
+    l2_limit = max(allowance.floor, allowance.margin * noise.l2)
+    peak_limit = max(allowance.floor, allowance.margin * noise.peak)
+    return error.l2 > l2_limit or error.peak > peak_limit
+
+
+def _count(difference: Difference, allowance: Allowance) -> int:
+    """In float16 and below, ordinary rounding is plain to see, so there only flips count."""
+    return difference.plainly_off if allowance.floor <= NEGLIGIBLE else difference.flips
+
+
+def _hits_too_many(error: Difference, noise: Difference, allowance: Allowance) -> bool:
+    is_amount = error.is_integer and not error.is_discrete
+    if is_amount and error.peak > _MARGIN_ON_COUNTS * noise.peak:
+        return True
+    if error.flips > _MARGIN_ON_COUNTS * noise.flips:
+        return True
+    return _count(error, allowance) > _MARGIN_ON_COUNTS * _count(noise, allowance)
+
+
+def _noise_by_step(subject: Subject, steps: Mapping[str, float], *, both_ways: bool = False) -> dict[str, Difference]:
+    """The noise of each result, under its own size of disturbance."""
+    found: dict[str, Difference] = {}
+    for step in sorted(set(steps.values())):
+        runs = _disturbed_runs(subject, step, both_ways=both_ways)
+        found |= deviations(subject.results, runs, [name for name in steps if steps[name] == step])
     return found
 
 
-def has_halves(model: Model) -> bool:
-    return any(tensor.data_type == TensorProto.FLOAT16 for tensor in walk.all_tensors(model.proto))
+def _disturbed_runs(subject: Subject, step: float, *, both_ways: bool) -> list[Values]:
+    """With `both_ways` each draw is repeated with the other sign, so that whatever is near a tie crosses it."""
+    elements = sum(np.size(value) for value in subject.inputs.values())
+    draws = 8 if elements < _FEW_ELEMENTS else 2  # in a small tensor, one draw can cancel by luck
+    runs = []
+    for signed_step in (step, -step) if both_ways else (step,):
+        random = np.random.default_rng(0)
+        model = _jitter_constants(subject.model, _is_weight, signed_step if both_ways else EPS)
+        samples = [_jittered_sample(subject.inputs, random, signed_step) for _ in range(draws)]
+        runs += subject.runtime.run_afresh(model, samples).successes()
+    return runs
 
 
-def casts_constants_to_half(model: Model) -> bool:
-    """Unoptimized, ONNX Runtime skips such a cast, and constant folding then carries it out."""
-    index = model.index
-    casts = (node for node in index.nodes if node.op_type == "Cast" and node.input[0] in index.constant)
-    return any(walk.attribute(node, "to") == TensorProto.FLOAT16 for node in casts)
+def deviations(results: Values, runs: list[Values], names: Iterable[str]) -> dict[str, Difference]:
+    """The worst that any run does to each result. A run that changes its shape or type is no noise, and is left out."""
+    found = {}
+    for name in names:
+        differences = (compare(results[name], run.get(name)) for run in runs)
+        found[name] = worst(difference for difference in differences if not difference.mismatch)
+    return found
 
 
-def least_for(model: Model) -> float:
-    """The relative error at a model's outputs that is never held against it where its regions cannot be judged."""
-    if model.operators & QUANTIZERS:
-        return PLAIN_IF_QUANTIZED
-    return MARGIN_16 * EPS_16 if has_halves(model) or casts_constants_to_half(model) else MARGIN * EPS
-
-
-def jitter(value: Array, random: np.random.Generator, step: float = EPS) -> Array:
-    """Whole numbers stay: they may be sizes, masks or ties."""
-    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
-        return value
-    step = max(float(np.finfo(value.dtype).eps), step)
-    factor = np.where(random.integers(0, 2, value.shape, bool), 1 + step, 1 - step).astype(value.dtype)
-    with np.errstate(all="ignore"):
-        return np.where(value == np.rint(value), value, value * factor)
-
-
-def jitter_constants(model: Model, chosen: Callable[[TensorProto], bool]) -> Model:
-    proto, random = walk.copy(model.proto), np.random.default_rng(0)
-    for tensor in filter(chosen, walk.all_tensors(proto)):
-        tensor.CopyFrom(numpy_helper.from_array(jitter(weights.array(tensor, model.folder), random), tensor.name))
-    if any(map(weights.is_external, model.proto.graph.initializer)):
-        weights.set_large_aside(proto, model.folder)
-    return model.derive(walk.copy(proto))
-
-
-def is_weight(tensor: TensorProto) -> bool:
-    return tensor.data_type in (TensorProto.FLOAT, TensorProto.DOUBLE) and math.prod(tensor.dims) >= _LEAST_WEIGHT
-
-
-def _measure(
-    runtime: Runtime, regions: Regions, targets: Collection[str], values: Values, step: float
-) -> dict[str, Difference]:
-    """The worst of a few draws. More for small tensors, where one draw can cancel by luck."""
-    if not targets:
+def of_folded_halves(subject: Subject, candidate: Model) -> dict[str, float]:
+    """How far each result moves with the last bit of the float16 constants that `candidate` has folded into others."""
+    if not precision.has_halves(subject.model):
         return {}
-    model = jitter_constants(regions.apart(regions.reference, targets, values), is_weight)
-    random = np.random.default_rng(0)
-    exact = feeds(model, values)
-    count = 8 if sum(np.size(value) for value in exact.values()) < _FEW_ELEMENTS else 2
-    draws = [Sample("", {name: jitter(value, random, step) for name, value in exact.items()}) for _ in range(count)]
-    return _deviations(runtime, model, draws, targets, values)
+    kept = {_fingerprint(tensor, candidate) for tensor in walk.all_tensors(candidate.proto)}
 
+    def is_folded(tensor: TensorProto) -> bool:
+        return tensor.data_type == TensorProto.FLOAT16 and _fingerprint(tensor, subject.model) not in kept
 
-def _absorbed_halves(runtime: Runtime, regions: Regions, targets: Collection[str], values: Values) -> dict[str, float]:
-    """How far each region moves with the last bit of the float16 constants that the optimizer folded into others."""
-    reference = regions.apart(regions.reference, targets, values)
-    if not has_halves(reference):
-        return {}
-    optimized = regions.apart(regions.optimized, targets, values)
-    kept = {_fingerprint(tensor, optimized) for tensor in walk.all_tensors(optimized.proto)}
-    model = jitter_constants(
-        reference,
-        lambda tensor: tensor.data_type == TensorProto.FLOAT16 and _fingerprint(tensor, reference) not in kept,
-    )
-    found = _deviations(runtime, model, [Sample("", feeds(model, values))], targets, values)
-    return {name: min(max(difference.l2, difference.peak), EPS_16) for name, difference in found.items()}
-
-
-def _rounds_to_half(regions: Regions, target: str, values: Values) -> bool:
-    """Whether either form of the region holds a computed tensor in float16."""
-    for side in (regions.reference, regions.optimized):
-        ends = [target, *regions.sources(side, [target])]
-        if any(getattr(values.get(name), "dtype", None) == np.float16 for name in ends):
-            return True
-        for node in side.index.contents(regions.nodes(side, [target])):
-            is_cast = node.op_type == "Cast" and walk.attribute(node, "to") == TensorProto.FLOAT16
-            if is_cast and node.output[0] not in side.index.constant:
-                return True
-    return False
+    model = _jitter_constants(subject.model, is_folded, EPS_16)
+    runs = subject.runtime.run_afresh(model, [Sample("", subject.inputs)]).successes()
+    moved = deviations(subject.results, runs, subject.results)
+    return {name: min(max(difference.l2, difference.peak), EPS_16) for name, difference in moved.items()}
 
 
 def _fingerprint(tensor: TensorProto, model: Model) -> float:
@@ -136,11 +158,30 @@ def _fingerprint(tensor: TensorProto, model: Model) -> float:
     return float(np.float32(np.abs(weights.array(tensor, model.folder)).sum(dtype=np.float64)))
 
 
-def _deviations(
-    runtime: Runtime, model: Model, draws: list[Sample], targets: Collection[str], values: Values
-) -> dict[str, Difference]:
-    outcome = runtime.run_afresh(model, draws)
-    results = [outputs for draw in draws if (outputs := outcome.outputs(draw))]
-    return {
-        name: worst(compare(values[name], outputs.get(result_name(name))) for outputs in results) for name in targets
-    }
+def _jittered_sample(inputs: Values, random: np.random.Generator, step: float) -> Sample:
+    return Sample("", {name: _jitter(value, random, step) for name, value in inputs.items()})
+
+
+def _jitter(value: Array, random: np.random.Generator, step: float) -> Array:
+    """Whole numbers stay: they may be sizes, masks or ties."""
+    if not isinstance(value, np.ndarray) or not np.issubdtype(value.dtype, np.floating):
+        return value
+    step = math.copysign(max(float(np.finfo(value.dtype).eps), abs(step)), step)
+    factor = np.where(random.integers(0, 2, value.shape, bool), 1 + step, 1 - step).astype(value.dtype)
+    with np.errstate(all="ignore"):
+        return np.where(value == np.rint(value), value, value * factor)
+
+
+def _jitter_constants(model: Model, is_chosen: Callable[[TensorProto], bool], step: float) -> Model:
+    proto = walk.copy(model.proto)
+    random = np.random.default_rng(0)
+    for tensor in filter(is_chosen, walk.all_tensors(proto)):
+        jittered = _jitter(weights.array(tensor, model.folder), random, step)
+        tensor.CopyFrom(numpy_helper.from_array(jittered, tensor.name))
+    if any(map(weights.is_external, model.proto.graph.initializer)):
+        weights.set_large_aside(proto, model.folder)
+    return model.derive(walk.copy(proto))
+
+
+def _is_weight(tensor: TensorProto) -> bool:
+    return tensor.data_type in (TensorProto.FLOAT, TensorProto.DOUBLE) and math.prod(tensor.dims) >= _LEAST_WEIGHT

@@ -14,7 +14,7 @@ from ortcheck.graph.build import Builder
 from ortcheck.graph.index import Index
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.judge.difference import QUANTIZERS, compare, worst
+from ortcheck.judge.difference import QUANTIZERS, compare, is_discrete, worst
 from ortcheck.judge.regions import MOVING, Regions, feeds, result_name
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
@@ -46,7 +46,9 @@ def judge(runtime: Runtime, regions: Regions, values: Values, results: Values) -
         want, got, span = values[name], results[name], {push: runs[name] for push, runs in spans.items()}
         moved = {push: worst(compare(want, run) for run in runs) for push, runs in span.items()}
         error = compare(want, got)
-        if _ends_in_one_quantizer(regions, name):
+        if error.is_discrete and error.flips > 2 * _unsettled(want, [*span[_TIE], *span[_NEAR], *span[_HALF]]):
+            is_wrong = True
+        elif _ends_in_one_quantizer(regions, name):
             beyond = {push: _share_outside(got, [want, *runs]) for push, runs in span.items()}
             is_wrong = beyond[_STEP] > 0 or (beyond[_NEAR] > 0 and beyond[_TIE] > _SHARE_BEYOND_TIES)
         else:
@@ -65,7 +67,14 @@ def _within(want: Array, got: Array, runs: list[Array]) -> bool:
     return bool(runs) and _share_outside(got, [want, *runs]) == 0
 
 
+def _unsettled(want: Array, runs: list[Array]) -> int:
+    """How many labels any of the runs changes."""
+    return int(np.count_nonzero(np.any([run != want for run in runs], axis=0)))
+
+
 def _share_outside(got: Array, runs: list[Array]) -> float:
+    if is_discrete(got.dtype):  # no label lies between two others
+        return 1 - float(np.mean(np.any([run == got for run in runs], axis=0)))
     low, high = np.minimum.reduce(runs), np.maximum.reduce(runs)
     if got.dtype.kind == "f":
         slack = 64 * np.finfo(got.dtype).eps * np.abs(runs[0]) if got.dtype != np.float16 else 0

@@ -15,6 +15,8 @@ from ortcheck.runtime.runner import UNOPTIMIZED, Runtime
 from ortcheck.runtime.trial import Options, Outcome, Sample
 from ortcheck.stored.session_file import SessionFile
 
+QUANTIZED_OPERATORS = frozenset({"DequantizeLinear", "QLinearConv", "QLinearMatMul", "MatMulInteger"})
+"""Those at which a default can trade accuracy for speed."""
 _FIRST_WITH_SWITCHES = (1, 8)
 _PRECISION = {
     Setting("session.qdq_matmulnbits_accuracy_level", "1"): (1, 19),
@@ -69,7 +71,7 @@ class Level:
         return [list(dict.fromkeys(steps)) for steps in lists if steps]
 
     def settings(self, model: Model) -> list[Setting]:
-        quantized = model.operators & {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "MatMulInteger"}
+        quantized = model.operators & QUANTIZED_OPERATORS
         return [setting for setting, since in _PRECISION.items() if quantized and self.runtime.release >= since]
 
     def transformers(self) -> list[str]:

@@ -74,7 +74,8 @@ class Tool:
     _outcomes: dict[object, Outcome] = field(default_factory=dict)
 
     def optimize(self, model: Model, choice: Choice, timeout: float | None = None) -> Product:
-        if (model.path, choice) not in self._products:
+        known = self._products.get((model.path, choice))
+        if known is None or self._may_end_now(known.result, timeout):
             left = self.budget - sum(product.seconds for product in self._products.values())
             start = time.monotonic()
             product = self._optimize(model, choice, max(min(timeout or self.runtime.timeout, left), 0.001))
@@ -86,7 +87,8 @@ class Tool:
 
     def apply(self, model: Model, samples: Sequence[Sample], choice: Choice, timeout: float | None = None) -> Outcome:
         key = (model.path, tuple(samples), choice)
-        if key not in self._outcomes:
+        known = self._outcomes.get(key)
+        if known is None or known.without_hangs_under(timeout or self.runtime.timeout) is not known:
             product = self.optimize(model, choice, timeout)
             if isinstance(product.result, Failure):
                 outcome = Outcome(product.result)
@@ -95,6 +97,9 @@ class Tool:
             fired = tuple(step for step, sites in product.sites.items() if sites)
             self._outcomes[key] = replace(outcome, steps=tuple(product.sites), fired=fired)
         return self._outcomes[key]
+
+    def _may_end_now(self, result: Model | Failure, timeout: float | None) -> bool:
+        return isinstance(result, Failure) and result.may_end_within(timeout or self.runtime.timeout)
 
     def suspects(self, outcome: Outcome) -> list[list[str]]:
         known = steps_by_model_type(self.runtime, self.stage)
@@ -126,7 +131,7 @@ class Tool:
             if "failure" in event:
                 failure = failure_of(event, "crash")
                 raised = f"{self.stage} raised {event['exception']}: " if "exception" in event else ""
-                return Product(Failure(failure.kind, raised + failure.message), event.get("sites", {}))
+                return Product(replace(failure, message=raised + failure.message), event.get("sites", {}))
             return Product(load(target, self.runtime.folder, is_new=False), event["sites"])
         except UsageError:
             return Product(Failure("load-error", f"{self.stage} wrote a file that is no model"), {})

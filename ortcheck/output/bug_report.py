@@ -7,14 +7,14 @@ from pathlib import Path
 
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
-from ortcheck.judge.difference import worst_output
+from ortcheck.judge.difference import compare_outputs, worst_output
 from ortcheck.optimizers import recipes
 from ortcheck.optimizers.tools import Tool
 from ortcheck.output import notation, shareable
 from ortcheck.render import templates
 from ortcheck.results import CPU, OPTIMIZED_MODEL, REDUCED_MODEL, Finding
 from ortcheck.runtime import worker
-from ortcheck.runtime.trial import Failure
+from ortcheck.runtime.trial import Failure, Values
 from ortcheck.search.fault import Fault
 from ortcheck.search.hunt import Hunt
 
@@ -60,6 +60,7 @@ def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]
         **facts,
         sequences={name: len(value) for name, value in inputs.items() if isinstance(value, list)},
         outputs=list(outputs),
+        most_peak=_ordinary_peak(want, got),
         # Well above rounding, so that a mended runtime passes, and well below the fault.
         tolerance=float(f"{min(max(case.plain, 8 * fault.symptom.noise), error / 4 or case.plain):.1g}"),
     )
@@ -78,6 +79,13 @@ def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]
     (folder / "repro.py").write_text(script, "utf-8")
     (folder / "issue.md").write_text(issue, "utf-8")
     return real
+
+
+def _ordinary_peak(want: Values, got: Values | Failure) -> float | None:
+    """Where huge values would hide the error from the script, the peak of the others."""
+    differences = () if isinstance(got, Failure) else compare_outputs(want, got).values()
+    scales = [difference.scale for difference in differences if difference.overall < difference.peak]
+    return float(f"{min(scales):.2g}") if scales else None
 
 
 def _has_custom_operator(model: Model) -> bool:

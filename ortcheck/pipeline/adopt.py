@@ -23,4 +23,4 @@ def adopt(fixed: Path, original: Path, is_broken: bool, runtime: Runtime, settin
     sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, ()))
     samples = [*sampling.given.samples, *sampling.unseen(1)]
     precise = Choice().plus(settings=levels(runtime)[-1].settings(model))
-    return None if Prover(Bench.of(runtime, settings), model, samples).file(fixed, precise).symptoms else []
+    return [] if Prover(Bench.of(runtime, settings), model, samples).file(fixed, precise).holds else None

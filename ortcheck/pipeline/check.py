@@ -14,7 +14,7 @@ from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
 from ortcheck.inputs import given
 from ortcheck.inputs.sampling import Sampling
-from ortcheck.judge.difference import worst_output
+from ortcheck.judge import repeatable
 from ortcheck.optimizers import tools
 from ortcheck.optimizers.interface import Choice
 from ortcheck.optimizers.levels import levels, misspelt, shipped
@@ -103,9 +103,19 @@ class Check:
                 self.notes.append(f"No fix was proved: {error}")
         self._report(found, fixer)
         unchecked = [reason for name in tool_names if (reason := self._check_tool(name, found, sampling))]
+        self._require_conclusion(found)
         defects.require_evidence(drawn, found.samples)
         if unchecked:
             raise UncheckedError(" ".join(unchecked))
+
+    def _require_conclusion(self, found: Investigation) -> None:
+        """What could not be told is never a pass. Beside an error, or of a few invented samples, it is a note."""
+        if not found.errors and (reason := found.why_inconclusive()):
+            raise UncheckedError(reason)
+        if found.interruption:
+            self.notes.append(f"The search stopped early, so there may be more faults: {found.interruption}")
+        for sample, doubt in list(found.doubts.items())[:1]:
+            self.notes.append(f"Of the samples, {len(found.doubts)} could not be judged. On {sample.name}, {doubt}.")
 
     def _fix(self, found: Investigation, sampling: Sampling) -> tuple[Investigation, Fixer]:
         """A sample that breaks a fix shows a fault that the search has not seen, so it starts again with that."""
@@ -160,12 +170,18 @@ class Check:
             reason = f"--tool {name} was not checked: {error}"
             self.notes += [] if check.is_named else [reason.removeprefix("--tool ")]
             return reason if check.is_named else None
-        self.result.tools.append(check.summary(tool, found))
-        if found.errors and not self.settings.no_fix:
-            self.progress(f"running {name} without the guilty steps, and proving the result")
-            self.result.fixes.extend(filter(None, [check.fix(tool, found, sampling.unseen(1), self.folder)]))
+        try:
+            self.result.tools.append(check.summary(tool, found))
+            if found.errors and not self.settings.no_fix:
+                self.progress(f"running {name} without the guilty steps, and proving the result")
+                self.result.fixes.extend(filter(None, [check.fix(tool, found, sampling.unseen(1), self.folder)]))
+        except UncheckedError as error:  # the faults stand all the same
+            files.discard_model(self.folder / files.fixed_by(name))
+            self.notes.append(f"No fix for {name} was proved: {error}")
         is_fixed = any(fix.tool == name for fix in self.result.fixes)
         self._record(Recorder(found, self.folder, is_fixed=is_fixed), found.faults)
+        if check.is_named and not found.errors and (doubt := found.why_inconclusive()):
+            return f"--tool {name} was not checked: {doubt}"
         return None
 
     def _investigation(self, bench: Bench, model: Model, samples: list[Sample]) -> Investigation:
@@ -187,15 +203,15 @@ class Check:
 
     def _first_investigation(self, bench: Bench, sampling: Sampling) -> Investigation:
         samples = list(sampling.drawn.accepted)
-        if restless := _unrepeatable(sampling):
-            note = f"Unoptimized runs do not repeat on {len(restless)} of {len(samples)} samples"
-            if len(restless) == len(samples):
-                raise UncheckedError(f"{note}, so no optimizer can be judged; give inputs on which they do.")
-            self.notes.append(f"{note}; those were left out.")
-            samples = [sample for sample in samples if sample not in restless]
+        doubts = {}
+        if unrepeated := _unrepeatable(sampling):
+            doubts = dict.fromkeys(unrepeated, repeatable.why_not(self.runtime, sampling.model, unrepeated[0]))
+            if len(unrepeated) == len(samples):
+                raise UncheckedError(f"{doubts[unrepeated[0]]}. So no optimizer can be judged; try another release.")
+            samples = [sample for sample in samples if sample not in unrepeated]
         if sampling.is_thinned:
             self.notes.append("This model is costly to run, so it got fewer samples; --samples gives it more.")
-        return self._investigation(bench, sampling.model, samples).run()
+        return replace(self._investigation(bench, sampling.model, samples), doubts=doubts).run()
 
     def _report(self, found: Investigation, fixer: Fixer | None) -> None:
         known = {name for fault in found.faults for name in fault.culprits}
@@ -220,17 +236,14 @@ class Check:
 def _repeat(sampling: Sampling) -> Outcome:
     """A second unoptimized run, in the load that saves the reference graph. Of a costly model, on one sample only."""
     samples = list(sampling.drawn.accepted)[: 1 if sampling.is_costly else None]
-    return sampling.runtime.run(sampling.model, samples, save=True)
+    return sampling.runtime.run(sampling.model, samples, save=True, dirty_memory=True)
 
 
 def _unrepeatable(sampling: Sampling) -> list[Sample]:
     """The samples on which two unoptimized runs disagree."""
     first, model = sampling.drawn.accepted, sampling.model
-
-    def restless(again: Outcome) -> list[Sample]:
-        ran = (sample for sample in first if again.failure or sample in again.runs)
-        return [sample for sample in ran if worst_output(first[sample], again.outputs(sample) or {})[1]]
-
-    if not first or not restless(_repeat(sampling)):
+    if not first or not repeatable.unrepeated(first, _repeat(sampling)):
         return []
-    return restless(sampling.runtime.run_afresh(model.source or model, list(first)))
+    # That was the working copy, so ask the user's very file too.
+    again = sampling.runtime.run_afresh(model.source or model, list(first), dirty_memory=True)
+    return repeatable.unrepeated(first, again)

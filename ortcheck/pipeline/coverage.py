@@ -7,8 +7,8 @@ import numpy as np
 
 from ortcheck.graph import tags, unfold
 from ortcheck.graph.model import Model
+from ortcheck.judge.branches import conditions
 from ortcheck.judge.difference import EPS, compare
-from ortcheck.judge.local import conditions
 from ortcheck.optimizers.names import ALWAYS_ON
 from ortcheck.repair.prove import fused
 from ortcheck.results import Coverage, SampleInfo

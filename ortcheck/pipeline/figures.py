@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
-from ortcheck.judge.local import Reading
+from ortcheck.judge.reading import Reading
 from ortcheck.pipeline import sketch
 from ortcheck.repair import fences
 from ortcheck.results import Drawing, Finding, Point, Profile

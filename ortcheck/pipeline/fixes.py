@@ -77,7 +77,7 @@ class Fixer:
         save(self.mender.apply(edits), path)
         proof = self.prover.file(path, self.investigation.tolerated)
         self.counterexamples += proof.symptoms
-        if proof.symptoms or not prove.same_interface(original, proof.model):
+        if not proof.holds or not prove.same_interface(original, proof.model):
             files.discard_model(path)
             return None
         return proof
@@ -91,7 +91,7 @@ class Fixer:
             if all(s.sample not in self.mender.must_pass for s in checker.options(level, found.cure).symptoms):
                 proof = self.prover.options(level, found.cure)
                 self.counterexamples += proof.symptoms
-                if not proof.symptoms:
+                if proof.holds:
                     return proof
         return None
 

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ortcheck.errors import OutOfTimeError
+from ortcheck.errors import OutOfTimeError, UncheckedError
 from ortcheck.output import bug_report
 from ortcheck.pipeline import figures, findings
 from ortcheck.pipeline.fixes import Fixer
@@ -28,7 +28,7 @@ class Recorder:
     def finding(self, fault: Fault, number: int) -> Finding:
         rule = self.fixer.mender.rules.get(fault) if self.fixer else None
         finding = replace(findings.finding(fault, self.found.model), explanation=rule.explanation if rule else None)
-        with contextlib.suppress(OutOfTimeError):  # a tool that was not asked for
+        with contextlib.suppress(OutOfTimeError, UncheckedError):  # the finding stands without these
             hunt = self._hunt(fault)
             if fault.real_values is not None:
                 reproducer = f"findings/{number}"

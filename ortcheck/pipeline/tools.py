@@ -104,7 +104,7 @@ class ToolCheck:
         if proof.symptoms:
             edits = self._fence(path, prover)
             proof = prover.file(path, self.session.tolerated)
-        if proof.symptoms:
+        if not proof.holds:
             files.discard_model(path)
             return None
         return Fix(

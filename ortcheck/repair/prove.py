@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ortcheck.graph import walk
+from ortcheck.graph import tags, walk
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
+from ortcheck.judge import evidence, trade_offs
 from ortcheck.judge.symptom import Symptom
 from ortcheck.optimizers.interface import Choice
-from ortcheck.optimizers.levels import Level, levels
+from ortcheck.optimizers.levels import QUANTIZED_OPERATORS, Level, levels
 from ortcheck.runtime.trial import Options, Outcome, Sample
 from ortcheck.search.hunt import Bench
 
@@ -20,13 +21,17 @@ _TIMED_RUNS = 7
 @dataclass(frozen=True)
 class Proof:
     symptoms: list[Symptom]
-    """Empty if the fix holds."""
+    doubt: str | None
     outcome: Outcome
     """Of the fix as it is to be run."""
     model: Model
     options: Options
     unoptimized: Model
     """Its graph before any fusion, with what the edits added."""
+
+    @property
+    def holds(self) -> bool:
+        return not self.symptoms and not self.doubt
 
 
 @dataclass(frozen=True)
@@ -42,10 +47,23 @@ class Prover:
         return self._prove(self.original, [level], choice)
 
     def file(self, path: Path, choice: Choice) -> Proof:
-        """The file is read back, and must be right at every level."""
+        """The file is read back, and must be right at every level once `choice` has removed the trade-offs."""
         runtime = self.bench.runtime
         fixed = load(path, runtime.folder)
-        return self._prove(fixed, list(dict.fromkeys([Level(runtime, "disable"), *levels(runtime)])), choice)
+        ascending = list(dict.fromkeys([Level(runtime, "disable"), *levels(runtime)]))
+        proof = self._prove(fixed, ascending, choice)
+        return self._as_shipped(proof, ascending[-1]) if proof.holds and choice != Choice() else proof
+
+    def _as_shipped(self, precise: Proof, highest: Level) -> Proof:
+        """Users load a file with default options. There it must run, and the trade-offs must stay trade-offs."""
+        shipped = self._prove(precise.model, [highest], Choice())
+        symptoms = [symptom for symptom in shipped.symptoms if not _may_be_traded(symptom, self.original)]
+        if not symptoms:
+            baseline = self.bench.judge(self.original, self.samples).baseline
+            trade_off = trade_offs.TradeOff(baseline, shipped.outcome, precise.outcome)
+            too_far = trade_off.goes_too_far(list(shipped.outcome.runs), trade_offs.is_gross)
+            symptoms = shipped.symptoms if too_far else []
+        return replace(shipped, symptoms=symptoms, unoptimized=precise.unoptimized)
 
     def accepts(self, samples: Sequence[Sample]) -> int:
         """How many of these the original runs on, so that a proof can use them."""
@@ -59,7 +77,21 @@ class Prover:
         seen = (symptom for symptoms in judge.examine(outcomes) for symptom in symptoms)
         symptoms = [symptom for symptom in seen if not symptom.is_among(self.harmless)]
         unoptimized = (judge.baseline if model is self.original else outcomes[0]).graph or model
-        return Proof(symptoms, outcomes[-1], model, ascending[-1].options(choice), unoptimized)
+        doubts = {sample: doubt for outcome in outcomes for sample, doubt in judge.doubts(outcome).items()}
+        return Proof(
+            symptoms,
+            evidence.decisive_doubt(doubts, valid),
+            outcomes[-1],
+            model,
+            ascending[-1].options(choice),
+            unoptimized,
+        )
+
+
+def _may_be_traded(symptom: Symptom, model: Model) -> bool:
+    """Every trade-off is in the values of quantized arithmetic."""
+    operators = {node.op_type for node in walk.all_nodes(model.proto) if tags.of(node) in symptom.nodes}
+    return symptom.kind == "values" and (not operators or not operators.isdisjoint(QUANTIZED_OPERATORS))
 
 
 def same_interface(original: Model, fixed: Model) -> bool:

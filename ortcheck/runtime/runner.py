@@ -44,6 +44,7 @@ class Runtime:
     ) -> None:
         self.python, self.jobs, self.folder, self.timeout = pool.python, pool.size, folder, timeout
         self._pool, self._provider, self.custom_ops = pool, provider or Provider(), custom_ops
+        self._cold_pool = Pool(pool.python, "worker.py", "cold", size=pool.size, warm=0)
         self._tool_pools: dict[str, Pool] = {}
         self._memory = Memory()
         self._locks: dict[object, threading.Lock] = {}
@@ -52,7 +53,7 @@ class Runtime:
         self._stored: WeakKeyDictionary[Sample, worker.Message] = WeakKeyDictionary()
 
     def close(self) -> None:
-        for pool in (self._pool, *self._tool_pools.values()):
+        for pool in (self._pool, self._cold_pool, *self._tool_pools.values()):
             pool.close()
 
     def tool_pool(self, python: str, tool: str) -> Pool:
@@ -119,8 +120,12 @@ class Runtime:
         *,
         save: bool = False,
         timeout: float | None = None,
+        dirty_memory: bool = False,
     ) -> Outcome:
-        """A trial of what is not yet known. With `save`, also the graph that ran and the optimizers that fired."""
+        """A trial of what is not yet known. With `save`, also the graph that ran and the optimizers that fired.
+
+        With `dirty_memory`, what a kernel leaves unwritten holds other bytes than in an ordinary run.
+        """
         save = save and not (options.on_provider and self.provider.name != CPU)  # such a graph runs nowhere else
         options = replace(options, on_provider=options.on_provider and self.provider.name != CPU)
         # A fixed model may be written again under the same name.
@@ -131,14 +136,16 @@ class Runtime:
         )
         with self._locks.setdefault(key, threading.Lock()):
             known = self._outcomes.get(key)
+            known = known and known.without_hangs_under(timeout or self.timeout)
             missing = [sample for sample in samples if not known or sample not in known.runs]
             if known is None:
-                known = self.run_afresh(model, missing, options, save=save, timeout=timeout)
+                known = self.run_afresh(model, missing, options, save=save, timeout=timeout, dirty_memory=dirty_memory)
                 if save and known.failure and known.failure.kind != "hang":
                     # Saving can fail where loading does not.
-                    known = replace(self.run(model, missing, options), steps=known.steps, fired=known.fired)
+                    unsaved = self.run(model, missing, options, timeout=timeout)
+                    known = replace(unsaved, steps=known.steps, fired=known.fired)
             elif missing and not known.failure:
-                more = self.run_afresh(model, missing, options, timeout=timeout)
+                more = self.run_afresh(model, missing, options, timeout=timeout, dirty_memory=dirty_memory)
                 runs = {**known.runs, **{sample: more.result(sample) for sample in missing}}
                 known = replace(known, runs=runs, seconds={**known.seconds, **more.seconds})
             self._outcomes[key] = known
@@ -185,10 +192,12 @@ class Runtime:
         *,
         save: bool = False,
         timeout: float | None = None,
+        dirty_memory: bool = False,
     ) -> Outcome:
         saved = self.folder / f"{uuid.uuid4().hex}.onnx"
         extras: worker.Message = {"save": str(saved), "log_level": 1} if save else {}
-        (load, *events), log = self._ask(model, samples, options, extras | {"timeout": timeout or self.timeout})
+        extras |= {"timeout": timeout or self.timeout, "dirty_memory": dirty_memory}
+        (load, *events), log = self._ask(model, samples, options, extras)
         applied = re.findall(r"GraphTransformer (\S+) modified: ([01])", log)
         steps = tuple(dict.fromkeys(name for name, _ in applied))
         fired = tuple(dict.fromkeys(name for name, changed in applied if changed == "1"))
@@ -205,8 +214,10 @@ class Runtime:
         runs = {sample: _result(event) for sample, event in done.items()}
         seconds = {sample: event["seconds"] for sample, event in done.items() if "seconds" in event}
         if rest := samples[len(events) :]:  # a sample took the process down
-            hung = events[-1].get("failure") == "hang"  # and one wait is enough
-            later = Outcome(failure_of(events[-1], "")) if hung else self.run_afresh(model, rest, options)
+            if events[-1].get("failure") == "hang":  # one wait is enough
+                later = Outcome(failure_of(events[-1], ""))
+            else:
+                later = self.run_afresh(model, rest, options, timeout=timeout, dirty_memory=dirty_memory)
             runs |= {sample: later.result(sample) for sample in rest}
         return Outcome(None, runs, self._read_graph(saved) if save else None, steps, fired, seconds)
 
@@ -228,8 +239,10 @@ class Runtime:
             "scratch": str(scratch),
             "timeout": self.timeout,
         }
+        # The first session of a process settles some entries, such as the one for denormals, for all later ones.
+        pool = self._cold_pool if options.config else self._pool
         with self._memory.room_for(model):
-            events, path = self._pool.ask(request | extras), scratch.with_suffix(".log")
+            events, path = pool.ask(request | extras), scratch.with_suffix(".log")
         log = path.read_text("utf-8", "replace") if path.exists() else ""
         _discard(path)
         if self.custom_ops and re.search(r"Failed to load library|RegisterCustomOps", events[0].get("message", "")):
@@ -261,8 +274,10 @@ def failure_of(event: worker.Message, kind: str) -> Failure:
         raise OSError(event["message"])
     if event["failure"] == "killed":
         raise UncheckedError("a trial was killed, probably for lack of memory; try --jobs 1 or smaller --shape.")
-    message = re.sub(r"Load model from .*? failed:", "", event["message"])
-    return Failure(kind if event["failure"] == "error" else event["failure"], " ".join(message.split()))
+    if event["failure"] == "unchecked":
+        raise UncheckedError(event["message"])
+    message = " ".join(re.sub(r"Load model from .*? failed:", "", event["message"]).split())
+    return Failure(kind if event["failure"] == "error" else event["failure"], message, event.get("waited", 0))
 
 
 def _result(event: worker.Message) -> Values | Failure:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ortcheck.graph.model import Model
@@ -37,6 +37,12 @@ class Failure:
     kind: str
     """`load-error`, `run-error`, `crash` or `hang`."""
     message: str
+    waited: float = field(default=0, compare=False)
+    """For a hang, the time limit in seconds."""
+
+    def may_end_within(self, seconds: float) -> bool:
+        """Whether this is a hang that was given less time than that, and so says nothing of it."""
+        return self.kind == "hang" and self.waited < seconds
 
     @property
     def plain(self) -> str:
@@ -81,3 +87,14 @@ class Outcome:
     def outputs(self, sample: Sample) -> Values | None:
         result = self.result(sample)
         return None if isinstance(result, Failure) else result
+
+    def successes(self) -> list[Values]:
+        """The outputs of each sample that ran."""
+        return [result for result in self.runs.values() if not isinstance(result, Failure)]
+
+    def without_hangs_under(self, seconds: float) -> "Outcome | None":
+        """What is still known if trials may take this long. None if even the load must be tried again."""
+        if self.failure:
+            return None if self.failure.may_end_within(seconds) else self
+        hung = {s for s, result in self.runs.items() if isinstance(result, Failure) and result.may_end_within(seconds)}
+        return replace(self, runs={s: result for s, result in self.runs.items() if s not in hung}) if hung else self

@@ -35,6 +35,22 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)|sparse_tensor")
+# ONNX's numbers for the input types that only ml_dtypes adds to numpy. They travel as unsigned integers.
+_FOREIGN_TYPES = {
+    "tensor(bfloat16)": 16,
+    "tensor(float8e4m3fn)": 17,
+    "tensor(float8e4m3fnuz)": 18,
+    "tensor(float8e5m2)": 19,
+    "tensor(float8e5m2fnuz)": 20,
+    "tensor(uint4)": 21,
+    "tensor(int4)": 22,
+    "tensor(float4e2m1)": 23,
+    "tensor(float8e8m0)": 24,
+    "tensor(uint2)": 25,
+    "tensor(int2)": 26,
+}
+_M_PERTURB = -6  # of glibc's mallopt: fill new memory with the complement of a byte
+_DIRT = 0x41  # four of them are the float 12.08; a NaN would spoil healthy products with zero
 _CPU = "CPUExecutionProvider"
 _MAP_FROM = 1 << 22  # bytes
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -59,6 +75,8 @@ def _pack(value: Any, file: BinaryIO) -> Any:
     array = np.asarray(value)
     if array.dtype.kind in "OU":
         return {"shape": array.shape, "strings": array.ravel().tolist()}
+    if array.dtype.type.__module__ != "numpy":
+        array = array.view(f"u{array.itemsize}")
     file.write(bytes(-file.tell() % 64))
     entry = {"shape": array.shape, "dtype": array.dtype.str, "offset": file.tell()}
     file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
@@ -94,6 +112,10 @@ def open_session(request: Message) -> Any:
     options.intra_op_num_threads = request["threads"]
     options.log_severity_level = request.get("log_level", 2)
     options.optimized_model_filepath = request.get("save") or ""
+    if request.get("dirty_memory"):  # each tensor then gets memory of its own, from malloc
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        with contextlib.suppress(AttributeError):  # for the oldest releases
+            options.enable_mem_reuse = False
     if request.get("custom_ops"):
         options.register_custom_ops_library(request["custom_ops"])
     for key, value in request["config"].items():
@@ -112,6 +134,8 @@ def trial(request: Message) -> Iterator[Message]:
     session = open_session(request)
     names = [value.name for value in session.get_outputs() if not _NOT_IN_NUMPY.search(value.type)]
     yield {"providers": session.get_providers()}
+    if request.get("dirty_memory") and hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_PERTURB, 0xFF ^ _DIRT)
     # A seeded operator cannot be rewound, so each sample needs a session that has not run: a forked one, or a new one.
     has_threads = request["threads"] != 1 or request["provider"][0] != _CPU or request["custom_ops"]
     for number, stored in enumerate(request["samples"]):
@@ -133,6 +157,8 @@ def _run(session: Any, names: list[str], request: Message) -> Iterator[Message]:
         start = time.perf_counter()
         outputs = session.run(names, feeds) if names else []
         seconds = time.perf_counter() - start
+    except NotImplementedError as error:
+        yield {"failure": "unchecked", "message": str(error)}
     except Exception as error:
         yield failure(error)
     else:
@@ -144,10 +170,30 @@ def _fit(values: Message, session: Any) -> Message:
     """Leave out what the model does not take. Offline optimizers turn token ids into int32."""
     inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
     types = {value.name: value.type for value in inputs if value.name in values}
-    return {
-        name: values[name].astype(np.int32, copy=False) if kind == "tensor(int32)" else values[name]
-        for name, kind in types.items()
-    }
+    return {name: _as_type(values[name], kind) for name, kind in types.items()}
+
+
+def _as_type(value: Any, kind: str) -> Any:
+    if kind == "tensor(int32)":
+        return value.astype(np.int32, copy=False)
+    if kind not in _FOREIGN_TYPES:
+        return value
+    import onnxruntime as ort
+
+    if not hasattr(ort.OrtValue, "ortvalue_from_numpy_with_onnx_type"):
+        raise NotImplementedError(f"onnxruntime {ort.__version__} takes no {kind} from Python; test a newer release.")
+    bits = int(re.findall(r"\d+", kind)[0])
+    data = _packed(value, bits) if bits < 8 else np.array(value)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(data, _FOREIGN_TYPES[kind])
+
+
+def _packed(value: Any, bits: int) -> Any:
+    """Several elements to a byte, at the start of an array that keeps their shape."""
+    unpacked = np.unpackbits(value.reshape(-1, 1), axis=1, count=bits, bitorder="little")
+    packed = np.packbits(unpacked, bitorder="little")
+    data = np.zeros(value.size, np.uint8)
+    data[: packed.size] = packed
+    return data.reshape(value.shape)
 
 
 def failure(error: BaseException) -> Message:
@@ -200,7 +246,7 @@ def _supervise(child: Any, pipe: Any, request: Message) -> Iterator[Message]:
             if event is None:
                 return
             yield event
-        yield {"failure": "hang", "message": f"no answer within {request['timeout']:g} s"}
+        yield {"failure": "hang", "message": f"no answer within {request['timeout']:g} s", "waited": request["timeout"]}
     except (EOFError, OSError):
         child.join()
         yield _death(child.exitcode)
@@ -245,16 +291,23 @@ def serve(job: Job, describe: Callable[[], Message]) -> None:
             print(json.dumps(list(do(requests.get()))), file=replies, flush=True)
 
 
+def _warm_up() -> None:
+    """The first session builds the tables of operators and kernels, which each forked child then has already.
+
+    It is not run, for that would start the threads of a build with OpenMP, and those do not survive a fork.
+    """
+    with contextlib.suppress(Exception):
+        plain = {"level": "all", "threads": 1, "config": {}, "disabled": [], "provider": [_CPU, {}]}
+        open_session({"model": _ANY_MODEL, **plain})
+
+
 def _describe() -> Message:
     import onnxruntime as ort
 
     with contextlib.suppress(AttributeError):
         ort.disable_telemetry_events()  # for releases older than the variable
-    # The first session builds the tables of operators and kernels, which each forked child then has already.
-    # It is not run, for that would start the threads of a build with OpenMP, and those do not survive a fork.
-    with contextlib.suppress(Exception):
-        plain = {"level": "all", "threads": 1, "config": {}, "disabled": [], "provider": [_CPU, {}]}
-        open_session({"model": _ANY_MODEL, **plain})
+    if "cold" not in sys.argv[2:]:
+        _warm_up()
     levels = [name for name, constant in LEVELS.items() if hasattr(ort.GraphOptimizationLevel, constant)]
     providers = {"known": ort.get_all_providers(), "available": ort.get_available_providers()}
     return {"version": ort.__version__, "levels": levels, **providers}

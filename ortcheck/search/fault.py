@@ -1,15 +1,17 @@
 """Takes one symptom through locate, blame and reduce."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
+from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
-from ortcheck.judge.difference import EPS
-from ortcheck.judge.noise import MARGIN
+from ortcheck.judge import repeatable
+from ortcheck.judge.noise import NEGLIGIBLE
 from ortcheck.judge.symptom import Symptom
-from ortcheck.optimizers.interface import Optimizer, Setting
+from ortcheck.optimizers.interface import Choice, Optimizer, Setting
 from ortcheck.search.blame import blame
 from ortcheck.search.disguise import disguise
 from ortcheck.search.hunt import Case, Hunt
@@ -40,15 +42,33 @@ class Fault:
     is_error: bool = True
 
 
+class UnsoundReferenceError(UncheckedError):
+    """The unoptimized run does not repeat where the symptom shows, so nothing can be blamed for it."""
+
+
 def isolate(hunt: Hunt, model: Model, highest: Optimizer, *, thorough: bool = True) -> Fault | None:
     """None if the symptom moves no output, and does not show in any piece of the model that is run live either."""
-    symptom = hunt.symptom
-    whole = Case(model, (symptom.sample,) if symptom.sample else ())
-    site = locate(hunt, whole)
+    symptom, runtime = hunt.symptom, hunt.bench.runtime
+    site = locate(hunt, Case(model, (symptom.sample,) if symptom.sample else ()))
+    if not symptom.failure:
+        if max(hunt.visible(site), symptom.effect.size) <= NEGLIGIBLE and not hunt.bench.tolerance:
+            return None
+        if not repeatable.repeats(runtime, site.model, site.samples, hunt.judge(site).baseline):
+            raise UnsoundReferenceError(repeatable.why_not(runtime, site.model, site.samples[0]))
+    fault = Fault(symptom, hunt.optimizer, site, symptom.nodes, tuple(blame_on(hunt, site)))
+    with contextlib.suppress(UncheckedError):  # a smaller model is a convenience, and the fault stands without it
+        fault = _reduced(hunt, fault, highest, thorough=thorough)
+    if len(fault.case.model.index.working) <= _ALWAYS_REDUCED or not fault.nodes:
+        fault = replace(fault, nodes=_rewritten(hunt, fault.case))
+    if fault.culprits:
+        return fault
+    culprits = _guilty_entries(hunt, fault.case) or _new_operators(hunt, fault.case)
+    return replace(fault, culprits=culprits, can_switch_off=False)
+
+
+def _reduced(hunt: Hunt, fault: Fault, highest: Optimizer, *, thorough: bool) -> Fault:
+    site, culprits = fault.case, fault.culprits
     error = hunt.visible(site)
-    if not symptom.failure and max(error, symptom.effect.size) <= MARGIN * EPS and not hunt.bench.tolerance:
-        return None
-    culprits = blame_on(hunt, site)
     least = max(min(error / 2, _STRIKING), site.plain if error > site.plain else 0)
     logged = set(culprits).intersection(hunt.apply(site).fired)
 
@@ -57,20 +77,17 @@ def isolate(hunt: Hunt, model: Model, highest: Optimizer, *, thorough: bool = Tr
             return False
         return hunt.visible(case) > least and (not culprits or hunt.depends_on(culprits, case, least))
 
-    case, real, nodes = site, None, symptom.nodes
     if thorough or len(site.model.index.working) <= _ALWAYS_REDUCED:
         # `holds` looks at outputs alone, so the judge has the last word on each result.
         small = reduce(hunt.bench.runtime, site, _limited(holds, hunt.optimizer.patience))
-        case = small if small is site or hunt.shows(small) else site
+        fault = replace(fault, case=small if small is site or hunt.shows(small) else site)
         if culprits:
-            culprits = _with_successors(replace(hunt, optimizer=highest), case, culprits)
-    if thorough and case.samples:
-        case, names = disguise(case, _limited(lambda other: holds(other) and hunt.shows(other), _DISGUISES))
-        real = tuple(names)
-    if len(case.model.index.working) <= _ALWAYS_REDUCED or not nodes:
-        nodes = _rewritten(hunt, case)
-    fault = Fault(symptom, hunt.optimizer, case, nodes, tuple(culprits), real_values=real)
-    return fault if culprits else replace(fault, culprits=_new_operators(hunt, case), can_switch_off=False)
+            culprits = tuple(_with_successors(replace(hunt, optimizer=highest), fault.case, culprits))
+            fault = replace(fault, culprits=culprits)
+    if thorough and site.samples:
+        case, real = disguise(fault.case, _limited(lambda other: holds(other) and hunt.shows(other), _DISGUISES))
+        fault = replace(fault, case=case, real_values=tuple(real))
+    return fault
 
 
 def _limited(holds: Holds, tries: int) -> Holds:
@@ -115,6 +132,13 @@ def _rewritten(hunt: Hunt, case: Case) -> frozenset[int]:
     )
     removed = present - {tag for tag, _, _ in new}
     return removed or present - {tag for tag, _, _ in old & new} or present
+
+
+def _guilty_entries(hunt: Hunt, case: Case) -> tuple[str, ...]:
+    """The entries of the user's own session options that the fault needs."""
+    settings = hunt.choice.settings
+    others = {str(setting): Choice(hunt.choice.without, settings - {setting}) for setting in settings}
+    return tuple(entry for entry in sorted(others) if not replace(hunt, choice=others[entry]).shows(case))
 
 
 def _new_operators(hunt: Hunt, case: Case) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ortcheck.graph.model import Model
-from ortcheck.judge.difference import PLAIN, PLAIN_IF_QUANTIZED, QUANTIZERS, worst_output
+from ortcheck.judge.difference import PLAIN, PLAIN_IF_QUANTIZED, QUANTIZERS, compare_outputs
 from ortcheck.judge.judge import Judge, Tolerance
 from ortcheck.judge.symptom import Symptom
 from ortcheck.optimizers.interface import Choice, Optimizer
@@ -96,14 +96,22 @@ class Hunt:
         trials: list[Callable[[], Outcome]] = [lambda: self.judge(case).baseline, lambda: self.apply(case)]
         both = self.bench.runtime.map(lambda trial: trial(), trials)
         want, got = (outcome.outputs(case.samples[0]) for outcome in both)
-        return 0 if want is None or got is None else worst_output(want, got)[1].size
+        return 0 if want is None or got is None else self._distance(want, got)
+
+    def _distance(self, want: Values, got: Values) -> float:
+        """A fault that any simple comparison sees must stay so, and not slip behind a huge value."""
+        differences = compare_outputs(want, got).values()
+        if any(difference.size == math.inf for difference in differences):
+            return math.inf
+        is_overt = self.symptom.effect.overall > PLAIN
+        return max((difference.overall if is_overt else difference.peak for difference in differences), default=0)
 
     def depends_on(self, culprits: Sequence[str], case: Case, least: float) -> bool:
         """Whether leaving out the culprits moves the outputs by more than `least`, or ends the failure."""
         if self.symptom.failure:
             return not self.shows(case, culprits)
         ours, theirs = (self.apply(case, without).outputs(case.samples[0]) for without in ((), culprits))
-        return ours is not None and theirs is not None and worst_output(theirs, ours)[1].size > least
+        return ours is not None and theirs is not None and self._distance(theirs, ours) > least
 
 
 def _failure(outcome: Outcome) -> Failure | None:

@@ -3,20 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Literal
 
+from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
-from ortcheck.judge.difference import PLAIN_IF_QUANTIZED, compare
+from ortcheck.judge import evidence, trade_offs
+from ortcheck.judge.difference import Difference
+from ortcheck.judge.noise import NEGLIGIBLE
 from ortcheck.judge.symptom import Symptom
 from ortcheck.optimizers.interface import Choice, Optimizer, Setting
 from ortcheck.optimizers.names import LOSSY
 from ortcheck.runtime.trial import Outcome, Sample
-from ortcheck.search.fault import Fault, blame_on, isolate
+from ortcheck.search.fault import Fault, UnsoundReferenceError, blame_on, isolate
 from ortcheck.search.hunt import Bench, Case, Hunt
 
 Sighting = tuple[Optimizer, Symptom]
 _MOST_ROUNDS = 12
-_TRADE_OFF = 0.1  # relative L2 at an output; healthy quantized models reach 0.03
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Investigation:
     outcomes: list[Outcome] = field(default_factory=list)
     """Of each optimizer, as the user would run it."""
     first_look: list[Sighting] = field(default_factory=list)
+    doubts: dict[Sample, str] = field(default_factory=dict)
+    """The samples on which some run was neither right nor wrong, with the reason."""
+    interruption: str | None = None
+    """Why the search for faults could not go on to its end."""
 
     def run(self) -> "Investigation":
         self.outcomes, self.first_look = self._look(self.optimizers, self.start, self.samples)
@@ -48,16 +53,40 @@ class Investigation:
             self.progress(
                 f"finding what goes wrong at {optimizer.level if optimizer.stage == 'session' else optimizer.stage}"
             )
-            fault = self._explain(Hunt(self.bench, optimizer, choice, symptom))
-            if fault is None or not (fault.setting or fault.can_switch_off):
-                settled.append(symptom)
-                self.unconfirmed += [symptom] if fault is None else []
-            else:
-                fault, choice, seen = self._switch_off(fault, choice, seen)
-            if fault:
-                self._record(fault)
+            fault = None
+            try:
+                fault = self._explain(Hunt(self.bench, optimizer, choice, symptom))
+                if fault is None or not (fault.setting or fault.can_switch_off):
+                    settled.append(symptom)
+                    self.unconfirmed += [symptom] if fault is None else []
+                else:
+                    fault, choice, seen = self._switch_off(fault, choice, seen)
+                if fault:
+                    self._record(fault)
+            except UnsoundReferenceError as error:
+                seen = self._set_aside(symptom, seen, str(error))
+            except UncheckedError as error:
+                self.interruption = str(error)
+                if fault:
+                    self.faults.append(fault)
+                    return self
+                break
         self.give_up(seen)
         return self
+
+    def why_inconclusive(self) -> str | None:
+        """Why it is no pass that no error was found."""
+        if reason := self.interruption or evidence.decisive_doubt(self.doubts, [*self.samples, *self.doubts]):
+            return reason
+        judge = self.bench.judge(self.model, self.samples)
+        return next(filter(None, map(judge.why_untested, self.outcomes)), None)
+
+    def _set_aside(self, symptom: Symptom, seen: list[Sighting], reason: str) -> list[Sighting]:
+        """What else was seen, without all that rests on the same unsound part of the reference."""
+        alike = [other for _, other in seen if other.resembles(symptom) and bool(other.nodes) == bool(symptom.nodes)]
+        self.doubts |= {other.sample: reason for other in alike if other.sample and other.effect.size > NEGLIGIBLE}
+        self.first_look = [(o, s) for o, s in self.first_look if not any(s is other for other in alike)]
+        return [(o, s) for o, s in seen if not any(s is other for other in alike)]
 
     def give_up(self, seen: Sequence[Sighting]) -> None:
         """What was seen is a fault even without an explanation."""
@@ -102,7 +131,10 @@ class Investigation:
         self, optimizers: Sequence[Optimizer], choice: Choice, samples: Sequence[Sample]
     ) -> tuple[list[Outcome], list[Sighting]]:
         _, *outcomes = self._apply(optimizers, choice, samples)
-        found = zip(optimizers, self.bench.judge(self.model, self.samples).examine(outcomes), strict=True)
+        judge = self.bench.judge(self.model, self.samples)
+        found = zip(optimizers, judge.examine(outcomes), strict=True)
+        for outcome in outcomes:
+            self.doubts |= judge.doubts(outcome)
         return outcomes, [(optimizer, symptom) for optimizer, symptoms in found for symptom in symptoms]
 
     def _is_settled_by(self, old: Symptom, new: Symptom) -> bool:
@@ -123,14 +155,14 @@ class Investigation:
         setting = next((s for s in hunt.optimizer.settings(self.model) if self._is_cured_by(hunt, s)), None)
         is_trade_off, far = False, None
         if setting and setting.is_precision:
-            far = self._goes_too_far(hunt, hunt.choice.plus(settings=[setting]), "l2", _TRADE_OFF)
+            far = self._goes_too_far(hunt, hunt.choice.plus(settings=[setting]), trade_offs.is_gross)
             is_trade_off = not far
         fault = isolate(hunt, self.model, self.optimizers[-1], thorough=is_error and (is_binding or not is_trade_off))
         if fault is None:
             return None
         is_lossy = fault.culprits and LOSSY.issuperset(fault.culprits) and symptom.kind == "values"
-        if is_lossy and symptom.effect.size <= PLAIN_IF_QUANTIZED and not is_trade_off:
-            far = self._goes_too_far(hunt, hunt.choice.plus(fault.culprits), "size", PLAIN_IF_QUANTIZED)
+        if is_lossy and not trade_offs.is_plain(symptom.effect, Difference()) and not is_trade_off:
+            far = self._goes_too_far(hunt, hunt.choice.plus(fault.culprits), trade_offs.is_plain)
             is_trade_off = not far
         if far:  # the report must show the sample that makes it a fault
             _, seen = self._look([hunt.optimizer], hunt.choice, [far])
@@ -145,22 +177,9 @@ class Investigation:
         _, seen = self._look([hunt.optimizer], hunt.choice.plus(settings=[setting]), samples)
         return not any(symptom.resembles(hunt.symptom) for _, symptom in seen)
 
-    def _goes_too_far(self, hunt: Hunt, precise: Choice, measure: Literal["l2", "size"], limit: float) -> Sample | None:
-        """A sample on which the trade-off itself, and not other rounding, moves an output too far.
-
-        One sample of the user's is enough. Of invented ones it takes most, as noise saturates more than real data.
-        """
-        choices = (hunt.choice, precise)
-        outcomes = [self.baseline(), *(hunt.optimizer.apply(self.model, self.samples, choice) for choice in choices)]
-
-        def is_far(sample: Sample) -> bool:
-            want, *runs = (outcome.outputs(sample) or {} for outcome in outcomes)
-            moves = ([getattr(compare(want[name], got.get(name)), measure) for got in runs] for name in want)
-            return any(moved > max(limit, 2 * remains) for moved, remains in moves)
-
-        given, invented = ([s for s in self.samples if s.origin == origin] for origin in ("given", "ordinary"))
-        far = list(filter(is_far, invented))
-        return next(filter(is_far, given), far[0] if 2 * len(far) > len(invented) else None)
+    def _goes_too_far(self, hunt: Hunt, precise: Choice, limit: trade_offs.Limit) -> Sample | None:
+        outcomes = [hunt.optimizer.apply(self.model, self.samples, choice) for choice in (hunt.choice, precise)]
+        return trade_offs.TradeOff(self.baseline(), *outcomes).goes_too_far(self.samples, limit)
 
     def _switch_off(self, fault: Fault, choice: Choice, seen: list[Sighting]) -> tuple[Fault, Choice, list[Sighting]]:
         """Look again without the fault. What went with it was the same fault at other sites."""
