@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ortcheck.graph.model import Model
+from ortcheck.inputs.given import fit_expected
 from ortcheck.judge import noise
 from ortcheck.judge.difference import PLAIN, QUANTIZERS, close, compare
 from ortcheck.results import Finding
@@ -23,6 +24,7 @@ def mismatch(
     for sample in (sample for sample in expected if sample in actual):
         for name, want in expected[sample].items():
             got = actual[sample].get(name)
+            want = fit_expected(want, got)
             if isinstance(got, np.ndarray) and (got.dtype.kind in (want.dtype.kind, "O") or got.dtype.kind == "f"):
                 want = want.astype(got.dtype)
             difference = compare(want, got)

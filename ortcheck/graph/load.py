@@ -1,6 +1,7 @@
 """Reads a model file, and says in one line why a file is not one."""
 
 import hashlib
+import os
 import re
 from dataclasses import replace
 from itertools import accumulate
@@ -26,6 +27,9 @@ _NOT_MODELS = {
     rb"\s*<(!doctype|html)": "is a web page; download the raw model file",
 }
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
+# A comment ends at its newline and nowhere else. Any choice there makes a row of # take exponential time.
+_TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:#[^\n]*\n\s*)*<\s*[a-z_]+\s*:")
+_MOST_PARENTHESES = 200  # inside each other, as in seq(seq(...))
 
 
 def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
@@ -48,8 +52,15 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
         tags.add(proto)
     # Only a copy gives back the memory of the fields that were cleared.
     model = Model(copy(proto), folder)
-    source = None if is_text or model.is_random or not is_new else path.absolute()
+    source = None
+    if is_new and not is_text and not model.is_random and is_utf8(path.absolute()):
+        source = path.absolute()
     return replace(model, source=source, is_whole=is_new)
+
+
+def is_utf8(path: Path) -> bool:
+    """ONNX Runtime can open no other path."""
+    return os.fsencode(path) == str(path).encode("utf-8", "replace")
 
 
 def sha256(path: Path) -> str:
@@ -79,11 +90,12 @@ def _parse(path: Path) -> tuple[ModelProto, bool]:
     for start, cause in _NOT_MODELS.items():
         if re.match(start, data, re.DOTALL | re.IGNORECASE):
             raise UsageError(f"{path} {cause}.")
-    if path.suffix in _TEXT_SUFFIXES or re.match(rb"(\xef\xbb\xbf)?\s*(#.*\s*)*<\s*[a-z_]+\s*:", data):
+    if path.suffix in _TEXT_SUFFIXES or _TEXT_START.match(data):
         # ONNX's parser recurses without a limit of its own.
-        steps = (1 if brace == b"{" else -1 for brace in re.findall(rb"[{}]", data))
-        if max(accumulate(steps), default=0) > MOST_NESTING + 2:
+        if _bracket_depth(data, b"{", b"}") > MOST_NESTING + 2:
             raise _too_deep(path)
+        if _bracket_depth(data, b"(", b")") > _MOST_PARENTHESES:
+            raise UsageError(f"{path} is not valid ONNX text (it nests too deeply); correct it and try again.")
         try:
             return onnx.parser.parse_model(data.decode("utf-8-sig")), True
         except (onnx.parser.ParseError, ValueError, IndexError) as error:
@@ -98,6 +110,12 @@ def _parse(path: Path) -> tuple[ModelProto, bool]:
     if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
         raise UsageError(f"{path} is truncated or not an ONNX model; export or download it again.")
     return proto, False
+
+
+def _bracket_depth(text: bytes, opening: bytes, closing: bytes) -> int:
+    brackets = re.findall(b"[" + opening + closing + b"]", text)
+    steps = (1 if bracket == opening else -1 for bracket in brackets)
+    return max(accumulate(steps), default=0)
 
 
 def _depth(body: Body) -> int:

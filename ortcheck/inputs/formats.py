@@ -4,10 +4,11 @@ import base64
 import io
 import json
 import re
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -15,29 +16,51 @@ from onnx import TensorProto, numpy_helper
 
 from ortcheck.errors import UsageError
 from ortcheck.graph.walk import Array
+from ortcheck.inputs.sides import Side
 
 Arrays = dict[str, Array]
 """One sample. Arrays that came without names are `arr_0`, `arr_1` and so on."""
-Side = Literal["input", "output"]
 
-_FORMATS = "an .npz or .npy file, a folder of them, test_data_set_N folders or Polygraphy's JSON"
+_FORMATS = "an .npz or .npy file, a folder of them, test_data_set_N folders, or a JSON list with an object a sample"
+_DAMAGED = (
+    OSError,
+    ValueError,
+    EOFError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RuntimeError,  # nested too deeply, or an archive that is encrypted or compressed in another way
+    tokenize.TokenError,  # the header of an .npy file
+    zipfile.BadZipFile,
+    zlib.error,
+    DecodeError,
+)
 
 
-def read(path: Path, side: Side, names: list[str]) -> dict[str, Arrays]:
-    """The samples at `path`, each under the name of its file. `names` are the model's inputs or outputs."""
+class Untyped(np.ndarray[Any, np.dtype[Any]]):
+    """An array that was written as plain JSON lists, where 1 and 1.0 are the same number."""
+
+
+def read(path: Path, side: Side) -> dict[str, Arrays]:
+    """The samples at `path`, each under the name of its file."""
     try:
-        samples = _folder(path, side, names) if path.is_dir() else _file(path, names)
+        samples = _folder(path, side) if path.is_dir() else _file(path, side.names)
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist; check the path.") from None
+    except PermissionError:
+        raise UsageError(f"cannot read {path}: Permission denied; name data that you may read.") from None
+    except MemoryError:
+        raise UsageError(f"{path} is damaged or does not fit in memory; give smaller samples.") from None
     except UsageError:
         raise
-    except (OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
+    except _DAMAGED as error:
         if "allow_pickle" in str(error):
             raise UsageError(f"{path} holds pickled objects, which are never loaded; save plain arrays.") from None
         raise UsageError(f"{path} is damaged or in an unknown format; give {_FORMATS}.") from None
     if not samples:
-        raise UsageError(f"{path} holds no {side}s; give {_FORMATS}.")
-    return samples
+        raise UsageError(f"{path} holds no {side.kind}s; give {_FORMATS}.")
+    return {name: side.own_arrays(arrays) for name, arrays in samples.items()}
 
 
 def _in_order(paths: Any) -> list[Path]:
@@ -46,17 +69,28 @@ def _in_order(paths: Any) -> list[Path]:
     return sorted(visible, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(12), path.name))
 
 
-def _folder(folder: Path, side: Side, names: list[str]) -> dict[str, Arrays]:
-    if tensors := _in_order(folder.glob(f"{side}_*.pb")):
+def _folder(folder: Path, side: Side) -> dict[str, Arrays]:
+    names = side.names
+    if tensors := _in_order(folder.glob(f"{side.kind}_*.pb")):
         protos = [TensorProto.FromString(path.read_bytes()) for path in tensors]
         named = all(proto.name in names for proto in protos)
         return {folder.name: {p.name if named else f"arr_{k}": numpy_helper.to_array(p) for k, p in enumerate(protos)}}
     if sets := _in_order(folder.glob("test_data_set_*")):
-        return {name: arrays for path in sets for name, arrays in _folder(path, side, names).items()}
+        return {name: arrays for path in sets for name, arrays in _folder(path, side).items()}
     files = _in_order(path for path in folder.iterdir() if path.suffix.lower() in (".npz", ".npy"))
+    files = side.own_files(folder, files)
     if len(names) > 1 and files and all(path.suffix.lower() == ".npy" for path in files):
-        return {folder.name: {path.stem: np.load(path, allow_pickle=False) for path in files}}
+        return {folder.name: {_array_name(path, side): np.load(path, allow_pickle=False) for path in files}}
     return {name: arrays for path in files for name, arrays in _file(path, names).items()}
+
+
+def _array_name(path: Path, side: Side) -> str:
+    """`input_1.npy` is the second input, unless the model has such names itself."""
+    pattern = re.compile(rf"{side.kind}_(\d+)")
+    numbered = pattern.fullmatch(path.stem)
+    if numbered and not any(map(pattern.fullmatch, side.names)):
+        return f"arr_{numbered[1]}"
+    return path.stem
 
 
 def _file(path: Path, names: list[str]) -> dict[str, Arrays]:
@@ -65,7 +99,7 @@ def _file(path: Path, names: list[str]) -> dict[str, Arrays]:
     if not start.startswith((b"PK", b"\x93NUMPY", b"\x80")):
         if path.suffix == ".pb":
             return {path.name: {"arr_0": numpy_helper.to_array(TensorProto.FromString(path.read_bytes()))}}
-        runs = _polygraphy(json.loads(path.read_bytes()))
+        runs = _json_samples(json.loads(path.read_bytes()))
         return {f"{path.name} #{number + 1}": arrays for number, arrays in enumerate(runs)}
     loaded = np.load(path, allow_pickle=False)
     if isinstance(loaded, np.ndarray):
@@ -77,11 +111,20 @@ def _file(path: Path, names: list[str]) -> dict[str, Arrays]:
     return {path.name: arrays}
 
 
-def _polygraphy(document: Any) -> list[Arrays]:
-    """What `--save-inputs` writes, or the first runner's part of what `--save-outputs` writes."""
+def _json_samples(document: Any) -> list[Arrays]:
+    """A list of samples, as Polygraphy's `--save-inputs` writes, or the first runner's part of `--save-outputs`."""
     if isinstance(document, dict):
         document = [run["outputs"] for run in document["lst"][0][1]]
-    return [{name: _polygraphy_array(run[name]) for name in run} for run in document]
+    return [{name: _json_array(entry) for name, entry in run.items()} for run in document]
+
+
+def _json_array(entry: Any) -> Array:
+    if isinstance(entry, dict):
+        return _polygraphy_array(entry)
+    array = np.array(entry)
+    if array.dtype.kind == "O":
+        raise ValueError("neither numbers nor text")
+    return array.view(Untyped)
 
 
 def _polygraphy_array(entry: Any) -> Array:
