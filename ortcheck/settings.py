@@ -2,6 +2,7 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -55,7 +56,9 @@ def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str,
     """Fields of `Settings` from options as users give them. None means not given; paths start at `base`."""
 
     def path(value: Any) -> Path:
-        return (base or Path()) / Path(value).expanduser()
+        if b"\0" in os.fsencode(value):
+            raise UsageError("give a path without a null character.")
+        return Path(base or "", os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises on ~nobody
 
     def files(value: Any) -> tuple[Path, ...]:
         if isinstance(value, Mapping):
@@ -64,9 +67,11 @@ def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str,
 
     def interpreter(value: Any) -> str:
         # Not resolved: a virtual environment's python is a link out of it.
-        return (
-            str(path(value).absolute()) if os.sep in os.fspath(value) or "/" in os.fspath(value) else os.fspath(value)
-        )
+        file = path(value).absolute()
+        name: str = os.fspath(value)
+        if os.sep in name or "/" in name:
+            return str(file)
+        return name
 
     readers: dict[str, Callable[[Any], Any]] = {
         **dict.fromkeys(("inputs", "expected"), files),
@@ -89,15 +94,31 @@ def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str,
             raise TypeError(f"no option {name!r}; {suggest(name, readers)}")
         try:
             fields |= {} if value is None else {name: readers[name](value)}
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             advice = error if isinstance(error, UsageError) else "see ortcheck --help."
-            option = "--" * (base is None) + name.replace("_", "-")
-            shown = " ".join(repr(value[0] if isinstance(value, list) and len(value) == 1 else value).split())
-            raise UsageError(f"{option} cannot be {shown[:80]}{'...' * bool(shown[80:])}; {advice}") from None
+            option = name.replace("_", "-")
+            if base is None:
+                option = f"--{option}"
+            raise UsageError(f"{option} cannot be {_shown(value)}; {advice}") from None
     return fields
 
 
+def _shown(value: Any) -> str:
+    """On one short line, however long or deeply nested it is."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    brief = reprlib.Repr()
+    brief.maxlevel = 2
+    brief.maxstring = 80
+    try:
+        return " ".join(brief.repr(value).split())
+    except ValueError:  # Python does not print an integer of thousands of digits
+        return "so large"
+
+
 def _several(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        raise UsageError("give one value, or a list.")
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
@@ -121,9 +142,11 @@ def _number(value: Any, least: float) -> float:
 
 def _named_sizes(value: Any, separator: str, form: str) -> dict[str, tuple[int, ...]]:
     """From a mapping, or from text such as `input:0:[1,3]`."""
-    pairs = (
-        value.items() if isinstance(value, Mapping) else [str(t).rpartition(separator)[::2] for t in _several(value)]
-    )
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        texts = [_of_type(text, str, f"text such as {form}") for text in _several(value)]
+        pairs = [text.rpartition(separator)[::2] for text in texts]
     found = {}
     for name, sizes in pairs:
         if isinstance(sizes, str):
@@ -146,7 +169,7 @@ def _releases(value: Any) -> tuple[str, ...]:
 
 
 def _tools(value: Any) -> tuple[str, ...]:
-    names = tuple(dict.fromkeys(_several(value)))
+    names = tuple(dict.fromkeys(_of_type(name, str, "a name") for name in _several(value)))
     for name in set(names) - set(TOOLS):
         raise UsageError(suggest(name, TOOLS))
     if "none" in names and len(names) > 1:

@@ -1,5 +1,6 @@
 """Bad input gets one line with the cause and the next step, and nothing is written."""
 
+import dataclasses
 import pickle
 import sys
 import venv
@@ -13,6 +14,9 @@ from models import HEALTHY, text, write
 
 import ortcheck
 from ortcheck.cli import main
+from ortcheck.errors import UsageError
+from ortcheck.settings import Settings
+from ortcheck.stored import project
 
 X = np.ones((2, 4), "f4")
 
@@ -45,6 +49,9 @@ def refused(monkeypatch, capsys):
         (b"\x14\0\0\0ORTM\0\0", ".ort format"),
         (b'<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (', "not valid ONNX text"),
         (b"just some words\n", "not an ONNX model"),
+        pytest.param(b"#" * 100_000 + b"\n# Settings\nsize: 3\n", "not an ONNX model", id="banner"),
+        pytest.param(b"# a # b \r\n \n" * 50_000, "not an ONNX model", id="comments"),
+        pytest.param(b"<ir_version: 8> g (" + b"seq(" * 100_000, "nests too deeply", id="nested types"),
     ],
 )
 def test_a_file_that_is_no_model(refused, content, cause):
@@ -126,6 +133,62 @@ def test_data_files_that_cannot_be_read(refused):
 )
 def test_bad_options(refused, words, cause):
     assert cause in refused(write(HEALTHY), *words)
+
+
+DEEP = "[" * 100_000 + "]" * 100_000
+
+
+@pytest.mark.parametrize(
+    ("option", "content", "cause"),
+    [
+        pytest.param("--session", DEEP, "nested too deeply", id="deep session"),
+        pytest.param("--inputs", DEEP, "damaged", id="deep inputs"),
+        ("--inputs", '[{"x": [[1, 2], [3]]}]', "damaged"),
+        ("--inputs", '[{"x": null}]', "damaged"),
+        ("--inputs", '[{"x": {"values": 3}}]', "damaged"),
+        ("--inputs", "[[1, 2, 3, 4]]", "damaged"),
+        ("--inputs", '{"lst": []}', "damaged"),
+        ("--inputs", '[{"x": [[1, 2, 3, 1e300]]}]', "beyond the model's type"),
+        ("--inputs", '[{"x": [["a", "b", "c", "d"]]}]', "the model takes float32"),
+    ],
+)
+def test_json_that_cannot_be_used(refused, option, content, cause):
+    Path("given.json").write_text(content)
+    assert cause in refused(write(HEALTHY), option, "given.json")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('tool = "x"', "tool must be a table"),
+        ("[[tool]]", "tool must be a table"),
+        ("tool.ortcheck = 3", "must be a table"),
+        pytest.param(f"other = {DEEP}", "nested too deeply", id="deep list"),
+        pytest.param(f"[tool.ortcheck.seed{'.a' * 2000}]", "seed cannot be", id="deep table"),
+        pytest.param(f"tool.ortcheck.atol = 0x{'f' * 5000}", "atol cannot be", id="huge number"),
+        ('tool.ortcheck.inputs = "a\\u0000"', "null character"),
+        ('tool.ortcheck.models."a\\u0000/b".seed = 1', "null character"),
+        ('tool.ortcheck.inputs = "~no-such-user/in.npz"', "does not exist"),
+    ],
+)
+def test_a_project_file_that_cannot_be_used(refused, content, cause):
+    Path("pyproject.toml").write_text(content)
+    assert cause in refused(write(HEALTHY))
+
+
+@pytest.mark.parametrize("value", ["[[1]]", "2020-01-01", "-inf", "{ none = { a = 1 } }", "[{ a = 1 }]"])
+def test_a_wrong_type_is_refused_for_every_setting(value):
+    for key in [*(setting.name.replace("_", "-") for setting in dataclasses.fields(Settings)), "models"]:
+        Path("pyproject.toml").write_text(f"[tool.ortcheck]\n{key} = {value}\n")
+        with pytest.raises(UsageError, match=r"pyproject\.toml: "):
+            project.find()
+
+
+@pytest.mark.parametrize("array", [np.array([[b"a", b"b", b"c"]]), np.zeros((2, 3), "f4,f4")])
+def test_expected_outputs_that_are_no_numbers(refused, array):
+    np.save("x.npy", X)
+    np.save("y.npy", array)
+    assert "the model gives float32" in refused(write(HEALTHY), "--inputs", "x.npy", "--expected", "y.npy")
 
 
 def test_an_interpreter_without_onnxruntime(refused):

@@ -12,6 +12,7 @@ from typing import Any
 from ortcheck.errors import UsageError, suggest
 from ortcheck.settings import Settings, interpret
 
+FILE = "pyproject.toml"
 _KEYS = [setting.name.replace("_", "-") for setting in fields(Settings)]
 
 
@@ -50,17 +51,29 @@ class Project:
 
 
 def find() -> Project:
-    here = Path.cwd()
-    path = next((file for folder in (here, *here.parents) if (file := folder / "pyproject.toml").is_file()), None)
+    try:
+        here = Path.cwd()
+    except OSError:
+        raise UsageError("the working directory no longer exists; change to another.") from None
+    candidates = (folder / FILE for folder in (here, *here.parents))
+    path = next(filter(os.path.isfile, candidates), None)
     if path is None:
         return Project(here)
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {}).get("ortcheck", {})
+        tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {})
+    except RecursionError:
+        raise UsageError(f"cannot read {path}: it is nested too deeply; flatten it.") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}; it must be valid TOML in UTF-8.") from None
+    if not isinstance(tools, dict):
+        # Not ignored: `tool = "none"` is likely a setting of ours above its heading, and others may be there too.
+        raise UsageError(f"{path}: tool must be a table; put ortcheck's settings below the line [tool.ortcheck].")
+    table = tools.get("ortcheck", {})
     try:
         models = _table(_table(table, "tool.ortcheck").get("models", {}), "tool.ortcheck.models")
         common = _read({key: value for key, value in table.items() if key != "models"}, path, [*_KEYS, "models"])
+        if any("\0" in pattern for pattern in models):
+            raise UsageError("a pattern of [tool.ortcheck.models] holds a null character; remove it.")
         patterns = {name: _read(_table(own, f"models.{name}"), path, _KEYS) for name, own in models.items()}
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
@@ -69,7 +82,7 @@ def find() -> Project:
 
 def _table(value: Any, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise UsageError(f'{name} must be a table, as in [tool.ortcheck.models."path/*.onnx"].')
+        raise UsageError(f'{name} must be a table; write [tool.ortcheck] or [tool.ortcheck.models."path/*.onnx"].')
     return value
 
 

@@ -37,6 +37,8 @@ def read(path: Path) -> SessionFile:
         raise UsageError(f"cannot read {path}: {error.strerror}; name a session.json that ortcheck wrote.") from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply; name a session.json that ortcheck wrote.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON ({error}); correct it.") from None
 
