@@ -60,7 +60,7 @@ def check(
     """Do what `ortcheck check` does, and return the report that `--json` prints.
 
     The keywords are the command's options. Where the command stops with one line and exit status 2, this raises
-    `ValueError`.
+    `ValueError`. So it does if the results cannot go to `out`, where the caller would look for them next.
     """
     options = dict(locals())
     del options["model"], options["scheduler"]
@@ -70,7 +70,12 @@ def check(
     paths = list(model) if isinstance(model, Iterable) and not isinstance(model, str | bytes) else [model]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise TypeError("model must be a path, or several; write a loaded model to a file with onnx.save.")
-    return Report(**vars(run.check(list(map(Path, paths)), options, to, scheduler, lambda _: None)[0]))
+    finished = run.check(list(map(Path, paths)), options, to, scheduler, lambda _: None)
+    report = Report(**vars(finished.report))
+    if to.out and finished.refusal:
+        finished.refusal.add_note(str(report))
+        raise finished.refusal
+    return report
 
 
 def session(model: AnyPath, options: AnyPath, *, custom_ops: AnyPath | None = None) -> Any:

@@ -163,6 +163,12 @@ class Result:
         fixes = [replace(fix, model=moved(fix.model), session_file=moved(fix.session_file)) for fix in self.fixes]
         return replace(self, findings=findings, fixes=fixes)
 
+    def without_files(self) -> "Result":
+        """For when none could be written."""
+        findings = [replace(finding, reproducer=None) for finding in self.findings]
+        fixes = [replace(fix, model=None, session_file=None) for fix in self.fixes]
+        return replace(self, findings=findings, fixes=fixes)
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -187,7 +193,11 @@ class Report(_Document):
     errors: list[Refusal] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
-    """What was written to the results folder, which is all that a later run may replace."""
+    """What else was written to the results folder."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of those files. A later run replaces only what still has it."""
+    seal: str | None = None
+    """The same for the report itself, once it is written."""
 
     @property
     def exit_status(self) -> int:
@@ -214,3 +224,6 @@ class Tuning(_Document):
     candidates: list[Candidate]
     session: Session
     snippets: dict[str, str]
+    digests: dict[str, str] = field(default_factory=dict)
+    seal: str | None = None
+    """As in a `Report`."""

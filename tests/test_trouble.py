@@ -88,10 +88,16 @@ def limited(limit, amount):
     return {"preexec_fn": apply}
 
 
-@pytest.mark.parametrize("size", [100, 3000])
-def test_a_full_disk_is_one_line_and_no_half_written_file(runtime, size):
-    done = outside.command(write(WRONG_VALUES), "--python", runtime(TODAY), **limited(resource.RLIMIT_FSIZE, size))
+def test_a_full_temporary_folder_is_one_line_and_no_half_written_file(runtime):
+    done = outside.command(write(WRONG_VALUES), "--python", runtime(TODAY), **limited(resource.RLIMIT_FSIZE, 100))
     assert (done.returncode, done.stderr.count("\n"), "free some space" in done.stderr) == (2, 1, True), done.stderr
+    assert [path.name for path in Path().iterdir()] == ["model.onnx"]
+
+
+def test_a_disk_too_full_for_the_results_still_gives_the_verdict(runtime):
+    done = outside.command(write(WRONG_VALUES), "--python", runtime(TODAY), **limited(resource.RLIMIT_FSIZE, 8000))
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "MatmulTransposeFusion" in done.stdout and "The results were not written" in done.stdout
     assert [path.name for path in Path().iterdir()] == ["model.onnx"]
 
 
@@ -100,15 +106,50 @@ def test_a_folder_that_cannot_be_written_is_one_line():
     assert (done.returncode, done.stderr.count("\n"), "cannot write to" in done.stderr) == (2, 1, True)
 
 
-def test_a_read_only_folder_is_one_line_and_stays_as_it_was(runtime):
-    def obey_permissions():
-        ctypes.CDLL(None).prctl(24, 1)  # root loses CAP_DAC_OVERRIDE; anyone else never had it
+def obey_permissions():
+    ctypes.CDLL(None).prctl(24, 1)  # root loses CAP_DAC_OVERRIDE; anyone else never had it
 
-    model, python = write(WRONG_SHAPE).absolute(), runtime(TODAY)
+
+def test_a_read_only_default_folder_costs_only_its_files(runtime):
     Path("locked").mkdir(0o555)
-    done = outside.command(model, "--python", python, cwd="locked", preexec_fn=obey_permissions)
-    assert (done.returncode, done.stderr.count("\n"), "Permission denied" in done.stderr) == (2, 1, True), done.stderr
+    words = ["--python", runtime(TODAY), "--json", "--junit", "../r.xml", "--markdown", "../r.md"]
+    done = outside.command(write(WRONG_SHAPE).absolute(), *words, cwd="locked", preexec_fn=obey_permissions)
+    report = json.loads(done.stdout)
+    (finding,) = report["results"][0]["findings"]
+    assert (done.returncode, finding["culprits"], finding["reproducer"]) == (1, ["DivMulFusion"], None)
+    for told in (report["notes"][0], Path("r.xml").read_text(), Path("r.md").read_text()):
+        assert "The results were not written: cannot write to model.ortcheck: Permission denied" in told
+    assert 'failures="1"' in Path("r.xml").read_text()
     assert not list(Path("locked").iterdir())
+
+
+@pytest.mark.parametrize("words", ["check --out locked", "check --out locked/a/b", "check --junit locked/r", "tune"])
+def test_a_read_only_destination_is_refused_before_the_work(words):
+    Path("locked").mkdir(0o555)
+    Path("model.ortcheck").mkdir(0o555)
+    done = outside.command(*words.split(), write(ENDLESS), preexec_fn=obey_permissions, timeout=60)
+    assert (done.returncode, done.stderr.count("\n"), "Permission denied" in done.stderr) == (2, 1, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "redirection", "status", "is_told"),
+    [
+        ("model.onnx", ">&-", 0, False),
+        ("model.onnx --json --markdown /dev/stdout", "<&- >&- 2>&-", 0, False),
+        ("model.onnx", ">/dev/full", 0, True),
+        ("model.onnx --json", ">/dev/full 2>/dev/full", 0, False),
+        ("missing.onnx", "2>/dev/full", 2, False),
+        ("missing.onnx", "2>&-", 2, False),
+        ("--help", ">/dev/full", 0, True),
+        ("optimizers", ">/dev/full", 0, True),
+    ],
+)
+def test_a_closed_or_full_stream_does_not_change_the_exit_status(words, redirection, status, is_told):
+    write(HEALTHY)
+    script = f'"$0" -m ortcheck {words} {redirection}'
+    done = subprocess.run(["sh", "-c", script, sys.executable], capture_output=True, text=True, check=False)
+    line = "ortcheck: cannot write to standard output: No space left on device; send it elsewhere.\n"
+    assert (done.returncode, done.stdout, done.stderr) == (status, "", line if is_told else "")
 
 
 @pytest.mark.parametrize(("free", "side_by_side"), [(1 << 30, True), (300, False)])

@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import os
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
@@ -66,6 +68,98 @@ def test_a_folder_is_read_in_natural_order(ort):
         np.save(f"data/{number}.npy", np.full(2, number, "f4"))
     model = load(write(text("g (float[2] x) => (float[2] y) { y = Neg(x) }")), ort.folder)
     assert [sample.values["x"][0] for sample in given.read(model, [Path("data")], []).samples] == [9, 10]
+
+
+RELU = text("g (float[N,3] x) => (float[N,3] y) { y = Relu(x) }")
+X, Y = np.float32([[1, -2, 3]]), np.float32([[1, 0, 3]])
+
+
+def only_pair(found):
+    """The one sample's inputs and expected outputs, as lists."""
+    (sample,) = found.samples
+    return {name: array.tolist() for name, array in (sample.values | found.expected[sample]).items()}
+
+
+@pytest.mark.parametrize(
+    "names", ["input output", "x y", "input_0 output_0", "cat_in cat_out", "input golden", "image expected"]
+)
+def test_one_folder_holds_the_inputs_and_the_outputs(ort, names):
+    Path("pair").mkdir()
+    for name, array in zip(names.split(), (X, Y), strict=True):
+        np.save(f"pair/{name}.npy", array)
+    found = given.read(load(write(RELU), ort.folder), [Path("pair")], [Path("pair").absolute()])
+    assert only_pair(found) == {"x": X.tolist(), "y": Y.tolist()}
+
+
+@pytest.mark.parametrize("names", ["b a y", "input_0 input_1 output_0", "archive"])
+def test_one_place_holds_several_inputs_and_the_output(ort, names):
+    Path("pair").mkdir()
+    if names == "archive":
+        np.savez("pair/all.npz", a=A, b=B, y=A + B)
+    else:
+        for name, array in zip(names.split(), (B, A, A + B), strict=True):
+            np.save(f"pair/{name}.npy", array)
+    found = given.read(load(write(SUM), ort.folder), [Path("pair")], [Path("pair")])
+    assert only_pair(found) == {"a": [3, 4], "b": [0.5, 1.5], "y": [3.5, 5.5]}
+
+
+def test_files_that_may_be_either_are_all_samples_or_are_refused(ort):
+    Path("data").mkdir()
+    for name in ("first", "second"):
+        np.save(f"data/{name}.npy", X)
+    model = load(write(RELU), ort.folder)
+    with pytest.raises(ValueError, match="cannot tell whether"):
+        given.read(model, [Path("data")], [Path("data")])
+    for name in ("in_focus", "zoomed_out"):
+        np.save(f"data/{name}.npy", X)
+    assert len(given.read(model, [Path("data")], []).samples) == 4
+
+
+@pytest.mark.parametrize(("want", "verdict"), [(Y[0], "pass"), (X[0], "broken"), (Y.T, "broken")])
+def test_expected_outputs_may_lack_a_batch_axis_of_1(want, verdict):
+    np.save("x.npy", X)
+    np.save("y.npy", want)
+    assert ortcheck.check(write(RELU), inputs="x.npy", expected="y.npy").results[0].verdict == verdict
+
+
+def test_a_batch_axis_that_does_not_lead_is_found_by_its_name(ort):
+    np.save("x.npy", np.ones((2, 1, 3), "f4"))
+    np.save("y.npy", np.ones((2, 3), "f4"))
+    model = load(write(RELU.replace("N,3", "T,batch,3")), ort.folder)
+    (expected,) = given.read(model, [Path("x.npy")], [Path("y.npy")]).expected.values()
+    assert expected["y"].shape == (2, 1, 3)
+
+
+@pytest.mark.parametrize(("last", "verdict"), [("é", "pass"), ("éé", "broken")])
+def test_byte_strings_are_text(last, verdict):
+    np.save("x.npy", np.array([b"a", "é".encode()]))
+    np.save("y.npy", np.array([b"a", last.encode()]))
+    path = write(text("g (string[N] x) => (string[N] y) { y = Identity(x) }"))
+    assert ortcheck.check(path, inputs="x.npy", expected="y.npy").results[0].verdict == verdict
+
+
+def test_plain_json_lists_take_the_types_of_the_model(ort):
+    Path("both.json").write_text('[{"b": [1, 2], "a": [3.0, 4], "y": [4, 6]}]')
+    found = given.read(load(write(SUM), ort.folder), [Path("both.json")], [Path("both.json")])
+    assert only_pair(found) == {"a": [3, 4], "b": [1, 2], "y": [4, 6]}
+    assert {name: array.dtype for name, array in found.samples[0].values.items()} == {"a": "i8", "b": "f4"}
+    assert ortcheck.check("model.onnx", inputs="both.json", expected="both.json").exit_status == 0
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9.onnx", b"caf\xe9/model.onnx"])
+def test_a_name_that_is_not_utf_8_reaches_every_report(runtime, name):
+    path, data = Path(os.fsdecode(name)), os.fsdecode(b"\xff.npz")
+    np.savez(data, x=np.arange(32, dtype="f4").reshape(8, 4), v=np.arange(8, dtype="f4"))
+    write(WRONG_VALUES, path)
+    done = outside.command(path, "--inputs", data, "--python", runtime(TODAY), "--junit", "r.xml", "--markdown", "r.md")
+    assert (done.returncode, done.stdout.split()[0], done.stderr) == (1, "FAULT", "")
+    folder = Path(f"{path.stem}.ortcheck")
+    (result,) = json.loads((folder / "report.json").read_text("utf-8"))["results"]
+    assert (result["model"], result["fixes"][0]["model"]) == (str(path), "model.fixed.onnx")
+    assert ElementTree.parse("r.xml").find("*/testcase").get("classname").startswith("caf")
+    assert "caf" in Path("r.md").read_text("utf-8") and "caf" in (folder / "report.html").read_text("utf-8")
+    assert ortcheck.check(write(RELU, path)).exit_status == 0
+    assert not folder.exists()
 
 
 def test_neighbour_types_are_cast_with_a_note():

@@ -9,6 +9,7 @@ import traceback
 
 import click
 
+from ortcheck.cli import streams
 from ortcheck.cli.commands import app
 from ortcheck.errors import UncheckedError, UsageError, suggest
 from ortcheck.render.words import printable
@@ -21,6 +22,11 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, so that the workers and the scratch folder are cleaned up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with streams.guarded():
+        _run()
+
+
+def _run() -> None:
     try:
         sys.exit(app(_with_command(sys.argv[1:]), prog_name="ortcheck", standalone_mode=False))
     except (KeyboardInterrupt, click.Abort):

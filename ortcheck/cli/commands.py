@@ -47,11 +47,12 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
         from ortcheck.gate import run
 
         to = run.Destinations(given.pop("out"), given.pop("junit"), given.pop("markdown"))
-        report, folder = run.check(models, given, to, scheduler, progress)
+        finished = run.check(models, given, to, scheduler, progress)
+    report = finished.report
     if json:
-        terminal.write(report.to_json())
+        sys.stdout.write(report.to_json())
     else:
-        terminal.show(terminal.lines(report, folder))
+        terminal.show(terminal.lines(report, finished.folder))
     return report.exit_status
 
 
@@ -68,7 +69,7 @@ def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
 
         tuned, folder = tuning.tune(model, given, out, progress)
     if json:
-        terminal.write(tuned.to_json())
+        sys.stdout.write(tuned.to_json())
     else:
         terminal.show(terminal.tuning(tuned, folder))
     return 0

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ortcheck.errors import UncheckedError, UsageError
+from ortcheck.output import record, writing
 from ortcheck.results import Refusal, Result, RuntimeInfo
 from ortcheck.runtime import scratch
 from ortcheck.runtime.pool import trial_pool
@@ -56,19 +57,29 @@ class Job:
         return replace(self, model=self.model.absolute(), root=self.root.absolute(), settings=settings)
 
 
-def find_models(paths: Sequence[Path]) -> list[Path]:
+def find_models(paths: Sequence[Path], results: Path) -> list[Path]:
+    """`results` is the folder that this run writes to."""
     found = []
     for path in paths:
-        below = []
-        for folder, subfolders, files in os.walk(path):
-            subfolders[:] = [name for name in subfolders if not name.startswith(".") and not name.endswith(".ortcheck")]
-            below += [
-                Path(folder, name) for name in files if name.lower().endswith(".onnx") and not name.startswith(".")
-            ]
-        if path.is_dir() and not below:
+        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where this says no
+            found.append(path)
+        elif below := _models_below(path, results):
+            found += below
+        else:
             raise UsageError(f"{path} holds no .onnx file; name a model, or a folder that has one.")
-        found += sorted(below) or [path]
     return list({os.path.abspath(path): path for path in found}.values())  # noqa: PTH100 - links stay apart
+
+
+def _models_below(top: Path, results: Path) -> list[Path]:
+    """Without the fixes and reproducers of earlier runs, unless `top` is their folder and was named to check them."""
+    models, written = set(), set()
+    for place, subfolders, files in os.walk(top):
+        folder = Path(place)
+        subfolders[:] = [name for name in subfolders if not name.startswith(".") and not name.endswith(".ortcheck")]
+        models |= {folder / name for name in files if name.lower().endswith(".onnx") and not name.startswith(".")}
+        if folder != top or writing.real(top) == writing.real(results):
+            written.update(record.listed_files(folder))
+    return sorted(models - written)
 
 
 def targets(settings: Settings) -> list[Target]:
@@ -86,7 +97,7 @@ def targets(settings: Settings) -> list[Target]:
 def plan(models: dict[Path, Settings], root: Path) -> list[Job]:
     """Where there are several models or runtimes, each has a subfolder."""
     common = os.path.commonpath([model.absolute().parent for model in models])
-    names = _distinct([os.path.relpath(model.with_suffix(""), common) for model in models])
+    names = _distinct([os.path.relpath(model.parent / model.stem, common) for model in models])
     jobs = []
     for (model, settings), model_folder in zip(models.items(), names if len(models) > 1 else [""], strict=True):
         found = targets(settings)
@@ -98,7 +109,7 @@ def plan(models: dict[Path, Settings], root: Path) -> list[Job]:
 
 def _distinct(names: Sequence[str]) -> list[str]:
     """Safe names for folders, distinct also where case does not count."""
-    found: dict[str, str] = {"report.json": "", "report.html": ""}
+    found: dict[str, str] = dict.fromkeys((record.REPORT, record.PAGE), "")
     for name in names:
         name = re.sub(r"[^\w.-]+", "-", name).strip(".-")[-100:] or "model"
         while name.lower() in found:
@@ -125,8 +136,12 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
         scratch.folder("ortcheck-") as folder,
         contextlib.closing(trial_pool(python, settings.jobs)) as pool,
     ):
-        from ortcheck.runtime.runner import Runtime  # only now, so that the workers' imports run beside ours
+        # Only now, so that the workers' imports run beside ours.
+        from ortcheck.graph.load import is_utf8
+        from ortcheck.runtime.runner import Runtime
 
+        if not is_utf8(folder):
+            raise UsageError(f"ONNX Runtime cannot read from {folder.parent}, as its name is not UTF-8; set TMPDIR.")
         runtime = Runtime(pool, folder, settings.timeout, provider, settings.custom_ops)
         with contextlib.closing(runtime):
             yield runtime

@@ -1,8 +1,9 @@
 """A whole run: plan the jobs, execute them, and put the report in its folder."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from ortcheck.errors import UsageError
 from ortcheck.gate import across, executors, jobs
 from ortcheck.gate.jobs import Job, Progress
-from ortcheck.output import folder
+from ortcheck.output import folder, record, summaries
 from ortcheck.results import Refusal, Report, Result
 from ortcheck.runtime import scratch
 from ortcheck.stored import project
@@ -22,22 +23,38 @@ class Destinations:
     junit: Path | None = None
     markdown: Path | None = None
 
+    @property
+    def summaries(self) -> dict[str, Path]:
+        given = {"--junit": self.junit, "--markdown": self.markdown}
+        return {option: path for option, path in given.items() if path}
+
+
+@dataclass(frozen=True)
+class Finished:
+    report: Report
+    folder: Path | None = None
+    """Where the results were written, if they were."""
+    refusal: UsageError | None = None
+    """Why they could not be. The report has it as a note."""
+
 
 def check(
     paths: Sequence[Path], options: Mapping[str, Any], to: Destinations, scheduler: str | None, progress: Progress
-) -> tuple[Report, Path | None]:
-    """The report, and the folder that it was written to, if any."""
+) -> Finished:
+    """A destination that the user named is tried before the work. Once there is a verdict, nothing withholds it."""
     stored = project.find()
-    models = {model: stored.settings(model, options) for model in jobs.find_models(paths)}
+    target = to.out or _default_folder(paths)
+    models = {model: stored.settings(model, options) for model in jobs.find_models(paths, target)}
     if not models:
         raise UsageError("no model was given; name an .onnx file or a folder.")
-    is_one = len(paths) == 1 and not paths[0].is_dir()
-    target = to.out or Path(f"{paths[0].stem if is_one else 'results'}.ortcheck")
-    named = [*models, *(path for settings in models.values() for path in settings.files)]
-    folder.refuse_clashes([path for path in (to.junit, to.markdown) if path], to.out, named)
+    named = [*models, stored.folder / project.FILE]
+    named += [path for settings in models.values() for path in settings.files]
+    if to.out:
+        folder.require_room(to.out, (record.REPORT, record.PAGE), named)
     # A cluster sees our files, but not our temporary folder.
     with staging(target.absolute().parent if scheduler else None) as staged:
         work = jobs.plan(models, staged)
+        summaries.require_room(to.summaries, target, [job.subfolder for job in work], named)
         answers = (executors.Dask(scheduler) if scheduler else executors.Local()).run(work, progress)
         report = _gather(work, answers, progress)
         report.notes.extend(
@@ -46,12 +63,32 @@ def check(
         )
         if not report.results and len({error.message for error in report.errors}) == 1:
             raise UsageError(report.errors[0].message)
+        finished = Finished(report)
         if to.out or report.exit_status == 1:
-            report = folder.publish_report(report, staged, target, named)
+            finished = _publish(report, staged, target, named)
         elif all(result.sha256 for result in report.results):  # a runtime that did not install says nothing
             folder.withdraw_if_outdated(target, [Path(result.model) for result in report.results], named)
-    folder.write_summaries(report, to.junit, to.markdown)
-    return report, target if to.out or report.exit_status == 1 else None
+    for option, path in to.summaries.items():
+        try:
+            summaries.write(finished.report, option, path)
+        except UsageError as error:
+            finished.report.notes.insert(0, f"The file of {option} was not written: {error}")
+    return finished
+
+
+def _default_folder(paths: Sequence[Path]) -> Path:
+    if len(paths) == 1 and not os.path.isdir(paths[0]):  # noqa: PTH112 - Path.is_dir raises where this says no
+        return Path(f"{paths[0].stem}.ortcheck")
+    return Path("results.ortcheck")
+
+
+def _publish(report: Report, staged: Path, target: Path, named: Sequence[Path]) -> Finished:
+    try:
+        return Finished(folder.publish_report(report, staged, target, named), target)
+    except UsageError as error:
+        results = [result.without_files() for result in report.results]
+        notes = [f"The results were not written: {error}", *report.notes]
+        return Finished(replace(report, results=results, notes=notes), refusal=error)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 
 from ortcheck.errors import UsageError
 from ortcheck.gate import jobs, run
-from ortcheck.output import folder
-from ortcheck.results import Tuning
+from ortcheck.output import folder, record
+from ortcheck.results import SESSION, Tuning
 from ortcheck.stored import project
 
 
@@ -17,10 +17,10 @@ def tune(model: Path, options: Mapping[str, Any], out: Path | None, progress: jo
     if more:
         raise UsageError("tune works on one runtime; name one with --ort or --python.")
     destination, named = out or Path(f"{model.stem}.ortcheck"), [model, *settings.inputs]
-    folder.refuse_clashes([], destination, named)
+    folder.require_room(destination, (record.TUNING, SESSION), named)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:
         from ortcheck.tune.search import Tuner
 
         tuned = Tuner(model, runtime, settings, progress).run(staged)
-        folder.publish_tuning(tuned, staged, destination, named)
+        tuned = folder.publish_tuning(tuned, staged, destination, named)
     return tuned, destination

@@ -1,143 +1,141 @@
-"""Moves finished results into place. It replaces only what an earlier run wrote, and leaves no file half written."""
+"""Moves finished results into their folder, in place of those of an earlier run and of nothing else.
+
+`named` are the files and folders that the run reads. They are never replaced or removed, whoever wrote them.
+"""
 
 import contextlib
-import hashlib
-import json
 import os
 import shutil
-import sys
-import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ortcheck.errors import UsageError
-from ortcheck.render import html, junit, markdown
-from ortcheck.results import SESSION, Report, Tuning
-from ortcheck.runtime import scratch
-
-REPORT = "report.json"
-PAGE = "report.html"
-TUNING = "tuning.json"
+from ortcheck.output import record, writing
+from ortcheck.output.record import PAGE, REPORT, TUNING
+from ortcheck.render import html
+from ortcheck.results import Report, Result, Tuning
 
 
-def refuse_clashes(summaries: Collection[Path], out: Path | None, named: Collection[Path]) -> None:
-    """Before any work is done."""
-    if out and out.exists() and not out.is_dir():
-        raise UsageError(f"--out: {out} is a file; name a folder.")
-    for path in summaries:
-        if path.is_dir() or any(path.resolve() == other.resolve() for other in named):
-            raise UsageError(f"{path} is a folder or one of the inputs; name another file to write.")
+def require_room(folder: Path, names: Iterable[str], named: Collection[Path]) -> None:
+    """Refuses a folder that cannot take files of these names, before any work is done."""
+    with writing.explained(folder):
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder} is a file; name a folder with --out.")
+        writing.require_writable(folder)
+        if folder.exists():
+            with writing.locked(folder):  # another run may be halfway through its files
+                _require_free(folder, names, _replaceable(folder, named))
 
 
 def publish_report(report: Report, staged: Path, folder: Path, named: Collection[Path]) -> Report:
-    """`named` are the files of the command line, which are never replaced or deleted."""
-    staged.mkdir(parents=True, exist_ok=True)
-    _step_aside(report, staged, folder, named)
-    (staged / PAGE).write_text(html.render(report), "utf-8")
-    report = replace(report, files=_listing(staged))
-    (staged / REPORT).write_text(report.to_json(), "utf-8")
-    _publish(staged, folder, named)
+    """Returns the report as it was written."""
+    with writing.partial_in(folder) as partial:
+        ours = _replaceable(folder, named)
+        staged.mkdir(parents=True, exist_ok=True)
+        report = replace(report, results=[_step_aside(result, staged, folder, ours) for result in report.results])
+        (staged / PAGE).write_bytes(record.sealed_page(html.render(report).encode()))
+        report = record.sealed(replace(report, files=record.listing(staged)), staged)
+        (staged / REPORT).write_text(report.to_json(), "utf-8")
+        _move_in(staged, partial, folder, ours)
     return report
 
 
-def _step_aside(report: Report, staged: Path, folder: Path, named: Collection[Path]) -> None:
-    """The session.json that the user ships, and checks with, may be here. A fault in it must still be reported."""
-    ours = _written_earlier(folder, named)
-    for result in report.results:
-        for place, fix in enumerate(result.fixes):
-            if fix.session_file:
-                name = Path(fix.session_file)
-                while (folder / name).exists() and folder / name not in ours:
-                    name = name.with_suffix(".new.json")
-                (staged / fix.session_file).replace(staged / name)
-                result.fixes[place] = replace(fix, session_file=name.as_posix())
-
-
-def publish_tuning(tuning: Tuning, staged: Path, folder: Path, named: Collection[Path]) -> None:
-    (staged / TUNING).write_text(tuning.to_json(), "utf-8")
-    _publish(staged, folder, named)
-
-
-def write_summaries(report: Report, as_junit: Path | None, as_markdown: Path | None) -> None:
-    for path, render in ((as_junit, junit.render), (as_markdown, markdown.render)):
-        if path and path.exists() and not path.is_file():  # such as a pipe or a terminal
-            with contextlib.suppress(BrokenPipeError):
-                path.write_text(render(report), "utf-8")
-        elif path and path.is_symlink() and path.exists() and os.path.samestat(path.stat(), os.fstat(1)):
-            sys.stdout.write(render(report))  # /dev/stdout, led into a file that the report goes to next
-        elif path:
-            with _beside(path.resolve().parent) as partial:
-                (partial / "summary").write_text(render(report), "utf-8")
-                (partial / "summary").replace(path.resolve())
-
-
-def _listing(staged: Path) -> list[str]:
-    return sorted(path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file())
-
-
-def _publish(staged: Path, folder: Path, named: Collection[Path]) -> None:
-    with _beside(folder) as partial, _locked(folder):
-        ours, files = _written_earlier(folder, named), _listing(staged)
-        for name in files:
-            if (folder / name).exists() and folder / name not in ours:
-                raise UsageError(f"{folder / name} is not ortcheck's to replace; choose another folder with --out.")
-        ready = Path(shutil.move(staged, partial / "results"))
-        _remove(ours, folder)
-        for name in sorted(files, key=lambda name: name == REPORT):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (ready / name).replace(folder / name)
-
-
-@contextlib.contextmanager
-def _beside(folder: Path) -> Iterator[Path]:
-    """A place to finish files in, from which each then moves into `folder` in one step."""
-    is_new = not folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with scratch.folder(".partial-", folder) as partial:
-            yield partial
-    except OSError as error:
-        if is_new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        reason = error.strerror or "the copy failed"
-        raise UsageError(f"cannot write to {folder}: {reason}; free some space or choose another place.") from None
+def publish_tuning(tuning: Tuning, staged: Path, folder: Path, named: Collection[Path]) -> Tuning:
+    """Returns the tuning as it was written."""
+    with writing.partial_in(folder) as partial:
+        tuning = record.sealed(tuning, staged)
+        (staged / TUNING).write_text(tuning.to_json(), "utf-8")
+        _move_in(staged, partial, folder, _replaceable(folder, named))
+    return tuning
 
 
 def withdraw_if_outdated(folder: Path, models: Collection[Path], named: Collection[Path]) -> None:
     """An earlier run's fixes must not outlive the model that they were made for. `models` were checked just now."""
-    if not (earlier := read_report(folder)):
+    if not record.read_report(folder):
         return
+    with contextlib.suppress(OSError):
+        with writing.locked(folder):
+            if not _is_outdated(folder, models):
+                return
+            _remove(_replaceable(folder, named), folder)
+        folder.rmdir()
+
+
+def _is_outdated(folder: Path, models: Collection[Path]) -> bool:
     from ortcheck.graph.load import data_changed_since, sha256
 
-    paths = {*models, *(Path(str(result.get("model"))) for result in earlier["results"])}
-    written = (folder / REPORT).stat().st_mtime
-    standing = {sha256(path) for path in paths if path.is_file() and not data_changed_since(path, written)}
-    if {result.get("sha256") for result in earlier["results"]} - standing:
-        with _locked(folder), contextlib.suppress(OSError):
-            _remove(_written_earlier(folder, named), folder)
-            folder.rmdir()
+    earlier = record.read_report(folder)
+    if earlier is None:
+        return False
+    results = earlier.content["results"]
+    paths = {*models, *(Path(str(result["model"])) for result in results)}
+    written = earlier.path.stat().st_mtime
+    standing = [sha256(path) for path in paths if path.is_file() and not data_changed_since(path, written)]
+    return any(result["sha256"] not in standing for result in results)
 
 
-def read_report(folder: Path) -> dict[str, Any] | None:
-    try:
-        report = json.loads((folder / REPORT).read_bytes())
-        return dict(report) if isinstance(report["files"], list) and isinstance(report["results"], list) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+def _replaceable(folder: Path, named: Collection[Path]) -> list[Path]:
+    return [path for path in record.proved_files(folder) if not writing.is_read(path, named)]
 
 
-def _written_earlier(folder: Path, named: Collection[Path]) -> list[Path]:
-    """The report comes first, so that it never lists a file that is gone."""
-    earlier = read_report(folder)
-    paths = [folder / str(name) for name in dict.fromkeys([REPORT, *earlier["files"]])] if earlier else []
-    paths += [folder / TUNING, folder / SESSION] if (folder / TUNING).is_file() else []
-    kept = [path.resolve() for path in named]
-    kept += [path.with_name(f"{path.name}.data") for path in kept]
-    inside = (path for path in paths if path.resolve().is_relative_to(folder.resolve()))
-    return [path for path in inside if not any(map(path.resolve().is_relative_to, kept))]
+def _obstacle(folder: Path, name: str, ours: Collection[Path]) -> Path | None:
+    """What a file of this name would destroy, or could not get past."""
+    for parent in reversed(Path(name).parents[:-1]):
+        path = folder / parent
+        if path.is_symlink() or (path.exists() and not path.is_dir()):
+            return path
+    if os.path.lexists(folder / name) and folder / name not in ours:
+        return folder / name
+    return None
+
+
+def _require_free(folder: Path, names: Iterable[str], ours: Collection[Path]) -> None:
+    for name in names:
+        if path := _obstacle(folder, name, ours):
+            raise UsageError(f"{path} is not ortcheck's to replace; move it, or choose another folder with --out.")
+
+
+def _step_aside(result: Result, staged: Path, folder: Path, ours: Collection[Path]) -> Result:
+    """The session.json that the user ships may be here, or an issue.md that they have worked on.
+
+    A fault must still be reported, so the new ones go beside them: `session.new.json`, `findings/1.new`.
+    """
+
+    def is_taken(place: Path, contents: list[str]) -> bool:
+        obstacles = (_obstacle(folder, (place / name).as_posix(), ours) for name in contents)
+        return any(path.is_relative_to(folder / place) for path in obstacles if path)
+
+    def moved(name: str | None) -> str | None:
+        if name is None:
+            return None
+        source, place = staged / name, Path(name)
+        if source.is_dir():
+            while is_taken(place, record.listing(source)):
+                place = place.with_name(f"{place.name}.new")
+        else:
+            while is_taken(place, ["."]):
+                place = place.with_suffix(f".new{place.suffix}")
+        source.replace(staged / place)
+        return place.as_posix()
+
+    findings = [replace(finding, reproducer=moved(finding.reproducer)) for finding in result.findings]
+    fixes = [replace(fix, session_file=moved(fix.session_file)) for fix in result.fixes]
+    return replace(result, findings=findings, fixes=fixes)
+
+
+def _move_in(staged: Path, partial: Path, folder: Path, ours: list[Path]) -> None:
+    """All that can be foreseen to fail comes before the earlier results go."""
+    names = record.listing(staged)
+    _require_free(folder, names, ours)
+    for parent in {path.parent for path in ours} | {(folder / name).parent for name in names}:
+        writing.require_writable(parent)
+    ready = Path(shutil.move(staged, partial / writing.RESULTS))
+    _remove(ours, folder)
+    # The record goes first, so that a run that is killed here leaves no file that the next cannot prove its own.
+    for name in sorted(names, key=lambda name: name not in (REPORT, TUNING)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (ready / name).replace(folder / name)
 
 
 def _remove(paths: list[Path], folder: Path) -> None:
@@ -146,12 +144,3 @@ def _remove(paths: list[Path], folder: Path) -> None:
         with contextlib.suppress(OSError):
             for parent in path.relative_to(folder).parents[:-1]:
                 (folder / parent).rmdir()
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    from filelock import FileLock
-
-    digest = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
-    with FileLock(Path(tempfile.gettempdir()) / f"ortcheck-{digest}.lock", mode=0o666):
-        yield

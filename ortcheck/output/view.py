@@ -13,7 +13,7 @@ from ortcheck.graph import walk
 from ortcheck.graph.load import load, sha256
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
-from ortcheck.output.folder import PAGE, REPORT, read_report
+from ortcheck.output.record import PAGE, REPORT, read_report
 from ortcheck.results import OPTIMIZED_MODEL, REDUCED_MODEL
 
 GUILTY = "ortcheck_guilty"
@@ -69,7 +69,7 @@ def _guilty(path: Path, model: Model) -> set[str]:
         old, new = (walk.all_nodes(graph.proto) for graph in (load(reduced, model.folder), model))
         known = {(node.op_type, *node.input, *node.output) for node in old}
         return {walk.label(node) for node in new if (node.op_type, *node.input, *node.output) not in known}
-    with contextlib.suppress(KeyError, TypeError):  # some other program's report.json
+    with contextlib.suppress(KeyError, TypeError):  # a report that was edited
         return {name for finding in _findings(path.resolve()) for name in finding["nodes"]}
     return set()
 
@@ -78,7 +78,10 @@ def _findings(path: Path) -> Iterator[dict[str, Any]]:
     """Those of the nearest report that concern this file: as a reproducer, a fix or the model that was checked."""
     digest = sha256(path)
     for folder in (*path.parents[:5], path.with_suffix(".ortcheck"), Path(f"{path.stem}.ortcheck")):
-        for result in (read_report(folder) or {}).get("results", ()):
+        report = read_report(folder)
+        if report is None:
+            continue
+        for result in report.content["results"]:
             is_fix = any(fix["model"] and folder / fix["model"] == path for fix in result["fixes"])
             for finding in result["findings"]:
                 is_reproducer = finding["reproducer"] and folder / finding["reproducer"] == path.parent

@@ -25,6 +25,8 @@ def render(report: Report) -> str:
     counts = {"tests": len(suite), "failures": len(suite.findall("*/failure")), "errors": len(suite.findall("*/error"))}
     root = Element("testsuites", {name: str(number) for name, number in counts.items()})
     suite.attrib |= {**root.attrib, "skipped": "0"}
+    if report.notes:
+        SubElement(suite, "system-out").text = "\n".join(map(printable, report.notes))
     root.append(suite)
     indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"

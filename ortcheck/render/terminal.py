@@ -1,6 +1,5 @@
 """The report on one screen, answer first."""
 
-import os
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,20 +39,11 @@ _ROOMS = (
 )
 
 
-def write(text: str) -> None:
-    """A reader that leaves early, as `head` does, must not change the exit status."""
-    try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
-
-
 def show(lines: Iterable[Line]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     found = [(text.encode(encoding, "backslashreplace").decode(encoding), style) for text, style in lines]
     if not sys.stdout.isatty():
-        write("".join(f"{text}\n" for text, _ in found))
+        sys.stdout.write("".join(f"{text}\n" for text, _ in found))
         return
     from rich.console import Console
     from rich.text import Text

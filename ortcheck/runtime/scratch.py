@@ -16,13 +16,17 @@ _PATIENCE = 0.3  # seconds; deleting gigabytes takes several
 @contextlib.contextmanager
 def folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
     path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-    sweeper = subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", _SWEEP, path.absolute()],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+    try:
+        sweeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _SWEEP, path.absolute()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    except BaseException:
+        shutil.rmtree(path, ignore_errors=True)
+        raise
     is_stopped = False
     try:
         yield path
