@@ -1,36 +1,57 @@
 """Holds the unoptimized outputs against those of the source framework."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from ortcheck.graph.model import Model
+from ortcheck.inputs.given import fit_expected
 from ortcheck.judge import precision
-from ortcheck.judge.difference import PLAIN, QUANTIZERS, close, compare
+from ortcheck.judge.branches import take_all_branches
+from ortcheck.judge.difference import GROSS, PLAIN, Difference, close, compare
+from ortcheck.judge.precision import Precision
 from ortcheck.results import Finding
 from ortcheck.runtime.trial import Sample, Values
 from ortcheck.search.hunt import Bench
 
-_QUANTIZED = QUANTIZERS | {"DequantizeLinear", "MatMulNBits", "MatMulInteger"}
 # The framework usually ran in float32, so a narrower model is that much further from it.
-_HALF_LIMIT, _QUANTIZED_LIMIT = 0.03, 0.5
+_LIMITS = {Precision.HALF: 0.03, Precision.QUANTIZED_WEIGHTS: 0.5, Precision.QUANTIZED: 0.5}
 
 
 def mismatch(
-    model: Model, bench: Bench, expected: Mapping[Sample, Values], actual: Mapping[Sample, Values]
+    model: Model,
+    bench: Bench,
+    expected: Mapping[Sample, Values],
+    actual: Mapping[Sample, Values],
+    *,
+    exact_shapes: bool,
 ) -> Finding | None:
-    limit = _QUANTIZED_LIMIT if model.operators & _QUANTIZED else _HALF_LIMIT if precision.has_halves(model) else PLAIN
+    """The first output that is not as expected."""
     for sample in (sample for sample in expected if sample in actual):
         for name, want in expected[sample].items():
             got = actual[sample].get(name)
-            if isinstance(got, np.ndarray) and (got.dtype.kind in (want.dtype.kind, "O") or got.dtype.kind == "f"):
-                want = want.astype(got.dtype)
+            want = _in_type_of(want if exact_shapes else fit_expected(want, got), got)
             difference = compare(want, got)
             if bench.tolerance:
                 is_right = close(want, got, bench.tolerance.atol, bench.tolerance.rtol)
             else:
-                is_right = difference.size <= limit
+                is_right = difference.size <= PLAIN or _is_lost_to_precision(model, bench, sample, name, difference)
             if not is_right:
                 message = f"{name} {difference}, compared with --expected"
                 return Finding("model", "error", difference.kind, "disable", message=message, sample=sample.name)
     return None
+
+
+def _in_type_of(want: Any, got: Any) -> Any:
+    if isinstance(got, np.ndarray) and got.dtype.kind in (want.dtype.kind, "O", "f"):
+        return want.astype(got.dtype)
+    return want
+
+
+def _is_lost_to_precision(model: Model, bench: Bench, sample: Sample, output: str, difference: Difference) -> bool:
+    path_taken = take_all_branches(bench.runtime, model, sample)
+    limit = _LIMITS.get(precision.of_output(path_taken, output))
+    if limit is None or difference.loss == float("inf"):
+        return False
+    return difference.share <= GROSS if difference.is_discrete else difference.peak <= limit
