@@ -63,14 +63,20 @@ def check(
     `ValueError`. So it does if the results cannot go to `out`, where the caller would look for them next.
     """
     options = dict(locals())
-    del options["model"], options["scheduler"]
-    to = run.Destinations(
-        *(Path(path) if (path := options.pop(name)) else None for name in ("out", "junit", "markdown"))
-    )
+    del options["model"]
     paths = list(model) if isinstance(model, Iterable) and not isinstance(model, str | bytes) else [model]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise TypeError("model must be a path, or several; write a loaded model to a file with onnx.save.")
-    finished = run.check(list(map(Path, paths)), options, to, scheduler, lambda _: None)
+    return check_paths(list(map(Path, paths)), options)
+
+
+def check_paths(paths: Sequence[Path], keywords: Mapping[str, Any], *, exact_shapes: bool = False) -> Report:
+    """`check`, for the export helper too. It is not public."""
+    options = dict(keywords)
+    destinations = (options.pop(name, None) for name in ("out", "junit", "markdown"))
+    to = run.Destinations(*(Path(path) if path else None for path in destinations))
+    scheduler = options.pop("scheduler", None)
+    finished = run.check(paths, options, to, scheduler, lambda _: None, exact_shapes=exact_shapes)
     report = Report(**vars(finished.report))
     if to.out and finished.refusal:
         finished.refusal.add_note(str(report))

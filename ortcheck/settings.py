@@ -42,6 +42,8 @@ class Settings:
     no_fix: bool = False
     jobs: int = field(default_factory=lambda: min(cores(), 4))
     timeout: float = 120
+    exact_shapes: bool = False
+    """Whether `expected` must have its batch axis too. It is no option: the export helper sets it."""
 
     def __post_init__(self) -> None:
         if self.expected and not self.inputs:

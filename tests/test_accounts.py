@@ -11,6 +11,7 @@ import pytest
 from models import NORM_CONSTANTS, ONE_BAD_NORM, TODAY, integers, norm, numbers, text, write
 
 import ortcheck
+from ortcheck.api import check_paths
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load
 from ortcheck.judge.difference import close, compare
@@ -242,3 +243,22 @@ def test_inputs_of_types_that_numpy_lacks_reach_the_runtime_with_their_values(ru
 def test_a_release_that_cannot_be_fed_a_type_is_unchecked(runtime):
     result = check(text("g (bfloat16[3] x) => (float[3] y) { y = Cast<to=1>(x) }"), runtime("1.17.3"))
     assert (result.verdict, "bfloat16" in result.reason) == ("unchecked", True)
+
+
+def test_expected_outputs_are_loosened_only_by_what_they_are_computed_from():
+    path = write(
+        text("""g (float[4] x) => (float[4] y, float[4] coarse) <float s = {0.1}, uint8 z = {128}>
+        { y = Neg(x) q = QuantizeLinear(x, s, z) coarse = DequantizeLinear(q, s, z) }""")
+    )
+    x = X[0, :4]
+    np.savez("in.npz", x=x)
+    for factor, verdict in ((1, "pass"), (1.02, "broken")):
+        np.savez("out.npz", y=-factor * x, coarse=x)
+        assert ortcheck.check(path, inputs="in.npz", expected="out.npz").results[0].verdict == verdict
+
+
+def test_an_export_that_adds_a_batch_axis_is_not_as_expected():
+    path = write(text("g (float[1,3] x) => (float[1,3] y) { y = Neg(x) }"))
+    np.save("x.npy", X[:1, :3])
+    np.save("y.npy", -X[0, :3])
+    assert check_paths([path], {"inputs": "x.npy", "expected": "y.npy"}, exact_shapes=True).exit_status == 1

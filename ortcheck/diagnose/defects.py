@@ -80,7 +80,9 @@ def _plain_defect(sampling: Sampling, bench: Bench, evidence: Evidence) -> Findi
         return _failure(model, evidence, drawn.failure, None)
     if sample := next((sample for sample in sampling.given.samples if sample in drawn.rejected), None):
         return _failure(model, evidence, drawn.rejected[sample], sample)
-    return expected.mismatch(model, bench, sampling.given.expected, drawn.accepted)
+    return expected.mismatch(
+        model, bench, sampling.given.expected, drawn.accepted, exact_shapes=sampling.settings.exact_shapes
+    )
 
 
 def _failure(model: Model, evidence: Evidence, failure: Failure, sample: Sample | None) -> Finding:

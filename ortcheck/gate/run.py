@@ -39,12 +39,21 @@ class Finished:
 
 
 def check(
-    paths: Sequence[Path], options: Mapping[str, Any], to: Destinations, scheduler: str | None, progress: Progress
+    paths: Sequence[Path],
+    options: Mapping[str, Any],
+    to: Destinations,
+    scheduler: str | None,
+    progress: Progress,
+    *,
+    exact_shapes: bool = False,
 ) -> Finished:
     """A destination that the user named is tried before the work. Once there is a verdict, nothing withholds it."""
     stored = project.find()
     target = to.out or _default_folder(paths)
-    models = {model: stored.settings(model, options) for model in jobs.find_models(paths, target)}
+    models = {
+        model: replace(stored.settings(model, options), exact_shapes=exact_shapes)
+        for model in jobs.find_models(paths, target)
+    }
     if not models:
         raise UsageError("no model was given; name an .onnx file or a folder.")
     named = [*models, stored.folder / project.FILE]

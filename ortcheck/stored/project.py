@@ -13,7 +13,7 @@ from ortcheck.errors import UsageError, suggest
 from ortcheck.settings import Settings, interpret
 
 FILE = "pyproject.toml"
-_KEYS = [setting.name.replace("_", "-") for setting in fields(Settings)]
+_KEYS = [setting.name.replace("_", "-") for setting in fields(Settings) if setting.name != "exact_shapes"]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from torch import Tensor
 
-from ortcheck.api import Report, check
+from ortcheck.api import Report, check_paths
 from ortcheck.errors import UsageError
 from ortcheck.graph.load import load
 from ortcheck.graph.save import save
@@ -58,7 +58,8 @@ class Verifier:
                 inputs.append(_write(Path(folder) / f"{stem}.npz", sample.inputs, used))
                 expected.append(_write(Path(folder) / f"{stem}.expected.npz", sample.outputs, sample.outputs))
                 names[inputs[-1].name] = sample.name
-            report = check(path, inputs=inputs, expected=expected, **self.options | overrides)
+            keywords = {"inputs": inputs, "expected": expected, **self.options, **overrides}
+            report = check_paths([path], keywords, exact_shapes=True)
         if report.errors:  # such as one of several interpreters that does not start
             raise UsageError(report.errors[0].message)
         return renamed(report, names | {"--expected": "PyTorch"})  # type: ignore[no-any-return]
@@ -94,7 +95,7 @@ def _without_files(report: Report) -> Report:
     def bare(result: Result) -> Result:
         return replace(result, findings=[replace(finding, reproducer=None) for finding in result.findings], fixes=[])
 
-    return replace(report, results=[bare(result) for result in report.results], files=[])
+    return replace(report, results=[bare(result) for result in report.results], files=[], digests={}, seal=None)
 
 
 def _write(path: Path, tensors: dict[str, Tensor], names: Collection[str]) -> Path:
