@@ -8,6 +8,9 @@ A rule's module has:
 - `rewrite(proto, site)`, which edits that place, unless no edit is sound;
 - `STAGE = "model"` if the fault is there with optimization off. Its sites then make the verdict `broken`, so its
   pattern must rest on evidence. Other rules are tried only on a fault that was seen, and kept only if they cure it.
+
+A pattern reads the graph through `model.scopes`, never by bare names: scopes may share a name, and a node in a function
+has other tensors and attributes at each call. A rewrite must be right for all of a node's uses.
 """
 
 import importlib

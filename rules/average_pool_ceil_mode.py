@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from ortcheck.graph import shapes, tags, walk
+from ortcheck.graph import inline, shapes, tags, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
+from ortcheck.graph.scopes import Scopes
 from ortcheck.judge.difference import PLAIN, worst_output
 from ortcheck.rules import Evidence, Site
 
@@ -24,15 +25,20 @@ example (float[N,2,T] x) => (float[N,2,S] y)
     y = AveragePool<ceil_mode=1, count_include_pad=1, kernel_shape=[4], strides=[4], pads=[1,1]>(x)
 }
 """
+_WINDOW = ("kernel_shape", "strides", "dilations", "ceil_mode")
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    pools = [node for node in walk.all_nodes(model.proto) if _is_exposed(node)]
-    pools = [node for node in pools if _overhangs(node, shapes.dims(model.types.get(node.input[0])))]
-    if not pools or not _is_wrong(evidence, model):
+    if "AveragePool" not in model.operators:
         return
-    types = (model.types.get(node.input[0], TypeProto()).tensor_type.elem_type or TensorProto.FLOAT for node in pools)
-    sites = [Site(tags.within([node]), element) for node, element in zip(pools, types, strict=True)]
+    scopes = model.scopes
+    sites = []
+    for tag, uses in scopes.nodes("AveragePool"):
+        if any(_is_exposed(use) and _overhangs(use, shapes.dims(scopes.type_of(use.input[0]))) for use in uses):
+            element, *others = {_element_type(scopes, use) for use in uses}
+            sites.append(Site(frozenset([tag]), None if others else element))
+    if not sites or not _is_wrong(evidence, model):
+        return
     exact = walk.copy(model.proto)
     for site in sites:
         rewrite(exact, site)
@@ -46,8 +52,31 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
+    """The site's details are the pool's element type, or None if the calls of its function differ in that."""
     (tag,) = site.nodes
     body, position = tags.locate(proto, tag)
+    references = {attribute.name for attribute in body.node[position].attribute if attribute.ref_attr_name}
+    if site.details and references.issubset(_WINDOW):
+        for body, position in tags.places(proto, tag):
+            pool = body.node[position]
+            if references or _is_exposed(pool):
+                _exclude_pads(proto, body, position, site.details)
+        return
+    # No one edit suits every call of the function.
+    inline.expand_calls_that_reach(proto, tag)
+    scopes = Scopes(proto)
+    for body, position in tags.places(proto, tag):
+        pool = body.node[position]
+        if _is_exposed(pool):
+            _exclude_pads(proto, body, position, _element_type(scopes, pool))
+
+
+def _element_type(scopes: Scopes, pool: NodeProto) -> int:
+    return scopes.element_type(pool.input[0]) or TensorProto.FLOAT
+
+
+def _exclude_pads(proto: ModelProto, body: walk.Body, position: int, element: int) -> None:
+    """Exact for any window, with or without ceil_mode, so the window may be left to a function's caller."""
     pool = body.node[position]
     next(a for a in pool.attribute if a.name == "count_include_pad").i = 0
     pads = walk.attribute(pool, "pads", [])
@@ -56,7 +85,7 @@ def rewrite(proto: ModelProto, site: Site) -> None:
     half, result, build = len(pads) // 2, pool.output[0], Builder(f"{pool.output[0]}/ceil_mode", walk.opset(proto))
     pool.output[0] = f"{result}/unpadded"
     spatial = build.add("Gather", build.add("Shape", pool.input[0]), build.ints(list(range(2, 2 + half))))
-    zero, one = (helper.make_tensor("value", site.details, shape, [value]) for shape, value in (([1], 0), ([], 1)))
+    zero, one = (helper.make_tensor("value", element, shape, [value]) for shape, value in (([1], 0), ([], 1)))
     zeros = build.add("ConstantOfShape", build.add("Concat", build.ints([1, 1]), spatial, axis=0), value=zero)
     margins, unit = [0, 0, *pads[:half], 0, 0, *pads[half:]], build.add("Constant", value=one)
     # The pads are the ones, and not the data: an optimizer would fold pads of zeros back into the pool.
@@ -64,8 +93,9 @@ def rewrite(proto: ModelProto, site: Site) -> None:
         padded = build.add("Pad", zeros, build.ints(margins), unit)
     else:
         padded = build.add("Pad", zeros, pads=margins, value=1.0)
-    window = {name: walk.attribute(pool, name) for name in ("kernel_shape", "strides", "dilations", "ceil_mode")}
-    share = build.add("Sub", unit, build.add("AveragePool", padded, **window))
+    padding_share = build.add("AveragePool", padded)
+    build.nodes[-1].attribute.extend(attribute for attribute in pool.attribute if attribute.name in _WINDOW)
+    share = build.add("Sub", unit, padding_share)
     # Pads that have become data may earn a window of their own, which the original does not have.
     trimmed = build.add("Slice", share, build.ints([0] * (2 + half)), build.add("Shape", pool.output[0]))
     build.add("Mul", pool.output[0], trimmed)
@@ -74,7 +104,7 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 def _is_exposed(node: NodeProto) -> bool:
     flags = (walk.attribute(node, name) for name in ("ceil_mode", "count_include_pad"))
-    return node.op_type == "AveragePool" and all(flags) and walk.attribute(node, "auto_pad", b"NOTSET") == b"NOTSET"
+    return bool(node.input) and all(flags) and walk.attribute(node, "auto_pad", b"NOTSET") == b"NOTSET"
 
 
 def _is_wrong(evidence: Evidence, model: Model) -> bool:
@@ -88,11 +118,14 @@ def _is_wrong(evidence: Evidence, model: Model) -> bool:
 
 def _overhangs(node: NodeProto, dims: shapes.Dims | None) -> bool:
     """Whether a last window reaches past the pads, or could at a size that is not known."""
-    kernel = walk.attribute(node, "kernel_shape")
+    kernel = walk.attribute(node, "kernel_shape", [])
     rank = len(kernel)
     strides, dilations = (walk.attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
     pads = walk.attribute(node, "pads", [0] * 2 * rank)
-    for axis, size in enumerate(dims[2:] if dims else [None] * rank):
+    sizes = dims[2:] if dims else [None] * rank
+    if {len(sizes), len(strides), len(dilations), len(pads) / 2} != {rank} or 0 in strides:
+        return False  # the node is invalid, and the runtime says so
+    for axis, size in enumerate(sizes):
         if not isinstance(size, int):
             if strides[axis] > 1:
                 return True

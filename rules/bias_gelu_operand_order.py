@@ -6,7 +6,7 @@ exports the linear layers of ConvNeXt. With the operands swapped, the fusion is 
 
 from collections.abc import Iterator
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
@@ -30,14 +30,21 @@ example (float[N,3,4] x) => (float[N,3,4] y)
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    nodes, constants = list(walk.all_nodes(model.proto)), walk.constants(model.proto)
+    scopes = model.scopes
+    nodes = list(walk.all_nodes(scopes.proto))
+    stored = walk.constants(scopes.proto)  # the swap is exact even if an input overrides the bias
     into_erf = {node.input[0] for node in nodes if node.op_type == "Erf"}
     into_gelu = {node.input[0] for node in nodes if node.op_type == "Gelu" or into_erf.intersection(node.output)}
-    for node in nodes:
-        if node.op_type == "Add" and node.output[0] in into_gelu and node.input[1] not in constants:
-            bias = constants.get(node.input[0])
-            if bias is not None and len(bias.dims) == 1:
-                yield Site(tags.within([node]))
+
+    def has_bias_first(add: NodeProto) -> bool:
+        if add.output[0] not in into_gelu or add.input[1] in stored:
+            return False
+        bias = stored.get(add.input[0])
+        return bias is not None and len(bias.dims) == 1
+
+    for tag, uses in scopes.nodes("Add"):
+        if any(map(has_bias_first, uses)):
+            yield Site(frozenset([tag]))
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:

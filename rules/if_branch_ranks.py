@@ -34,9 +34,11 @@ _TRIVIAL = {"Constant", "Identity", "Squeeze", "Unsqueeze"}
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
+    if not evidence.rejected:
+        return
     index = model.index
     suspects = [node for node in index.nodes if node.op_type == "If" and _ranks_differ(node, model)]
-    if not suspects or not evidence.rejected:
+    if not suspects:
         return
     ways = conditions(evidence.runtime, model, [*evidence.samples, *evidence.rejected], suspects)
     for node in suspects:
@@ -58,7 +60,11 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
 
 
 def _ranks_differ(node: NodeProto, model: Model) -> bool:
+    branches = [graph for use in model.scopes.uses(node) for graph in walk.subgraphs(use)]
+    if len(branches) != 2:
+        return False
     one, other = (
-        [shapes.dims(v.type) or shapes.dims(model.types.get(v.name)) for v in g.output] for g in walk.subgraphs(node)
+        [shapes.dims(value.type) or shapes.dims(model.scopes.type_of(value.name)) for value in graph.output]
+        for graph in branches
     )
     return any(a is not None and b is not None and len(a) != len(b) for a, b in zip(one, other, strict=False))

@@ -6,7 +6,7 @@ is left alone, and is faster than Pow's general kernel too.
 
 from collections.abc import Iterator
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from ortcheck.graph import tags, walk, weights
 from ortcheck.graph.build import Builder
@@ -33,20 +33,32 @@ _EXPONENTS = range(3, 9)  # each product rounds once more
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    nodes, constants = list(walk.all_nodes(model.proto)), walk.sure_constants(model.proto)
-    averaged = {node.input[0] for node in nodes if node.op_type == "ReduceMean"}
-    for node in nodes:
-        if node.op_type == "Pow" and node.output[0] in averaged:
-            stored = constants.get(node.input[1])
-            if stored is not None and list(stored.dims) in ([], [1]):
-                exponent = weights.array(stored, model.folder).item()
-                if exponent in _EXPONENTS:
-                    yield Site(tags.within([node]), int(exponent))
+    scopes = model.scopes
+    averaged = {node.input[0] for node in walk.all_nodes(scopes.proto) if node.op_type == "ReduceMean"}
+    for tag, uses in scopes.nodes("Pow"):
+        if not any(use.output[0] in averaged for use in uses):
+            continue
+        exponent, *others = {_exponent(model, use) for use in uses}
+        if not others and exponent is not None and exponent in _EXPONENTS:
+            yield Site(frozenset([tag]), int(exponent))
+
+
+def _exponent(model: Model, power: NodeProto) -> float | None:
+    stored = model.scopes.constant(power.input[1])
+    if stored is None or list(stored.dims) not in ([], [1]):
+        return None
+    return float(weights.array(stored, model.folder).item())
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
     (tag,) = site.nodes
-    body, position = tags.locate(proto, tag)
+    exponents = [_multiply(proto, body, position, site.details) for body, position in tags.places(proto, tag)]
+    for name in exponents:
+        walk.drop_if_unread(proto, name)
+
+
+def _multiply(proto: ModelProto, body: walk.Body, position: int, power: int) -> str:
+    """Turn one Pow into products. Returns the name of its exponent, which it no longer reads."""
     node = body.node[position]
     build = Builder(f"{node.output[0]}/power", walk.opset(proto))
     base, exponent = node.input[0], node.input[1]
@@ -57,6 +69,6 @@ def rewrite(proto: ModelProto, site: Site) -> None:
         half = base if count == 2 else build.add("Mul", *factors(count // 2))
         return half, half
 
-    node.op_type, node.input[:] = "Mul", factors(site.details)
+    node.op_type, node.input[:] = "Mul", factors(power)
     walk.insert(body, position, build.nodes)
-    walk.drop_if_unread(proto, exponent)
+    return str(exponent)

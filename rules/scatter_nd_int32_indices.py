@@ -22,23 +22,24 @@ example (float[5] x, float[2] updates) => (float[5] y)
     y = ScatterND(x, indices, updates)
 }
 """
+_OPERATORS = ("ScatterND", "GatherND")
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    nodes = [
-        node for node in walk.all_nodes(model.proto) if node.op_type in ("ScatterND", "GatherND") and not node.domain
-    ]
-    constants = walk.sure_constants(model.proto) if nodes else {}
-    for node in nodes:
-        stored, inferred = constants.get(node.input[1]), model.types.get(node.input[1])
-        if (stored.data_type if stored else inferred and inferred.tensor_type.elem_type) == TensorProto.INT32:
-            yield Site(tags.within([node]), kind="load-error")
+    if model.operators.isdisjoint(_OPERATORS):
+        return
+    scopes = model.scopes
+    for tag, uses in scopes.nodes(*_OPERATORS):
+        indices = [name for use in uses for name in use.input[1:2]]
+        # To another call of the same function, whose indices are int64 already, the cast does no harm.
+        if any(scopes.element_type(name) == TensorProto.INT32 for name in indices):
+            yield Site(frozenset([tag]), kind="load-error")
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
     (tag,) = site.nodes
-    body, position = tags.locate(proto, tag)
-    node = body.node[position]
-    build = Builder(f"{node.output[0]}/indices", walk.opset(proto))
-    node.input[1] = build.add("Cast", node.input[1], to=TensorProto.INT64)
-    walk.insert(body, position, build.nodes)
+    for body, position in tags.places(proto, tag):
+        node = body.node[position]
+        build = Builder(f"{node.output[0]}/indices", walk.opset(proto))
+        node.input[1] = build.add("Cast", node.input[1], to=TensorProto.INT64)
+        walk.insert(body, position, build.nodes)

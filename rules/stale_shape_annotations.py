@@ -6,9 +6,9 @@ dynamic by hand. Unoptimized runs ignore them, but optimizers build them into th
 
 from collections.abc import Iterator, Mapping
 
-from onnx import GraphProto, ModelProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
-from ortcheck.graph import shapes, tags, walk
+from ortcheck.graph import inline, shapes, tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.rules import Evidence, Site
 
@@ -23,41 +23,65 @@ example (float[5,N,4] x) => (float[5,N,2] y)
 }
 """
 
-Stale = dict[str, set[int] | None]
-"""For each tensor, the axes that are wrong; None if the rank is."""
+Stale = dict[tuple[inline.Owner, str], set[int] | None]
+"""For each tensor, by its graph and its name there, the axes that are wrong; None if the rank is."""
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
+    scopes = model.scopes
     stale: Stale = {}
-    for declared, actual, bound in (*_observed(model, evidence), *_inferred(model)):
+    names = set()
+    for declared, actual, bound in (*_observed(model, evidence), *_inferred(scopes.proto)):
         dims = shapes.dims(declared.type)
-        if dims is not None and len(dims) != len(actual):
-            stale[declared.name] = None
-        elif dims is not None and stale.get(declared.name, set()) is not None:
-            sizes = [bound.get(dim) if isinstance(dim, str) else dim for dim in dims]
-            if axes := {axis for axis, size in enumerate(sizes) if size not in (None, actual[axis])}:
-                stale[declared.name] = axes | (stale.get(declared.name) or set())
+        if dims is None:
+            continue
+        tensor = scopes.origin(declared.name)
+        known = stale.get(tensor, set())
+        if len(dims) != len(actual) or known is None:
+            stale[tensor] = None
+            names.add(declared.name)
+            continue
+        sizes = [bound.get(dim) if isinstance(dim, str) else dim for dim in dims]
+        if axes := {axis for axis, size in enumerate(sizes) if size not in (None, actual[axis])}:
+            stale[tensor] = known | axes
+            names.add(declared.name)
     if stale:
-        yield Site(tags.within(node for node in walk.all_nodes(model.proto) if stale.keys() & {*node.output}), stale)
+        uses = ((node, use) for node in walk.all_nodes(model.proto) for use in scopes.uses(node))
+        yield Site(tags.within(node for node, use in uses if names.intersection(use.output)), stale)
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    for graph in walk.graphs(proto):
-        for value in _inner_values(proto, graph):
-            axes = site.details.get(value.name, ())
-            if axes is None:
-                value.type.tensor_type.ClearField("shape")
-            for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-                if axis in axes:
-                    dim.Clear()
+    for owner, value in _inner_values(proto):
+        axes = site.details.get((owner, value.name), ())
+        if axes is None:
+            value.type.tensor_type.ClearField("shape")
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if axis in axes:
+                dim.Clear()
 
 
 Fact = tuple[ValueInfoProto, shapes.Dims, Mapping[str, int]]
 """An annotation, the shape that the tensor has, and the sizes that the inputs give to named axes."""
 
 
-def _inner_values(proto: ModelProto, graph: GraphProto) -> list[ValueInfoProto]:
-    return list(graph.value_info) if graph is proto.graph else [*graph.input, *graph.value_info, *graph.output]
+def _inner_values(proto: ModelProto) -> Iterator[tuple[inline.Owner, ValueInfoProto]]:
+    """Each annotation but those of the model's inputs and outputs, with the graph that defines its tensor."""
+    yield from ((inline.MAIN_GRAPH, value) for value in proto.graph.value_info)
+    yield from _values_in_subgraphs(proto.graph, {})
+    for function in proto.functions:
+        yield from _values_in_subgraphs(function, {})
+
+
+def _values_in_subgraphs(
+    body: walk.Body, outer: Mapping[str, inline.Owner]
+) -> Iterator[tuple[inline.Owner, ValueInfoProto]]:
+    for node in body.node:
+        for attribute in node.attribute:
+            for graph in walk.graphs_in(attribute):
+                owners = {**outer, **dict.fromkeys(walk.defined(graph), (tags.of(node), attribute.name))}
+                for value in (*graph.input, *graph.value_info, *graph.output):
+                    yield owners.get(value.name, inline.MAIN_GRAPH), value
+                yield from _values_in_subgraphs(graph, owners)
 
 
 def _observed(model: Model, evidence: Evidence) -> Iterator[Fact]:
@@ -70,12 +94,12 @@ def _observed(model: Model, evidence: Evidence) -> Iterator[Fact]:
         yield from ((value, list(found[name]), bound) for name, value in asked.items())
 
 
-def _inferred(model: Model) -> Iterator[Fact]:
+def _inferred(expanded: ModelProto) -> Iterator[Fact]:
     """Subgraphs cannot be asked, so their annotations are held against inference from the model's inputs alone."""
-    inner = [graph for graph in walk.graphs(model.proto) if graph is not model.proto.graph]
+    inner = list(walk.graphs(expanded))[1:]
     if not inner:
         return
-    bare = walk.copy(model.proto)
+    bare = walk.copy(expanded)
     for graph in walk.graphs(bare):
         graph.ClearField("value_info")
     types = shapes.infer(bare)
@@ -84,9 +108,8 @@ def _inferred(model: Model) -> Iterator[Fact]:
             if (actual := shapes.dims(types.get(value.name))) is not None:
                 yield value, actual, {}
     # What a Loop carries must keep the shape that its body declares from one trip to the next.
-    for node in walk.all_nodes(model.proto):
-        if node.op_type == "Loop":
-            body = walk.attribute(node, "body")
+    for node in walk.all_nodes(expanded):
+        if node.op_type == "Loop" and (body := walk.attribute(node, "body")):
             for before, after in zip(body.input[2:], body.output[1:], strict=False):
                 if (actual := shapes.dims(types.get(after.name))) is not None:
                     yield before, actual, {}

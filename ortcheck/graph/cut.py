@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from onnx import ModelProto, ValueInfoProto
 
+from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 
 
@@ -35,11 +36,12 @@ def extract(
     graph.node.extend(index.nodes[i] for i in kept)
     graph.initializer.extend(tensor for tensor in old.graph.initializer if tensor.name in needed)
     graph.sparse_initializer.extend(tensor for tensor in old.graph.sparse_initializer if tensor.values.name in needed)
-    graph.input.extend(value for value in old.graph.input if value.name in needed and value.name in index.initializers)
+    stored = {tensor.name for tensor in walk.named_initializers(graph)}
+    graph.input.extend(value for value in old.graph.input if value.name in stored)
     inner = needed - declared
     graph.value_info.extend(value for value in old.graph.value_info if value.name in inner)
-    called = {(node.domain, node.op_type) for node in index.contents(kept)} if old.functions else set()
-    new.functions.extend(function for function in old.functions if (function.domain, function.name) in called)
+    called = {walk.callee(node) for node in index.contents(kept)} if old.functions else set()
+    new.functions.extend(function for function in old.functions if walk.key(function) in called)
     return new
 
 

@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from onnx import ModelProto, NodeProto
 
 from ortcheck.graph import tags
-from ortcheck.graph.walk import reads, with_inner
+from ortcheck.graph.walk import callee, key, reads, with_inner
 
 _MOST_READERS = 4
 
@@ -17,9 +17,10 @@ class Index:
 
     def __init__(self, model: ModelProto) -> None:
         graph = model.graph
-        self._functions = {(function.domain, function.name): function for function in model.functions}
+        self._functions = {key(function): function for function in model.functions}
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
-        stored = {*self.initializers, *(tensor.values.name for tensor in graph.sparse_initializer)}
+        self.sparse_initializers = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+        stored = {*self.initializers, *self.sparse_initializers}
         self.inputs = {value.name: value for value in graph.input if value.name not in stored}
         self.outputs = [value.name for value in graph.output]
         self.nodes, self.reads = _in_order(list(graph.node))
@@ -59,7 +60,7 @@ class Index:
         found = list(with_inner(self.nodes[i] for i in sorted(nodes)))
         uncalled = dict(self._functions)
         for node in found:
-            if function := uncalled.pop((node.domain, node.op_type), None):
+            if function := uncalled.pop(callee(node), None):
                 found.extend(with_inner(function.node))
         return found
 

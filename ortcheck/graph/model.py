@@ -9,6 +9,7 @@ from onnx import ModelProto, TypeProto, helper
 
 from ortcheck.graph import shapes, tags, weights
 from ortcheck.graph.index import Index
+from ortcheck.graph.scopes import Scopes
 from ortcheck.graph.walk import all_nodes
 
 
@@ -44,15 +45,18 @@ class Model:
         """What shape inference, and so an optimizer, knows of each tensor."""
         return shapes.infer(self.proto)
 
+    @cached_property
+    def scopes(self) -> Scopes:
+        """For what a node in a subgraph or a function sees."""
+        return Scopes(self.proto)
+
     def type_of(self, name: str) -> TypeProto | None:
-        """Fit for an annotation: without the names that inference made up for unknown sizes."""
+        """The type of a tensor of the main graph, fit for an annotation."""
         if (stored := self.index.initializers.get(name)) is not None:
             return helper.make_tensor_type_proto(stored.data_type, stored.dims)
-        known = self.types.get(name)
-        if known is None or not known.tensor_type.elem_type or (dims := shapes.dims(known)) is None:
-            return None
-        dims = [None if str(dim).startswith("unk__") else dim for dim in dims]
-        return helper.make_tensor_type_proto(known.tensor_type.elem_type, dims)
+        if (sparse := self.index.sparse_initializers.get(name)) is not None:
+            return helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
+        return shapes.for_annotation(self.types.get(name))
 
     @cached_property
     def weight_bytes(self) -> int:

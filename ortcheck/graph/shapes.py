@@ -4,24 +4,68 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto, checker, helper, shape_inference
+from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto, checker, helper, shape_inference
 
-from ortcheck.graph.walk import graphs
+from ortcheck.graph import walk
 
 Types = dict[str, TypeProto]
 Dims = Sequence[int | str | None]
 
 
 def annotations(model: ModelProto) -> Types:
-    values = (value for graph in graphs(model) for value in (*graph.input, *graph.value_info, *graph.output))
+    """By name: right for the main graph's names, and a guess for the others. An edit needs `Scopes.type_of`."""
+    main, *inner = walk.graphs(model)
+    found = _annotations_of(main)
+    main_names = set(walk.defined(main)) if inner else set()
+    for graph in inner:
+        found |= {name: known for name, known in _annotations_of(graph).items() if name not in main_names}
+    return found
+
+
+def _annotations_of(graph: GraphProto) -> Types:
+    values = (*graph.input, *graph.value_info, *graph.output)
     return {value.name: value.type for value in values if value.HasField("type")}
+
+
+def of_initializers(model: ModelProto) -> Types:
+    """The types of the initializers that no input can override. To a node, a sparse one is a dense tensor."""
+    found = {}
+    for graph in walk.graphs(_with_dense_stand_ins(model)):
+        inputs = {value.name for value in graph.input}
+        for tensor in graph.initializer:
+            if tensor.name not in inputs:
+                found[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+    return found
 
 
 def infer(model: ModelProto) -> Types:
     try:
-        return annotations(shape_inference.infer_shapes(model, data_prop=True))
+        return annotations(shape_inference.infer_shapes(_with_dense_stand_ins(model), data_prop=True))
     except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
         return annotations(model)
+
+
+def _with_dense_stand_ins(model: ModelProto) -> ModelProto:
+    """ONNX Runtime makes sparse initializers dense as it loads them. onnx's inference would lose their shapes."""
+    if not any(graph.sparse_initializer for graph in walk.graphs(model)):
+        return model
+    model = walk.copy(model)
+    for graph in walk.graphs(model):
+        for sparse in graph.sparse_initializer:
+            stand_in = graph.initializer.add(name=sparse.values.name, data_type=sparse.values.data_type)
+            stand_in.dims.extend(sparse.dims)
+            stand_in.data_location = TensorProto.EXTERNAL  # so that inference asks for no values
+        graph.ClearField("sparse_initializer")
+    return model
+
+
+def for_annotation(known: TypeProto | None) -> TypeProto | None:
+    """Without the names that inference made up for unknown sizes. None unless element type and rank are known."""
+    sizes = dims(known)
+    if known is None or sizes is None or not known.tensor_type.elem_type:
+        return None
+    sizes = [None if str(size).startswith("unk__") else size for size in sizes]
+    return helper.make_tensor_type_proto(known.tensor_type.elem_type, sizes)
 
 
 def dims(declared: TypeProto | None) -> Dims | None:

@@ -5,7 +5,7 @@ Names cannot do this: they are optional, and optimizers read them. A tag leads t
 
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from onnx import ModelProto, NodeProto, helper
 
@@ -53,10 +53,21 @@ def within(nodes: Iterable[NodeProto]) -> frozenset[int]:
     return frozenset(tag for node in with_inner(nodes) if (tag := of(node)) is not None)
 
 
+def places(model: ModelProto, tag: int) -> list[tuple[Body, int]]:
+    """Each body that holds the node, and its position there. Expanding a function leaves a copy for each call.
+
+    The last comes first, so that inserting nodes at one place does not move those still to come.
+    """
+    return list(_places(model, tag))[::-1]
+
+
 def find(model: ModelProto, tag: int) -> tuple[Body, int] | None:
-    """The body that holds the node, and the node's position there."""
-    places = ((body, i) for body in bodies(model) for i, node in enumerate(body.node) if of(node) == tag)
-    return next(places, None)
+    """The first body that holds the node, and the node's position there."""
+    return next(_places(model, tag), None)
+
+
+def _places(model: ModelProto, tag: int) -> Iterator[tuple[Body, int]]:
+    return ((body, i) for body in bodies(model) for i, node in enumerate(body.node) if of(node) == tag)
 
 
 def locate(model: ModelProto, tag: int) -> tuple[Body, int]:

@@ -56,16 +56,17 @@ def _splice(model: ModelProto, position: int, inner: GraphProto, arguments: list
     del graph.node[position]
     names = {value.name: argument for value, argument in zip(body.input, arguments, strict=True)}
     # Sibling subgraphs may use the same names.
-    taken = {name for node in walk.with_inner(graph.node) for name in (*node.input, *node.output)}
+    taken = {name for scope in walk.nested(graph) for name in walk.defined(scope)}
+    taken.update(results)
     made = [name for node in body.node for name in node.output if name]
-    own = [*made, *(tensor.name for tensor in body.initializer)]
+    own = [*made, *(tensor.name for tensor in walk.named_initializers(body))]
     names |= {name: f"{results[0]}/{name}" for name in own if name in taken}
     direct = {value.name: result for value, result in zip(body.output, results, strict=True) if result}
     names |= {name: result for name, result in direct.items() if name in made}
     walk.rename(body.node, names)
     for node in body.node:
         node.output[:] = [names.get(name, name) for name in node.output]
-    for tensor in body.initializer:
+    for tensor in walk.named_initializers(body):
         tensor.name = names.get(tensor.name, tensor.name)
     for value in body.value_info:
         value.name = names.get(value.name, value.name)
@@ -73,4 +74,5 @@ def _splice(model: ModelProto, position: int, inner: GraphProto, arguments: list
     copies = [helper.make_node("Identity", [a], [b]) for a, b in zip(sources, results, strict=True) if b and a != b]
     walk.insert(graph, position, [*body.node, *copies])
     graph.initializer.extend(body.initializer)
+    graph.sparse_initializer.extend(body.sparse_initializer)
     graph.value_info.extend(body.value_info)

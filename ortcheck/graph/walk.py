@@ -6,10 +6,51 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
 
 Body = GraphProto | FunctionProto
 Array = NDArray[Any]
+FunctionKey = tuple[str, str, str]
+"""The domain, name and overload by which a node calls a local function."""
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def key(function: FunctionProto) -> FunctionKey:
+    return function.domain, function.name, function.overload
+
+
+def callee(node: NodeProto) -> FunctionKey:
+    """The key of the local function that the node calls, if there is such a function."""
+    return node.domain, node.op_type, node.overload
+
+
+def graphs_in(attribute: AttributeProto) -> Iterator[GraphProto]:
+    if attribute.HasField("g"):
+        yield attribute.g
+    yield from attribute.graphs
+
+
+def dense_in(attribute: AttributeProto) -> Iterator[TensorProto]:
+    if attribute.HasField("t"):
+        yield attribute.t
+    yield from attribute.tensors
+
+
+def sparse_in(attribute: AttributeProto) -> Iterator[SparseTensorProto]:
+    if attribute.HasField("sparse_tensor"):
+        yield attribute.sparse_tensor
+    yield from attribute.sparse_tensors
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -32,6 +73,9 @@ def bodies(model: ModelProto) -> Iterator[Body]:
     yield from nested(model.graph)
     for function in model.functions:
         yield from nested(function)
+        for default in function.attribute_proto:
+            for graph in graphs_in(default):
+                yield from nested(graph)
 
 
 def graphs(model: ModelProto) -> Iterator[GraphProto]:
@@ -50,31 +94,81 @@ def with_inner(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from with_inner(graph.node)
 
 
-def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+def all_attributes(model: ModelProto) -> Iterator[AttributeProto]:
+    """Those of the nodes, and the defaults of the functions."""
+    for node in all_nodes(model):
+        yield from node.attribute
+    for function in model.functions:
+        yield from function.attribute_proto
+
+
+def dense_tensors(model: ModelProto) -> Iterator[TensorProto]:
     for graph in graphs(model):
         yield from graph.initializer
-    for node in all_nodes(model):
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            yield from attribute.tensors
+    for attribute in all_attributes(model):
+        yield from dense_in(attribute)
+
+
+def sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
+    for graph in graphs(model):
+        yield from graph.sparse_initializer
+    for attribute in all_attributes(model):
+        yield from sparse_in(attribute)
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """All that holds data: the dense tensors, and the values and indices of the sparse ones.
+
+    To change a tensor's shape, or its integers, go through `dense_tensors` and `sparse_tensors` instead.
+    """
+    yield from dense_tensors(model)
+    for sparse in sparse_tensors(model):
+        yield sparse.values
+        if sparse.HasField("indices"):
+            yield sparse.indices
+
+
+def named_initializers(graph: GraphProto) -> list[TensorProto]:
+    """The tensors that bear the names of a graph's initializers. A sparse one goes by the name of its values."""
+    return [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+
+
+def defined(body: Body) -> list[str]:
+    """The names that belong to this body's own scope."""
+    if isinstance(body, GraphProto):
+        names = [value.name for value in body.input]
+        names += [tensor.name for tensor in named_initializers(body)]
+    else:
+        names = list(body.input)
+    names += [name for node in body.node for name in node.output if name]
+    return list(dict.fromkeys(names))
+
+
+def meanings(model: ModelProto) -> Counter[str]:
+    """For each name, the number of scopes that define it."""
+    return Counter(name for body in bodies(model) for name in defined(body))
 
 
 def reads(node: NodeProto) -> list[str]:
     """The node's inputs, and what its subgraphs take from the scopes around them."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
+        own = set(defined(graph))
         used = [name for inner in graph.node for name in reads(inner)] + [value.name for value in graph.output]
         names += [name for name in used if name not in own]
     return list(dict.fromkeys(names))
 
 
 def rename(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
-    """Make `nodes`, and their subgraphs, read the new names."""
-    for node in with_inner(nodes):
+    """Make `nodes` read the new names, and their subgraphs too unless those define the name themselves."""
+    for node in nodes:
         node.input[:] = [names.get(name, name) for name in node.input]
+        for graph in subgraphs(node):
+            own = set(defined(graph))
+            outer = {old: new for old, new in names.items() if old not in own}
+            rename(graph.node, outer)
+            for value in (*graph.value_info, *graph.output):
+                value.name = outer.get(value.name, value.name)
 
 
 def label(node: NodeProto) -> str:
@@ -83,18 +177,24 @@ def label(node: NodeProto) -> str:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    """In a function an attribute may refer to the caller's, and has no value here. `Scopes.uses` has those values."""
     found = (helper.get_attribute_value(a) for a in node.attribute if a.name == name and not a.ref_attr_name)
     return next(found, default)
 
 
 def opset(model: ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    """The version of the standard operators. A main graph that only calls functions need not import them."""
+    for imports in (model.opset_import, *(function.opset_import for function in model.functions)):
+        if versions := [entry.version for entry in imports if entry.domain in STANDARD_DOMAINS]:
+            return int(max(versions))
+    return 0
 
 
-def named_constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
-    """Every initializer and numeric Constant node. Sibling subgraphs and functions may use the same name."""
-    yield from ((tensor.name, tensor) for graph in graphs(model) for tensor in graph.initializer)
-    for node in all_nodes(model):
+def constants_of(body: Body) -> Iterator[tuple[str, TensorProto]]:
+    """The dense initializers and numeric Constant nodes of this body alone."""
+    if isinstance(body, GraphProto):
+        yield from ((tensor.name, tensor) for tensor in body.initializer)
+    for node in body.node:
         if node.op_type == "Constant" and node.attribute and not node.attribute[0].ref_attr_name:
             name, value = node.attribute[0].name, helper.get_attribute_value(node.attribute[0])
             if name == "value":
@@ -103,18 +203,24 @@ def named_constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
                 yield node.output[0], numpy_helper.from_array(np.array(value, "i8" if "int" in name else "f4"))
 
 
+def named_constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    """The dense constants of every scope. Sibling subgraphs and functions may use the same name."""
+    for body in bodies(model):
+        yield from constants_of(body)
+
+
 def constants(model: ModelProto) -> dict[str, TensorProto]:
-    """By name, whatever their scope: good for a guess. An edit that depends on a value needs `sure_constants`."""
-    return dict(named_constants(model))
+    """By name: right for the main graph's names, and a guess for the others. An edit needs `Scopes.constant`."""
+    main = set(defined(model.graph))
+    inner = {name: tensor for name, tensor in named_constants(model) if name not in main}
+    return dict(constants_of(model.graph)) | inner
 
 
 def sure_constants(model: ModelProto) -> dict[str, TensorProto]:
     """Those whose name means nothing else in any scope, and that no input can override."""
-    meanings = Counter(name for node in all_nodes(model) for name in node.output)
-    meanings.update(value.name for graph in graphs(model) for value in graph.input)
-    meanings.update(tensor.name for graph in graphs(model) for tensor in graph.initializer)
-    meanings.update(name for function in model.functions for name in function.input)
-    return {name: tensor for name, tensor in named_constants(model) if meanings[name] == 1}
+    counts = meanings(model)
+    inputs = {value.name for graph in graphs(model) for value in graph.input}
+    return {name: tensor for name, tensor in named_constants(model) if counts[name] == 1 and name not in inputs}
 
 
 def constant_node(name: str, value: Array) -> NodeProto:
@@ -128,9 +234,9 @@ def insert(body: Body, position: int, nodes: Iterable[NodeProto]) -> None:
 
 def drop_if_unread(model: ModelProto, name: str) -> None:
     """Remove a constant that an edit has left over. ONNX Runtime would warn of it at each load."""
-    results = [value.name for graph in graphs(model) for value in graph.output]
-    results += [result for function in model.functions for result in function.output]
-    if name in results or any(name in node.input for node in all_nodes(model)):
+    declared = [value.name for graph in graphs(model) for value in (*graph.input, *graph.output)]
+    declared += [result for function in model.functions for result in function.output]
+    if name in declared or any(name in node.input for node in all_nodes(model)):
         return
     for graph in graphs(model):
         for tensor in [tensor for tensor in graph.initializer if tensor.name == name]:

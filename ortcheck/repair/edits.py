@@ -13,7 +13,7 @@ from ortcheck.rules import Rule, Site
 
 class Edit(Protocol):
     def apply(self, proto: ModelProto, typed: Sequence[Model]) -> None:
-        """`typed` are forms of the model to look the types of its tensors up in."""
+        """`typed` are the model and then its optimized forms, to look the types of its tensors up in."""
 
     def describe(self, original: Model) -> str: ...
 
@@ -29,7 +29,8 @@ class Rewrite:
 
     def describe(self, original: Model) -> str:
         first, *more = tags.labels(original.proto, self.site.nodes) or ("a subgraph",)
-        return f"rule {self.rule.name} at {first}" + f" and {len(more)} more" * bool(more)
+        place = f"{first} and {len(more)} more" if more else first
+        return f"rule {self.rule.name} at {place}"
 
 
 def edited(model: Model, edits: Iterable[Edit], optimized: Sequence[Model] = ()) -> Model:

@@ -1,0 +1,32 @@
+"""Reads and writes sparse tensors, without ever making them dense."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from onnx import SparseTensorProto, numpy_helper
+
+from ortcheck.graph import weights
+from ortcheck.graph.walk import Array
+
+
+def store(tensor: SparseTensorProto, values: Array, positions: Array) -> None:
+    """Replace the entries. `positions` are ascending offsets into the flattened tensor."""
+    is_by_coordinates = len(tensor.indices.dims) == 2
+    indices = np.stack(np.unravel_index(positions, tuple(tensor.dims)), axis=1) if is_by_coordinates else positions
+    tensor.values.CopyFrom(numpy_helper.from_array(values, tensor.values.name))
+    tensor.indices.CopyFrom(numpy_helper.from_array(indices.astype(np.int64), tensor.indices.name))
+
+
+def crop(tensor: SparseTensorProto, shape: Sequence[int], folder: Path) -> None:
+    """Keep the leading corner of this shape."""
+    if not tensor.HasField("indices"):  # it is all zeros
+        tensor.dims[:] = shape
+        return
+    coordinates = weights.array(tensor.indices, folder).astype(np.int64)
+    if coordinates.ndim == 1:
+        coordinates = np.stack(np.unravel_index(coordinates, tuple(tensor.dims)), axis=1)
+    inside = (coordinates < np.array(shape)).all(axis=1)
+    positions = np.asarray(np.ravel_multi_index(tuple(coordinates[inside].T), tuple(shape)))
+    tensor.dims[:] = shape
+    store(tensor, weights.array(tensor.values, folder)[inside], positions)
