@@ -23,19 +23,21 @@ def constant(model: Model, tensor: TensorProto) -> str:
 
 def _form(declared: TypeProto) -> str:
     dims = shapes.dims(shapes.element(declared))
-    return "sequence of " * declared.HasField("sequence_type") + ("[...]" if dims is None else shapes.text(dims))
+    shape = "[...]" if dims is None else shapes.text(dims)
+    return f"sequence of {shape}" if declared.HasField("sequence_type") else shape
 
 
 def equations(model: Model, inputs: Mapping[str, str]) -> list[str]:
     """A line for each node, with short names for the inner tensors. `inputs` has the inputs' names."""
-    index, stored = model.index, walk.constants(model.proto)
+    index, stored = model.index, dict(walk.constants_of(model.proto.graph))
     nodes = [node for node in index.nodes if node.op_type != "Constant"]
     if len(nodes) > _MOST_LISTED:
         return []
     lines = [f"input {inputs[name]} {_form(value.type)}" for name, value in index.inputs.items()]
     short = {**inputs, **{name: constant(model, tensor) for name, tensor in stored.items()}}
+    short |= {name: f"sparse w{shapes.text(tensor.dims)}" for name, tensor in index.sparse_initializers.items()}
     for number, node in enumerate(nodes):
-        short |= {name: f"t{number}" + f"_{slot}" * bool(slot) for slot, name in enumerate(node.output) if name}
+        short |= {name: f"t{number}_{slot}" if slot else f"t{number}" for slot, name in enumerate(node.output) if name}
         results, operands = (", ".join(short.get(name, name) for name in side) for side in (node.output, node.input))
         lines.append(f"{results} = {node.op_type}({operands})")
     return lines

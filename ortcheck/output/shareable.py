@@ -17,8 +17,7 @@ from ortcheck.runtime.trial import Values
 
 def plain_names(model: Model) -> dict[str, str]:
     """New names for the inputs, where needed: in an archive they are file names, and `../x` is a valid tensor."""
-    taken = {name for node in walk.all_nodes(model.proto) for name in (*node.input, *node.output)}
-    taken.update(model.index.inputs, walk.constants(model.proto))
+    taken = set(walk.meanings(model.proto))
     names = {}
     for old in model.index.inputs:
         new = "_".join(re.findall(r"\w+", old, re.ASCII))[-80:] or "input"
@@ -33,9 +32,13 @@ def write_model(path: Path, model: Model, names: Mapping[str, str]) -> None:
     """Without doc strings and metadata, where exporters put source lines and the user's paths."""
     proto = walk.copy(model.proto)
     walk.rename(proto.graph.node, names)
-    values = [v for graph in walk.graphs(proto) for v in (*graph.input, *graph.output, *graph.value_info)]
-    for value in values:
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         value.name = names.get(value.name, value.name)
+    proto.ClearField("training_info")  # it has weights of its own, and inference ignores it
+    for attribute in walk.all_attributes(proto):
+        attribute.ClearField("doc_string")
+    values = [value for graph in walk.graphs(proto) for value in (*graph.input, *graph.output)]
+    values += [value for body in walk.bodies(proto) for value in body.value_info]
     for part in (proto, *walk.bodies(proto), *walk.all_nodes(proto), *walk.all_tensors(proto), *values):
         part.ClearField("doc_string")
         part.ClearField("metadata_props")

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, inliner, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
-from ortcheck.graph import cut, tags, unfold, walk, weights
+from ortcheck.graph import cut, inline, sparse, tags, unfold, walk, weights
 from ortcheck.graph.walk import Array
 from ortcheck.judge.local import conditions
 from ortcheck.runtime.runner import Runtime
@@ -48,7 +48,7 @@ def open_up(runtime: Runtime, case: Case) -> Iterator[Case]:
     """The case with its functions, a branch or a loop body moved into the main graph."""
     model = case.model
     if model.proto.functions:
-        inlined = inliner.inline_local_functions(model.proto)
+        inlined = inline.expand(model.proto).proto
         if len(inlined.functions) < len(model.proto.functions):
             yield case.changed(model.derive(inlined))
     for output, taken in conditions(runtime, model, case.samples).get(case.samples[0], {}).items():
@@ -105,6 +105,7 @@ def shorten_axes(case: Case, holds: Holds) -> Case:
     arrays = [value for value in case.values.values() if isinstance(value, np.ndarray)]
     sizes = {size for array in arrays for size in array.shape}
     sizes.update(size for tensor in case.model.proto.graph.initializer for size in tensor.dims)
+    sizes.update(size for tensor in walk.sparse_tensors(case.model.proto) for size in tensor.dims)
     for size in sorted((size for size in sizes if size > _SMALL_AXIS), reverse=True):
         shorter = (_resized(case, size, length) for length in (4, _SMALL_AXIS, 33) if length < size)
         case = next(filter(holds, shorter), case)
@@ -116,13 +117,16 @@ def _resized(case: Case, old: int, new: int) -> Case:
         return array[(*(slice(new if size == old else None) for size in array.shape), ...)].copy()
 
     proto = walk.copy(case.model.proto)
-    for tensor in walk.all_tensors(proto):
+    for tensor in walk.dense_tensors(proto):
         is_shape = tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 and tensor.dims[0] <= _SMALL_AXIS
         if is_shape or old in tensor.dims:
             array = weights.array(tensor, case.model.folder)
             tensor.CopyFrom(
                 numpy_helper.from_array(np.where(array == old, new, array) if is_shape else trim(array), tensor.name)
             )
+    for pruned in walk.sparse_tensors(proto):
+        if old in pruned.dims:
+            sparse.crop(pruned, [new if size == old else size for size in pruned.dims], case.model.folder)
     for graph in walk.graphs(proto):
         for value in (*graph.input, *graph.value_info, *graph.output):
             for dim in value.type.tensor_type.shape.dim:
