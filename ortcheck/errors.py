@@ -3,9 +3,6 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-_NEWER = "test a newer one with --ort or --python"
-_REMEDIES = {"a custom operator": "name its library with --custom-ops"}
-
 
 class UsageError(ValueError):
     """Bad usage or an unreadable file. The message is one line: the cause, then the next step."""
@@ -20,10 +17,10 @@ class OutOfTimeError(Exception):
 
 
 class UnsupportedError(UncheckedError):
-    """The runtime lacks something that the model needs in order to load."""
+    """The runtime lacks something that the model needs in order to load or run."""
 
-    def __init__(self, lack: str, detail: str) -> None:
-        super().__init__(f"this runtime lacks {lack} that the model needs ({detail}); {_REMEDIES.get(lack, _NEWER)}.")
+    def __init__(self, lack: str, detail: str, remedy: str) -> None:
+        super().__init__(f"this runtime lacks {lack} that the model needs ({detail}); {remedy}.")
         self.lack = lack
 
 

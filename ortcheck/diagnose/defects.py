@@ -1,11 +1,11 @@
 """Finds what is wrong with a model before any optimizer touches it, and the edits that rules offer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ortcheck.diagnose import expected, support, trace
+from ortcheck.diagnose import advice, expected, trace
 from ortcheck.errors import UncheckedError, UnsupportedError
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
@@ -29,9 +29,8 @@ class Diagnosis:
 
 
 def examine(sampling: Sampling, bench: Bench) -> Diagnosis:
+    """Raises UnsupportedError if all that stops the model is something that the runtime lacks."""
     model, drawn, strict = sampling.model, sampling.drawn, sampling.settings.strict
-    if drawn.failure and (lack := support.lack(drawn.failure)):
-        raise UnsupportedError(lack, drawn.failure.plain)
     for failure in (drawn.failure, *(drawn.rejected.get(sample) for sample in sampling.given.samples)):
         if failure and failure.kind == "hang":  # with nothing to compare it with, it may just be slow
             raise UncheckedError(f"the unoptimized model gave {failure.message}; raise --timeout.")
@@ -39,18 +38,23 @@ def examine(sampling: Sampling, bench: Bench) -> Diagnosis:
     usual = [sample for sample in (*survey.accepted, *drawn.accepted) if sample.origin != "edge"]
     rejected = {s: failure for s, failure in (survey.rejected | drawn.rejected).items() if s.origin != "edge"}
     evidence = Evidence(bench.runtime, usual, rejected)
-    plain = _plain_defect(sampling, bench, evidence)
+    matches = {rule: sites for rule in rules_for("model") if (sites := list(rule.pattern(model, evidence)))}
+    excused = _unsupported(sampling, evidence, matches)
+    if None in excused:
+        raise excused[None]
+    plain = _plain_defect(sampling, bench, evidence, excused)
     found = Diagnosis()
-    for rule in rules_for("model"):
-        if sites := list(rule.pattern(model, evidence)):
-            is_error = strict or any(site.is_certain for site in sites)
-            found.findings.append(_explained(rule, sites, is_error, model, evidence, plain))
-            found.edits += [Rewrite(rule, site) for site in sites if rule.rewrite and is_error]
+    for rule, sites in matches.items():
+        is_error = strict or any(site.is_certain for site in sites)
+        found.findings.append(_explained(rule, sites, is_error, model, evidence, plain))
+        found.edits += [Rewrite(rule, site) for site in sites if rule.rewrite and is_error]
     if plain and not any(finding.kind == plain.kind and finding.severity == "error" for finding in found.findings):
         cure, edits = _cured_by_chance(sampling, evidence)
         found.findings.insert(0, replace(plain, explanation=cure.explanation if cure else None))
         found.edits += edits
     if not found.is_broken:
+        if excused:
+            raise next(iter(excused.values()))
         found.findings += _size_limits(sampling, evidence, "error" if strict else "warning")
     return found
 
@@ -73,13 +77,50 @@ def _why_no_sample(drawn: Drawn) -> str:
     return f"the model accepted none of the samples ({failure.plain[:300]}); {advice}."
 
 
-def _plain_defect(sampling: Sampling, bench: Bench, evidence: Evidence) -> Finding | None:
+def _unsupported(
+    sampling: Sampling, evidence: Evidence, matches: Mapping[Rule, list[Site]]
+) -> dict[Sample | None, UnsupportedError]:
+    """The failures that are for want of something in the runtime, and that no rule cures. None stands for loading."""
+    model, drawn = sampling.model, sampling.drawn
+    failures: dict[Sample | None, Failure]
+    if drawn.failure:
+        failures = {None: drawn.failure}
+    elif sampling.given.samples:
+        failures = {sample: drawn.rejected[sample] for sample in sampling.given.samples if sample in drawn.rejected}
+    elif not evidence.samples:  # an invented sample may just be one that the model does not take
+        failures = dict(evidence.rejected.items())
+    else:
+        return {}
+    edits = [Rewrite(rule, site) for rule, sites in matches.items() for site in sites if rule.rewrite]
+    by_signature: dict[str, UnsupportedError | None] = {}
+    found = {}
+    for sample, failure in failures.items():
+        if failure.signature not in by_signature:
+            error = advice.unsupported(model, evidence.runtime, failure, sample)
+            is_cured = error and edits and _runs(edited(model, edits), evidence, sample)
+            by_signature[failure.signature] = None if is_cured else error
+        if error := by_signature[failure.signature]:
+            found[sample] = error
+    return found
+
+
+def _runs(model: Model, evidence: Evidence, sample: Sample | None) -> bool:
+    """Without a sample, whether it loads."""
+    if sample is None:
+        return evidence.runtime.run_afresh(model, []).failure is None
+    return evidence.run(model, sample.values) is not None
+
+
+def _plain_defect(
+    sampling: Sampling, bench: Bench, evidence: Evidence, excused: Container[Sample | None]
+) -> Finding | None:
     """What takes no rule to see."""
     model, drawn = sampling.model, sampling.drawn
     if drawn.failure:
         return _failure(model, evidence, drawn.failure, None)
-    if sample := next((sample for sample in sampling.given.samples if sample in drawn.rejected), None):
-        return _failure(model, evidence, drawn.rejected[sample], sample)
+    for sample in sampling.given.samples:
+        if sample in drawn.rejected and sample not in excused:
+            return _failure(model, evidence, drawn.rejected[sample], sample)
     return expected.mismatch(model, bench, sampling.given.expected, drawn.accepted)
 
 

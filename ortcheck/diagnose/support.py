@@ -1,22 +1,150 @@
-"""Tells a runtime that lacks something from a model that is wrong."""
+"""Tells a runtime that lacks something from a model that is wrong, by the runtime's message and the ONNX standard."""
 
 import re
+from dataclasses import dataclass
+from enum import StrEnum
 
-from onnx import defs
+from onnx import AttributeProto, NodeProto, defs
 
+from ortcheck.graph import walk
+from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Failure
 
-_LACKS = {
-    r"Unsupported model IR version|Unknown model file format version": "the IR version",
-    r"official support for domain|only \*guarantees\* support": "the opset",
-    r"is not a registered function/op": "a custom operator",
-    r"Could not find an implementation|Failed to find kernel|NOT_IMPLEMENTED|not currently registered": "a kernel",
+
+class Lack(StrEnum):
+    """The values are what `lacks` says in a report."""
+
+    IR_VERSION = "the IR version"
+    OPSET = "the opset"
+    OPERATOR = "an operator"
+    CUSTOM_OPERATOR = "a custom operator"
+    TRAINING_OPERATOR = "a training operator"
+    KERNEL = "a kernel"
+    FEATURE = "a feature"
+    """A kernel is there, but does not take these attributes, types or shapes."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    """What a runtime would need in order to run a model."""
+
+    lack: Lack
+    node: NodeProto | None = None
+    """A node of the operator concerned, if the message names one."""
+    is_certain: bool = True
+    """False if the message may as well mean a wrong model, so that only a release which runs it can tell."""
+
+
+_MISSING = {
+    r"Unsupported model IR version|Unknown model file format version": Lack.IR_VERSION,
+    r"official support for domain|only \*guarantees\* support": Lack.OPSET,
+    r"is not a registered function/op": Lack.CUSTOM_OPERATOR,
+    r"Could not find an implementation|Failed to find kernel|not currently registered": Lack.KERNEL,
 }
+_UNKNOWN_OPERATOR = re.compile(r"No Op registered for (\w+) with domain_version of (\d+)")
+_OPERATOR_NAMES = (
+    r"(\w+)(?:\(-?\d+\))? is not a registered",
+    r"No Op registered for (\w+)",
+    r"implementation for (?:the node .*:)?(\w+)\(\d+\)",
+    r"Failed to find kernel for (?:[\w.]*\.)?(\w+)",
+    r".*while running (\w+) node",  # the innermost comes last
+    r"In Node, \(\".*?\", (\w+),",
+    r"Op \((\w+)\)|for operator (\w+)|of operator \((\w+)\)",
+)
+# The user's names, which may say anything.
+_NAMES = re.compile(r"In Node, .* , Error|([Nn]ode|input parameter) \(.*?\)|(?<!\w)'.*?'(?!\w)")
+_REFUSAL = re.compile(
+    r"\bun(supported|implemented)\b"
+    r"|(\bnot|n't)( \w+){0,2} (support|supported|implemented)\b|\bNOT_IMPLEMENTED\b|\bno support\b"
+    r"|\bonly\b.{0,120}\b(supports?|supported|implemented)\b|\b(supports?|supported|implemented) only\b",
+    re.IGNORECASE,
+)
+_INVALID = re.compile(r"\b[Ii]nvalid\b|INVALID_GRAPH|InferenceError")
+# What a release says as it loads a node that is wrong, and also one that uses a later addition to its operator.
+_NODE_REJECTED = re.compile(
+    r"Exception during initialization|InferenceError|Unrecognized attribute|not in range \[min="
+    r"|of operator \(\w+\) .* is invalid|Invalid tensor data type|Sparse indices"
+)
+_TRAINING_DOMAINS = ("ai.onnx.preview.training", "ai.onnx.training")
+_TRAINING_OPERATORS = re.compile(r"\w+(Grad|Grad_\w+|Optimizer|OptimizerV2)|YieldOp|PythonOp|InPlaceAccumulator\w*")
+_UNLISTED_OPERATORS = ("LayerNormalization", "SimplifiedLayerNormalization")  # ONNX Runtime has them at every opset
+_CHOICES = ("mode", "reduction", "direction", "auto_pad", "approximate")
 
 
-def lack(failure: Failure) -> str | None:
-    """What the runtime would need in order to load the model, if that is the trouble."""
-    unknown = re.search(r"No Op registered for (\w+)", failure.message)
-    if unknown and defs.has(unknown[1]):
-        return "an operator"
-    return next((what for pattern, what in _LACKS.items() if re.search(pattern, failure.message)), None)
+def lack(failure: Failure) -> Lack | None:
+    """What the runtime would need in order to load a model, if a whole part of it is missing."""
+    if unknown := _UNKNOWN_OPERATOR.search(failure.message):
+        return Lack.OPERATOR if _exists(unknown[1], int(unknown[2])) else None
+    message = _NAMES.sub(" ", failure.message)
+    for pattern, what in _MISSING.items():
+        if re.search(pattern, message):
+            return what
+    return Lack.KERNEL if failure.kind == "load-error" and "NOT_IMPLEMENTED" in message else None
+
+
+def gap(model: Model, failure: Failure) -> Gap | None:
+    """None if the failure, in loading or in a run, is not for want of something in the runtime."""
+    if failure.kind not in ("load-error", "run-error"):
+        return None
+    node = _node_concerned(model, failure)
+    if missing := lack(failure):
+        if node and missing is Lack.CUSTOM_OPERATOR:
+            missing = _kind_of_operator(node)
+        return Gap(missing, node)
+    message = _NAMES.sub(" ", failure.message)
+    if _REFUSAL.search(message) and not _INVALID.search(message) and not _has_unknown_choice(model, message):
+        return Gap(Lack.FEATURE, node)
+    if failure.kind == "load-error" and _NODE_REJECTED.search(message):
+        return Gap(Lack.FEATURE, node, is_certain=False)
+    if failure.kind == "run-error" and node and is_contributed(node):
+        return Gap(Lack.FEATURE, node, is_certain=False)
+    return None
+
+
+def is_contributed(node: NodeProto) -> bool:
+    """Whether it is one of ONNX Runtime's own operators, which gain inputs and attributes with no new version."""
+    return node.domain in ("com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
+
+
+def _exists(op_type: str, version: int) -> bool:
+    """A model that uses an operator before the opset that brought it is invalid on every release."""
+    if op_type in _UNLISTED_OPERATORS:
+        return True
+    return any(defs.has(op_type, version, domain) for domain in ("", "ai.onnx.ml"))
+
+
+def _kind_of_operator(node: NodeProto) -> Lack:
+    if node.domain in _TRAINING_DOMAINS:
+        return Lack.TRAINING_OPERATOR
+    if is_contributed(node) and _TRAINING_OPERATORS.fullmatch(node.op_type):
+        return Lack.TRAINING_OPERATOR
+    if is_contributed(node) or defs.has(node.op_type, node.domain):
+        return Lack.OPERATOR
+    return Lack.CUSTOM_OPERATOR
+
+
+def _node_concerned(model: Model, failure: Failure) -> NodeProto | None:
+    """Where two domains have an operator of the name, the one that is not standard is the likelier to be missing."""
+    for pattern in _OPERATOR_NAMES:
+        if match := re.search(pattern, failure.message):
+            op_type = next(filter(None, match.groups()))
+            nodes = [node for node in walk.all_nodes(model.proto) if node.op_type == op_type]
+            return max(nodes, key=lambda node: (node.name == failure.node, bool(node.domain)), default=None)
+    return None
+
+
+def _has_unknown_choice(model: Model, message: str) -> bool:
+    """Whether "only 'DCR' and 'CRD' modes are supported" is said of a mode that the standard does not have either."""
+    words = message.lower()
+    for node in walk.all_nodes(model.scopes.proto):
+        version = walk.opset(model.proto)
+        if node.domain not in walk.STANDARD_DOMAINS or not defs.has(node.op_type, version):
+            continue
+        described = defs.get_schema(node.op_type, version).attributes
+        for attribute in node.attribute:
+            is_choice = attribute.type == AttributeProto.STRING and attribute.name.endswith(_CHOICES)
+            if is_choice and attribute.name in described and attribute.name.rpartition("_")[2] in words:
+                choices = re.findall(r"\w+", described[attribute.name].description)
+                if choices and attribute.s.decode(errors="replace") not in choices:
+                    return True
+    return False
