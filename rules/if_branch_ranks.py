@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.model import Model
-from ortcheck.judge.local import conditions
+from ortcheck.judge.branches import conditions
 from ortcheck.rules import Evidence, Site
 
 STAGE = "model"

@@ -80,5 +80,7 @@ def history(results: Sequence[Result], skipped: Sequence[Result]) -> str:
     elif bad:
         text += " No later release that was tried is free of the fault."
     if skipped:
-        text += f" Skipped, as they cannot load the model: {words.some((r.runtime.version for r in skipped), 30)}."
+        text += (
+            f" Skipped, as they cannot load or run the model: {words.some((r.runtime.version for r in skipped), 30)}."
+        )
     return text

@@ -7,14 +7,13 @@ import numpy as np
 
 from ortcheck.graph.model import Model
 from ortcheck.judge import batches, noise, precision, quantized
-from ortcheck.judge.branches import conditions, take_branches
+from ortcheck.judge.branches import take_branches
 from ortcheck.judge.difference import Difference, compare
 from ortcheck.judge.reading import Reading, describe
 from ortcheck.judge.regions import Regions, can_cut, feeds, result_name
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
-__all__ = ["LocalJudge", "Verdict", "conditions"]
 _MOST_JOINS = 6
 _OF_A_ZERO_REFERENCE = 1e20  # a relative error this large was divided by next to nothing
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 import numpy as np
-from onnx import NodeProto, TensorProto, inliner
+from onnx import NodeProto, TensorProto
 
 from ortcheck.graph import cut, shapes, tags, walk
 from ortcheck.graph.model import Model
@@ -51,7 +51,7 @@ def readers_of_cast_constants(model: Model) -> frozenset[int]:
     """
     if not any(map(_is_cast_to_half, walk.all_nodes(model.proto))):
         return frozenset()
-    proto = inliner.inline_local_functions(model.proto) if model.proto.functions else model.proto
+    proto = model.scopes.proto
     constants = {*model.index.constant, *walk.constants(proto)}
     cast: set[str] = set()
     readers = set()

@@ -114,6 +114,8 @@ def _digests(model: Model, cuts: Collection[str]) -> dict[str, bytes]:
     """For each tensor, a hash of how it is computed from the cuts. Names of nodes and of inner tensors do not count."""
     index = model.index
     found = {name: _content(tensor) for name, tensor in index.initializers.items()}
+    for name, sparse in index.sparse_initializers.items():
+        found[name] = _content(sparse.values) + _content(sparse.indices)
     for node, read in zip(index.nodes, index.reads, strict=True):
         digest = blake2b(f"{node.domain}.{node.op_type}".encode(), digest_size=16)
         for attribute in sorted(node.attribute, key=lambda attribute: attribute.name):

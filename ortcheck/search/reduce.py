@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from ortcheck.graph import cut, inline, sparse, tags, unfold, walk, weights
 from ortcheck.graph.walk import Array
-from ortcheck.judge.local import conditions
+from ortcheck.judge.branches import conditions
 from ortcheck.runtime.runner import Runtime
 from ortcheck.search.hunt import Case
 from ortcheck.search.minimal import minimal
