@@ -80,7 +80,7 @@ def test_a_range_skips_what_cannot_load_and_names_the_upgrade(runtime):
         ("1.4.0", "pass"),
     ]
     assert "Upgrade to 1.4.0" in report.notes[0]
-    assert "cannot load the model: 1.2.0" in report.notes[0]
+    assert "cannot load or run the model: 1.2.0" in report.notes[0]
 
 
 def test_the_cache_is_shared_heals_and_needs_no_network(runtime, monkeypatch, tmp_path):
