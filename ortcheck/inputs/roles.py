@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -33,10 +33,10 @@ class Role:
     choices: tuple[object, ...] = ()
 
 
-_REARRANGING = frozenset(
+REARRANGING = frozenset(
     "Cast Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze Gather Pad".split()
 )
-_MASKING = _REARRANGING | {"Add", "And", "Equal", "Mul", "Not", "Sub", "Where"}
+_MASKING = REARRANGING | {"Add", "And", "Equal", "Mul", "Not", "Sub", "Where"}
 _COMPARING = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 # For each operator that looks rows up: which input holds the ids, and which their table.
 _LOOKUPS = {
@@ -47,6 +47,7 @@ _LOOKUPS = {
     "EmbedLayerNormalization": {0: 2, 1: 4},
 }
 _SMALL = 1 << 12
+COUNTS = (3, 2, 1, 5)
 
 
 class Usage:
@@ -57,23 +58,63 @@ class Usage:
         self._constants = walk.constants(self.model.proto)
         self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         self._producer: dict[str, NodeProto] = {}
+        self._reached: dict[frozenset[str] | None, dict[str, set[str]]] = {}
         for node in walk.all_nodes(self.model.proto):
             self._producer |= dict.fromkeys(node.output, node)
             for slot, name in enumerate(node.input):
                 self._readers[name].append((node, slot))
 
-    def uses(self, name: str, through: Collection[str] = _REARRANGING) -> Iterator[tuple[NodeProto, int]]:
+    def uses(self, name: str, through: Collection[str] = REARRANGING) -> Iterator[tuple[NodeProto, int]]:
         """The nodes that read `name`, directly or after operators in `through`, and at which input."""
         pending, seen = [name], {name}
         while pending:
             for node, slot in self._readers.get(pending.pop(), ()):
                 yield node, slot
-                passes = node.op_type in through and (slot == 0 or node.op_type not in _REARRANGING - {"Concat"})
+                passes = node.op_type in through and (slot == 0 or node.op_type not in REARRANGING - {"Concat"})
                 onward = list(node.output) if passes else []
                 if node.op_type in ("Loop", "Scan"):
                     onward += [value.name for body in walk.subgraphs(node) for value in body.input[slot : slot + 1]]
                 pending += [later for later in onward if later not in seen]
                 seen.update(onward)
+
+    def producer(self, name: str) -> NodeProto | None:
+        return self._producer.get(name)
+
+    def sources(self, name: str, through: Collection[str] | None = None) -> list[str]:
+        """The numeric inputs whose values, and not just shapes, go into a tensor; by these operators, or by any."""
+        key = None if through is None else frozenset(through)
+        if key not in self._reached:
+            self._reached[key] = {source: self._flow(source, through) for source in self._numeric_inputs()}
+        return [source for source, reached in self._reached[key].items() if name in reached]
+
+    def downstream(self, names: Iterable[str]) -> set[str]:
+        """These tensors, and all that is computed from them."""
+        pending = list(names)
+        found = set(pending)
+        while pending:
+            for node, _ in self._readers.get(pending.pop(), ()):
+                pending += [later for later in node.output if later and later not in found]
+                found.update(node.output)
+        return found
+
+    def _numeric_inputs(self) -> list[str]:
+        types = {name: value.type for name, value in self.model.index.inputs.items()}
+        tensors = [name for name in types if types[name].tensor_type.elem_type]
+        return [name for name in tensors if shapes.dtype(types[name]).kind in "iubf"]
+
+    def _flow(self, name: str, through: Collection[str] | None) -> set[str]:
+        """The tensors that the values of `name` go into."""
+        pending, found = [name], {name}
+        while pending:
+            for node, slot in self._readers.get(pending.pop(), ()):
+                if through is None:
+                    passes = node.op_type not in ("Shape", "Size")
+                else:
+                    passes = node.op_type in through and (slot == 0 or node.op_type == "Concat")
+                if passes:
+                    pending += [later for later in node.output if later and later not in found]
+                    found.update(filter(None, node.output))
+        return found
 
     def dims(self, name: str) -> shapes.Dims:
         if name in self._constants:
@@ -121,7 +162,7 @@ class Usage:
         if rank >= 2 and any(node.op_type == "Softmax" for node, _ in self.uses(name, _MASKING)):
             return Role(Kind.MASK)
         if size == 1:  # a count, such as the trips of a Loop
-            return Role(Kind.CHOICE, choices=(3, 2, 1, 5))
+            return Role(Kind.CHOICE, choices=COUNTS)
         return Role(Kind.DATA, choices=self._vocabulary(name))
 
     def _limits(self, name: str) -> Iterator[int]:
@@ -160,7 +201,7 @@ class Usage:
     def _bounds_a_range(self, name: str) -> bool:
         for node, slot in self.uses(name):
             other = self._producer.get(node.input[1 - slot]) if node.op_type in _COMPARING else None
-            while other and other.op_type in _REARRANGING:
+            while other and other.op_type in REARRANGING:
                 other = self._producer.get(other.input[0])
             if other and other.op_type == "Range":
                 return True

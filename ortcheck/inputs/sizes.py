@@ -45,7 +45,7 @@ class Sizer:
         inputs = usage.model.index.inputs
         self.declared = {name: shapes.dims(shapes.element(value.type)) for name, value in inputs.items()}
         _check_steering(self.declared, settings)
-        self._unit = _reach(usage)
+        self.stride = _reach(usage)
         self._dims = {name: self._axes_of(name) for name in inputs}
         found = [dim for dims in self._dims.values() for dim in dims or () if isinstance(dim, Axis)]
         self.axes = list({axis.name: axis for axis in reversed(found)}.values())[::-1]
@@ -111,6 +111,14 @@ class Sizer:
                     found[name] = (*found[name][:-1], past + ids[-1])
         return found
 
+    def open_vectors(self) -> list[str]:
+        """The inputs of one axis, or of no declared rank, whose length neither the model nor the user fixes."""
+        found = []
+        for name, dims in self._dims.items():
+            if dims is None or (len(dims) == 1 and isinstance(dims[0], Axis) and dims[0].name not in self.pinned):
+                found.append(name)
+        return found
+
     def cached_length(self, layout: Layout) -> int | None:
         """How many tokens a decoder's key-value cache holds."""
         caches = (dims for name, dims in self._dims.items() if re.search(r"past|cache", name) and dims)
@@ -145,8 +153,8 @@ class Sizer:
             return 1
         is_audio = re.search(r"audio|wav|sample|speech|signal", f"{name} {axis}".lower())
         if rank <= 3 and (is_audio or self._usage.model.operators & {"STFT", "DFT"}):
-            return max(self._unit, 256)
-        return min(self._unit, {4: 64, 5: 16}.get(rank, 4096))
+            return max(self.stride, 256)
+        return min(self.stride, {4: 64, 5: 16}.get(rank, 4096))
 
     def _demanded_by_weights(self, name: str, rank: int) -> dict[int, int]:
         """Axes that only look free."""
