@@ -1,0 +1,72 @@
+"""Turns invented values into ones that ONNX allows, where the graph shows what those are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from ortcheck.inputs.arguments import Arguments, Attempt
+from ortcheck.inputs.divisors import Divisors
+from ortcheck.inputs.forecast import Forecaster
+from ortcheck.inputs.roles import Role, Usage
+from ortcheck.inputs.sizes import Sizer
+from ortcheck.inputs.values import Style
+from ortcheck.runtime.trial import Failure
+
+
+@dataclass(frozen=True)
+class Mended:
+    values: dict[str, Any]
+    violation: str | None = None
+    """What ONNX still forbids in them. Nothing that a runtime makes of such a sample is wrong."""
+    is_doubtful: bool = False
+    """Whether no arguments were found that fit the rest of the graph."""
+
+
+class Validity:
+    """Mends arguments and divisors. It takes the graph to be well formed."""
+
+    def __init__(self, usage: Usage, forecaster: Forecaster, roles: dict[str, Role], sizer: Sizer, seed: int) -> None:
+        self._arguments = Arguments(usage, forecaster, roles, sizer.open_vectors())
+        self._divisors = Divisors(usage, forecaster, roles)
+        self._seed = seed
+        self._found: dict[object, Attempt] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._arguments.inputs or self._divisors.nodes)
+
+    def mend(self, values: Mapping[str, Any], style: Style, random: Generator, *, is_edge: bool) -> Mended:
+        """An edge sample keeps the values that it is named after, even if it is then of no use."""
+        # Sequences are no part of a forecast.
+        tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        violation, is_doubtful = None, False
+        if self._arguments.inputs:
+            if style.integers in ("ones", "zeros") and not is_edge:
+                # The last resort, for a runtime that rejects all that the search finds.
+                found = self._arguments.judge(dict(tensors), {})
+            else:
+                found = self._search(tensors, style.turn)
+            tensors |= {name: found.values[name] for name in self._arguments.inputs}
+            violation, is_doubtful = next(iter(found.violations), None), not found.may_run
+        if is_edge and (style.integers == "zeros" or style.mask == "empty"):
+            divides = self._divisors.are_nonzero(tensors)
+        else:
+            divides = self._divisors.mend(tensors, random, floats_too=not is_edge)
+        if not divides:
+            violation = "an integer divisor of 0"
+        return Mended({**values, **tensors}, violation, is_doubtful)
+
+    def may_cause(self, failure: Failure) -> bool:
+        """Whether the node that fails is one whose argument or divisor was invented."""
+        nodes = (*self._arguments.nodes, *self._divisors.nodes)
+        return any(f"{node.op_type} node. Name:'{node.name}'" in failure.message for node in nodes)
+
+    def _search(self, tensors: Mapping[str, Any], turn: int) -> Attempt:
+        """Samples that differ in their data alone share one search."""
+        key = (turn, *(value.shape for value in tensors.values()))
+        if key not in self._found:
+            self._found[key] = self._arguments.search(tensors, np.random.default_rng([self._seed, turn]))
+        return self._found[key]
