@@ -79,8 +79,8 @@ def test_a_frozen_length_is_found_from_the_graph_and_thawed_everywhere(runtime):
 
 
 def test_a_maximum_length_is_no_fault_unless_strict():
-    source = text(f"""g (float[T] x) => (float[T] y) <float[8] positions = {numbers(8)}, int64[1] zero = {{0}}>
-        {{ length = Shape(x) first = Slice(positions, zero, length) y = Add(x, first) }}""")
+    source = text("""g (float[T] x) => (float[T] y) <int64[1] zero = {0}, int64[1] most = {8}>
+        { first = Slice(x, zero, most) y = Add(x, first) }""")
     result = check(source)
     assert result.verdict == "pass"
     assert "T runs at 1, 2, 3, 5, 6, and fails at 10" in result.findings[0].message

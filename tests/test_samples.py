@@ -62,9 +62,8 @@ def test_switches_trips_lengths_and_settings(ort):
     [
         "p = MaxPool<kernel_shape=[32,32], strides=[32,32]>(x) r = Resize(p, , up) y = Add(r, x)",
         'y = Pad<mode="reflect">(x, margins)',
-        "t = Transpose<perm=[0,1,3,2]>(x) y = Add(x, t)",
     ],
-    ids=["multiples of 32", "a minimum", "tied axes"],
+    ids=["multiples of 32", "a minimum"],
 )
 def test_a_real_limit_on_sizes_is_found_and_is_no_error(body):
     source = text(f"""g (float[B,1,H,W] x) => (float[B,1,H,W] y)

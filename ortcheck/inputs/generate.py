@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -11,8 +12,11 @@ from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.inputs import values
+from ortcheck.inputs.forecast import Forecaster
+from ortcheck.inputs.limits import Limits
 from ortcheck.inputs.roles import Kind, Usage
 from ortcheck.inputs.sizes import Layout, Sizer
+from ortcheck.inputs.validity import Mended, Validity
 from ortcheck.inputs.values import Style
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
@@ -59,6 +63,11 @@ class Generator:
         usage = Usage(model)
         self.roles = {name: usage.role(name) for name in model.index.inputs}
         self.sizer = Sizer(usage, self.roles, settings)
+        forecaster = Forecaster(usage.model)
+        self._limits = Limits(usage, forecaster, self.sizer, self.roles)
+        self._validity = Validity(usage, forecaster, self.roles, self.sizer, settings.seed)
+        self._forbidden: dict[Sample, str] = {}
+        self._doubtful: set[Sample] = set()
         self._types = {name: value.type for name, value in model.index.inputs.items()}
         self._recipes: dict[Sample, tuple[Layout, Style]] = {}
         self._working: list[tuple[Layout, Style]] = []
@@ -71,12 +80,13 @@ class Generator:
 
     def draw(self) -> Drawn:
         """Ordinary samples, then edge ones."""
-        drawn = Drawn()
-        ordinary = [self._ordinary(k, self.sizer.preferred(k, heavy=self.is_heavy)) for k in range(self._count)]
-        edges = list(self._edges(*self._recipes[ordinary[0]]))
-        self._attempt(drawn, ordinary + edges)
+        ordinary, drawn = self._draw_preferred()
         if drawn.failure:
             return drawn
+        if rejected := [sample for sample in ordinary if sample in drawn.rejected]:
+            self._limits.learn()
+            if not all(self._limits.allows(self._recipes[sample][0]) for sample in rejected):
+                ordinary, drawn = self._draw_preferred()
         working = [sample for sample in ordinary if sample in drawn.accepted] or self._climb(drawn)
         self._working = sorted((self._recipes[sample] for sample in working), key=self._leans_on_broadcasting)
         if not working:
@@ -97,32 +107,71 @@ class Generator:
             for axis in self._free()[:6]:
                 size = layout.sizes[axis]
                 sizes = dict.fromkeys([size, 2 * size, size + 1, *[1, 2, 3][: 1 if size > 8 else 3]])
-                layouts = {n: replace(layout, sizes={**layout.sizes, axis: n}) for n in sizes}
+                layouts = {n: self._with_size(layout, axis, n) for n in sizes}
+                layouts = {n: other for n, other in layouts.items() if self._limits.allows(other)}
                 survey.sizes[axis] = {n: self.sample(f"{axis} = {n}", other, style) for n, other in layouts.items()}
         self._attempt(survey, [sample for by_size in survey.sizes.values() for sample in by_size.values()])
+        for axis, by_size in survey.sizes.items():
+            survey.sizes[axis] = {n: s for n, s in by_size.items() if not self._fails_by_its_values(s, survey)}
         return survey
 
     def unseen(self, stream: int) -> list[Sample]:
         """More ordinary samples for a proof, other ones for each `stream`. The model may reject some."""
         first = 60 * stream
-        return [
+        samples = [
             self._like_working(k)
             if self._working and k % 2
-            else self._ordinary(k, self.sizer.preferred(k - first + 2 * stream, heavy=self.is_heavy))
+            else self._ordinary(k, self._preferred(k - first + 2 * stream))
             for k in range(first, first + (2 if self.is_heavy else 4))
         ]
+        return [sample for sample in samples if sample not in self._forbidden]
 
     def sample(self, name: str, layout: Layout, style: Style, *, edge: bool = False) -> Sample:
         random = np.random.default_rng([self._settings.seed, *name.encode()])
         past = self.sizer.cached_length(layout) or 0
         filled = values.fill(self._types, self.roles, self.sizer.shapes(layout), past, style, random)
-        sample = Sample(name, filled, "edge" if edge else "ordinary")
+        mended = Mended(filled)
+        if self._validity.is_needed and self._loads:
+            mended = self._validity.mend(filled, style, random, is_edge=edge)
+        sample = Sample(name, mended.values, "edge" if edge else "ordinary")
         self._recipes[sample] = layout, style
+        if mended.violation:
+            self._forbidden[sample] = mended.violation
+        if mended.violation or mended.is_doubtful:
+            self._doubtful.add(sample)
         return sample
 
+    @cached_property
+    def _loads(self) -> bool:
+        return self._runtime.run(self._model.source or self._model, ()).failure is None
+
+    def _draw_preferred(self) -> tuple[list[Sample], Drawn]:
+        """The ordinary samples at the preferred sizes, and how they and the edge samples fared."""
+        drawn = Drawn()
+        ordinary = [self._ordinary(k, self._preferred(k)) for k in range(self._count)]
+        edges = list(self._edges(*self._recipes[ordinary[0]]))
+        self._attempt(drawn, ordinary + edges)
+        return ordinary, drawn
+
+    def _preferred(self, number: int) -> Layout:
+        return self._limits.fit(self.sizer.preferred(number, heavy=self.is_heavy))
+
+    def _with_size(self, layout: Layout, axis: str, size: int) -> Layout:
+        """The axes that depend on this one change with it."""
+        return self._limits.fit(replace(layout, sizes={**layout.sizes, axis: size}), held=axis)
+
+    def _fails_by_its_values(self, sample: Sample, drawn: Drawn) -> bool:
+        """Such a failure says nothing of the sample's sizes."""
+        failure = drawn.rejected.get(sample)
+        return failure is not None and (sample in self._doubtful or self._validity.may_cause(failure))
+
     def _attempt(self, drawn: Drawn, samples: Sequence[Sample]) -> None:
+        """A sample that ONNX forbids counts as rejected, whatever the runtime would make of it."""
         if samples:
-            drawn.attempt(self._model, self._runtime, samples)
+            drawn.attempt(self._model, self._runtime, [sample for sample in samples if sample not in self._forbidden])
+        for sample in samples:
+            if sample in self._forbidden:
+                drawn.rejected[sample] = Failure("run-error", f"the invented values give {self._forbidden[sample]}")
 
     def _leans_on_broadcasting(self, recipe: tuple[Layout, Style]) -> bool:
         """An axis of 1 runs where no other size would, and so says little about the model."""
@@ -157,7 +206,7 @@ class Generator:
         has_integers = any(value.dtype.kind in "iu" for value in self._arrays(next(iter(self._recipes))))
         for integers in ("varied", "ones", "zeros") if has_integers else ("varied",):
             seen = set()
-            for layout in self.sizer.ladder():
+            for layout in map(self._limits.tied, self.sizer.ladder()):
                 if (key := tuple(self.sizer.shapes(layout).values())) not in seen:
                     seen.add(key)
                     for turn in (0, 1) if self._has(Kind.CHOICE) else (0,):
@@ -187,6 +236,7 @@ class Generator:
         tiny = self.cost < TINY
         if not tiny:
             layout = replace(layout, sizes={**layout.sizes, **dict.fromkeys(self._free(batch=True), 1)})
+            layout = self._limits.fit(layout)
         styles: dict[str, Style] = {}
         for kind in ("zeros", "tiny", "offset", "large", "halves")[: 5 if tiny else 1 if self.is_heavy else 3]:
             styles |= {f"{kind} as values": replace(usual, floats=kind)} if floats else {}
@@ -201,10 +251,11 @@ class Generator:
         for name, style in styles.items():
             yield self.sample(name, layout, style, edge=True)
         for axis in self._free()[: 6 if tiny else 3]:
-            yield self.sample(f"{axis} = 0", replace(layout, sizes={**layout.sizes, axis: 0}), usual, edge=True)
+            yield self.sample(f"{axis} = 0", self._with_size(layout, axis, 0), usual, edge=True)
 
     def _free(self, *, batch: bool = False) -> list[str]:
         axes = [axis for axis in self.sizer.axes if axis.name not in self.sizer.pinned]
+        axes = [axis for axis in axes if axis.name not in self._limits.leaders]
         return [axis.name for axis in axes if axis.is_batch or not batch]
 
     @staticmethod
