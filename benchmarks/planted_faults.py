@@ -12,16 +12,16 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from ortcheck.gate import jobs
+from ortcheck.batch import jobs
+from ortcheck.compare.judge import Judge
+from ortcheck.compare.precision import has_halves
+from ortcheck.config.settings import Settings
 from ortcheck.graph import walk, weights
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.inputs.generate import Generator
-from ortcheck.judge.judge import Judge
-from ortcheck.judge.precision import has_halves
-from ortcheck.optimizers.interface import Choice
-from ortcheck.optimizers.levels import Level
-from ortcheck.settings import Settings
+from ortcheck.variants.interface import Choice
+from ortcheck.variants.levels import Level
 
 # The input that holds each operator's bias, and the one that scales its result.
 BIASES = {"Conv": 2, "FusedConv": 2, "Gemm": 2, "BiasGelu": 1, "LayerNormalization": 2, "QLinearConv": 8}

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ortcheck import results
-from ortcheck.gate import run
-from ortcheck.render import snippets, terminal
+from ortcheck.batch import run
+from ortcheck.config import session_file
+from ortcheck.report.render import snippets, terminal
 from ortcheck.runtime import worker
-from ortcheck.stored import session_file
 
 AnyPath = str | os.PathLike[str]
 Paths = AnyPath | Iterable[AnyPath]

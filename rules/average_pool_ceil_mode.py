@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from ortcheck.compare.difference import PLAIN, worst_output
 from ortcheck.graph import inline, shapes, tags, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
 from ortcheck.graph.scopes import Scopes
-from ortcheck.judge.difference import PLAIN, worst_output
 from ortcheck.rules import Evidence, Site
 
 STAGE = "model"

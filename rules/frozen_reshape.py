@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto
 
+from ortcheck.compare.difference import PLAIN, compare
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
-from ortcheck.judge.difference import PLAIN, compare
 from ortcheck.rules import Evidence, Site
 from ortcheck.runtime.trial import Sample
 

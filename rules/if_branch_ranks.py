@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from onnx import NodeProto
 
+from ortcheck.compare.branches import conditions
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.model import Model
-from ortcheck.judge.branches import conditions
 from ortcheck.rules import Evidence, Site
 
 STAGE = "model"

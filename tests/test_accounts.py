@@ -12,16 +12,16 @@ from models import NORM_CONSTANTS, ONE_BAD_NORM, TODAY, integers, norm, numbers,
 
 import ortcheck
 from ortcheck.api import check_paths
+from ortcheck.compare.difference import close, compare
+from ortcheck.compare.judge import Judge
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load
-from ortcheck.judge.difference import close, compare
-from ortcheck.judge.judge import Judge
-from ortcheck.optimizers.interface import Choice
-from ortcheck.optimizers.levels import Level
+from ortcheck.isolate import fault
+from ortcheck.isolate.hunt import Bench
 from ortcheck.repair.prove import Prover
 from ortcheck.runtime.trial import Outcome, Sample
-from ortcheck.search import fault
-from ortcheck.search.hunt import Bench
+from ortcheck.variants.interface import Choice
+from ortcheck.variants.levels import Level
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((64, 32), "f4")

@@ -14,9 +14,9 @@ from models import HEALTHY, text, write
 
 import ortcheck
 from ortcheck.cli import main
+from ortcheck.config import project
+from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError
-from ortcheck.settings import Settings
-from ortcheck.stored import project
 
 X = np.ones((2, 4), "f4")
 

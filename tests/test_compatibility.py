@@ -10,8 +10,8 @@ from models import HEALTHY, TODAY, WRONG_SHAPE, write
 
 import ortcheck
 from ortcheck.cli.commands import app
-from ortcheck.settings import Settings
-from ortcheck.stored import project
+from ortcheck.config import project
+from ortcheck.config.settings import Settings
 
 FORMAT_1 = Path(__file__).parent / "formats/1"
 COMMON = "inputs shape dim samples seed atol rtol python ort provider custom-ops out json timeout"

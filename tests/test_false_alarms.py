@@ -13,12 +13,12 @@ import ortcheck
 from ortcheck.diagnose import advice
 from ortcheck.graph import cut, inline, payloads, sparse, tags, unfold, walk
 from ortcheck.graph.model import Model
+from ortcheck.isolate.disguise import disguise
+from ortcheck.isolate.hunt import Case
 from ortcheck.repair.edits import Rewrite, edited
 from ortcheck.repair.fences import Fence
 from ortcheck.rules import Evidence, rules_for
 from ortcheck.runtime.trial import Sample
-from ortcheck.search.disguise import disguise
-from ortcheck.search.hunt import Case
 
 RULES = {rule.name: rule for rule in (*rules_for("session"), *rules_for("model"))}
 LOCAL = ', "local": 1'

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from models import NORM_CONSTANTS, TODAY, norm, numbers, text, write
 
+from ortcheck.compare.judge import Judge
 from ortcheck.graph.load import load
-from ortcheck.judge.judge import Judge
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Options, Sample

@@ -19,9 +19,9 @@ from models import CRASH, HEALTHY, TODAY, WRONG_SHAPE, numbers, text, write
 from uv import find_uv_bin
 
 import ortcheck
+from ortcheck.config import project
 from ortcheck.rules import bias_gelu_operand_order
 from ortcheck.runtime import releases
-from ortcheck.stored import project
 
 NEW_OPSET = text("g (float[1] x) => (float[1] y) { y = Neg(x) }", 99)
 

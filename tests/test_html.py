@@ -11,7 +11,7 @@ from models import TODAY, write
 from playwright.sync_api import sync_playwright
 
 import ortcheck
-from ortcheck.render import html, terminal
+from ortcheck.report.render import html, terminal
 from ortcheck.results import Finding, Report, Result, RuntimeInfo
 
 INT32_INDICES = models.text("""g (float[4] x, float[2] new) => (float[4] y) <int32[2,1] at = {0, 2}>

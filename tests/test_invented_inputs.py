@@ -5,10 +5,10 @@ import pytest
 from models import attention, numbers, text, write
 
 import ortcheck
+from ortcheck.config.settings import Settings, interpret
 from ortcheck.graph.load import load
 from ortcheck.inputs.forecast import Forecast
 from ortcheck.inputs.generate import Generator
-from ortcheck.settings import Settings, interpret
 
 INTEGERS = "int64 zero = {0}, int64 one = {1}, int64 three = {3}, int64[1] first = {0}, int64[1] second = {1}"
 

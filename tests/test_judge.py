@@ -5,11 +5,11 @@ import pytest
 from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, integers, norm, numbers, text, write
 
 import ortcheck
+from ortcheck.compare import batches
+from ortcheck.compare.difference import Difference, compare
+from ortcheck.compare.judge import Judge
+from ortcheck.compare.mismatch import Symptom
 from ortcheck.graph.load import load
-from ortcheck.judge import batches
-from ortcheck.judge.difference import Difference, compare
-from ortcheck.judge.judge import Judge
-from ortcheck.judge.symptom import Symptom
 from ortcheck.runtime import pool
 from ortcheck.runtime.trial import Options, Sample
 

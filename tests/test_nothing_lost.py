@@ -11,8 +11,8 @@ import pytest
 from models import HEALTHY, TODAY, WRONG_SHAPE, write
 
 import ortcheck
-from ortcheck.gate import jobs
-from ortcheck.output import record
+from ortcheck.batch import jobs
+from ortcheck.report import record
 
 QUICK = {"samples": 1, "tool": "none"}
 

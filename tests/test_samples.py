@@ -5,9 +5,9 @@ import pytest
 from models import attention, numbers, text, write
 
 import ortcheck
+from ortcheck.config.settings import Settings, interpret
 from ortcheck.graph.load import load
 from ortcheck.inputs.generate import Generator
-from ortcheck.settings import Settings, interpret
 
 
 def draw(ort, source, origin="ordinary", **options):

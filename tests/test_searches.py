@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ortcheck.search.blame import blame
-from ortcheck.search.minimal import first, minimal
+from ortcheck.isolate.blame import blame
+from ortcheck.isolate.minimal import first, minimal
 
 ITEMS = list(range(24))
 subsets = st.frozensets(st.sampled_from(ITEMS), min_size=1, max_size=4)

@@ -11,9 +11,9 @@ import pytest
 from models import ONE_BAD_NORM, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, write
 
 import ortcheck
-from ortcheck.render.snippets import snippets
-from ortcheck.stored import session_file
-from ortcheck.stored.session_file import SessionFile
+from ortcheck.config import session_file
+from ortcheck.config.session_file import SessionFile
+from ortcheck.report.render.snippets import snippets
 from ortcheck.tune.timing import Timing
 
 X, V = np.arange(32, dtype="f4").reshape(8, 4), np.arange(8, dtype="f4")

@@ -15,7 +15,7 @@ from outside import command
 from test_html import chromium
 
 import ortcheck
-from ortcheck.output.view import serving
+from ortcheck.report.view import serving
 
 
 @pytest.fixture(scope="module")

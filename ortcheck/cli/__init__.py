@@ -12,7 +12,7 @@ import click
 from ortcheck.cli import streams
 from ortcheck.cli.commands import app
 from ortcheck.errors import UncheckedError, UsageError, suggest
-from ortcheck.render.words import printable
+from ortcheck.report.render.words import printable
 
 
 def main() -> None:

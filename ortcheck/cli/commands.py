@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from ortcheck.cli import options
-from ortcheck.render import terminal
-from ortcheck.render.words import printable
-from ortcheck.settings import Settings, interpret
+from ortcheck.config.settings import Settings, interpret
+from ortcheck.report.render import terminal
+from ortcheck.report.render.words import printable
 
 app = click.Group(context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -44,7 +44,7 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
       ortcheck view PATH     open a result or a model in Netron
     """
     with _progress() as progress:
-        from ortcheck.gate import run
+        from ortcheck.batch import run
 
         to = run.Destinations(given.pop("out"), given.pop("junit"), given.pop("markdown"))
         finished = run.check(models, given, to, scheduler, progress)
@@ -65,7 +65,7 @@ def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
     The first sample is the one that is timed. Lossy switches are chosen only within --atol or --rtol.
     """
     with _progress() as progress:
-        from ortcheck.gate import tuning
+        from ortcheck.batch import tuning
 
         tuned, folder = tuning.tune(model, given, out, progress)
     if json:
@@ -79,8 +79,8 @@ def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
 @options.taking("python ort")
 def optimizers(**given: Any) -> None:
     """List the optimizer names of a runtime by level, as `disabled_optimizers` takes them."""
-    from ortcheck.gate import jobs
-    from ortcheck.optimizers.levels import names_by_level
+    from ortcheck.batch import jobs
+    from ortcheck.variants.levels import names_by_level
 
     settings = Settings(**interpret(given | {"jobs": 1}))
     for target in jobs.targets(settings):
@@ -102,7 +102,7 @@ def view(path: Path) -> None:
     import time
     import webbrowser
 
-    from ortcheck.output.view import serving
+    from ortcheck.report.view import serving
 
     with serving(path) as shown, contextlib.suppress(KeyboardInterrupt):
         terminal.show(terminal.viewing(shown.model, shown.url, shown.marked))

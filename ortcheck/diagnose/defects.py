@@ -11,11 +11,11 @@ from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.inputs.generate import Drawn
 from ortcheck.inputs.sampling import Sampling
+from ortcheck.isolate.hunt import Bench
 from ortcheck.repair.edits import Rewrite, edited
 from ortcheck.results import Finding
 from ortcheck.rules import Evidence, Rule, Site, rules_for
 from ortcheck.runtime.trial import Failure, Sample
-from ortcheck.search.hunt import Bench
 
 
 @dataclass

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ortcheck.compare import precision
+from ortcheck.compare.branches import take_all_branches
+from ortcheck.compare.difference import GROSS, PLAIN, Difference, close, compare
+from ortcheck.compare.precision import Precision
 from ortcheck.graph.model import Model
 from ortcheck.inputs.given import fit_expected
-from ortcheck.judge import precision
-from ortcheck.judge.branches import take_all_branches
-from ortcheck.judge.difference import GROSS, PLAIN, Difference, close, compare
-from ortcheck.judge.precision import Precision
+from ortcheck.isolate.hunt import Bench
 from ortcheck.results import Finding
 from ortcheck.runtime.trial import Sample, Values
-from ortcheck.search.hunt import Bench
 
 # The framework usually ran in float32, so a narrower model is that much further from it.
 _LIMITS = {Precision.HALF: 0.03, Precision.QUANTIZED_WEIGHTS: 0.5, Precision.QUANTIZED: 0.5}

@@ -8,9 +8,9 @@ from onnx import NodeProto
 
 from ortcheck.graph import cut, shapes, walk
 from ortcheck.graph.model import Model
+from ortcheck.isolate.minimal import first
 from ortcheck.rules import Evidence
 from ortcheck.runtime.trial import Failure, Sample
-from ortcheck.search.minimal import first
 
 _LIBRARY = re.compile(r"[/\\]torch[/\\]")
 

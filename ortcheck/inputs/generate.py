@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from ortcheck.config.settings import Settings
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
@@ -20,7 +21,6 @@ from ortcheck.inputs.validity import Mended, Validity
 from ortcheck.inputs.values import Style
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
-from ortcheck.settings import Settings
 
 _MASKS = ("right-padded", "left-padded", "full")
 _FLOATS = ("normal", "normal", "positive", "wide", "normal", "negative")

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from ortcheck.config.settings import Settings
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given
 from ortcheck.inputs.generate import TINY, Drawn, Generator, Survey
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
-from ortcheck.settings import Settings
 
 
 @dataclass

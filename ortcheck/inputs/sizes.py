@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
 from ortcheck.graph import shapes, walk
 from ortcheck.inputs.roles import Kind, Role, Usage
-from ortcheck.settings import Settings
 
 Shapes = dict[str, tuple[int, ...]]
 

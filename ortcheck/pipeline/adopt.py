@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
+from ortcheck.config.settings import Settings
 from ortcheck.graph.load import load
 from ortcheck.inputs import given
 from ortcheck.inputs.sampling import Sampling
-from ortcheck.optimizers.interface import Choice
-from ortcheck.optimizers.levels import levels
+from ortcheck.isolate.hunt import Bench
 from ortcheck.pipeline.check import Check
 from ortcheck.repair.prove import Prover
 from ortcheck.runtime.runner import Runtime
-from ortcheck.search.hunt import Bench
-from ortcheck.settings import Settings
+from ortcheck.variants.interface import Choice
+from ortcheck.variants.levels import levels
 
 
 def adopt(fixed: Path, original: Path, is_broken: bool, runtime: Runtime, settings: Settings) -> list[str] | None:

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ortcheck.compare import repeatable
+from ortcheck.config import session_file
+from ortcheck.config.settings import Settings
 from ortcheck.diagnose import defects
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load, sha256
@@ -14,24 +17,21 @@ from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
 from ortcheck.inputs import given
 from ortcheck.inputs.sampling import Sampling
-from ortcheck.judge import repeatable
-from ortcheck.optimizers import tools
-from ortcheck.optimizers.interface import Choice
-from ortcheck.optimizers.levels import levels, misspelt, shipped
-from ortcheck.output import files
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.hunt import Bench
+from ortcheck.isolate.investigate import Investigation
 from ortcheck.pipeline import coverage, figures, findings
 from ortcheck.pipeline.fixes import Fixer
 from ortcheck.pipeline.record import Recorder
 from ortcheck.pipeline.tools import ToolCheck, wanted
 from ortcheck.repair.edits import Rewrite, edited
+from ortcheck.report import files
 from ortcheck.results import CPU, FIXED_MODEL, Fix, Result, RuntimeInfo
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample
-from ortcheck.search.fault import Fault
-from ortcheck.search.hunt import Bench
-from ortcheck.search.investigate import Investigation
-from ortcheck.settings import Settings
-from ortcheck.stored import session_file
+from ortcheck.variants import tools
+from ortcheck.variants.interface import Choice
+from ortcheck.variants.levels import levels, misspelt, shipped
 
 _MOST_PROOFS = 3
 

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ortcheck.compare.branches import conditions
+from ortcheck.compare.difference import EPS, compare
 from ortcheck.graph import tags, unfold
 from ortcheck.graph.model import Model
-from ortcheck.judge.branches import conditions
-from ortcheck.judge.difference import EPS, compare
-from ortcheck.optimizers.names import ALWAYS_ON
 from ortcheck.repair.prove import fused
 from ortcheck.results import Coverage, SampleInfo
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
+from ortcheck.variants.names import ALWAYS_ON
 
 _MOST_PATHS = 12
 

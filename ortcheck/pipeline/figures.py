@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from onnx import NodeProto
 
+from ortcheck.compare.measurement import Reading
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
-from ortcheck.judge.reading import Reading
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.investigate import Investigation
 from ortcheck.pipeline import sketch
 from ortcheck.repair import fences
 from ortcheck.results import Drawing, Finding, Point, Profile
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample
-from ortcheck.search.fault import Fault
-from ortcheck.search.investigate import Investigation
 
 _MOST_POINTS = 200
 _MOST_SITES = 2

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from ortcheck.compare.mismatch import Symptom
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
-from ortcheck.judge.symptom import Symptom
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.investigate import Investigation
 from ortcheck.results import Finding
-from ortcheck.search.fault import Fault
-from ortcheck.search.investigate import Investigation
 
 
 def finding(fault: Fault, model: Model) -> Finding:

@@ -3,17 +3,17 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ortcheck.compare.mismatch import Symptom
 from ortcheck.graph.save import save
-from ortcheck.judge.symptom import Symptom
-from ortcheck.optimizers.levels import Level
-from ortcheck.output import files
+from ortcheck.isolate.investigate import Investigation
 from ortcheck.repair import prove
 from ortcheck.repair.edits import Edit
 from ortcheck.repair.mend import Mender
 from ortcheck.repair.prove import Proof, Prover
+from ortcheck.report import files
 from ortcheck.results import FIXED_MODEL, SESSION, Fix
 from ortcheck.runtime.trial import Options, Sample
-from ortcheck.search.investigate import Investigation
+from ortcheck.variants.levels import Level
 
 
 @dataclass

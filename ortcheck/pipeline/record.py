@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ortcheck.errors import OutOfTimeError, UncheckedError
-from ortcheck.output import bug_report
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.hunt import Case, Hunt
+from ortcheck.isolate.investigate import Investigation
 from ortcheck.pipeline import figures, findings
 from ortcheck.pipeline.fixes import Fixer
 from ortcheck.repair.edits import Edit, Rewrite, edited
 from ortcheck.repair.fences import Fence
+from ortcheck.report import bug_report
 from ortcheck.results import Finding
 from ortcheck.rules import Evidence
 from ortcheck.runtime.trial import Outcome
-from ortcheck.search.fault import Fault
-from ortcheck.search.hunt import Case, Hunt
-from ortcheck.search.investigate import Investigation
 
 
 @dataclass(frozen=True)

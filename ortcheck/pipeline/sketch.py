@@ -6,7 +6,7 @@ from onnx import NodeProto, TensorProto
 
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
-from ortcheck.output import notation
+from ortcheck.report import notation
 from ortcheck.results import Box, Drawing
 
 _MOST_NODES = 20

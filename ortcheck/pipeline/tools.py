@@ -4,24 +4,24 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ortcheck.config.settings import Settings
 from ortcheck.diagnose import support
 from ortcheck.errors import OutOfTimeError, UncheckedError
 from ortcheck.graph import shapes
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
-from ortcheck.optimizers import architecture, tools
-from ortcheck.optimizers.interface import Choice
-from ortcheck.optimizers.levels import levels
-from ortcheck.optimizers.tools import Tool
-from ortcheck.output import files
+from ortcheck.isolate.investigate import Investigation
 from ortcheck.repair import prove
 from ortcheck.repair.mend import Mender
 from ortcheck.repair.prove import Prover
+from ortcheck.report import files
 from ortcheck.results import Fix, Fusion, ToolRun
 from ortcheck.runtime.trial import Failure, Sample
-from ortcheck.search.investigate import Investigation
-from ortcheck.settings import Settings
+from ortcheck.variants import architecture, tools
+from ortcheck.variants.interface import Choice
+from ortcheck.variants.levels import levels
+from ortcheck.variants.tools import Tool
 
 _UNASKED_SECONDS = 15
 _NAMES = {"fuse_embed_layer": "EmbedLayerNorm", "fuse_add_bias_skip_layer_norm": "BiasSkipLayerNorm"}

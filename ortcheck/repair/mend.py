@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, islice
 
+from ortcheck.compare.difference import worst_output
+from ortcheck.compare.mismatch import Symptom
 from ortcheck.graph.model import Model
-from ortcheck.judge.difference import worst_output
-from ortcheck.judge.symptom import Symptom
-from ortcheck.optimizers.interface import Choice, Optimizer
+from ortcheck.isolate.fault import Fault, isolate
+from ortcheck.isolate.hunt import Bench, Case, Hunt
+from ortcheck.isolate.investigate import Sighting
+from ortcheck.isolate.minimal import minimal
 from ortcheck.repair import fences
 from ortcheck.repair.edits import Edit, Rewrite, edited
 from ortcheck.rules import Evidence, Rule, rules_for
 from ortcheck.runtime.trial import Sample
-from ortcheck.search.fault import Fault, isolate
-from ortcheck.search.hunt import Bench, Case, Hunt
-from ortcheck.search.investigate import Sighting
-from ortcheck.search.minimal import minimal
+from ortcheck.variants.interface import Choice, Optimizer
 
 _MOST_ROUNDS = 30
 _MOST_EDGES = 80

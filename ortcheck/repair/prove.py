@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ortcheck.compare import evidence, trade_offs
+from ortcheck.compare.mismatch import Symptom
 from ortcheck.graph import tags, walk
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
-from ortcheck.judge import evidence, trade_offs
-from ortcheck.judge.symptom import Symptom
-from ortcheck.optimizers.interface import Choice
-from ortcheck.optimizers.levels import QUANTIZED_OPERATORS, Level, levels
+from ortcheck.isolate.hunt import Bench
 from ortcheck.runtime.trial import Options, Outcome, Sample
-from ortcheck.search.hunt import Bench
+from ortcheck.variants.interface import Choice
+from ortcheck.variants.levels import QUANTIZED_OPERATORS, Level, levels
 
 _TIMED_RUNS = 7
 

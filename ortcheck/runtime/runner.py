@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary, finalize
 
 from onnx import ModelProto, helper
 
+from ortcheck.config.provider import Provider
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph import cut, weights
 from ortcheck.graph.model import Model
@@ -22,7 +23,6 @@ from ortcheck.results import CPU, RuntimeInfo
 from ortcheck.runtime import worker
 from ortcheck.runtime.memory import Memory
 from ortcheck.runtime.pool import Pool
-from ortcheck.runtime.provider import Provider
 from ortcheck.runtime.trial import Failure, Options, Outcome, Sample, Values
 
 T = TypeVar("T")

@@ -4,9 +4,9 @@ import platform
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ortcheck.config.settings import cores
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Options
-from ortcheck.settings import cores
 
 
 @dataclass(frozen=True)

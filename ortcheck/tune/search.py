@@ -5,23 +5,23 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
+from ortcheck.compare.difference import worst_output
+from ortcheck.compare.judge import Judge
+from ortcheck.config.settings import Settings
 from ortcheck.diagnose.defects import require_evidence
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load, sha256
 from ortcheck.inputs import given
 from ortcheck.inputs.sampling import Sampling
-from ortcheck.judge.difference import worst_output
-from ortcheck.judge.judge import Judge
-from ortcheck.optimizers.levels import Level, levels
-from ortcheck.output import files
+from ortcheck.isolate.hunt import Bench
+from ortcheck.isolate.investigate import Investigation
+from ortcheck.report import files
 from ortcheck.results import Candidate, RuntimeInfo, Tuning
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Options, Outcome
-from ortcheck.search.hunt import Bench
-from ortcheck.search.investigate import Investigation
-from ortcheck.settings import Settings
 from ortcheck.tune.candidates import Change, changes
 from ortcheck.tune.timing import Timing, race
+from ortcheck.variants.levels import Level, levels
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,54 @@
+"""Where jobs run: in this process, or on a Dask cluster that shares the files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from ortcheck.batch import jobs
+from ortcheck.batch.jobs import Job, Progress
+from ortcheck.errors import UsageError
+from ortcheck.results import Refusal, Result
+
+
+class Executor(Protocol):
+    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
+        """An answer for each job, in order."""
+
+
+class Local:
+    """One job at a time: each keeps the cores busy with its own trials."""
+
+    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
+        def run_one(number: int, job: Job) -> Result | Refusal:
+            prefix = f"{number}/{len(work)} {job.model.name}: " * (len(work) > 1)
+            return jobs.run(job, lambda text: progress(prefix + text))
+
+        return [run_one(number, job) for number, job in enumerate(work, 1)]
+
+
+@dataclass(frozen=True)
+class Dask:
+    """The scheduler hands the job of a lost worker to another."""
+
+    address: str
+
+    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
+        try:
+            from distributed import Client, KilledWorker
+        except ImportError:
+            raise UsageError('--scheduler needs Dask; install ortcheck with it, as in pip install ".[dask]".') from None
+        try:
+            client = Client(self.address, timeout=10, set_as_default=False)
+        except (OSError, ValueError):
+            raise UsageError(f"no Dask scheduler answers at {self.address}; check --scheduler.") from None
+        answers: list[Result | Refusal] = []
+        with client:
+            futures = [client.submit(jobs.run, job.anywhere(), pure=False) for job in work]
+            for job, future in zip(work, futures, strict=True):
+                progress(f"{len(answers)}/{len(work)} done on the cluster")
+                try:
+                    answer = future.result()
+                except KilledWorker:
+                    answer = jobs.unchecked(job, "every Dask worker that took it was lost; give them more memory.")
+                answers.append(replace(answer, model=str(job.model)))
+        return answers

@@ -1,0 +1,26 @@
+"""A whole run of `ortcheck tune`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ortcheck.batch import jobs, run
+from ortcheck.config import project
+from ortcheck.errors import UsageError
+from ortcheck.report import folder, record
+from ortcheck.results import SESSION, Tuning
+
+
+def tune(model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.Progress) -> tuple[Tuning, Path]:
+    settings = project.find().settings(model, options)
+    target, *more = jobs.targets(settings)
+    if more:
+        raise UsageError("tune works on one runtime; name one with --ort or --python.")
+    destination, named = out or Path(f"{model.stem}.ortcheck"), [model, *settings.inputs]
+    folder.require_room(destination, (record.TUNING, SESSION), named)
+    with run.staging() as staged, jobs.opened(target, settings) as runtime:
+        from ortcheck.tune.search import Tuner
+
+        tuned = Tuner(model, runtime, settings, progress).run(staged)
+        tuned = folder.publish_tuning(tuned, staged, destination, named)
+    return tuned, destination

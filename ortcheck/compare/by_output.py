@@ -1,0 +1,145 @@
+"""Accounts for outputs that differ although no region is known to be wrong.
+
+A difference is accepted only by an account of that very difference. Otherwise it is a fault, or nobody can tell.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ortcheck.compare import noise, precision, propagation
+from ortcheck.compare.branches import take_all_branches
+from ortcheck.compare.by_region import Verdict
+from ortcheck.compare.difference import (
+    GROSS,
+    PLAIN,
+    PLAIN_IF_QUANTIZED,
+    Difference,
+    compare,
+    compare_outputs,
+    worst,
+    worst_of,
+    worst_output,
+)
+from ortcheck.compare.measurement import Reading
+from ortcheck.compare.noise import MARGIN, NEGLIGIBLE, Allowance
+from ortcheck.compare.precision import Precision
+from ortcheck.graph.model import Model
+from ortcheck.results import CPU
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Sample, Values
+
+_BOOSTS = (4, 16)
+_MARGIN_ON_PROPAGATION = 4
+_FLOORS = {Precision.HALF: noise.HALF.floor, Precision.QUANTIZED: PLAIN_IF_QUANTIZED}
+
+
+@dataclass
+class OutputAccount:
+    """The outputs that rounding does not explain, and those of which that cannot be told, with the reason."""
+
+    unexplained: dict[str, Difference] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+
+
+class OutputJudge:
+    """Judges what candidates give on one sample, for which the reference `model` gives `want`."""
+
+    def __init__(self, runtime: Runtime, model: Model, sample: Sample, want: Values) -> None:
+        self._runtime, self._model, self._sample, self._want = runtime, model, sample, want
+        # Made once, so that levels with the same rounding share their trials.
+        self._directions = [
+            Sample("", {**sample.values, propagation.DIRECTION: np.array(sign, np.float32)}) for sign in (1, -1)
+        ]
+
+    def account(self, got: Values, graph: Model | None, verdict: Verdict | None) -> OutputAccount:
+        """`graph` is the candidate as it was saved, and `verdict` what its regions showed, where there are such."""
+        errors = {name: error for name, error in compare_outputs(self._want, got).items() if error.size > NEGLIGIBLE}
+        if verdict and graph:
+            errors = {name: error for name, error in errors.items() if not _is_just_the_sum(error, verdict, name)}
+            if errors and self._is_what_ran(graph, got, errors):
+                return self._by_rounding_upstream(errors, verdict)
+        return self._by_own_noise(errors) if errors else OutputAccount()
+
+    def _is_what_ran(self, graph: Model, got: Values, errors: dict[str, Difference]) -> bool:
+        """The regions were cut from a saved copy. A session option that acts on the kernels leaves no trace in that."""
+        again = self._runtime.run(graph, [self._sample]).outputs(self._sample)
+        if again is None:
+            return False
+        _, error = worst_of(errors)
+        _, departure = worst_output(got, again)
+        return departure.size <= min(error.size, 1) / MARGIN
+
+    def _by_rounding_upstream(self, errors: dict[str, Difference], verdict: Verdict) -> OutputAccount:
+        """Put errors of the measured size into the reference, and see whether its outputs move as far."""
+        upstream = {name: verdict.rounding_upstream(name) for name in errors}
+        own = {reading.tensor: reading.error for reading in verdict.readings}
+        runs: list[Values] = []
+
+        def unexplained() -> dict[str, Difference]:
+            moved = noise.deviations(self._want, runs, errors)
+            limits = {name: worst([moved[name], own.get(name, Difference())]) for name in errors}
+            return {name: error for name, error in errors.items() if not _is_within(error, limits[name])}
+
+        remaining = unexplained()
+        for boost in _BOOSTS:
+            if not any(propagation.can_disturb(reading) for name in remaining for reading in upstream[name]):
+                break
+            disturbed = propagation.with_rounding(verdict.regions.reference, verdict.readings, boost)
+            runs += self._runtime.run(disturbed, self._directions).successes()
+            remaining = unexplained()
+
+        found = OutputAccount()
+        for name, error in remaining.items():
+            if doubt := self._doubt(name, error, upstream[name], runs):
+                found.doubts.append(doubt)
+            else:
+                found.unexplained[name] = error
+        return found
+
+    def _doubt(self, name: str, error: Difference, upstream: list[Reading], runs: list[Values]) -> str | None:
+        """Why an output that rounding does not explain may yet be no fault."""
+        if error.kind == "shape" and any(compare(self._want[name], run.get(name)).mismatch for run in runs):
+            return f"{name} {error}, but rounding alone changes its shape too"
+        for reading in upstream:
+            is_decision = reading.error.flips and not propagation.can_disturb(reading)
+            if is_decision and reading.tensor != name and error.kind != "dtype":
+                return f"{name} {error}, after a tie in {reading.tensor} fell the other way"
+        return None
+
+    def _by_own_noise(self, errors: Mapping[str, Difference]) -> OutputAccount:
+        """The last resort: hold each output against how far it moves when inputs and weights do, by one bit."""
+        subject = noise.Subject(self._runtime, self._model, self._sample.values, self._want)
+        path_taken = take_all_branches(self._runtime, self._model, self._sample)
+        allowances = {name: self._allowance(path_taken, name) for name in errors}
+        found = OutputAccount()
+        for name, account in noise.account(subject, errors, allowances).items():
+            error = errors[name]
+            if not account.is_explained:
+                found.unexplained[name] = error
+            elif error.loss > GROSS:
+                found.doubts.append(f"{name} {error}, but rounding alone moves it so far that a fault would not show")
+        return found
+
+    def _allowance(self, model: Model, output: str) -> Allowance:
+        floor = _FLOORS.get(precision.of_output(model, output), NEGLIGIBLE)
+        if self._runtime.provider.name != CPU:
+            floor = max(floor, PLAIN)  # its kernels approximate functions in other ways
+        return Allowance(floor=floor)
+
+
+def _is_just_the_sum(error: Difference, verdict: Verdict, output: str) -> bool:
+    """Whether an output's error is faint, and no more than the rounding before it adds up to. That takes no trial."""
+    rounding = sum(reading.error.peak for reading in verdict.rounding_upstream(output))
+    return error.size <= min(MARGIN * rounding, PLAIN)
+
+
+def _is_within(error: Difference, limit: Difference) -> bool:
+    if error.mismatch or error.flips > _MARGIN_ON_PROPAGATION * limit.flips:
+        return False
+    if error.is_discrete:
+        return True
+    l2_limit = max(_MARGIN_ON_PROPAGATION * limit.l2, NEGLIGIBLE)
+    peak_limit = max(_MARGIN_ON_PROPAGATION * limit.peak, NEGLIGIBLE)
+    return error.l2 <= l2_limit and error.peak <= peak_limit

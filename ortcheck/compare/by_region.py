@@ -1,0 +1,228 @@
+"""Judges each rewritten region on the reference's own values, so that no error is carried from one to the next."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ortcheck.compare import batches, noise, precision, quantized
+from ortcheck.compare.branches import take_branches
+from ortcheck.compare.difference import Difference, compare
+from ortcheck.compare.measurement import Reading, describe
+from ortcheck.compare.regions import Regions, can_cut, feeds, result_name
+from ortcheck.graph.model import Model
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Sample, Values
+
+_MOST_JOINS = 6
+_OF_A_ZERO_REFERENCE = 1e20  # a relative error this large was divided by next to nothing
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A reading for each rewritten region of one graph, on one sample."""
+
+    regions: Regions
+    readings: list[Reading]
+
+    @property
+    def wrong(self) -> list[Reading]:
+        return [reading for reading in self.readings if reading.is_wrong]
+
+    def rounding_upstream(self, output: str) -> list[Reading]:
+        """The regions that are not exact, and that `output` is computed from or is the end of."""
+        index = self.regions.reference.index
+        before = {output} | {name for i in index.ancestors([output]) for name in index.nodes[i].output}
+        return [reading for reading in self.readings if reading.error and reading.tensor in before]
+
+
+class LocalJudge:
+    """Judges optimized forms of one graph on one sample. It holds inner tensors, so do not keep it."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        reference: Model,
+        sample: Sample,
+        known: dict[bytes, Reading],
+        *,
+        cast_readers: frozenset[int] = frozenset(),
+        seconds: float = 0,
+    ) -> None:
+        """`known` has what was found of each rewrite before, and gains what is found now. `seconds` are one run's."""
+        self._runtime = runtime
+        self._reference = reference
+        self._sample = sample
+        self._known = known
+        self._cast_readers = cast_readers
+        self._seconds = seconds
+        self._sizes: dict[str, int] = {}
+        self._forget_values()
+
+    def prepare(self, splits: Iterable[Regions]) -> None:
+        """Fetch in one load all that judging these will need, unless that is too much."""
+        needed = {name for regions in splits for name in regions.needs(self._unknown(regions))}
+        self._sizes = batches.measure(self._runtime, self._reference, self._sample, needed, self._seconds)
+        if not self._sizes:
+            self._fetch(needed)
+
+    def judge(self, regions: Regions, *, reshaped: bool) -> Verdict | None:
+        """None if the regions cannot be run apart. `reshaped` says that an output's shape or type is off."""
+        outputs = set(self._reference.index.outputs)
+        for _ in range(_MOST_JOINS):
+            obstacles = self._read(regions)
+            if obstacles is not None:
+                if not obstacles - outputs:
+                    return None
+                regions = regions.without(obstacles)
+                continue
+            verdict = Verdict(regions, [self._known[digest] for digest in regions.changed.values()])
+            renamed = _perhaps_renamed(verdict, reshaped=reshaped)
+            if not renamed - outputs:
+                return self._inside_branches(verdict, reshaped=reshaped)
+            regions = regions.without(renamed)
+        return None
+
+    def _forget_values(self) -> None:
+        self._values = dict(self._sample.values)
+        self._asked = set(self._sample.values)
+
+    def _fetch(self, needed: set[str]) -> None:
+        if missing := needed - self._asked:
+            self._asked |= missing
+            # With random operators, values of two runs may not belong together.
+            names = sorted(self._asked if self._reference.is_random else missing)
+            self._values |= self._runtime.probe(self._reference, [self._sample], names).get(self._sample, {})
+
+    def _unknown(self, regions: Regions) -> list[str]:
+        return [name for name, digest in regions.changed.items() if digest not in self._known]
+
+    def _read(self, regions: Regions) -> set[str] | None:
+        """Take a reading of each rewritten region. None if that worked, and else the cuts that stand in the way."""
+        blocked = []
+        for targets in batches.split(regions, self._unknown(regions), self._sizes):
+            obstacles = self._read_batch(regions, targets)
+            if obstacles is not None:
+                blocked.append(obstacles)
+            if self._sizes:
+                self._forget_values()
+        return set[str]().union(*blocked) if blocked else None
+
+    def _read_batch(self, regions: Regions, targets: list[str]) -> set[str] | None:
+        index = self._reference.index
+        needs = regions.needs(targets)
+        self._fetch(needs)
+        values = self._values
+        inner = needs - {*index.inputs, *index.outputs}
+        if unusable := {name for name in inner if not can_cut(values.get(name))}:
+            return unusable
+        if not all(name in values for name in needs & set(index.outputs)):
+            return set()
+
+        model = regions.apart(regions.optimized, targets, values)
+        feed = Sample("", feeds(model, values))
+        outputs = self._runtime.run_afresh(model, [feed]).outputs(feed)
+        if outputs is None:
+            theirs = self._runtime.probe(regions.optimized, [self._sample], sorted(inner)).get(self._sample, values)
+            return {name for name in inner if compare(values[name], theirs.get(name)).mismatch}
+
+        results = {name: outputs.get(result_name(name)) for name in targets}
+        for name, reading in self._weigh(regions, results).items():
+            self._known[regions.changed[name]] = reading
+        return None
+
+    def _weigh(self, regions: Regions, results: Values) -> dict[str, Reading]:
+        """Noise is measured only where the error is more than the least noise could explain."""
+        readings = {name: self._first_reading(regions, name, result) for name, result in results.items()}
+        doubtful = [name for name, reading in readings.items() if _is_doubtful(reading.error)]
+
+        rounded = [name for name in doubtful if can_cut(results[name]) and quantized.quantizers(regions, name)]
+        if rounded:
+            wrong = quantized.judge(self._runtime, regions, self._values, {name: results[name] for name in rounded})
+            for name in rounded:
+                readings[name] = replace(readings[name], noise=wrong.get(name, readings[name].error.peak))
+            doubtful = [name for name in doubtful if name not in rounded or name in wrong]
+
+        accounts = self._account(regions, {name: readings[name].error for name in doubtful}) if doubtful else {}
+        for name, account in accounts.items():
+            explained = max(readings[name].noise, account.noise)
+            readings[name] = replace(readings[name], noise=explained, is_wrong=not account.is_explained)
+        return readings
+
+    def _first_reading(self, regions: Regions, target: str, result: object) -> Reading:
+        want = self._values[target]
+        sources = [self._values.get(name) for name in regions.sources(regions.reference, [target])]
+        error = compare(want, result)
+        if error.peak > _OF_A_ZERO_REFERENCE:
+            error = compare(want, result, _largest(sources))
+        return describe(target, error, want, sources)
+
+    def _account(self, regions: Regions, errors: dict[str, Difference]) -> dict[str, noise.Account]:
+        """Hold each region's error against its noise, in the precision that this region computes in."""
+        values = self._values
+        halves = [name for name in errors if precision.rounds_to_half(regions, name, values, self._cast_readers)]
+        singles = [name for name in errors if name not in halves]
+        found: dict[str, noise.Account] = {}
+        if halves:
+            found |= self._account_with(regions, errors, dict.fromkeys(halves, noise.HALF))
+        if singles:
+            candidate = regions.apart(regions.optimized, singles, values)
+            folded = noise.of_folded_halves(self._subject(regions, singles), candidate)
+            floors = {name: noise.MARGIN_16 * folded.get(result_name(name), 0) for name in singles}
+            allowances = {name: noise.Allowance(floor=max(floor, noise.NEGLIGIBLE)) for name, floor in floors.items()}
+            found |= self._account_with(regions, errors, allowances)
+        return found
+
+    def _account_with(
+        self, regions: Regions, errors: dict[str, Difference], allowances: dict[str, noise.Allowance]
+    ) -> dict[str, noise.Account]:
+        accounts = noise.account(
+            self._subject(regions, allowances),
+            {result_name(name): errors[name] for name in allowances},
+            {result_name(name): allowance for name, allowance in allowances.items()},
+        )
+        return {name: accounts[result_name(name)] for name in allowances}
+
+    def _subject(self, regions: Regions, targets: Collection[str]) -> noise.Subject:
+        model = regions.apart(regions.reference, targets, self._values)
+        results = {result_name(name): self._values[name] for name in targets}
+        return noise.Subject(self._runtime, model, feeds(model, self._values), results)
+
+    def _inside_branches(self, verdict: Verdict, *, reshaped: bool) -> Verdict:
+        """Where a region with an If is not plainly right, judge the branch taken, region by region.
+
+        A whole network may sit in that If, and what the other branch holds must excuse nothing.
+        """
+        regions, index = verdict.regions, self._reference.index
+        suspects = [reading.tensor for reading in verdict.readings if reading.is_wrong or _is_doubtful(reading.error)]
+        if not any(index.nodes[i].op_type == "If" for i in regions.nodes(self._reference, suspects)):
+            return verdict
+        reference = take_branches(self._runtime, self._reference, self._sample)
+        optimized = take_branches(self._runtime, regions.optimized, self._sample)
+        if reference is self._reference:
+            return verdict
+        inner = Regions(reference, optimized)
+        inside = LocalJudge(
+            self._runtime, reference, self._sample, {}, cast_readers=self._cast_readers, seconds=self._seconds
+        )
+        inside.prepare([inner])
+        return inside.judge(inner, reshaped=reshaped) or verdict
+
+
+def _is_doubtful(error: Difference) -> bool:
+    return bool(error.flips) or max(error.l2, error.peak) > noise.NEGLIGIBLE
+
+
+def _perhaps_renamed(verdict: Verdict, *, reshaped: bool) -> set[str]:
+    """An optimizer may give an inner name another meaning. Then the next region is wrong too, or the shape is."""
+    regions = verdict.regions
+    wrong = {reading.tensor for reading in verdict.wrong}
+    misshapen = {reading.tensor for reading in verdict.wrong if reading.error.mismatch and not reshaped}
+    return misshapen | wrong.intersection(regions.sources(regions.optimized, wrong))
+
+
+def _largest(values: Iterable[object]) -> float:
+    """The largest finite magnitude among the floats, or else 1."""
+    floats = [value for value in values if can_cut(value) and value.dtype.kind == "f"]
+    peaks = [np.abs(value[np.isfinite(value)]).max(initial=0) for value in floats]
+    return float(max(peaks, default=0)) or 1.0

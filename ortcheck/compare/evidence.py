@@ -1,0 +1,51 @@
+"""Says when finding no fault is no pass. A sample that exercises nothing, or cannot be judged, is no evidence."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from ortcheck.compare.measurement import Activity, Reading
+from ortcheck.runtime.trial import Outcome, Sample, Values
+
+
+def ignores_its_inputs(baseline: Outcome, samples: Sequence[Sample]) -> bool:
+    """Whether invented samples all give the same outputs, whatever their sizes."""
+    if len(samples) < 2 or any(sample.origin == "given" for sample in samples):
+        return False
+    first, *others = (baseline.outputs(sample) or {} for sample in samples)
+    return all(_has_same_values(value, other.get(name)) for other in others for name, value in first.items())
+
+
+def _has_same_values(one: object, other: object) -> bool:
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and one.size and other.size):
+        return False
+    return bool(one.flat[0] == other.flat[0]) and np.array_equal(np.unique(one), np.unique(other))
+
+
+def why_idle(reading: Reading) -> str:
+    """The reason for `unchecked`, where no sample reached a rewritten region."""
+    what = "NaN" if reading.activity is Activity.NAN else "one value throughout"
+    return (
+        f"even unoptimized, every sample brings only {what} to {reading.tensor}, so its rewrite was never tested; "
+        "give --inputs that are real."
+    )
+
+
+def why_no_numbers(runs: Collection[Values]) -> str | None:
+    """The reason for `unchecked`, where an output held NaN against NaN on every sample."""
+    for name in next(iter(runs), ()):
+        floats = [run[name] for run in runs if isinstance(run[name], np.ndarray) and run[name].dtype.kind == "f"]
+        filled = [array for array in floats if array.size]
+        if filled and not any(np.isfinite(array).any() for array in filled):
+            return f"even unoptimized, every sample gives only NaN or infinity in {name}; give --inputs that do not."
+    return None
+
+
+def decisive_doubt(doubts: Mapping[Sample, str], samples: Collection[Sample]) -> str | None:
+    """The reason for `unchecked`, if one of the user's samples is in doubt, or every ordinary one."""
+    usual = [sample for sample in samples if sample.origin != "edge"]
+    in_doubt = [sample for sample in usual if sample in doubts]
+    decisive = [sample for sample in in_doubt if sample.origin == "given" or len(in_doubt) == len(usual)]
+    if not decisive:
+        return None
+    return f"it cannot be told whether {decisive[0].name} comes out right: {doubts[decisive[0]]}."

@@ -1,0 +1,71 @@
+"""What was measured at the end of one region."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from ortcheck.compare.difference import EPS, Difference
+from ortcheck.graph.walk import Array
+
+
+class Activity(Enum):
+    """What a sample gave a region to work on."""
+
+    VARIED = auto()
+    FLAT = auto()
+    """One value throughout, such as the zeros behind a Relu that never opens."""
+    NAN = auto()
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The error of one rewritten region on one sample. It holds no tensor, so it is cheap to keep."""
+
+    tensor: str
+    error: Difference
+    noise: float = EPS
+    is_wrong: bool = False
+    activity: Activity = Activity.VARIED
+    dtype: np.dtype[Any] | None = None
+    """None for a sequence or a map."""
+    has_negatives: bool = True
+
+
+def describe(tensor: str, error: Difference, result: Any, sources: Iterable[Any]) -> Reading:
+    """A reading that is not yet held against noise. `result` and `sources` are the reference's values."""
+    is_array = isinstance(result, np.ndarray)
+    is_disturbed = bool(error) and _is_float(result)
+    return Reading(
+        tensor,
+        error,
+        is_wrong=bool(error.mismatch),
+        activity=_activity(result, [source for source in sources if _is_float(source)]),
+        dtype=result.dtype if is_array else None,
+        has_negatives=not is_disturbed or not result.min() >= 0,
+    )
+
+
+def _activity(result: Any, sources: list[Array]) -> Activity:
+    if _is_float(result) and _is_all_nan(result):
+        return Activity.NAN
+    if sources and all(map(_is_all_nan, sources)):
+        return Activity.NAN
+    if sources and all(map(_is_flat, sources)):
+        return Activity.FLAT
+    return Activity.VARIED
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size > 0
+
+
+def _is_all_nan(array: Array) -> bool:
+    return bool(np.isnan(array.flat[0]) and np.isnan(array).all())
+
+
+def _is_flat(array: Array) -> bool:
+    first = array.flat[0]
+    return bool(array.size > 1 and first == array.flat[-1] and (array == first).all())

@@ -1,0 +1,49 @@
+"""Tells a trade-off, which gives up a little accuracy on purpose, from one that goes too far."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ortcheck.compare.difference import GROSS, PLAIN_IF_QUANTIZED, Difference, compare
+from ortcheck.runtime.trial import Outcome, Sample
+
+Limit = Callable[[Difference, Difference], bool]
+"""Whether an output's error is too much, given the error that remains without the trade-off."""
+
+
+def is_gross(error: Difference, remaining: Difference) -> bool:
+    """For what a setting trades: a tenth in norm, a tenth of the labels, or any new NaN."""
+    return error.loss > max(GROSS, 2 * remaining.loss)
+
+
+def is_plain(error: Difference, remaining: Difference) -> bool:
+    """For what a lossy optimizer trades, which should be about one step of a quantizer."""
+    if error.is_discrete or error.loss > GROSS:
+        return is_gross(error, remaining)
+    return error.peak > max(PLAIN_IF_QUANTIZED, 2 * remaining.peak)
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """Three runs of the same samples: unoptimized, with the trade-off, and optimized without it."""
+
+    reference: Outcome
+    lossy: Outcome
+    precise: Outcome
+
+    def goes_too_far(self, samples: Sequence[Sample], limit: Limit) -> Sample | None:
+        """A sample on which the trade-off itself, and not other rounding, moves an output beyond the limit.
+
+        One sample of the user's is enough. Of invented ones it takes most, as noise saturates more than real data.
+        """
+        for sample in samples:
+            if sample.origin == "given" and self._exceeds(sample, limit):
+                return sample
+        invented = [sample for sample in samples if sample.origin == "ordinary"]
+        too_far = [sample for sample in invented if self._exceeds(sample, limit)]
+        return too_far[0] if 2 * len(too_far) > len(invented) else None
+
+    def _exceeds(self, sample: Sample, limit: Limit) -> bool:
+        want = self.reference.outputs(sample) or {}
+        lossy = self.lossy.outputs(sample) or {}
+        precise = self.precise.outputs(sample) or {}
+        return any(limit(compare(want[name], lossy.get(name)), compare(want[name], precise.get(name))) for name in want)

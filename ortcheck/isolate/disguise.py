@@ -1,0 +1,95 @@
+"""Replaces a reproducer's weights and inputs by random values, so that it can be shared."""
+
+import math
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from ortcheck.graph import payloads, sparse, walk, weights
+from ortcheck.graph.walk import Array
+from ortcheck.isolate.hunt import Case
+from ortcheck.isolate.minimal import minimal
+from ortcheck.isolate.reduce import Holds
+
+_DRAWS = 3
+_WORDS = ("a", "b", "c")
+_DISTINCT_INTEGERS = ("keys_", "cats_", "classlabels_", "int64_vocabulary", "pool_")  # attributes that list keys
+
+
+def disguise(case: Case, holds: Holds) -> tuple[Case, list[str]]:
+    """The case with as few real values as the fault allows, and the names of what is still real.
+
+    `graph/payloads.py` says which values are the user's data, and which count as part of the graph.
+    """
+    stored = list(payloads.find(case.model.proto))
+    always_real = list(dict.fromkeys(payload.name for payload in stored if not payload.is_replaceable))
+    replaceable = [payload.name for payload in stored if payload.is_replaceable]
+    names = list(dict.fromkeys([*replaceable, *case.values]))
+    for seed in range(_DRAWS):
+        if holds(disguised := _replaced(case, names, seed)):
+            return disguised, always_real
+    found = {tuple(names): case}
+
+    def enough(real: list[str]) -> bool:
+        if holds(candidate := _replaced(case, set(names) - set(real), 0)):
+            found[tuple(real)] = candidate
+        return tuple(real) in found
+
+    real = minimal(names, enough)
+    return found[tuple(real)], list(dict.fromkeys([*real, *always_real]))
+
+
+def _replaced(case: Case, names: Collection[str], seed: int) -> Case:
+    proto = walk.copy(case.model.proto)
+    for payload in payloads.find(proto):
+        if payload.is_replaceable and payload.name in names:
+            _replace(payload, case.model.folder, seed)
+    values = {name: _random_like(value, name, seed) if name in names else value for name, value in case.values.items()}
+    return case.changed(case.model.derive(proto), values)
+
+
+def _replace(payload: payloads.Payload, folder: Path, seed: int) -> None:
+    holder, name = payload.holder, payload.name
+    if isinstance(holder, TensorProto):
+        array = _random_like(weights.array(holder, folder), name, seed)
+        holder.CopyFrom(numpy_helper.from_array(array, holder.name))
+    elif isinstance(holder, SparseTensorProto):
+        # Which entries were pruned is the user's data too, so only their number remains.
+        values = _random_like(weights.array(holder.values, folder), name, seed)
+        random = np.random.default_rng([seed, *name.encode(), 0])
+        positions = random.choice(math.prod(holder.dims), values.size, replace=False)
+        sparse.store(holder, values, np.sort(positions))
+    elif holder.floats:
+        holder.floats[:] = _random_like(np.array(holder.floats, np.float32), name, seed).tolist()
+    elif holder.strings:
+        holder.strings[:] = [word.encode() for word in _distinct_words(len(holder.strings))]
+    elif holder.name.startswith(_DISTINCT_INTEGERS):
+        holder.ints[:] = range(len(holder.ints))
+    else:
+        holder.ints[:] = _random_like(np.array(holder.ints, np.int64), name, seed).tolist()
+
+
+def _distinct_words(count: int) -> list[str]:
+    """They start with the words of random inputs, so that a table still has an entry for those."""
+    return [*_WORDS, *(f"word{number}" for number in range(count))][:count]
+
+
+def _random_like(array: Array, name: str, seed: int) -> Array:
+    """Of the old values only their rough size and spread remain, to one digit."""
+    if isinstance(array, list):
+        return [_random_like(item, name, seed) for item in array]
+    random = np.random.default_rng([seed, *name.encode()])
+    if array.dtype.kind in "OUST":
+        return random.choice(np.array(_WORDS, object), array.shape)
+    numbers = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0) if array.size else np.zeros(1)
+    if array.dtype.kind == "b" or "int" in array.dtype.name:
+        low, high = (0, 1) if array.dtype.kind == "b" else (int(numbers.min()), int(min(numbers.max(), 2.0**62)))
+        return np.asarray(random.integers(min(low, high), high + 1, array.shape)).astype(array.dtype)
+    centre, spread = (
+        float(f"{value:.0e}") for value in (numbers.mean(), numbers.std() or abs(numbers.mean()) / 4 or 1)
+    )
+    drawn = centre + spread * random.standard_normal(array.shape)
+    with np.errstate(over="ignore"):
+        return np.asarray(np.abs(drawn) if numbers.min() > 0 else drawn).astype(array.dtype)

@@ -1,0 +1,146 @@
+"""Moves finished results into their folder, in place of those of an earlier run and of nothing else.
+
+`named` are the files and folders that the run reads. They are never replaced or removed, whoever wrote them.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from ortcheck.errors import UsageError
+from ortcheck.report import record, writing
+from ortcheck.report.record import PAGE, REPORT, TUNING
+from ortcheck.report.render import html
+from ortcheck.results import Report, Result, Tuning
+
+
+def require_room(folder: Path, names: Iterable[str], named: Collection[Path]) -> None:
+    """Refuses a folder that cannot take files of these names, before any work is done."""
+    with writing.explained(folder):
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder} is a file; name a folder with --out.")
+        writing.require_writable(folder)
+        if folder.exists():
+            with writing.locked(folder):  # another run may be halfway through its files
+                _require_free(folder, names, _replaceable(folder, named))
+
+
+def publish_report(report: Report, staged: Path, folder: Path, named: Collection[Path]) -> Report:
+    """Returns the report as it was written."""
+    with writing.partial_in(folder) as partial:
+        ours = _replaceable(folder, named)
+        staged.mkdir(parents=True, exist_ok=True)
+        report = replace(report, results=[_step_aside(result, staged, folder, ours) for result in report.results])
+        (staged / PAGE).write_bytes(record.sealed_page(html.render(report).encode()))
+        report = record.sealed(replace(report, files=record.listing(staged)), staged)
+        (staged / REPORT).write_text(report.to_json(), "utf-8")
+        _move_in(staged, partial, folder, ours)
+    return report
+
+
+def publish_tuning(tuning: Tuning, staged: Path, folder: Path, named: Collection[Path]) -> Tuning:
+    """Returns the tuning as it was written."""
+    with writing.partial_in(folder) as partial:
+        tuning = record.sealed(tuning, staged)
+        (staged / TUNING).write_text(tuning.to_json(), "utf-8")
+        _move_in(staged, partial, folder, _replaceable(folder, named))
+    return tuning
+
+
+def withdraw_if_outdated(folder: Path, models: Collection[Path], named: Collection[Path]) -> None:
+    """An earlier run's fixes must not outlive the model that they were made for. `models` were checked just now."""
+    if not record.read_report(folder):
+        return
+    with contextlib.suppress(OSError):
+        with writing.locked(folder):
+            if not _is_outdated(folder, models):
+                return
+            _remove(_replaceable(folder, named), folder)
+        folder.rmdir()
+
+
+def _is_outdated(folder: Path, models: Collection[Path]) -> bool:
+    from ortcheck.graph.load import data_changed_since, sha256
+
+    earlier = record.read_report(folder)
+    if earlier is None:
+        return False
+    results = earlier.content["results"]
+    paths = {*models, *(Path(str(result["model"])) for result in results)}
+    written = earlier.path.stat().st_mtime
+    standing = [sha256(path) for path in paths if path.is_file() and not data_changed_since(path, written)]
+    return any(result["sha256"] not in standing for result in results)
+
+
+def _replaceable(folder: Path, named: Collection[Path]) -> list[Path]:
+    return [path for path in record.proved_files(folder) if not writing.is_read(path, named)]
+
+
+def _obstacle(folder: Path, name: str, ours: Collection[Path]) -> Path | None:
+    """What a file of this name would destroy, or could not get past."""
+    for parent in reversed(Path(name).parents[:-1]):
+        path = folder / parent
+        if path.is_symlink() or (path.exists() and not path.is_dir()):
+            return path
+    if os.path.lexists(folder / name) and folder / name not in ours:
+        return folder / name
+    return None
+
+
+def _require_free(folder: Path, names: Iterable[str], ours: Collection[Path]) -> None:
+    for name in names:
+        if path := _obstacle(folder, name, ours):
+            raise UsageError(f"{path} is not ortcheck's to replace; move it, or choose another folder with --out.")
+
+
+def _step_aside(result: Result, staged: Path, folder: Path, ours: Collection[Path]) -> Result:
+    """The session.json that the user ships may be here, or an issue.md that they have worked on.
+
+    A fault must still be reported, so the new ones go beside them: `session.new.json`, `findings/1.new`.
+    """
+
+    def is_taken(place: Path, contents: list[str]) -> bool:
+        obstacles = (_obstacle(folder, (place / name).as_posix(), ours) for name in contents)
+        return any(path.is_relative_to(folder / place) for path in obstacles if path)
+
+    def moved(name: str | None) -> str | None:
+        if name is None:
+            return None
+        source, place = staged / name, Path(name)
+        if source.is_dir():
+            while is_taken(place, record.listing(source)):
+                place = place.with_name(f"{place.name}.new")
+        else:
+            while is_taken(place, ["."]):
+                place = place.with_suffix(f".new{place.suffix}")
+        source.replace(staged / place)
+        return place.as_posix()
+
+    findings = [replace(finding, reproducer=moved(finding.reproducer)) for finding in result.findings]
+    fixes = [replace(fix, session_file=moved(fix.session_file)) for fix in result.fixes]
+    return replace(result, findings=findings, fixes=fixes)
+
+
+def _move_in(staged: Path, partial: Path, folder: Path, ours: list[Path]) -> None:
+    """All that can be foreseen to fail comes before the earlier results go."""
+    names = record.listing(staged)
+    _require_free(folder, names, ours)
+    for parent in {path.parent for path in ours} | {(folder / name).parent for name in names}:
+        writing.require_writable(parent)
+    ready = Path(shutil.move(staged, partial / writing.RESULTS))
+    _remove(ours, folder)
+    # The record goes first, so that a run that is killed here leaves no file that the next cannot prove its own.
+    for name in sorted(names, key=lambda name: name not in (REPORT, TUNING)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (ready / name).replace(folder / name)
+
+
+def _remove(paths: list[Path], folder: Path) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            for parent in path.relative_to(folder).parents[:-1]:
+                (folder / parent).rmdir()

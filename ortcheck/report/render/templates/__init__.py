@@ -1,0 +1,42 @@
+"""Fills the templates beside this file. Jinja2 is imported only when a file is to be written."""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from ortcheck.report.render import markdown, words
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+
+def html(name: str, **values: Any) -> str:
+    return _environment(is_html=True).get_template(name).render(values)
+
+
+def text(name: str, **values: Any) -> str:
+    """Nothing is escaped here: a model's text must go through `literal`, `code` or `block`."""
+    return _environment(is_html=False).get_template(name).render(values)
+
+
+@cache
+def _environment(*, is_html: bool) -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader("ortcheck.report.render"),
+        autoescape=is_html,
+        finalize=_printable if is_html else None,
+        undefined=StrictUndefined,
+        optimized=False,  # each is filled once or twice, so compiling is what costs
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals["words"] = words
+    environment.filters.update(literal=ascii, printable=words.printable, code=markdown.code, block=markdown.block)
+    return environment
+
+
+def _printable(value: object) -> object:
+    """A macro's result is a subclass of `str`, and is finished already."""
+    return words.printable(value) if type(value) is str else value

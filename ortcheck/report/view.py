@@ -1,0 +1,89 @@
+"""Shows a model in Netron, with the nodes that a report blames renamed so that a search finds them."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ortcheck.errors import UsageError
+from ortcheck.graph import walk
+from ortcheck.graph.load import load, sha256
+from ortcheck.graph.model import Model
+from ortcheck.graph.save import save
+from ortcheck.report.record import PAGE, REPORT, read_report
+from ortcheck.results import OPTIMIZED_MODEL, REDUCED_MODEL
+
+GUILTY = "ortcheck_guilty"
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class View:
+    model: Path
+    url: str
+    marked: int
+    """How many nodes have `ortcheck` in their name: the guilty ones and the fences."""
+
+
+@contextlib.contextmanager
+def serving(path: Path) -> Iterator[View]:
+    import netron
+
+    path = _model_in(path)
+    # Netron serves the whole folder of its file, and puts the file's name in its page unescaped.
+    with tempfile.TemporaryDirectory(prefix="ortcheck-") as scratch:
+        model = load(path, Path(scratch))
+        proto, guilty = walk.copy(model.proto), _guilty(path, model)
+        for node in walk.all_nodes(proto):
+            if walk.label(node) in guilty:
+                node.name = f"{GUILTY}/{walk.label(node).lstrip('/')}"
+        copy = Path(scratch, "served", REDUCED_MODEL)
+        save(model.derive(proto), copy)
+        logging.getLogger("netron").setLevel(logging.WARNING)
+        host, port = netron.serve(str(copy), address=(_LOOPBACK, 0))
+        try:
+            marked = sum(str(node.name).startswith("ortcheck_") for node in walk.all_nodes(proto))
+            yield View(path, f"http://{host}:{port}", marked)
+        finally:
+            netron.stop((host, port))
+
+
+def _model_in(path: Path) -> Path:
+    """A finding's folder means its model. Results mean their first finding's, or else the fixed model."""
+    folder = path.parent if path.name in (REPORT, PAGE) else path
+    if not folder.is_dir():
+        return path
+    below = "**/" if read_report(folder) else ""
+    patterns = (f"{below}findings/*/{REDUCED_MODEL}", f"{below}model*.fixed.onnx", REDUCED_MODEL)
+    if found := next((file for pattern in patterns for file in sorted(folder.glob(pattern))), None):
+        return found
+    raise UsageError(f"{folder} holds no finding and no fixed model; name an .onnx file.")
+
+
+def _guilty(path: Path, model: Model) -> set[str]:
+    """In an optimized form, what the optimizer made or rewired. Elsewhere, the nodes that the report names."""
+    if path.name == OPTIMIZED_MODEL and (reduced := path.with_name(REDUCED_MODEL)).is_file():
+        old, new = (walk.all_nodes(graph.proto) for graph in (load(reduced, model.folder), model))
+        known = {(node.op_type, *node.input, *node.output) for node in old}
+        return {walk.label(node) for node in new if (node.op_type, *node.input, *node.output) not in known}
+    with contextlib.suppress(KeyError, TypeError):  # a report that was edited
+        return {name for finding in _findings(path.resolve()) for name in finding["nodes"]}
+    return set()
+
+
+def _findings(path: Path) -> Iterator[dict[str, Any]]:
+    """Those of the nearest report that concern this file: as a reproducer, a fix or the model that was checked."""
+    digest = sha256(path)
+    for folder in (*path.parents[:5], path.with_suffix(".ortcheck"), Path(f"{path.stem}.ortcheck")):
+        report = read_report(folder)
+        if report is None:
+            continue
+        for result in report.content["results"]:
+            is_fix = any(fix["model"] and folder / fix["model"] == path for fix in result["fixes"])
+            for finding in result["findings"]:
+                is_reproducer = finding["reproducer"] and folder / finding["reproducer"] == path.parent
+                if is_fix or is_reproducer or result["sha256"] == digest:
+                    yield finding

@@ -1,1 +1,0 @@
-"""Files that users keep. Every later release must read what an earlier one accepted."""
