@@ -82,14 +82,14 @@ def measure(path: Path) -> tuple[Counter[str], Counter[str]]:
         # Models in float16 get their fusions only at the highest level.
         level, judge = Level(runtime, "all" if has_halves(model) else "extended"), Judge(runtime, model, samples)
         healthy = level.apply(model, samples, Choice().plus(settings=level.settings(model)))
-        if judge.symptoms(healthy):
+        if judge.mismatches(healthy):
             sys.exit(f"{path} is not healthy, so it says nothing about planted faults")
         for kind, graph in planted(healthy.graph):
-            symptoms = judge.symptoms(runtime.run(graph, samples, save=True))
-            if any(symptom.failure for symptom in symptoms):
+            mismatches = judge.mismatches(runtime.run(graph, samples, save=True))
+            if any(mismatch.failure for mismatch in mismatches):
                 sys.exit(f"planting {kind} made {path} invalid")
             tried[kind] += 1
-            seen[kind] += bool(symptoms)
+            seen[kind] += bool(mismatches)
     return seen, tried
 
 

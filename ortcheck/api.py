@@ -4,6 +4,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -100,17 +101,10 @@ def session(model: AnyPath, options: AnyPath, *, custom_ops: AnyPath | None = No
     with Path(model).open("rb") as file:
         if stored.sha256 and stored.sha256 != hashlib.file_digest(file, "sha256").hexdigest():
             warnings.warn(f"{options} was proved for another model than {model}.", stacklevel=2)
-    # The key outlives `set_providers`, which forgets the keyword.
-    key = {snippets.DISABLE_KEY: ";".join(stored.disabled_optimizers)} if stored.disabled_optimizers else {}
-    has_level = hasattr(onnxruntime.GraphOptimizationLevel, worker.LEVELS[stored.level])
-    return worker.open_session(
-        {
-            "model": os.fspath(model),
-            "level": stored.level if has_level else "all",  # before `layout` existed, `all` did what it does
-            "threads": stored.intra_op_threads or 0,
-            "custom_ops": custom_ops and str(Path(custom_ops).absolute()),
-            "config": stored.config | key,
-            "disabled": stored.disabled_optimizers,
-            "provider": [stored.provider, stored.provider_options],
-        }
-    )
+    session_options = stored.options
+    if session_options.disabled:  # the key outlives `set_providers`, which forgets the keyword
+        session_options = session_options.with_entry(snippets.DISABLE_KEY, ";".join(sorted(session_options.disabled)))
+    if not hasattr(onnxruntime.GraphOptimizationLevel, worker.LEVELS[session_options.level]):
+        session_options = replace(session_options, level=results.Level.ALL)  # which did what `layout` does now
+    library = custom_ops and str(Path(custom_ops).absolute())
+    return worker.open_session({"model": os.fspath(model), "custom_ops": library, **session_options.as_request()})

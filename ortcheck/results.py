@@ -4,15 +4,87 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
 SCHEMA = 1
 CPU = "CPUExecutionProvider"
-LEVELS = ("disable", "basic", "extended", "layout", "all")
 FIXED_MODEL = "model.fixed.onnx"
 SESSION = "session.json"
 REDUCED_MODEL, OPTIMIZED_MODEL = "model.onnx", "optimized.onnx"
 _ONLY_DRAWN = ("drawings", "profiles")  # fields for report.html, which report.json leaves out
+
+
+class _Word(StrEnum):
+    """A member equals its string, and prints as that string in a list or a dataclass too."""
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Verdict(_Word):
+    """The answer for one model on one runtime."""
+
+    PASS = "pass"
+    FAULT = "fault"
+    """An optimizer or a tool changes the result, or makes the model fail."""
+    BROKEN = "broken"
+    """The model is wrong with optimization off too."""
+    UNCHECKED = "unchecked"
+
+
+class Stage(_Word):
+    """Whose doing a finding is. Each offline tool is a stage too, made from its name: `Stage("onnxsim")`."""
+
+    MODEL = "model"
+    SESSION = "session"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Stage":
+        stage = str.__new__(cls, value)
+        stage._name_ = stage._value_ = str(value)
+        return stage
+
+
+class Severity(_Word):
+    """Only an error changes the verdict."""
+
+    ERROR = "error"
+    WARNING = "warning"
+
+
+class Kind(_Word):
+    """How a run goes wrong."""
+
+    LOAD_ERROR = "load-error"
+    RUN_ERROR = "run-error"
+    CRASH = "crash"
+    HANG = "hang"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    VALUES = "values"
+    PRECISION = "precision"
+    """Wrong values that are a trade-off."""
+
+
+class Level(_Word):
+    """ONNX Runtime's optimization levels, the lowest first."""
+
+    DISABLE = "disable"
+    BASIC = "basic"
+    EXTENDED = "extended"
+    LAYOUT = "layout"
+    ALL = "all"
+
+
+class Origin(_Word):
+    """Where a sample comes from."""
+
+    GIVEN = "given"
+    ORDINARY = "ordinary"
+    """Invented to be like real data."""
+    EDGE = "edge"
+    """Invented to be unusual, so a fault that needs it is only a warning."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +127,10 @@ class Profile:
 
 @dataclass(frozen=True)
 class Finding:
-    stage: str
-    severity: str
-    kind: str
-    level: str
+    stage: Stage
+    severity: Severity
+    kind: Kind
+    level: Level
     culprits: list[str] = field(default_factory=list)
     nodes: list[str] = field(default_factory=list)
     reproducer: str | None = None
@@ -74,7 +146,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Session:
-    level: str
+    level: Level
     disabled_optimizers: list[str]
     config: dict[str, str]
 
@@ -124,7 +196,7 @@ class RuntimeInfo:
 @dataclass(frozen=True)
 class SampleInfo:
     name: str
-    origin: str
+    origin: Origin
     shapes: dict[str, list[int]]
 
 
@@ -142,10 +214,10 @@ class Result:
     model: str
     sha256: str
     runtime: RuntimeInfo
-    verdict: str
+    verdict: Verdict
     reason: str | None = None
     lacks: str | None = None
-    levels: dict[str, str] = field(default_factory=dict)
+    levels: dict[Level, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
     tools: list[ToolRun] = field(default_factory=list)
@@ -178,13 +250,17 @@ class Refusal:
 
 class _Document:
     def to_dict(self) -> dict[str, Any]:
+        """What `to_json` writes, as plain lists, dicts and strings."""
+        return dict(json.loads(self.to_json()))
+
+    def to_json(self) -> str:
+        """The text of the stored file."""
+
         def published(fields: list[tuple[str, Any]]) -> dict[str, Any]:
             return {name: value for name, value in fields if name not in _ONLY_DRAWN}
 
-        return {"schema": SCHEMA, **asdict(self, dict_factory=published)}  # type: ignore[call-overload]
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
+        document = {"schema": SCHEMA, **asdict(self, dict_factory=published)}  # type: ignore[call-overload]
+        return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
 @dataclass(frozen=True)
@@ -202,7 +278,15 @@ class Report(_Document):
     @property
     def exit_status(self) -> int:
         verdicts = {result.verdict for result in self.results}
-        return 1 if verdicts & {"fault", "broken"} else 2 if self.errors else 3 if "unchecked" in verdicts else 0
+        return (
+            1
+            if verdicts & {Verdict.FAULT, Verdict.BROKEN}
+            else 2
+            if self.errors
+            else 3
+            if Verdict.UNCHECKED in verdicts
+            else 0
+        )
 
 
 @dataclass(frozen=True)

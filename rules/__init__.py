@@ -23,6 +23,7 @@ from typing import Any
 from onnx import ModelProto, parser
 
 from ortcheck.graph.model import Model
+from ortcheck.results import Kind
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
 
@@ -49,7 +50,7 @@ class Site:
     """The tags of the nodes concerned."""
     details: Any = None
     """Whatever the rule's rewrite needs to know."""
-    kind: str = "values"
+    kind: Kind = Kind.VALUES
     """How a fault of the model itself shows."""
     sample: Sample | None = None
     is_certain: bool = True

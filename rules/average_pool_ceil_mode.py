@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from ortcheck.compare.difference import PLAIN, worst_output
+from ortcheck.compare.difference import VISIBLE, worst_output
 from ortcheck.graph import inline, shapes, tags, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
@@ -45,7 +45,7 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
     # A partial window may hold only zeros, or go unused. It is a fault of this model once an output moves.
     before, after = (evidence.runtime.run(m, evidence.samples) for m in (model.source or model, model.derive(exact)))
     pairs = ((sample, before.outputs(sample), after.outputs(sample)) for sample in evidence.samples)
-    moved = next((sample for sample, a, b in pairs if a and b and worst_output(b, a)[1].size > PLAIN / 10), None)
+    moved = next((sample for sample, a, b in pairs if a and b and worst_output(b, a)[1].size > VISIBLE / 10), None)
     declared = (shapes.dims(value.type) or [None] for value in model.index.inputs.values())
     if moved or not all(isinstance(dim, int) for dims in declared for dim in dims):
         yield from (replace(site, sample=moved, is_certain=bool(moved)) for site in sites)

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto
 
-from ortcheck.compare.difference import PLAIN, compare
+from ortcheck.compare.difference import VISIBLE, difference_of
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
+from ortcheck.results import Kind, Origin
 from ortcheck.rules import Evidence, Site
 from ortcheck.runtime.trial import Sample
 
@@ -53,7 +54,7 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
         if more is not None and _is_plausible(model, _edited(model, more), evidence, working, failing):
             thaws, cured = more, cured or failing
     if thaws:
-        yield Site(frozenset(thaws), thaws, "run-error", cured)
+        yield Site(frozenset(thaws), thaws, Kind.RUN_ERROR, cured)
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
@@ -79,7 +80,9 @@ def _at_other_sizes(evidence: Evidence) -> list[Sample]:
         return {(name, *axis) for name, value in sample.values.items() for axis in enumerate(np.shape(value))}
 
     always = set.intersection(*map(sizes, evidence.samples))
-    by_change = {frozenset(always - sizes(sample)): sample for sample in evidence.rejected if sample.origin == "given"}
+    by_change = {
+        frozenset(always - sizes(sample)): sample for sample in evidence.rejected if sample.origin == Origin.GIVEN
+    }
     for sample in evidence.rejected:
         # Changes that differ in size alone say the same, and a larger size is the likelier to be valid.
         by_change.setdefault(frozenset(always - sizes(sample)), sample)
@@ -155,4 +158,4 @@ def _is_plausible(model: Model, thawed: Model, evidence: Evidence, working: Samp
     if not (one and two and joint):
         return False
     rows = [name for name, value in one.items() if np.ndim(value) and len(joint[name]) == 2 * len(value)]
-    return all(compare(np.concatenate([one[name], two[name]]), joint[name]).peak <= PLAIN for name in rows)
+    return all(difference_of(np.concatenate([one[name], two[name]]), joint[name]).peak <= VISIBLE for name in rows)

@@ -11,6 +11,7 @@ from onnx import NodeProto
 from ortcheck.compare.branches import conditions
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.model import Model
+from ortcheck.results import Kind, Origin
 from ortcheck.rules import Evidence, Site
 
 STAGE = "model"
@@ -49,11 +50,11 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
             failing = [name for other in index.nodes if other.name == failure.node for name in other.input]
             is_after = not failing or index.producer[output] in index.ancestors(failing)
             is_other_way = sample in ways and ways[sample][output] not in working
-            if is_after and is_other_way and (sample.origin == "given" or (working and not is_trivial)):
+            if is_after and is_other_way and (sample.origin == Origin.GIVEN or (working and not is_trivial)):
                 yield Site(
                     tags.within([node]) - tags.within(n for g in walk.subgraphs(node) for n in g.node),
                     None,
-                    "run-error",
+                    Kind.RUN_ERROR,
                     sample,
                 )
                 break

@@ -11,6 +11,7 @@ from onnx import ModelProto, TensorProto
 from ortcheck.graph import tags, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
+from ortcheck.results import Kind
 from ortcheck.rules import Evidence, Site
 
 STAGE = "model"
@@ -33,7 +34,7 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
         indices = [name for use in uses for name in use.input[1:2]]
         # To another call of the same function, whose indices are int64 already, the cast does no harm.
         if any(scopes.element_type(name) == TensorProto.INT32 for name in indices):
-            yield Site(frozenset([tag]), kind="load-error")
+            yield Site(frozenset([tag]), kind=Kind.LOAD_ERROR)
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:

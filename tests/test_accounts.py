@@ -12,7 +12,7 @@ from models import NORM_CONSTANTS, ONE_BAD_NORM, TODAY, integers, norm, numbers,
 
 import ortcheck
 from ortcheck.api import check_paths
-from ortcheck.compare.difference import close, compare
+from ortcheck.compare.difference import close, difference_of
 from ortcheck.compare.judge import Judge
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load
@@ -44,7 +44,7 @@ def test_huge_values_do_not_inflate_the_scale_of_the_others(huge):
     want = np.array([*np.linspace(-2, 2, 20), *huge], "f4")
     got = want.copy()
     got[3] += 0.5
-    assert 0.249 < compare(want, got).peak <= 0.5
+    assert 0.249 < difference_of(want, got).peak <= 0.5
 
 
 @pytest.mark.parametrize("size", [10, 100, 10_000])
@@ -52,7 +52,7 @@ def test_large_values_that_cross_zero_share_one_scale(size):
     """Their rounding errors are as large near zero as at the peak."""
     for _ in range(200):
         want = 3000 * RANDOM.standard_normal(size)
-        assert compare(want, want + 0.01).peak == pytest.approx(0.01 / np.abs(want).max())
+        assert difference_of(want, want + 0.01).peak == pytest.approx(0.01 / np.abs(want).max())
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_tolerance_covers_amounts_and_never_ids(dtype, atol, rtol, is_close):
     ],
 )
 def test_the_loss_of_labels_is_the_share_that_changes(want, got, loss):
-    assert compare(np.array(want), np.array(got)).loss == pytest.approx(loss)
+    assert difference_of(np.array(want), np.array(got)).loss == pytest.approx(loss)
 
 
 def test_the_reproducer_of_a_fault_beside_a_huge_column_fails(runtime):
@@ -113,7 +113,7 @@ def judged_without_regions(ort, source, values, change):
     model, sample = load(write(text(source)), ort.folder), Sample("", values, "given")
     judge = Judge(ort, model, [sample])
     outcome = Outcome(runs={sample: {"y": change(judge.baseline.outputs(sample)["y"].copy())}})
-    return [symptom.kind for symptom in judge.symptoms(outcome)], list(judge.doubts(outcome).values())
+    return [mismatch.kind for mismatch in judge.mismatches(outcome)], list(judge.doubts(outcome).values())
 
 
 def test_a_few_ties_in_an_integer_output_excuse_no_more_than_a_few(ort):
@@ -131,8 +131,8 @@ def test_a_few_ties_in_an_integer_output_excuse_no_more_than_a_few(ort):
 
 def test_an_output_that_is_all_noise_cannot_be_judged(ort):
     source = "g (float[N] x) => (float[N] y) <float far = {1e8}> { m = Mul(x, far) y = Sin(m) }"
-    symptoms, (doubt,) = judged_without_regions(ort, source, {"x": RANDOM.random(100, "f4")}, np.zeros_like)
-    assert (symptoms, "a fault would not show" in doubt) == ([], True)
+    mismatches, (doubt,) = judged_without_regions(ort, source, {"x": RANDOM.random(100, "f4")}, np.zeros_like)
+    assert (mismatches, "a fault would not show" in doubt) == ([], True)
 
 
 def test_rounding_that_the_model_magnifies_is_no_fault(runtime):
@@ -165,7 +165,7 @@ def test_a_fault_in_labels_beside_a_quantizer_is_found(ort):
     planted = planted.replace(" d = ", " d2 = ").replace("(d, ", "(d2, ")
     model, sample = load(write(source), ort.folder), Sample("", {"x": X})
     outcome = ort.run(load(write(planted, "planted.onnx"), ort.folder), [sample], save=True)
-    assert [symptom.tensor for symptom in Judge(ort, model, [sample]).symptoms(outcome)] == ["y"]
+    assert [mismatch.tensor for mismatch in Judge(ort, model, [sample]).mismatches(outcome)] == ["y"]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from models import NORM_CONSTANTS, TODAY, norm, numbers, text, write
 
 from ortcheck.compare.judge import Judge
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph.load import load
+from ortcheck.results import Level
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Options, Sample
+from ortcheck.runtime.trial import Sample
 
 CONSTANTS = f"""{NORM_CONSTANTS}, float zero = {{0}}, float half = {{0.5}}, float third = {{0.3333}},
     float white = {{100}}, float step = {{0.05}}, uint8 origin = {{128}}, float[8,8] w = {numbers(64, 3, 0.4)},
@@ -78,13 +80,13 @@ def faulty_runtime(runtime, tmp_path_factory):
 
 
 def judged(runtime, source, seed):
-    """The symptoms and the doubts."""
+    """The mismatches and the doubts."""
     model = load(write(source, f"{abs(hash(source))}.onnx"), runtime.folder)
     sample = Sample("", {"x": np.random.default_rng(seed).standard_normal((64, 8), "f4"), "yes": np.array(True)})
     judge = Judge(runtime, model, [sample])
-    outcome = runtime.run(model, [sample], Options("all"), save=True)
+    outcome = runtime.run(model, [sample], SessionOptions(Level.ALL), save=True)
     assert outcome.outputs(sample) is not None
-    return judge.symptoms(outcome), judge.doubts(outcome)
+    return judge.mismatches(outcome), judge.doubts(outcome)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -101,6 +103,6 @@ def test_a_fault_stays_found_and_its_healthy_twin_passes(
     )
     # Behind a softmax, a large column leaves nothing of the others, and this fault shows in outputs alone.
     is_erased = fault is sign_of_zero and after == "a softmax" and bias in ("column", "units")
-    symptoms, _ = judged(faulty_runtime, faulty, seed)
-    assert symptoms or is_erased
+    mismatches, _ = judged(faulty_runtime, faulty, seed)
+    assert mismatches or is_erased
     assert judged(faulty_runtime, healthy, seed) == ([], {})

@@ -22,7 +22,7 @@ def runs(ort, source, **options):
     inventor = generator(ort, source, **options)
     drawn = inventor.draw()
     assert drawn.failure is None
-    assert [failure.plain for sample, failure in drawn.rejected.items() if sample.origin != "edge"] == []
+    assert [failure.summary for sample, failure in drawn.rejected.items() if sample.origin != "edge"] == []
     assert failing_sizes(inventor) == {}
     found = [{**sample.values, **outputs} for sample, outputs in drawn.accepted.items() if sample.origin != "edge"]
     assert len(found) == 12

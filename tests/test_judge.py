@@ -6,12 +6,14 @@ from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, integers, norm, numb
 
 import ortcheck
 from ortcheck.compare import batches
-from ortcheck.compare.difference import Difference, compare
+from ortcheck.compare.difference import Difference, difference_of
 from ortcheck.compare.judge import Judge
-from ortcheck.compare.mismatch import Symptom
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph.load import load
+from ortcheck.results import Level
 from ortcheck.runtime import pool
-from ortcheck.runtime.trial import Options, Sample
+from ortcheck.runtime.trial import Sample
 
 SCALES = "float s = {0.02}, uint8 z = {128}, float coarse = {0.05}, uint8 offset = {100}"
 QUANTIZED_IN = "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z)"
@@ -89,8 +91,11 @@ def test_a_faint_fault_is_found_behind_outputs_that_hide_it(ort, right, wrong):
         load(write(s, f"{n}.onnx"), ort.folder) for n, s in enumerate([source, source.replace(right, wrong)])
     )
     judge = Judge(ort, healthy, [sample])
-    assert judge.symptoms(ort.run(healthy, [sample], save=True)) == []
-    assert [symptom.tensor for symptom in judge.symptoms(ort.run(planted, [sample], save=True))] in (["h"], ["n_eps"])
+    assert judge.mismatches(ort.run(healthy, [sample], save=True)) == []
+    assert [mismatch.tensor for mismatch in judge.mismatches(ort.run(planted, [sample], save=True))] in (
+        ["h"],
+        ["n_eps"],
+    )
 
 
 @pytest.mark.parametrize("shape", ["", "size = Shape(x) all = Where(yes, size, size) x0 = Reshape(x, all)"])
@@ -103,7 +108,7 @@ def test_regions_are_judged_in_batches_where_their_tensors_are_too_large_togethe
         load(write(text(source)), ort.folder),
         Sample("", {"x": np.random.default_rng(0).random((50, 8), "f4")}),
     )
-    outcome, fetched, probe = ort.run(model, [sample], Options("extended"), save=True), [], ort.probe
+    outcome, fetched, probe = ort.run(model, [sample], SessionOptions(Level.EXTENDED), save=True), [], ort.probe
 
     def counting(*arguments):
         found = probe(*arguments)
@@ -112,7 +117,7 @@ def test_regions_are_judged_in_batches_where_their_tensors_are_too_large_togethe
 
     monkeypatch.setattr(ort, "probe", counting)
     monkeypatch.setattr(batches, "MOST_ELEMENTS", 1000)
-    wrong = [symptom.tensor for symptom in Judge(ort, model, [sample]).symptoms(outcome)]
+    wrong = [mismatch.tensor for mismatch in Judge(ort, model, [sample]).mismatches(outcome)]
     assert len(wrong) == 1 and wrong[0].startswith("n4")
     assert max(fetched) <= 1000 + 2 * 400 < sum(fetched)
 
@@ -149,7 +154,7 @@ def test_coverage_names_what_was_not_tested():
     ],
 )
 def test_special_values_neither_hide_an_error_nor_make_one(want, got, flips, peak):
-    difference = compare(np.array(want, "f4"), np.array(got, "f4"))
+    difference = difference_of(np.array(want, "f4"), np.array(got, "f4"))
     assert (difference.flips, difference.peak) == (flips, pytest.approx(peak))
 
 
@@ -199,6 +204,6 @@ def test_nan_against_nan_is_no_pass(runtime):
 
 
 def test_a_harmless_symptom_excuses_none_that_moves_an_output():
-    harmless = Symptom("values", None, nodes=frozenset([1]))
-    assert Symptom("values", None, nodes=frozenset([1, 2]), effect=Difference(peak=1e-6)).is_among([harmless])
-    assert not Symptom("values", None, effect=Difference(peak=0.5)).is_among([harmless])
+    harmless = Mismatch("values", None, nodes=frozenset([1]))
+    assert Mismatch("values", None, nodes=frozenset([1, 2]), effect=Difference(peak=1e-6)).is_among([harmless])
+    assert not Mismatch("values", None, effect=Difference(peak=0.5)).is_among([harmless])

@@ -13,11 +13,12 @@ from models import ONE_BAD_NORM, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, writ
 import ortcheck
 from ortcheck.config import session_file
 from ortcheck.config.session_file import SessionFile
+from ortcheck.config.session_options import DEFAULTS, UNOPTIMIZED
 from ortcheck.report.render.snippets import snippets
 from ortcheck.tune.timing import Timing
 
 X, V = np.arange(32, dtype="f4").reshape(8, 4), np.arange(8, dtype="f4")
-CURE = SessionFile(disabled_optimizers=["MatmulTransposeFusion", "ConstantFolding"], runtime=TODAY)
+CURE = SessionFile(DEFAULTS.without(["MatmulTransposeFusion", "ConstantFolding"]), runtime=TODAY)
 
 
 def test_tune_avoids_the_fault_and_its_file_passes_the_gate(runtime):
@@ -51,7 +52,7 @@ def test_a_gain_within_the_noise_is_none():
 
 
 def test_a_session_has_the_options_and_warns_of_another_runtime_or_model():
-    SessionFile(disabled_optimizers=CURE.disabled_optimizers, runtime="1.17.3", sha256="0").write(Path("s.json"))
+    SessionFile(CURE.options, runtime="1.17.3", sha256="0").write(Path("s.json"))
     with pytest.warns(UserWarning) as warned:
         session = ortcheck.session(write(WRONG_VALUES), "s.json")
     assert ["1.17.3" in str(warned[0].message), "another model" in str(warned[1].message)] == [True, True]
@@ -82,16 +83,14 @@ def test_the_javascript_snippet_cures():
         Path("run.js").write_text(script)
         return [np.array(json.loads(subprocess.run(["node", "run.js"], capture_output=True, check=True).stdout))]
 
-    reference = outputs(SessionFile(level="disable"))
+    reference = outputs(SessionFile(UNOPTIMIZED))
     assert not outside.agree(reference, outputs(SessionFile()))
-    assert outside.agree(
-        reference, outputs(SessionFile(disabled_optimizers=["LayerNormFusionL1", "LayerNormFusionL2"]))
-    )
+    assert outside.agree(reference, outputs(SessionFile(DEFAULTS.without(["LayerNormFusionL1", "LayerNormFusionL2"]))))
 
 
 def test_snippets_join_names_as_the_runtime_does_and_say_when_it_is_too_old():
     for runtime, is_too_old in ((TODAY, False), ("1.17.3", True)):
-        found = snippets(SessionFile(disabled_optimizers=["A", "B"], runtime=runtime), "m.onnx")
+        found = snippets(SessionFile(DEFAULTS.without(["A", "B"]), runtime=runtime), "m.onnx")
         for language in ("C++", "C#", "Java", "JavaScript"):
             assert '"A;B"' in found[language]
             assert ("too old" in found[language]) == is_too_old

@@ -19,8 +19,9 @@ import pytest
 from models import HEALTHY, TODAY, WRONG_SHAPE, WRONG_VALUES, text, write
 
 import ortcheck
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.runtime import memory
-from ortcheck.runtime.trial import Options, Sample
+from ortcheck.runtime.trial import Sample
 
 ENDLESS = text("""g (float[1] x) => (float[1] y) <bool go = {1}> { y = Loop("", go, x) <
     body = b (int64 i, bool c, float[1] h) => (bool on, float[1] r) { on = Identity(c) r = Sin(h) }> }""")
@@ -76,7 +77,7 @@ def test_a_loop_that_warns_on_each_trip_leaves_no_log(ort):
     source = """g (float[1] x, int64[1] size) => (float[?] y) <int64 trips = {1000}> { y = Loop(trips, "", x) <
         body = b (int64 i, bool c, float[?] h) => (bool on, float[1] r) { on = Identity(c) r = Expand(x, size) }> }"""
     sample = Sample("", {"x": np.ones(1, "f4"), "size": np.array([2])})
-    events, log = ort._ask(write(text(source)).absolute(), [sample], Options(), {})
+    events, log = ort._ask(write(text(source)).absolute(), [sample], SessionOptions(), {})
     assert ("seconds" in events[1], "Expected shape" in log) == (True, False)
 
 

@@ -14,7 +14,7 @@ from ortcheck.config.provider import Provider
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.report import record, writing
-from ortcheck.results import Refusal, Result, RuntimeInfo
+from ortcheck.results import Refusal, Result, RuntimeInfo, Verdict
 from ortcheck.runtime import scratch
 from ortcheck.runtime.pool import trial_pool
 
@@ -127,9 +127,7 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
 
         python = releases.install(target.release)
     stored = session_file.read(settings.session) if settings.session else session_file.SessionFile()
-    provider = (
-        Provider.parse(settings.provider) if settings.provider else Provider(stored.provider, stored.provider_options)
-    )
+    provider = Provider.parse(settings.provider) if settings.provider else stored.options.provider
     if settings.custom_ops and not settings.custom_ops.is_file():
         raise UsageError(f"--custom-ops: {settings.custom_ops} does not exist; name the library's file.")
     with (
@@ -165,4 +163,4 @@ def run(job: Job, progress: Progress = lambda _: None) -> Result | Refusal:
 
 
 def unchecked(job: Job, reason: str) -> Result:
-    return Result(str(job.model), "", RuntimeInfo(job.target.release or "unknown"), "unchecked", reason)
+    return Result(str(job.model), "", RuntimeInfo(job.target.release or "unknown"), Verdict.UNCHECKED, reason)

@@ -13,26 +13,26 @@ from ortcheck.compare.branches import take_all_branches
 from ortcheck.compare.by_region import Verdict
 from ortcheck.compare.difference import (
     GROSS,
-    PLAIN,
-    PLAIN_IF_QUANTIZED,
+    VISIBLE,
+    VISIBLE_IF_QUANTIZED,
     Difference,
-    compare,
     compare_outputs,
+    difference_of,
     worst,
     worst_of,
     worst_output,
 )
-from ortcheck.compare.measurement import Reading
+from ortcheck.compare.measurement import Measurement
 from ortcheck.compare.noise import MARGIN, NEGLIGIBLE, Allowance
 from ortcheck.compare.precision import Precision
 from ortcheck.graph.model import Model
-from ortcheck.results import CPU
+from ortcheck.results import CPU, Kind
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
 _BOOSTS = (4, 16)
 _MARGIN_ON_PROPAGATION = 4
-_FLOORS = {Precision.HALF: noise.HALF.floor, Precision.QUANTIZED: PLAIN_IF_QUANTIZED}
+_FLOORS = {Precision.HALF: noise.HALF.floor, Precision.QUANTIZED: VISIBLE_IF_QUANTIZED}
 
 
 @dataclass
@@ -74,7 +74,7 @@ class OutputJudge:
     def _by_rounding_upstream(self, errors: dict[str, Difference], verdict: Verdict) -> OutputAccount:
         """Put errors of the measured size into the reference, and see whether its outputs move as far."""
         upstream = {name: verdict.rounding_upstream(name) for name in errors}
-        own = {reading.tensor: reading.error for reading in verdict.readings}
+        own = {measurement.tensor: measurement.error for measurement in verdict.measurements}
         runs: list[Values] = []
 
         def unexplained() -> dict[str, Difference]:
@@ -84,9 +84,9 @@ class OutputJudge:
 
         remaining = unexplained()
         for boost in _BOOSTS:
-            if not any(propagation.can_disturb(reading) for name in remaining for reading in upstream[name]):
+            if not any(propagation.can_disturb(measurement) for name in remaining for measurement in upstream[name]):
                 break
-            disturbed = propagation.with_rounding(verdict.regions.reference, verdict.readings, boost)
+            disturbed = propagation.with_rounding(verdict.regions.reference, verdict.measurements, boost)
             runs += self._runtime.run(disturbed, self._directions).successes()
             remaining = unexplained()
 
@@ -98,14 +98,14 @@ class OutputJudge:
                 found.unexplained[name] = error
         return found
 
-    def _doubt(self, name: str, error: Difference, upstream: list[Reading], runs: list[Values]) -> str | None:
+    def _doubt(self, name: str, error: Difference, upstream: list[Measurement], runs: list[Values]) -> str | None:
         """Why an output that rounding does not explain may yet be no fault."""
-        if error.kind == "shape" and any(compare(self._want[name], run.get(name)).mismatch for run in runs):
+        if error.kind == Kind.SHAPE and any(difference_of(self._want[name], run.get(name)).structural for run in runs):
             return f"{name} {error}, but rounding alone changes its shape too"
-        for reading in upstream:
-            is_decision = reading.error.flips and not propagation.can_disturb(reading)
-            if is_decision and reading.tensor != name and error.kind != "dtype":
-                return f"{name} {error}, after a tie in {reading.tensor} fell the other way"
+        for measurement in upstream:
+            is_decision = measurement.error.flips and not propagation.can_disturb(measurement)
+            if is_decision and measurement.tensor != name and error.kind != Kind.DTYPE:
+                return f"{name} {error}, after a tie in {measurement.tensor} fell the other way"
         return None
 
     def _by_own_noise(self, errors: Mapping[str, Difference]) -> OutputAccount:
@@ -125,18 +125,18 @@ class OutputJudge:
     def _allowance(self, model: Model, output: str) -> Allowance:
         floor = _FLOORS.get(precision.of_output(model, output), NEGLIGIBLE)
         if self._runtime.provider.name != CPU:
-            floor = max(floor, PLAIN)  # its kernels approximate functions in other ways
+            floor = max(floor, VISIBLE)  # its kernels approximate functions in other ways
         return Allowance(floor=floor)
 
 
 def _is_just_the_sum(error: Difference, verdict: Verdict, output: str) -> bool:
     """Whether an output's error is faint, and no more than the rounding before it adds up to. That takes no trial."""
-    rounding = sum(reading.error.peak for reading in verdict.rounding_upstream(output))
-    return error.size <= min(MARGIN * rounding, PLAIN)
+    rounding = sum(measurement.error.peak for measurement in verdict.rounding_upstream(output))
+    return error.size <= min(MARGIN * rounding, VISIBLE)
 
 
 def _is_within(error: Difference, limit: Difference) -> bool:
-    if error.mismatch or error.flips > _MARGIN_ON_PROPAGATION * limit.flips:
+    if error.structural or error.flips > _MARGIN_ON_PROPAGATION * limit.flips:
         return False
     if error.is_discrete:
         return True

@@ -7,8 +7,8 @@ import numpy as np
 
 from ortcheck.compare import batches, noise, precision, quantized
 from ortcheck.compare.branches import take_branches
-from ortcheck.compare.difference import Difference, compare
-from ortcheck.compare.measurement import Reading, describe
+from ortcheck.compare.difference import Difference, difference_of
+from ortcheck.compare.measurement import Measurement, describe
 from ortcheck.compare.regions import Regions, can_cut, feeds, result_name
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
@@ -20,23 +20,23 @@ _OF_A_ZERO_REFERENCE = 1e20  # a relative error this large was divided by next t
 
 @dataclass(frozen=True)
 class Verdict:
-    """A reading for each rewritten region of one graph, on one sample."""
+    """A measurement for each rewritten region of one graph, on one sample."""
 
     regions: Regions
-    readings: list[Reading]
+    measurements: list[Measurement]
 
     @property
-    def wrong(self) -> list[Reading]:
-        return [reading for reading in self.readings if reading.is_wrong]
+    def wrong(self) -> list[Measurement]:
+        return [measurement for measurement in self.measurements if measurement.is_wrong]
 
-    def rounding_upstream(self, output: str) -> list[Reading]:
+    def rounding_upstream(self, output: str) -> list[Measurement]:
         """The regions that are not exact, and that `output` is computed from or is the end of."""
         index = self.regions.reference.index
         before = {output} | {name for i in index.ancestors([output]) for name in index.nodes[i].output}
-        return [reading for reading in self.readings if reading.error and reading.tensor in before]
+        return [measurement for measurement in self.measurements if measurement.error and measurement.tensor in before]
 
 
-class LocalJudge:
+class RegionJudge:
     """Judges optimized forms of one graph on one sample. It holds inner tensors, so do not keep it."""
 
     def __init__(
@@ -44,7 +44,7 @@ class LocalJudge:
         runtime: Runtime,
         reference: Model,
         sample: Sample,
-        known: dict[bytes, Reading],
+        known: dict[bytes, Measurement],
         *,
         cast_readers: frozenset[int] = frozenset(),
         seconds: float = 0,
@@ -98,7 +98,7 @@ class LocalJudge:
         return [name for name, digest in regions.changed.items() if digest not in self._known]
 
     def _read(self, regions: Regions) -> set[str] | None:
-        """Take a reading of each rewritten region. None if that worked, and else the cuts that stand in the way."""
+        """Take a measurement of each rewritten region. None if that worked, and else the cuts that stand in the way."""
         blocked = []
         for targets in batches.split(regions, self._unknown(regions), self._sizes):
             obstacles = self._read_batch(regions, targets)
@@ -124,37 +124,37 @@ class LocalJudge:
         outputs = self._runtime.run_afresh(model, [feed]).outputs(feed)
         if outputs is None:
             theirs = self._runtime.probe(regions.optimized, [self._sample], sorted(inner)).get(self._sample, values)
-            return {name for name in inner if compare(values[name], theirs.get(name)).mismatch}
+            return {name for name in inner if difference_of(values[name], theirs.get(name)).structural}
 
         results = {name: outputs.get(result_name(name)) for name in targets}
-        for name, reading in self._weigh(regions, results).items():
-            self._known[regions.changed[name]] = reading
+        for name, measurement in self._weigh(regions, results).items():
+            self._known[regions.changed[name]] = measurement
         return None
 
-    def _weigh(self, regions: Regions, results: Values) -> dict[str, Reading]:
+    def _weigh(self, regions: Regions, results: Values) -> dict[str, Measurement]:
         """Noise is measured only where the error is more than the least noise could explain."""
-        readings = {name: self._first_reading(regions, name, result) for name, result in results.items()}
-        doubtful = [name for name, reading in readings.items() if _is_doubtful(reading.error)]
+        measurements = {name: self._first_reading(regions, name, result) for name, result in results.items()}
+        doubtful = [name for name, measurement in measurements.items() if _is_doubtful(measurement.error)]
 
         rounded = [name for name in doubtful if can_cut(results[name]) and quantized.quantizers(regions, name)]
         if rounded:
             wrong = quantized.judge(self._runtime, regions, self._values, {name: results[name] for name in rounded})
             for name in rounded:
-                readings[name] = replace(readings[name], noise=wrong.get(name, readings[name].error.peak))
+                measurements[name] = replace(measurements[name], noise=wrong.get(name, measurements[name].error.peak))
             doubtful = [name for name in doubtful if name not in rounded or name in wrong]
 
-        accounts = self._account(regions, {name: readings[name].error for name in doubtful}) if doubtful else {}
+        accounts = self._account(regions, {name: measurements[name].error for name in doubtful}) if doubtful else {}
         for name, account in accounts.items():
-            explained = max(readings[name].noise, account.noise)
-            readings[name] = replace(readings[name], noise=explained, is_wrong=not account.is_explained)
-        return readings
+            explained = max(measurements[name].noise, account.noise)
+            measurements[name] = replace(measurements[name], noise=explained, is_wrong=not account.is_explained)
+        return measurements
 
-    def _first_reading(self, regions: Regions, target: str, result: object) -> Reading:
+    def _first_reading(self, regions: Regions, target: str, result: object) -> Measurement:
         want = self._values[target]
         sources = [self._values.get(name) for name in regions.sources(regions.reference, [target])]
-        error = compare(want, result)
+        error = difference_of(want, result)
         if error.peak > _OF_A_ZERO_REFERENCE:
-            error = compare(want, result, _largest(sources))
+            error = difference_of(want, result, _largest(sources))
         return describe(target, error, want, sources)
 
     def _account(self, regions: Regions, errors: dict[str, Difference]) -> dict[str, noise.Account]:
@@ -194,7 +194,11 @@ class LocalJudge:
         A whole network may sit in that If, and what the other branch holds must excuse nothing.
         """
         regions, index = verdict.regions, self._reference.index
-        suspects = [reading.tensor for reading in verdict.readings if reading.is_wrong or _is_doubtful(reading.error)]
+        suspects = [
+            measurement.tensor
+            for measurement in verdict.measurements
+            if measurement.is_wrong or _is_doubtful(measurement.error)
+        ]
         if not any(index.nodes[i].op_type == "If" for i in regions.nodes(self._reference, suspects)):
             return verdict
         reference = take_branches(self._runtime, self._reference, self._sample)
@@ -202,7 +206,7 @@ class LocalJudge:
         if reference is self._reference:
             return verdict
         inner = Regions(reference, optimized)
-        inside = LocalJudge(
+        inside = RegionJudge(
             self._runtime, reference, self._sample, {}, cast_readers=self._cast_readers, seconds=self._seconds
         )
         inside.prepare([inner])
@@ -216,8 +220,8 @@ def _is_doubtful(error: Difference) -> bool:
 def _perhaps_renamed(verdict: Verdict, *, reshaped: bool) -> set[str]:
     """An optimizer may give an inner name another meaning. Then the next region is wrong too, or the shape is."""
     regions = verdict.regions
-    wrong = {reading.tensor for reading in verdict.wrong}
-    misshapen = {reading.tensor for reading in verdict.wrong if reading.error.mismatch and not reshaped}
+    wrong = {measurement.tensor for measurement in verdict.wrong}
+    misshapen = {measurement.tensor for measurement in verdict.wrong if measurement.error.structural and not reshaped}
     return misshapen | wrong.intersection(regions.sources(regions.optimized, wrong))
 
 

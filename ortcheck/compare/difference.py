@@ -14,7 +14,7 @@ from ortcheck.runtime.trial import Values
 
 EPS = float(np.finfo(np.float32).eps)
 EPS_16 = float(np.finfo(np.float16).eps)
-PLAIN, PLAIN_IF_QUANTIZED = 1e-3, 0.03
+VISIBLE, VISIBLE_IF_QUANTIZED = 1e-3, 0.03
 """An error of this share of an output's peak is plain to see."""
 GROSS = 0.1
 """A loss beyond this is no trade-off, and no mere noise. Healthy quantized models reach 0.03."""
@@ -27,8 +27,8 @@ class Difference:
     """How a value departs from its reference. It is false if they are equal."""
 
     kind: str = "values"
-    """Or `shape` or `dtype`, and then `mismatch` says how."""
-    mismatch: str = ""
+    """Or `shape` or `dtype`, and then `structural` says how."""
+    structural: str = ""
     l2: float = 0
     """The norm of the error, relative to that of the reference."""
     peak: float = 0
@@ -39,7 +39,7 @@ class Difference:
     """The peak of the reference, huge values aside."""
     flips: int = 0
     """Elements that must match exactly and do not: integers, booleans, strings, NaN and infinity."""
-    plainly_off: int = 0
+    visibly_off: int = 0
     """The flips, and the elements whose error is plain to see."""
     share: float = 0
     """The share of the elements that are flips."""
@@ -48,12 +48,12 @@ class Difference:
     is_integer: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.mismatch or self.peak or self.flips)
+        return bool(self.structural or self.peak or self.flips)
 
     @property
     def size(self) -> float:
         """The error as one number, for a comparison in which no element may flip."""
-        return math.inf if self.mismatch or self.flips else self.peak
+        return math.inf if self.structural or self.flips else self.peak
 
     @property
     def loss(self) -> float:
@@ -61,11 +61,11 @@ class Difference:
         if self.is_discrete:
             return self.share
         is_new_nan = self.flips and not self.is_integer
-        return math.inf if self.mismatch or is_new_nan else self.l2
+        return math.inf if self.structural or is_new_nan else self.l2
 
     def __str__(self) -> str:
-        if self.mismatch:
-            return self.mismatch
+        if self.structural:
+            return self.structural
         if self.flips:
             return f"differs in {self.flips} element{'s' * (self.flips > 1)}"
         if self.overall < self.peak:
@@ -80,14 +80,14 @@ def is_discrete(dtype: np.dtype[Any]) -> bool:
     return dtype.kind != "f"
 
 
-def compare(want: Any, got: Any, least_scale: float = 0) -> Difference:
+def difference_of(want: Any, got: Any, least_scale: float = 0) -> Difference:
     """`least_scale` stands in for the peak of a reference that is all zero."""
     if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
         want, got = _map_values(want, got)
     if isinstance(want, list) and isinstance(got, list):
         if len(want) != len(got):
             return Difference("shape", f"has {len(got)} items instead of {len(want)}")
-        return worst(map(compare, want, got))
+        return worst(map(difference_of, want, got))
     if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
         return Difference() if want is got else Difference("dtype", "is missing, or another kind of value")
     if want.shape != got.shape:
@@ -113,7 +113,7 @@ def _compare_exactly(want: Array, got: Array) -> Difference:
     return replace(
         distance,
         flips=flips,
-        plainly_off=flips,
+        visibly_off=flips,
         share=flips / want.size,
         is_discrete=is_discrete(want.dtype),
         is_integer=is_integer,
@@ -126,10 +126,10 @@ def _compare_floats(want: Array, got: Array, least_scale: float) -> Difference:
         return _distance(want, got, least_scale)
     want, got = want.astype(np.float64), got.astype(np.float64)
     is_number = (np.abs(want) < _SENTINEL) & (np.abs(got) < _SENTINEL)
-    is_same_special = np.isclose(want[~is_number], got[~is_number], rtol=PLAIN, atol=0, equal_nan=True)
+    is_same_special = np.isclose(want[~is_number], got[~is_number], rtol=VISIBLE, atol=0, equal_nan=True)
     flips = int(np.count_nonzero(~is_same_special))
     distance = _distance(want[is_number], got[is_number], least_scale)
-    return replace(distance, flips=flips, plainly_off=distance.plainly_off + flips, share=flips / want.size)
+    return replace(distance, flips=flips, visibly_off=distance.visibly_off + flips, share=flips / want.size)
 
 
 def _distance(want: Array, got: Array, least_scale: float) -> Difference:
@@ -139,7 +139,7 @@ def _distance(want: Array, got: Array, least_scale: float) -> Difference:
     errors = got - want
     overall_peak = _peak(want) or least_scale or 1e-30
     l2 = peak = scale = 0.0
-    plainly_off = 0
+    visibly_off = 0
     for tier in scales.tiers(want, overall_peak):
         error, scale = errors[tier.members], tier.scale
         if not error.size:
@@ -147,10 +147,10 @@ def _distance(want: Array, got: Array, least_scale: float) -> Difference:
         tier_peak = _peak(error) / scale
         peak = max(peak, tier_peak)
         l2 = max(l2, _norm(error) / _norm_at_scale(want[tier.members], scale))
-        if tier_peak > PLAIN:
-            plainly_off += int(np.count_nonzero(np.abs(error) > PLAIN * scale))
+        if tier_peak > VISIBLE:
+            visibly_off += int(np.count_nonzero(np.abs(error) > VISIBLE * scale))
     overall = _peak(errors) / overall_peak
-    return Difference(l2=l2, peak=peak, overall=overall, scale=scale, plainly_off=plainly_off)
+    return Difference(l2=l2, peak=peak, overall=overall, scale=scale, visibly_off=visibly_off)
 
 
 def _peak(array: Array) -> float:
@@ -175,27 +175,27 @@ def worst(differences: Iterable[Difference]) -> Difference:
     if not found:
         return Difference()
     for difference in found:
-        if difference.mismatch:
+        if difference.structural:
             return difference
     return replace(
         max(found, key=lambda difference: difference.peak),
         l2=max(difference.l2 for difference in found),
         flips=max(difference.flips for difference in found),
-        plainly_off=max(difference.plainly_off for difference in found),
+        visibly_off=max(difference.visibly_off for difference in found),
         share=max(difference.share for difference in found),
     )
 
 
 def compare_outputs(want: Values, got: Values) -> dict[str, Difference]:
     """A difference for each output of the reference."""
-    return {name: compare(value, got.get(name)) for name, value in want.items()}
+    return {name: difference_of(value, got.get(name)) for name, value in want.items()}
 
 
 def worst_of(differences: dict[str, Difference]) -> tuple[str, Difference]:
     """The name and the difference that matter most."""
 
     def rank(item: tuple[str, Difference]) -> tuple[bool, float]:
-        return bool(item[1].mismatch), item[1].size
+        return bool(item[1].structural), item[1].size
 
     return max(differences.items(), key=rank, default=("", Difference()))
 
@@ -209,10 +209,10 @@ def close(want: Any, got: Any, atol: float, rtol: float) -> bool:
     """As `numpy.allclose`. But labels must be equal, and `rtol` is for floats alone: ids may be large and adjacent."""
     if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
         return all(close(a, b, atol, rtol) for a, b in zip(want, got, strict=True))
-    difference = compare(want, got)
+    difference = difference_of(want, got)
     if not difference:
         return True
-    if difference.mismatch or difference.is_discrete:
+    if difference.structural or difference.is_discrete:
         return False
     if isinstance(want, dict):
         want, got = _map_values(want, got)

@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from ortcheck.compare.measurement import Activity, Reading
+from ortcheck.compare.measurement import Activity, Measurement
+from ortcheck.results import Origin
 from ortcheck.runtime.trial import Outcome, Sample, Values
 
 
 def ignores_its_inputs(baseline: Outcome, samples: Sequence[Sample]) -> bool:
     """Whether invented samples all give the same outputs, whatever their sizes."""
-    if len(samples) < 2 or any(sample.origin == "given" for sample in samples):
+    if len(samples) < 2 or any(sample.origin == Origin.GIVEN for sample in samples):
         return False
     first, *others = (baseline.outputs(sample) or {} for sample in samples)
     return all(_has_same_values(value, other.get(name)) for other in others for name, value in first.items())
@@ -22,11 +23,11 @@ def _has_same_values(one: object, other: object) -> bool:
     return bool(one.flat[0] == other.flat[0]) and np.array_equal(np.unique(one), np.unique(other))
 
 
-def why_idle(reading: Reading) -> str:
+def why_idle(measurement: Measurement) -> str:
     """The reason for `unchecked`, where no sample reached a rewritten region."""
-    what = "NaN" if reading.activity is Activity.NAN else "one value throughout"
+    what = "NaN" if measurement.activity is Activity.NAN else "one value throughout"
     return (
-        f"even unoptimized, every sample brings only {what} to {reading.tensor}, so its rewrite was never tested; "
+        f"even unoptimized, every sample brings only {what} to {measurement.tensor}, so its rewrite was never tested; "
         "give --inputs that are real."
     )
 
@@ -43,9 +44,9 @@ def why_no_numbers(runs: Collection[Values]) -> str | None:
 
 def decisive_doubt(doubts: Mapping[Sample, str], samples: Collection[Sample]) -> str | None:
     """The reason for `unchecked`, if one of the user's samples is in doubt, or every ordinary one."""
-    usual = [sample for sample in samples if sample.origin != "edge"]
+    usual = [sample for sample in samples if sample.origin != Origin.EDGE]
     in_doubt = [sample for sample in usual if sample in doubts]
-    decisive = [sample for sample in in_doubt if sample.origin == "given" or len(in_doubt) == len(usual)]
+    decisive = [sample for sample in in_doubt if sample.origin == Origin.GIVEN or len(in_doubt) == len(usual)]
     if not decisive:
         return None
     return f"it cannot be told whether {decisive[0].name} comes out right: {doubts[decisive[0]]}."

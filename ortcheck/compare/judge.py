@@ -6,15 +6,16 @@ from functools import partial
 
 from ortcheck.compare import evidence, precision
 from ortcheck.compare.by_output import OutputJudge
-from ortcheck.compare.by_region import LocalJudge, Verdict
-from ortcheck.compare.difference import PLAIN, Difference, close, compare_outputs, worst_of, worst_output
-from ortcheck.compare.measurement import Activity, Reading
-from ortcheck.compare.mismatch import Symptom
+from ortcheck.compare.by_region import RegionJudge, Verdict
+from ortcheck.compare.difference import VISIBLE, Difference, close, compare_outputs, worst_of, worst_output
+from ortcheck.compare.measurement import Activity, Measurement
+from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import NEGLIGIBLE
 from ortcheck.compare.regions import Regions
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
+from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
 
@@ -29,9 +30,9 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class _Answer:
-    """What one run showed. With neither symptoms nor doubt, it is right."""
+    """What one run showed. With neither mismatches nor doubt, it is right."""
 
-    symptoms: list[Symptom] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)
     doubt: str | None = None
     """Why it cannot be told."""
 
@@ -43,13 +44,13 @@ class Judge:
         self, runtime: Runtime, model: Model, samples: Sequence[Sample], tolerance: Tolerance | None = None
     ) -> None:
         self.runtime, self.model, self.samples, self.tolerance = runtime, model, tuple(samples), tolerance
-        self.readings: dict[Model, list[Reading]] = {}
+        self.measurements: dict[Model, list[Measurement]] = {}
         """For each optimized graph, what its regions measured on the first sample."""
         self._answers: dict[tuple[Outcome, Sample], _Answer] = {}
         self._baseline: Outcome | None = None
         self._regions: dict[Model, Regions] = {}
         self._verdicts: dict[tuple[Model, Sample], Verdict | None] = {}
-        self._known: dict[Sample, dict[bytes, Reading]] = {}
+        self._known: dict[Sample, dict[bytes, Measurement]] = {}
         self._output_judges: dict[Sample, OutputJudge] = {}
 
     @property
@@ -58,11 +59,11 @@ class Judge:
         self._baseline = self._baseline or self.runtime.run_as_shipped(self.model, self.samples)
         return self._baseline
 
-    def symptoms(self, outcome: Outcome) -> list[Symptom]:
+    def mismatches(self, outcome: Outcome) -> list[Mismatch]:
         return self.examine([outcome])[0]
 
-    def examine(self, outcomes: Sequence[Outcome]) -> list[list[Symptom]]:
-        """The symptoms of each outcome, on those of its samples that the unoptimized model accepts.
+    def examine(self, outcomes: Sequence[Outcome]) -> list[list[Mismatch]]:
+        """The mismatches of each outcome, on those of its samples that the unoptimized model accepts.
 
         Once an outcome is plainly wrong, its regions are not judged on further samples.
         """
@@ -76,7 +77,7 @@ class Judge:
                 for sample in batch
             ]
             self.runtime.map(lambda job: job(), jobs)
-        return [self._symptoms_of(outcome) for outcome in outcomes]
+        return [self._mismatches_of(outcome) for outcome in outcomes]
 
     def doubts(self, outcome: Outcome) -> dict[Sample, str]:
         """After `examine`: the samples on which the outcome is neither right nor wrong, with the reason."""
@@ -85,17 +86,21 @@ class Judge:
 
     def why_untested(self, outcome: Outcome) -> str | None:
         """Set if there is a rewritten region that no ordinary or given sample gave anything to work on."""
-        usual = [s for s in self._judged_samples(outcome) if s.origin != "edge" and outcome.outputs(s) is not None]
+        usual = [s for s in self._judged_samples(outcome) if s.origin != Origin.EDGE and outcome.outputs(s) is not None]
         idle_states = {Activity.NAN}
         if evidence.ignores_its_inputs(self.baseline, usual):
             idle_states.add(Activity.FLAT)
-        idle: list[Reading] = []
+        idle: list[Measurement] = []
         for sample in usual:
             self._judge_regions(sample, [outcome])
             verdict = self._verdict(outcome, sample)
             if verdict is None:
                 return evidence.why_no_numbers([self._want(other) for other in usual])
-            idle_here = {reading.tensor: reading for reading in verdict.readings if reading.activity in idle_states}
+            idle_here = {
+                measurement.tensor: measurement
+                for measurement in verdict.measurements
+                if measurement.activity in idle_states
+            }
             idle = list(idle_here.values()) if sample is usual[0] else [r for r in idle if r.tensor in idle_here]
             if not idle:
                 return None
@@ -105,15 +110,15 @@ class Judge:
         """Those that the outcome has run, and that the unoptimized model accepts."""
         return [s for s in self.samples if s in outcome.runs and self.baseline.outputs(s) is not None]
 
-    def _symptoms_of(self, outcome: Outcome) -> list[Symptom]:
+    def _mismatches_of(self, outcome: Outcome) -> list[Mismatch]:
         if outcome.failure:
             valid = (sample for sample in self.samples if self.baseline.outputs(sample) is not None)
             return [self._failed(outcome, outcome.failure, next(valid, None))]
         answers = (self._answers.get((outcome, sample), _Answer()) for sample in self.samples)
-        return [symptom for answer in answers for symptom in answer.symptoms]
+        return [mismatch for answer in answers for mismatch in answer.mismatches]
 
     def _is_plainly_wrong(self, outcome: Outcome) -> bool:
-        return not outcome.failure and any(symptom.effect.size > PLAIN for symptom in self._symptoms_of(outcome))
+        return not outcome.failure and any(mismatch.effect.size > VISIBLE for mismatch in self._mismatches_of(outcome))
 
     def _answer_by_outputs(self, outcomes: Iterable[Outcome]) -> dict[Sample, list[Outcome]]:
         """Settle what the outputs alone can tell. For each sample, the outcomes that are left open."""
@@ -163,7 +168,7 @@ class Judge:
         graphs = {o.graph: o for o in outcomes if o.graph and (o.graph, sample) not in self._verdicts}
         if reference is None or not graphs:
             return
-        local = LocalJudge(
+        local = RegionJudge(
             self.runtime,
             reference,
             sample,
@@ -175,10 +180,10 @@ class Judge:
         local.prepare(regions.values())
         for graph, outcome in graphs.items():
             _, effect = worst_output(self._want(sample), outcome.outputs(sample) or {})
-            verdict = local.judge(regions[graph], reshaped=bool(effect.mismatch))
+            verdict = local.judge(regions[graph], reshaped=bool(effect.structural))
             self._verdicts[graph, sample] = verdict
             if verdict:
-                self.readings.setdefault(graph, verdict.readings)
+                self.measurements.setdefault(graph, verdict.measurements)
 
     def _regions_of(self, reference: Model, graph: Model) -> Regions:
         if graph not in self._regions:
@@ -193,7 +198,7 @@ class Judge:
         verdict = self._verdict(outcome, sample)
         if verdict and verdict.wrong:
             at_output = _at_output(sample, compare_outputs(want, got))
-            return _Answer([self._at_region(at_output, verdict, reading) for reading in verdict.wrong])
+            return _Answer([self._at_region(at_output, verdict, measurement) for measurement in verdict.wrong])
         if self.tolerance:
             return _Answer([_at_output(sample, self._beyond_tolerance(sample, got))])
         judge = self._output_judges.setdefault(sample, OutputJudge(self.runtime, self.model, sample, want))
@@ -202,11 +207,13 @@ class Judge:
             return _Answer([_at_output(sample, account.unexplained)])
         return _Answer(doubt=next(iter(account.doubts), None))
 
-    def _at_region(self, at_output: Symptom, verdict: Verdict, reading: Reading) -> Symptom:
-        nodes = verdict.regions.tags(reading.tensor, self.model)
-        return replace(at_output, nodes=nodes, tensor=reading.tensor, error=reading.error, noise=reading.noise)
+    def _at_region(self, at_output: Mismatch, verdict: Verdict, measurement: Measurement) -> Mismatch:
+        nodes = verdict.regions.tags(measurement.tensor, self.model)
+        return replace(
+            at_output, nodes=nodes, tensor=measurement.tensor, error=measurement.error, noise=measurement.noise
+        )
 
-    def _failed(self, outcome: Outcome, failure: Failure, sample: Sample | None) -> Symptom:
+    def _failed(self, outcome: Outcome, failure: Failure, sample: Sample | None) -> Mismatch:
         """With the nodes behind the one that the message names."""
         nodes = tags.within(node for node in self.model.index.nodes if failure.node and node.name == failure.node)
         if not nodes and failure.node and outcome.graph and self.baseline.graph:
@@ -216,9 +223,9 @@ class Judge:
                 results = index.nodes[pending.pop()].output
                 nodes = frozenset().union(*(regions.tags(name, self.model) for name in results if name in regions.cuts))
                 pending += [i for name in results for i in index.consumers.get(name, ())]
-        return Symptom(failure.kind, sample, failure, nodes, is_before_run=outcome.failure is not None)
+        return Mismatch(failure.kind, sample, failure, nodes, is_before_run=outcome.failure is not None)
 
 
-def _at_output(sample: Sample, differences: dict[str, Difference]) -> Symptom:
+def _at_output(sample: Sample, differences: dict[str, Difference]) -> Mismatch:
     output, effect = worst_of(differences)
-    return Symptom(effect.kind, sample, tensor=output, error=effect, output=output, effect=effect)
+    return Mismatch(effect.kind, sample, tensor=output, error=effect, output=output, effect=effect)

@@ -21,7 +21,7 @@ class Activity(Enum):
 
 
 @dataclass(frozen=True)
-class Reading:
+class Measurement:
     """The error of one rewritten region on one sample. It holds no tensor, so it is cheap to keep."""
 
     tensor: str
@@ -34,14 +34,14 @@ class Reading:
     has_negatives: bool = True
 
 
-def describe(tensor: str, error: Difference, result: Any, sources: Iterable[Any]) -> Reading:
-    """A reading that is not yet held against noise. `result` and `sources` are the reference's values."""
+def describe(tensor: str, error: Difference, result: Any, sources: Iterable[Any]) -> Measurement:
+    """A measurement that is not yet held against noise. `result` and `sources` are the reference's values."""
     is_array = isinstance(result, np.ndarray)
     is_disturbed = bool(error) and _is_float(result)
-    return Reading(
+    return Measurement(
         tensor,
         error,
-        is_wrong=bool(error.mismatch),
+        is_wrong=bool(error.structural),
         activity=_activity(result, [source for source in sources if _is_float(source)]),
         dtype=result.dtype if is_array else None,
         has_negatives=not is_disturbed or not result.min() >= 0,

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ortcheck.compare.difference import PLAIN, Difference
+from ortcheck.compare.difference import VISIBLE, Difference
+from ortcheck.results import Origin
 from ortcheck.runtime.trial import Failure, Sample
 
 
 @dataclass(frozen=True)
-class Symptom:
+class Mismatch:
     kind: str
     sample: Sample | None
     """None if the model does not load and no sample is known."""
@@ -26,7 +27,7 @@ class Symptom:
     is_before_run: bool = False
     """Whether it comes in optimizing or loading, so that `sample` has no part in it."""
 
-    def resembles(self, other: "Symptom") -> bool:
+    def resembles(self, other: "Mismatch") -> bool:
         """Whether this is the same fault, perhaps seen in a model that was cut down."""
         if self.failure and other.failure:
             return self.failure.signature == other.failure.signature
@@ -34,10 +35,10 @@ class Symptom:
             return False
         return not (self.nodes and other.nodes) or bool(self.nodes & other.nodes)
 
-    def is_among(self, harmless: Iterable["Symptom"]) -> bool:
+    def is_among(self, harmless: Iterable["Mismatch"]) -> bool:
         """Those moved no output. One that plainly does is not excused by looking like them."""
-        return self.effect.size <= PLAIN and any(map(self.resembles, harmless))
+        return self.effect.size <= VISIBLE and any(map(self.resembles, harmless))
 
     @property
     def is_edge(self) -> bool:
-        return self.sample is not None and self.sample.origin == "edge"
+        return self.sample is not None and self.sample.origin == Origin.EDGE

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from ortcheck.compare import precision
-from ortcheck.compare.difference import EPS, EPS_16, Difference, compare, worst
+from ortcheck.compare.difference import EPS, EPS_16, Difference, difference_of, worst
 from ortcheck.graph import walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
@@ -82,7 +82,7 @@ def account(
 
 
 def _is_too_large(error: Difference, noise: Difference, allowance: Allowance) -> bool:
-    if error.mismatch:
+    if error.structural:
         return True
     if error.is_integer:
         return False  # a tie moves it by a whole unit, however little noise there is
@@ -93,7 +93,7 @@ def _is_too_large(error: Difference, noise: Difference, allowance: Allowance) ->
 
 def _count(difference: Difference, allowance: Allowance) -> int:
     """In float16 and below, ordinary rounding is plain to see, so there only flips count."""
-    return difference.plainly_off if allowance.floor <= NEGLIGIBLE else difference.flips
+    return difference.visibly_off if allowance.floor <= NEGLIGIBLE else difference.flips
 
 
 def _hits_too_many(error: Difference, noise: Difference, allowance: Allowance) -> bool:
@@ -131,8 +131,8 @@ def deviations(results: Values, runs: list[Values], names: Iterable[str]) -> dic
     """The worst that any run does to each result. A run that changes its shape or type is no noise, and is left out."""
     found = {}
     for name in names:
-        differences = (compare(results[name], run.get(name)) for run in runs)
-        found[name] = worst(difference for difference in differences if not difference.mismatch)
+        differences = (difference_of(results[name], run.get(name)) for run in runs)
+        found[name] = worst(difference for difference in differences if not difference.structural)
     return found
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ortcheck.compare.difference import QUANTIZERS, compare, is_discrete, worst
+from ortcheck.compare.difference import QUANTIZERS, difference_of, is_discrete, worst
 from ortcheck.compare.regions import MOVING, Regions, feeds, result_name
 from ortcheck.graph import walk
 from ortcheck.graph.build import Builder
@@ -44,8 +44,8 @@ def judge(runtime: Runtime, regions: Regions, values: Values, results: Values) -
     wrong = {}
     for name in doubtful:
         want, got, span = values[name], results[name], {push: runs[name] for push, runs in spans.items()}
-        moved = {push: worst(compare(want, run) for run in runs) for push, runs in span.items()}
-        error = compare(want, got)
+        moved = {push: worst(difference_of(want, run) for run in runs) for push, runs in span.items()}
+        error = difference_of(want, got)
         if error.is_discrete and error.flips > 2 * _unsettled(want, [*span[_TIE], *span[_NEAR], *span[_HALF]]):
             is_wrong = True
         elif _ends_in_one_quantizer(regions, name):

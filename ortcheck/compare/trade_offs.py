@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ortcheck.compare.difference import GROSS, PLAIN_IF_QUANTIZED, Difference, compare
+from ortcheck.compare.difference import GROSS, VISIBLE_IF_QUANTIZED, Difference, difference_of
+from ortcheck.results import Origin
 from ortcheck.runtime.trial import Outcome, Sample
 
 Limit = Callable[[Difference, Difference], bool]
@@ -19,7 +20,7 @@ def is_plain(error: Difference, remaining: Difference) -> bool:
     """For what a lossy optimizer trades, which should be about one step of a quantizer."""
     if error.is_discrete or error.loss > GROSS:
         return is_gross(error, remaining)
-    return error.peak > max(PLAIN_IF_QUANTIZED, 2 * remaining.peak)
+    return error.peak > max(VISIBLE_IF_QUANTIZED, 2 * remaining.peak)
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ class TradeOff:
         One sample of the user's is enough. Of invented ones it takes most, as noise saturates more than real data.
         """
         for sample in samples:
-            if sample.origin == "given" and self._exceeds(sample, limit):
+            if sample.origin == Origin.GIVEN and self._exceeds(sample, limit):
                 return sample
-        invented = [sample for sample in samples if sample.origin == "ordinary"]
+        invented = [sample for sample in samples if sample.origin == Origin.ORDINARY]
         too_far = [sample for sample in invented if self._exceeds(sample, limit)]
         return too_far[0] if 2 * len(too_far) > len(invented) else None
 
@@ -46,4 +47,7 @@ class TradeOff:
         want = self.reference.outputs(sample) or {}
         lossy = self.lossy.outputs(sample) or {}
         precise = self.precise.outputs(sample) or {}
-        return any(limit(compare(want[name], lossy.get(name)), compare(want[name], precise.get(name))) for name in want)
+        return any(
+            limit(difference_of(want[name], lossy.get(name)), difference_of(want[name], precise.get(name)))
+            for name in want
+        )

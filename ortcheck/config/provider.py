@@ -12,7 +12,7 @@ _SUFFIX = "ExecutionProvider"
 @dataclass(frozen=True)
 class Provider:
     name: str = CPU
-    options: dict[str, str] = field(default_factory=dict)
+    options: dict[str, str] = field(default_factory=dict, hash=False)
 
     @classmethod
     def parse(cls, text: str) -> "Provider":

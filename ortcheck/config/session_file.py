@@ -2,35 +2,59 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ortcheck.config.provider import Provider
+from ortcheck.config.session_options import DEFAULTS, SessionOptions
 from ortcheck.errors import UsageError, suggest
-from ortcheck.results import CPU, LEVELS, SCHEMA
+from ortcheck.results import CPU, SCHEMA, Level
+
+_FIELD_DEFAULTS: dict[str, Any] = {
+    "schema": SCHEMA,
+    "level": Level.ALL,
+    "disabled_optimizers": [],
+    "config": {},
+    "provider": CPU,
+    "provider_options": {},
+    "intra_op_threads": None,
+    "runtime": None,
+    "sha256": None,
+}
 
 
 @dataclass(frozen=True)
 class SessionFile:
-    schema: int = SCHEMA
-    level: str = "all"
-    disabled_optimizers: list[str] = field(default_factory=list)
-    config: dict[str, str] = field(default_factory=dict)
-    provider: str = CPU
-    provider_options: dict[str, str] = field(default_factory=dict)
-    intra_op_threads: int | None = None
+    """Session options, with what they were proved on."""
+
+    options: SessionOptions = DEFAULTS
     runtime: str | None = None
-    """The release that the options were proved on."""
+    """The version of ONNX Runtime."""
     sha256: str | None = None
-    """Of the model that they were proved for."""
+    """Of the model."""
 
     def write(self, path: Path) -> None:
+        """A field without a value is left out."""
+        options = self.options
+        fields = {
+            "schema": SCHEMA,
+            "level": options.level,
+            "disabled_optimizers": sorted(options.disabled),
+            "config": dict(sorted(options.config)),
+            "provider": options.provider.name,
+            "provider_options": options.provider.options,
+            "intra_op_threads": options.threads or None,
+            "runtime": self.runtime,
+            "sha256": self.sha256,
+        }
+        stored = {key: value for key, value in fields.items() if value is not None}
         path.parent.mkdir(parents=True, exist_ok=True)
-        stored = {key: value for key, value in asdict(self).items() if value is not None}
         path.write_text(json.dumps(stored, indent=1) + "\n", "utf-8")
 
 
 def read(path: Path) -> SessionFile:
+    """Raises `UsageError` with the file's name and the cause."""
     try:
         return parse(json.loads(path.read_bytes()))
     except OSError as error:
@@ -47,28 +71,49 @@ def parse(stored: Any) -> SessionFile:
     """Strictly, because ONNX Runtime itself silently ignores what it does not understand."""
     if not isinstance(stored, Mapping):
         raise UsageError("session options must be one JSON object; name a session.json that ortcheck wrote.")
-    if (schema := stored.get("schema", SCHEMA)) != SCHEMA:
-        advice = "upgrade ortcheck" if isinstance(schema, int) and schema > SCHEMA else f"write the number {SCHEMA}"
-        raise UsageError(f"schema {schema!r} is not one that this release reads; {advice}.")
-    keys = [known.name for known in fields(SessionFile)]
+    fields = {**_FIELD_DEFAULTS, **stored}
+    _check_schema(fields["schema"])
     for key in stored:
-        if key not in keys:
-            raise UsageError(f"there is no field {key!r}; {suggest(key, keys)}")
-    found = SessionFile(**stored)
-    if found.level not in LEVELS:
-        raise UsageError(f"there is no level {found.level!r}; {suggest(str(found.level), LEVELS)}")
-    names, threads = found.disabled_optimizers, found.intra_op_threads
-    checks = {
+        if key not in _FIELD_DEFAULTS:
+            raise UsageError(f"there is no field {key!r}; {suggest(key, _FIELD_DEFAULTS)}")
+    if fields["level"] not in list(Level):
+        raise UsageError(f"there is no level {fields['level']!r}; {suggest(str(fields['level']), Level)}")
+    _check_types(fields)
+    options = SessionOptions(
+        level=Level(fields["level"]),
+        disabled=frozenset(fields["disabled_optimizers"]),
+        config=frozenset(fields["config"].items()),
+        threads=fields["intra_op_threads"] or 0,
+        provider=Provider(fields["provider"], fields["provider_options"]),
+    )
+    return SessionFile(options, fields["runtime"], fields["sha256"])
+
+
+def _check_schema(schema: object) -> None:
+    if schema == SCHEMA:
+        return
+    is_newer = isinstance(schema, int) and schema > SCHEMA
+    advice = "upgrade ortcheck" if is_newer else f"write the number {SCHEMA}"
+    raise UsageError(f"schema {schema!r} is not one that this release reads; {advice}.")
+
+
+def _check_types(fields: Mapping[str, Any]) -> None:
+    names = fields["disabled_optimizers"]
+    threads = fields["intra_op_threads"]
+    requirements = {
         "disabled_optimizers must be a list of names": isinstance(names, list) and _all_text(names),
-        "config must map keys to text": isinstance(found.config, dict) and _all_text(found.config.values()),
-        "provider must be a name": isinstance(found.provider, str),
-        "provider_options must map keys to text": isinstance(found.provider_options, dict)
-        and _all_text(found.provider_options.values()),
+        "config must map keys to text": _maps_to_text(fields["config"]),
+        "provider must be a name": isinstance(fields["provider"], str),
+        "provider_options must map keys to text": _maps_to_text(fields["provider_options"]),
         "intra_op_threads must be a whole number": threads is None or (type(threads) is int and threads >= 0),
     }
-    for rule in (rule for rule, holds in checks.items() if not holds):
-        raise UsageError(f"{rule}; correct it.")
-    return found
+    for requirement, is_met in requirements.items():
+        if not is_met:
+            raise UsageError(f"{requirement}; correct it.")
+
+
+def _maps_to_text(value: object) -> bool:
+    return isinstance(value, dict) and _all_text(value.values())
 
 
 def _all_text(values: Any) -> bool:

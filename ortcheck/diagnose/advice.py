@@ -9,6 +9,7 @@ from ortcheck.diagnose import support
 from ortcheck.diagnose.support import Gap, Lack
 from ortcheck.errors import UncheckedError, UnsupportedError, UsageError
 from ortcheck.graph.model import Model
+from ortcheck.results import Origin
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample
@@ -44,18 +45,18 @@ def unsupported(model: Model, runtime: Runtime, failure: Failure, sample: Sample
     if gap is None:
         return None
     if gap.is_certain and (remedy := _whatever_the_release(gap)):
-        return UnsupportedError(gap.lack.value, failure.plain, remedy)
+        return UnsupportedError(gap.lack.value, failure.summary, remedy)
     newer = _ask_own_release(model, runtime, sample)
     if newer and newer.failure is None:
         verb = "runs" if sample else "loads"
         remedy = f"ONNX Runtime {newer.version} {verb} it, so test a newer release with --ort or --python"
-        return UnsupportedError(gap.lack.value, failure.plain, remedy)
+        return UnsupportedError(gap.lack.value, failure.summary, remedy)
     if not gap.is_certain:
         return None
     remedy = _without_proof(gap, model, runtime, newer)
-    if sample and sample.origin != "given":
+    if sample and sample.origin != Origin.GIVEN:
         remedy += ", or give --inputs if the invented ones are the cause"
-    return UnsupportedError(gap.lack.value, failure.plain, remedy)
+    return UnsupportedError(gap.lack.value, failure.summary, remedy)
 
 
 def _whatever_the_release(gap: Gap) -> str | None:

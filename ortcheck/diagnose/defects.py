@@ -13,7 +13,7 @@ from ortcheck.inputs.generate import Drawn
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.isolate.hunt import Bench
 from ortcheck.repair.edits import Rewrite, edited
-from ortcheck.results import Finding
+from ortcheck.results import Finding, Kind, Origin
 from ortcheck.rules import Evidence, Rule, Site, rules_for
 from ortcheck.runtime.trial import Failure, Sample
 
@@ -32,11 +32,11 @@ def examine(sampling: Sampling, bench: Bench) -> Diagnosis:
     """Raises UnsupportedError if all that stops the model is something that the runtime lacks."""
     model, drawn, strict = sampling.model, sampling.drawn, sampling.settings.strict
     for failure in (drawn.failure, *(drawn.rejected.get(sample) for sample in sampling.given.samples)):
-        if failure and failure.kind == "hang":  # with nothing to compare it with, it may just be slow
+        if failure and failure.kind == Kind.HANG:  # with nothing to compare it with, it may just be slow
             raise UncheckedError(f"the unoptimized model gave {failure.message}; raise --timeout.")
     survey = sampling.survey
-    usual = [sample for sample in (*survey.accepted, *drawn.accepted) if sample.origin != "edge"]
-    rejected = {s: failure for s, failure in (survey.rejected | drawn.rejected).items() if s.origin != "edge"}
+    usual = [sample for sample in (*survey.accepted, *drawn.accepted) if sample.origin != Origin.EDGE]
+    rejected = {s: failure for s, failure in (survey.rejected | drawn.rejected).items() if s.origin != Origin.EDGE}
     evidence = Evidence(bench.runtime, usual, rejected)
     matches = {rule: sites for rule in rules_for("model") if (sites := list(rule.pattern(model, evidence)))}
     excused = _unsupported(sampling, evidence, matches)
@@ -61,7 +61,7 @@ def examine(sampling: Sampling, bench: Bench) -> Diagnosis:
 
 def require_evidence(drawn: Drawn, samples: Sequence[Sample]) -> None:
     """That nothing differed says nothing without an ordinary sample, or where NaN was held against NaN."""
-    runs = [drawn.accepted[sample] for sample in samples if sample.origin != "edge"]
+    runs = [drawn.accepted[sample] for sample in samples if sample.origin != Origin.EDGE]
     if not runs:
         raise UncheckedError(_why_no_sample(drawn))
     floats = [v for run in runs for v in run.values() if isinstance(v, np.ndarray) and v.dtype.kind == "f" and v.size]
@@ -71,10 +71,12 @@ def require_evidence(drawn: Drawn, samples: Sequence[Sample]) -> None:
 
 def _why_no_sample(drawn: Drawn) -> str:
     if drawn.failure:
-        return f"the model does not load ({drawn.failure.plain}); run ortcheck check on it."
+        return f"the model does not load ({drawn.failure.summary}); run ortcheck check on it."
     failure = next(iter(drawn.rejected.values()), Failure("", "it gave nothing to try"))
-    advice = "raise --timeout, or give --inputs" if failure.kind == "hang" else "give --inputs, or sizes with --shape"
-    return f"the model accepted none of the samples ({failure.plain[:300]}); {advice}."
+    advice = (
+        "raise --timeout, or give --inputs" if failure.kind == Kind.HANG else "give --inputs, or sizes with --shape"
+    )
+    return f"the model accepted none of the samples ({failure.summary[:300]}); {advice}."
 
 
 def _unsupported(
@@ -133,7 +135,7 @@ def _failure(model: Model, evidence: Evidence, failure: Failure, sample: Sample 
         failure.kind,
         "disable",
         nodes=[walk.label(node)] if node else [],
-        message=failure.plain,
+        message=failure.summary,
         sample=sample.name if sample else None,
         source=trace.source(node) if node else None,
         trace=trace.shapes_and_cause(model, evidence, node, sample) if node and sample else [],

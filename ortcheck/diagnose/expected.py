@@ -7,7 +7,7 @@ import numpy as np
 
 from ortcheck.compare import precision
 from ortcheck.compare.branches import take_all_branches
-from ortcheck.compare.difference import GROSS, PLAIN, Difference, close, compare
+from ortcheck.compare.difference import GROSS, VISIBLE, Difference, close, difference_of
 from ortcheck.compare.precision import Precision
 from ortcheck.graph.model import Model
 from ortcheck.inputs.given import fit_expected
@@ -32,11 +32,11 @@ def mismatch(
         for name, want in expected[sample].items():
             got = actual[sample].get(name)
             want = _in_type_of(want if exact_shapes else fit_expected(want, got), got)
-            difference = compare(want, got)
+            difference = difference_of(want, got)
             if bench.tolerance:
                 is_right = close(want, got, bench.tolerance.atol, bench.tolerance.rtol)
             else:
-                is_right = difference.size <= PLAIN or _is_lost_to_precision(model, bench, sample, name, difference)
+                is_right = difference.size <= VISIBLE or _is_lost_to_precision(model, bench, sample, name, difference)
             if not is_right:
                 message = f"{name} {difference}, compared with --expected"
                 return Finding("model", "error", difference.kind, "disable", message=message, sample=sample.name)

@@ -8,6 +8,7 @@ from onnx import AttributeProto, NodeProto, defs
 
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
+from ortcheck.results import Kind
 from ortcheck.runtime.trial import Failure
 
 
@@ -79,12 +80,12 @@ def lack(failure: Failure) -> Lack | None:
     for pattern, what in _MISSING.items():
         if re.search(pattern, message):
             return what
-    return Lack.KERNEL if failure.kind == "load-error" and "NOT_IMPLEMENTED" in message else None
+    return Lack.KERNEL if failure.kind == Kind.LOAD_ERROR and "NOT_IMPLEMENTED" in message else None
 
 
 def gap(model: Model, failure: Failure) -> Gap | None:
     """None if the failure, in loading or in a run, is not for want of something in the runtime."""
-    if failure.kind not in ("load-error", "run-error"):
+    if failure.kind not in (Kind.LOAD_ERROR, Kind.RUN_ERROR):
         return None
     node = _node_concerned(model, failure)
     if missing := lack(failure):
@@ -94,9 +95,9 @@ def gap(model: Model, failure: Failure) -> Gap | None:
     message = _NAMES.sub(" ", failure.message)
     if _REFUSAL.search(message) and not _INVALID.search(message) and not _has_unknown_choice(model, message):
         return Gap(Lack.FEATURE, node)
-    if failure.kind == "load-error" and _NODE_REJECTED.search(message):
+    if failure.kind == Kind.LOAD_ERROR and _NODE_REJECTED.search(message):
         return Gap(Lack.FEATURE, node, is_certain=False)
-    if failure.kind == "run-error" and node and is_contributed(node):
+    if failure.kind == Kind.RUN_ERROR and node and is_contributed(node):
         return Gap(Lack.FEATURE, node, is_certain=False)
     return None
 

@@ -9,6 +9,7 @@ from onnx import NodeProto
 from ortcheck.graph import cut, shapes, walk
 from ortcheck.graph.model import Model
 from ortcheck.isolate.minimal import first
+from ortcheck.results import Kind
 from ortcheck.rules import Evidence
 from ortcheck.runtime.trial import Failure, Sample
 
@@ -28,7 +29,7 @@ def failing_node(model: Model, evidence: Evidence, failure: Failure, sample: Sam
         outcome = evidence.runtime.run_afresh(head, samples)
         return bool(outcome.failure or (sample and outcome.outputs(sample) is None))
 
-    return nodes[first(len(nodes), fails) - 1] if nodes and failure.kind != "hang" and fails(len(nodes)) else None
+    return nodes[first(len(nodes), fails) - 1] if nodes and failure.kind != Kind.HANG and fails(len(nodes)) else None
 
 
 def source(node: NodeProto) -> str | None:

@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from ortcheck import results
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
@@ -19,6 +20,7 @@ from ortcheck.inputs.roles import Kind, Usage
 from ortcheck.inputs.sizes import Layout, Sizer
 from ortcheck.inputs.validity import Mended, Validity
 from ortcheck.inputs.values import Style
+from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
 
@@ -97,7 +99,7 @@ class Generator:
             more += self._edges(*self._working[0])
         self._attempt(drawn, more)
         self._keep_finite(drawn)
-        drawn.accepted = dict(sorted(drawn.accepted.items(), key=lambda item: item[0].origin == "edge"))
+        drawn.accepted = dict(sorted(drawn.accepted.items(), key=lambda item: item[0].origin == Origin.EDGE))
         return drawn
 
     def survey(self) -> Survey:
@@ -133,7 +135,7 @@ class Generator:
         mended = Mended(filled)
         if self._validity.is_needed and self._loads:
             mended = self._validity.mend(filled, style, random, is_edge=edge)
-        sample = Sample(name, mended.values, "edge" if edge else "ordinary")
+        sample = Sample(name, mended.values, Origin.EDGE if edge else Origin.ORDINARY)
         self._recipes[sample] = layout, style
         if mended.violation:
             self._forbidden[sample] = mended.violation
@@ -171,7 +173,9 @@ class Generator:
             drawn.attempt(self._model, self._runtime, [sample for sample in samples if sample not in self._forbidden])
         for sample in samples:
             if sample in self._forbidden:
-                drawn.rejected[sample] = Failure("run-error", f"the invented values give {self._forbidden[sample]}")
+                drawn.rejected[sample] = Failure(
+                    results.Kind.RUN_ERROR, f"the invented values give {self._forbidden[sample]}"
+                )
 
     def _leans_on_broadcasting(self, recipe: tuple[Layout, Style]) -> bool:
         """An axis of 1 runs where no other size would, and so says little about the model."""
@@ -214,7 +218,7 @@ class Generator:
 
     def _keep_finite(self, drawn: Drawn) -> None:
         """Values outside a model's domain make edge samples, if positive ones avoid the NaN."""
-        spoilt = [s for s, outputs in drawn.accepted.items() if s.origin == "ordinary" and not _finite(outputs)]
+        spoilt = [s for s, outputs in drawn.accepted.items() if s.origin == Origin.ORDINARY and not _finite(outputs)]
         twins = {}
         for sample in spoilt:
             layout, style = self._recipes[sample]
@@ -223,7 +227,7 @@ class Generator:
         self._attempt(retried, list(twins.values()))
         for sample, twin in twins.items():
             if twin in retried.accepted and _finite(retried.accepted[twin]):
-                edge = Sample(f"{sample.name} with values that give NaN or infinity", sample.values, "edge")
+                edge = Sample(f"{sample.name} with values that give NaN or infinity", sample.values, Origin.EDGE)
                 drawn.accepted |= {twin: retried.accepted[twin], edge: drawn.accepted.pop(sample)}
 
     def _edges(self, layout: Layout, usual: Style) -> Iterator[Sample]:

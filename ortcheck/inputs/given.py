@@ -15,6 +15,7 @@ from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.inputs import formats
 from ortcheck.inputs.sides import Side
+from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample, Values
 
 
@@ -34,7 +35,7 @@ def read(model: Model, inputs: Sequence[Path], expected: Sequence[Path]) -> Give
         if missing := [name for name in required if name not in named]:
             raise UsageError(f"{source} has no array for input {missing[0]!r}; add it.")
         fitted = {name: _fit(source, name, array, types[name], given.notes) for name, array in named.items()}
-        given.samples.append(Sample(source, fitted, "given"))
+        given.samples.append(Sample(source, fitted, Origin.GIVEN))
     answers = _read_all(expected, Side("output", index.outputs, list(types), inputs))
     if answers and len(answers) != len(given.samples):
         raise UsageError(f"--inputs has {len(given.samples)} samples and --expected {len(answers)}; give one for each.")

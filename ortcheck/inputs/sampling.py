@@ -8,6 +8,7 @@ from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given
 from ortcheck.inputs.generate import TINY, Drawn, Generator, Survey
+from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 
@@ -38,7 +39,7 @@ class Sampling:
     @cached_property
     def survey(self) -> Survey:
         """Empty, unless the model rejected a sample that it might have been expected to take."""
-        if self.drawn.failure or all(sample.origin == "edge" for sample in self.drawn.rejected):
+        if self.drawn.failure or all(sample.origin == Origin.EDGE for sample in self.drawn.rejected):
             return Survey()
         try:
             if self.given.samples and not self.settings.samples:

@@ -1,1 +1,1 @@
-"""From a symptom to its culprits, its nodes and a small model that shows it."""
+"""From a mismatch to its culprits, its nodes and a small model that shows it."""

@@ -1,4 +1,4 @@
-"""Takes one symptom through locate, blame and reduce."""
+"""Takes one mismatch through locate, blame and reduce."""
 
 import contextlib
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from ortcheck.compare import repeatable
-from ortcheck.compare.mismatch import Symptom
+from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import NEGLIGIBLE
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags, walk
@@ -25,7 +25,7 @@ _STRIKING = 0.05  # of the peak; a reproducer stays above it, or above half of w
 
 @dataclass(frozen=True)
 class Fault:
-    symptom: Symptom
+    mismatch: Mismatch
     optimizer: Optimizer
     """The first that shows it."""
     case: Case
@@ -43,19 +43,19 @@ class Fault:
 
 
 class UnsoundReferenceError(UncheckedError):
-    """The unoptimized run does not repeat where the symptom shows, so nothing can be blamed for it."""
+    """The unoptimized run does not repeat where the mismatch shows, so nothing can be blamed for it."""
 
 
 def isolate(hunt: Hunt, model: Model, highest: Optimizer, *, thorough: bool = True) -> Fault | None:
-    """None if the symptom moves no output, and does not show in any piece of the model that is run live either."""
-    symptom, runtime = hunt.symptom, hunt.bench.runtime
-    site = locate(hunt, Case(model, (symptom.sample,) if symptom.sample else ()))
-    if not symptom.failure:
-        if max(hunt.visible(site), symptom.effect.size) <= NEGLIGIBLE and not hunt.bench.tolerance:
+    """None if the mismatch moves no output, and does not show in any piece of the model that is run live either."""
+    mismatch, runtime = hunt.mismatch, hunt.bench.runtime
+    site = locate(hunt, Case(model, (mismatch.sample,) if mismatch.sample else ()))
+    if not mismatch.failure:
+        if max(hunt.visible(site), mismatch.effect.size) <= NEGLIGIBLE and not hunt.bench.tolerance:
             return None
         if not repeatable.repeats(runtime, site.model, site.samples, hunt.judge(site).baseline):
             raise UnsoundReferenceError(repeatable.why_not(runtime, site.model, site.samples[0]))
-    fault = Fault(symptom, hunt.optimizer, site, symptom.nodes, tuple(blame_on(hunt, site)))
+    fault = Fault(mismatch, hunt.optimizer, site, mismatch.nodes, tuple(blame_on(hunt, site)))
     with contextlib.suppress(UncheckedError):  # a smaller model is a convenience, and the fault stands without it
         fault = _reduced(hunt, fault, highest, thorough=thorough)
     if len(fault.case.model.index.working) <= _ALWAYS_REDUCED or not fault.nodes:
@@ -69,7 +69,7 @@ def isolate(hunt: Hunt, model: Model, highest: Optimizer, *, thorough: bool = Tr
 def _reduced(hunt: Hunt, fault: Fault, highest: Optimizer, *, thorough: bool) -> Fault:
     site, culprits = fault.case, fault.culprits
     error = hunt.visible(site)
-    least = max(min(error / 2, _STRIKING), site.plain if error > site.plain else 0)
+    least = max(min(error / 2, _STRIKING), site.visible_error if error > site.visible_error else 0)
     logged = set(culprits).intersection(hunt.apply(site).fired)
 
     def holds(case: Case) -> bool:
@@ -101,7 +101,7 @@ def blame_on(hunt: Hunt, case: Case) -> list[str]:
         if hunt.shows(case, steps):
             return False
         # A wrong result that turns into a failure is not cured.
-        return bool(hunt.symptom.failure) or not any(symptom.failure for symptom in hunt.symptoms(case, steps))
+        return bool(hunt.mismatch.failure) or not any(mismatch.failure for mismatch in hunt.mismatches(case, steps))
 
     return blame(hunt.optimizer.suspects(hunt.apply(case)), cures)
 
@@ -110,7 +110,7 @@ def _with_successors(hunt: Hunt, case: Case, culprits: Sequence[str]) -> list[st
     """With one fusion off, another may take the same nodes and go wrong too, perhaps at a higher level."""
 
     def cures(steps: list[str]) -> bool:
-        return not hunt.symptoms(case, steps)
+        return not hunt.mismatches(case, steps)
 
     if cures(list(culprits)):
         return list(culprits)

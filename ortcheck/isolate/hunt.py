@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ortcheck.compare.difference import PLAIN, PLAIN_IF_QUANTIZED, QUANTIZERS, compare_outputs
+from ortcheck.compare.difference import QUANTIZERS, VISIBLE, VISIBLE_IF_QUANTIZED, compare_outputs
 from ortcheck.compare.judge import Judge, Tolerance
-from ortcheck.compare.mismatch import Symptom
+from ortcheck.compare.mismatch import Mismatch
 from ortcheck.config.settings import Settings
 from ortcheck.graph.model import Model
+from ortcheck.results import Kind
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
 from ortcheck.variants.interface import Choice, Optimizer
@@ -33,9 +34,9 @@ class Case:
         return Case(model, (old if is_same else Sample(old.name, kept, old.origin),))
 
     @property
-    def plain(self) -> float:
+    def visible_error(self) -> float:
         """The error from which a fault in this model is plain to see."""
-        return PLAIN_IF_QUANTIZED if self.model.operators & QUANTIZERS else PLAIN
+        return VISIBLE_IF_QUANTIZED if self.model.operators & QUANTIZERS else VISIBLE
 
 
 @dataclass
@@ -63,35 +64,35 @@ class Hunt:
     bench: Bench
     optimizer: Optimizer
     choice: Choice
-    symptom: Symptom
+    mismatch: Mismatch
 
     def apply(self, case: Case, without: Iterable[str] = ()) -> Outcome:
         limit = self.bench.runtime.timeout
         # A search meets its hang many times, on a far smaller model.
-        timeout = min(limit, max(limit / 10, 3)) if self.symptom.kind == "hang" else None
+        timeout = min(limit, max(limit / 10, 3)) if self.mismatch.kind == Kind.HANG else None
         return self.optimizer.apply(case.model, case.samples, self.choice.plus(without), timeout)
 
     def judge(self, case: Case) -> Judge:
-        return self.bench.judge(case.model, case.samples, measured=bool(self.symptom.nodes))
+        return self.bench.judge(case.model, case.samples, measured=bool(self.mismatch.nodes))
 
     def runs_unoptimized(self, case: Case) -> bool:
         return _failure(self.judge(case).baseline) is None
 
-    def symptoms(self, case: Case, without: Iterable[str] = ()) -> list[Symptom]:
-        return self.judge(case).symptoms(self.apply(case, without))
+    def mismatches(self, case: Case, without: Iterable[str] = ()) -> list[Mismatch]:
+        return self.judge(case).mismatches(self.apply(case, without))
 
     def shows(self, case: Case, without: Iterable[str] = ()) -> bool:
         failure = _failure(self.apply(case, without))
-        if self.symptom.failure:
-            same = failure is not None and failure.signature == self.symptom.failure.signature
+        if self.mismatch.failure:
+            same = failure is not None and failure.signature == self.mismatch.failure.signature
             return same and self.runs_unoptimized(case)
         if failure or not self.runs_unoptimized(case):
             return False
-        return any(map(self.symptom.resembles, self.symptoms(case, without)))
+        return any(map(self.mismatch.resembles, self.mismatches(case, without)))
 
     def visible(self, case: Case) -> float:
         """How far the optimized outputs are from the unoptimized ones. Far cheaper than judging regions."""
-        if self.symptom.failure:
+        if self.mismatch.failure:
             return math.inf if self.shows(case) else 0
         trials: list[Callable[[], Outcome]] = [lambda: self.judge(case).baseline, lambda: self.apply(case)]
         both = self.bench.runtime.map(lambda trial: trial(), trials)
@@ -103,12 +104,12 @@ class Hunt:
         differences = compare_outputs(want, got).values()
         if any(difference.size == math.inf for difference in differences):
             return math.inf
-        is_overt = self.symptom.effect.overall > PLAIN
+        is_overt = self.mismatch.effect.overall > VISIBLE
         return max((difference.overall if is_overt else difference.peak for difference in differences), default=0)
 
     def depends_on(self, culprits: Sequence[str], case: Case, least: float) -> bool:
         """Whether leaving out the culprits moves the outputs by more than `least`, or ends the failure."""
-        if self.symptom.failure:
+        if self.mismatch.failure:
             return not self.shows(case, culprits)
         ours, theirs = (self.apply(case, without).outputs(case.samples[0]) for without in ((), culprits))
         return ours is not None and theirs is not None and self._distance(theirs, ours) > least

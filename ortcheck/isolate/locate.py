@@ -18,10 +18,10 @@ _LARGE_TABLE = 1 << 23  # bytes
 
 def locate(hunt: Hunt, whole: Case) -> Case:
     index = whole.model.index
-    if not whole.samples or (len(index.working) <= _SMALL and not hunt.symptom.nodes):
+    if not whole.samples or (len(index.working) <= _SMALL and not hunt.mismatch.nodes):
         return whole
     cutter = Cutter(hunt.bench.runtime, whole)
-    seeds = index.holding(hunt.symptom.nodes).intersection(index.working)
+    seeds = index.holding(hunt.mismatch.nodes).intersection(index.working)
     if seeds and (found := _grow(hunt, whole, cutter, seeds, set(index.working))):
         return found
     if len(index.working) <= _SMALL:
@@ -40,7 +40,7 @@ def locate(hunt: Hunt, whole: Case) -> Case:
 
 def _grow(hunt: Hunt, whole: Case, cutter: Cutter, seeds: set[int], allowed: set[int]) -> Case | None:
     """The first neighbourhood of `seeds` that fails, and as plainly as the whole model does if one near by will."""
-    plain = whole.plain if hunt.symptom.effect.size > whole.plain else MARGIN * EPS
+    plain = whole.visible_error if hunt.mismatch.effect.size > whole.visible_error else MARGIN * EPS
     index = whole.model.index
     # A large table makes every trial slow, so it comes in only if nothing fails without it.
     tables = {name for name, tensor in index.initializers.items() if weights.total_size(tensor) > _LARGE_TABLE}

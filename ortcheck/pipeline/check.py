@@ -26,7 +26,7 @@ from ortcheck.pipeline.record import Recorder
 from ortcheck.pipeline.tools import ToolCheck, wanted
 from ortcheck.repair.edits import Rewrite, edited
 from ortcheck.report import files
-from ortcheck.results import CPU, FIXED_MODEL, Fix, Result, RuntimeInfo
+from ortcheck.results import CPU, FIXED_MODEL, Fix, Origin, Result, RuntimeInfo
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants import tools
@@ -73,7 +73,7 @@ class Check:
         sampling = Sampling(model, self.runtime, settings, given.read(model, settings.inputs, settings.expected))
         self.notes += sampling.given.notes
         if settings.session:
-            self.notes += misspelt(self.runtime, session_file.read(settings.session).disabled_optimizers)
+            self.notes += misspelt(self.runtime, sorted(session_file.read(settings.session).options.disabled))
         bench = Bench.of(self.runtime, settings)
 
         self.progress("running it unoptimized")
@@ -151,7 +151,7 @@ class Check:
             result = replace(
                 self, settings=replace(self.settings, tool=("none",), session=None), folder=Path(folder)
             ).run()
-            invented = sum(sample.origin == "ordinary" for sample in result.coverage.samples)
+            invented = sum(sample.origin == Origin.ORDINARY for sample in result.coverage.samples)
             if result.verdict == "pass":
                 return Fix(model=FIXED_MODEL, new_samples=invented, proved_on=[self.runtime.version])
             if not (result.fixes and result.fixes[0].model):
@@ -187,7 +187,7 @@ class Check:
     def _investigation(self, bench: Bench, model: Model, samples: list[Sample]) -> Investigation:
         optimizers, start = levels(self.runtime), Choice()
         if self.settings.session:
-            level, start = shipped(self.runtime, session_file.read(self.settings.session))
+            level, start = shipped(self.runtime, session_file.read(self.settings.session).options)
             optimizers = [level]
         return Investigation(
             bench, optimizers, model, samples, self.settings.strict, start=start, progress=self.progress

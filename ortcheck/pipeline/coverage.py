@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ortcheck.compare.branches import conditions
-from ortcheck.compare.difference import EPS, compare
+from ortcheck.compare.difference import EPS, difference_of
 from ortcheck.graph import tags, unfold
 from ortcheck.graph.model import Model
 from ortcheck.repair.prove import fused
-from ortcheck.results import Coverage, SampleInfo
+from ortcheck.results import Coverage, Origin, SampleInfo
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
 from ortcheck.variants.names import ALWAYS_ON
@@ -20,7 +20,7 @@ _MOST_PATHS = 12
 
 def measure(runtime: Runtime, model: Model, baseline: Outcome, optimized: Sequence[Outcome]) -> Coverage:
     outputs = {sample: values for sample in baseline.runs if (values := baseline.outputs(sample)) is not None}
-    usual = {sample: values for sample, values in outputs.items() if sample.origin != "edge"}
+    usual = {sample: values for sample, values in outputs.items() if sample.origin != Origin.EDGE}
     fired = (name for outcome in optimized for name in outcome.fired if name not in ALWAYS_ON)
     graph = next((outcome.graph for outcome in reversed(optimized) if outcome.graph), None)
     return Coverage(
@@ -70,5 +70,5 @@ def _constant_outputs(outputs: Mapping[Sample, Values]) -> list[str]:
         name
         for name in (runs[0] if runs else ())
         if all(is_flat(run[name]) for run in runs)
-        or (len(runs) > 1 and not any(compare(runs[0][name], run[name]) for run in runs[1:]))
+        or (len(runs) > 1 and not any(difference_of(runs[0][name], run[name]) for run in runs[1:]))
     ]

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from onnx import NodeProto
 
-from ortcheck.compare.measurement import Reading
+from ortcheck.compare.measurement import Measurement
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.investigate import Investigation
 from ortcheck.pipeline import sketch
 from ortcheck.repair import fences
-from ortcheck.results import Drawing, Finding, Point, Profile
+from ortcheck.results import Drawing, Finding, Kind, Point, Profile
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample
 
@@ -25,7 +25,7 @@ def of_fault(runtime: Runtime, fault: Fault, stages: Mapping[str, Outcome]) -> l
     """The small case, then what became of it in each of `stages`: first under the optimizer, then with the cure."""
     model = fault.case.model
     # A warning's drawings are seldom written, so they cost no trial.
-    samples = fault.case.samples if fault.is_error and fault.symptom.kind != "hang" else ()
+    samples = fault.case.samples if fault.is_error and fault.mismatch.kind != Kind.HANG else ()
     guilty = model.index.holding(fault.nodes)
     nodes = sketch.window(model, guilty)
     names = sketch.tensors(model, nodes)
@@ -33,7 +33,7 @@ def of_fault(runtime: Runtime, fault: Fault, stages: Mapping[str, Outcome]) -> l
     drawings = [sketch.draw("Before the optimizer", model, nodes, dict.fromkeys(guilty, "guilty"), sizes)]
     for place, (title, outcome) in enumerate(stages.items()):
         if (graph := outcome.graph) is None:
-            why = outcome.failure.plain if outcome.failure else "This runtime or provider does not save its graph."
+            why = outcome.failure.summary if outcome.failure else "This runtime or provider does not save its graph."
             drawings.append(Drawing(title, [], [], why))
             continue
         roles = _changes(model, graph, "cured" if place else "wrong")
@@ -104,17 +104,17 @@ def _sizes(runtime: Runtime, model: Model, samples: Sequence[Sample], names: Col
 
 def profile(found: Investigation) -> list[Profile]:
     """Of the highest optimizer whose regions were judged. It runs nothing."""
-    measured = found.bench.judge(found.model, found.samples).readings
+    measured = found.bench.judge(found.model, found.samples).measurements
     for optimizer, outcome in list(zip(found.optimizers, found.outcomes, strict=False))[::-1]:
-        readings = {r.tensor: r for r in (measured.get(outcome.graph, ()) if outcome.graph else ())}
+        measurements = {r.tensor: r for r in (measured.get(outcome.graph, ()) if outcome.graph else ())}
         # Readings are of the first sample, and a fault may need another.
         for where, seen in found.first_look:
             if where is optimizer and seen.nodes and seen.tensor:
-                readings[seen.tensor] = Reading(seen.tensor, seen.error, seen.noise, is_wrong=True)
-        if readings:
+                measurements[seen.tensor] = Measurement(seen.tensor, seen.error, seen.noise, is_wrong=True)
+        if measurements:
             points = [
                 Point(place, str(r.tensor), r.error.size, r.noise, r.is_wrong)
-                for place, r in enumerate(readings.values())
+                for place, r in enumerate(measurements.values())
             ]
             title = f"level {optimizer.level}" if optimizer.stage == "session" else optimizer.stage
             fails = any(where is optimizer and seen.failure for where, seen in found.first_look)

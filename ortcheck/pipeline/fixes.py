@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ortcheck.compare.mismatch import Symptom
+from ortcheck.compare.mismatch import Mismatch
 from ortcheck.graph.save import save
 from ortcheck.isolate.investigate import Investigation
 from ortcheck.repair import prove
@@ -11,8 +11,9 @@ from ortcheck.repair.edits import Edit
 from ortcheck.repair.mend import Mender
 from ortcheck.repair.prove import Proof, Prover
 from ortcheck.report import files
-from ortcheck.results import FIXED_MODEL, SESSION, Fix
-from ortcheck.runtime.trial import Options, Sample
+from ortcheck.results import FIXED_MODEL, SESSION, Fix, Origin
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.interface import Choice
 from ortcheck.variants.levels import Level
 
 
@@ -20,15 +21,15 @@ from ortcheck.variants.levels import Level
 class Fixer:
     investigation: Investigation
     unseen: list[Sample]
-    counterexamples: list[Symptom] = field(default_factory=list)
+    counterexamples: list[Mismatch] = field(default_factory=list)
     """What went wrong in a proof."""
     edits: list[Edit] = field(default_factory=list)
     """Those of the fixed model, once it is proved."""
 
     def __post_init__(self) -> None:
         found = self.investigation
-        must_pass = [sample for sample in found.samples if found.strict or sample.origin != "edge"]
-        failing = dict.fromkeys(fault.symptom.sample for fault in found.errors if fault.symptom.sample)
+        must_pass = [sample for sample in found.samples if found.strict or sample.origin != Origin.EDGE]
+        failing = dict.fromkeys(fault.mismatch.sample for fault in found.errors if fault.mismatch.sample)
         self.prover = Prover(found.bench, found.model, [*failing, *self.unseen], found.unconfirmed)
         self.mender = Mender(
             found.bench, found.optimizers, found.model, found.samples, must_pass, found.tolerated, found.unconfirmed
@@ -76,7 +77,7 @@ class Fixer:
         original = self.investigation.model
         save(self.mender.apply(edits), path)
         proof = self.prover.file(path, self.investigation.tolerated)
-        self.counterexamples += proof.symptoms
+        self.counterexamples += proof.mismatches
         if not proof.holds or not prove.same_interface(original, proof.model):
             files.discard_model(path)
             return None
@@ -88,9 +89,9 @@ class Fixer:
         checker = Prover(found.bench, found.model, found.samples, found.unconfirmed)
         names, top = ["disable", *runtime.levels], self._shipped or Level(runtime, runtime.levels[-1])
         for level in (replace(top, level=name) for name in names[names.index(top.level) :: -1]):
-            if all(s.sample not in self.mender.must_pass for s in checker.options(level, found.cure).symptoms):
+            if all(s.sample not in self.mender.must_pass for s in checker.options(level, found.cure).mismatches):
                 proof = self.prover.options(level, found.cure)
-                self.counterexamples += proof.symptoms
+                self.counterexamples += proof.mismatches
                 if proof.holds:
                     return proof
         return None
@@ -100,7 +101,7 @@ class Fixer:
         sample, default = self.prover.samples[0], found.outcomes[-1]
         # What a fix is held against: default options, unless the model does not run with those.
         name, level = ("default", found.optimizers[-1].level) if default.outputs(sample) else ("unoptimized", "disable")
-        runs = {name: (found.model, Options(level, on_provider=True))}
+        runs = {name: (found.model, Level(found.bench.runtime, level).options(Choice()))}
         runs |= {name: (proof.model, proof.options) for name, proof in proofs.items()}
         times = {name: prove.milliseconds(found.bench, *run, sample) for name, run in runs.items()}
         return {name: time for name, time in times.items() if time is not None}

@@ -42,7 +42,7 @@ class Recorder:
     def _hunt(self, fault: Fault) -> Hunt:
         """With the options that show the fault: the user's, or else with the faults found before it switched off."""
         found = self.found
-        hunt = Hunt(found.bench, fault.optimizer, found.start, fault.symptom)
+        hunt = Hunt(found.bench, fault.optimizer, found.start, fault.mismatch)
         if fault.real_values is not None and hunt.shows(fault.case):
             return hunt
         earlier = found.faults[: found.faults.index(fault)] if fault in found.faults else []

@@ -16,7 +16,7 @@ from ortcheck.repair import prove
 from ortcheck.repair.mend import Mender
 from ortcheck.repair.prove import Prover
 from ortcheck.report import files
-from ortcheck.results import Fix, Fusion, ToolRun
+from ortcheck.results import Fix, Fusion, Origin, ToolRun
 from ortcheck.runtime.trial import Failure, Sample
 from ortcheck.variants import architecture, tools
 from ortcheck.variants.interface import Choice
@@ -49,7 +49,7 @@ class ToolCheck:
         tools.check_model_type(runtime, self.name, shape.model_type)
         is_serious = self.is_named or self.settings.strict
         tool = Tool(runtime, self.name, shape, math.inf if self.is_named else _UNASKED_SECONDS)
-        samples = [sample for sample in found.samples if self.is_named or sample.origin != "edge"]
+        samples = [sample for sample in found.samples if self.is_named or sample.origin != Origin.EDGE]
         ours = Investigation(
             found.bench, [tool], found.model, samples, self.settings.strict, is_serious, progress=found.progress
         )
@@ -59,7 +59,7 @@ class ToolCheck:
                 tool.apply(found.model, samples, Choice()).failure,
             )
             if failure and isinstance(result, Model) and (lack := support.lack(failure)):
-                raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.plain}).")
+                raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.summary}).")
             ours.run()
         except OutOfTimeError:
             if not ours.first_look:
@@ -70,8 +70,8 @@ class ToolCheck:
 
     def summary(self, tool: Tool, found: Investigation) -> ToolRun:
         """A line for each step."""
-        guilty = {step: "warning" for fault in found.faults if fault.symptom.is_edge for step in fault.culprits}
-        guilty |= {step: "wrong" for fault in found.faults if not fault.symptom.is_edge for step in fault.culprits}
+        guilty = {step: "warning" for fault in found.faults if fault.mismatch.is_edge for step in fault.culprits}
+        guilty |= {step: "wrong" for fault in found.faults if not fault.mismatch.is_edge for step in fault.culprits}
         default = tool.optimize(found.model, Choice())
         product = (
             default if isinstance(default.result, Model) else tool.optimize(found.model, Choice(frozenset(guilty)))
@@ -97,11 +97,11 @@ class ToolCheck:
         result, path = tool.optimize(found.model, found.cure).result, folder / files.fixed_by(self.name)
         if not isinstance(result, Model) or not found.samples:
             return None
-        failing = dict.fromkeys(fault.symptom.sample for fault in found.errors if fault.symptom.sample)
+        failing = dict.fromkeys(fault.mismatch.sample for fault in found.errors if fault.mismatch.sample)
         prover = Prover(found.bench, found.model, [*failing, *unseen], found.unconfirmed)
         save(result, path)
         proof, edits = prover.file(path, self.session.tolerated), []
-        if proof.symptoms:
+        if proof.mismatches:
             edits = self._fence(path, prover)
             proof = prover.file(path, self.session.tolerated)
         if not proof.holds:

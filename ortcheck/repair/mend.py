@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import compress, islice
 
 from ortcheck.compare.difference import worst_output
-from ortcheck.compare.mismatch import Symptom
+from ortcheck.compare.mismatch import Mismatch
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault, isolate
 from ortcheck.isolate.hunt import Bench, Case, Hunt
@@ -32,7 +32,7 @@ class Mender:
     """All that the judge was given."""
     must_pass: Sequence[Sample]
     choice: Choice
-    harmless: Sequence[Symptom] = ()
+    harmless: Sequence[Mismatch] = ()
     rules: dict[Fault, Rule] = field(default_factory=dict)
     """The rule that explains a fault, where one cured it."""
     found: list[Fault] = field(default_factory=list)
@@ -68,7 +68,7 @@ class Mender:
         model = self.apply(edits)
         outcomes = self.bench.runtime.map(lambda level: level.apply(model, self.must_pass, self.choice), levels)
         found = zip(levels, self.bench.judge(self.model, self.samples).examine(outcomes), strict=True)
-        seen = ((level, symptom) for level, symptoms in found for symptom in symptoms)
+        seen = ((level, mismatch) for level, mismatches in found for mismatch in mismatches)
         return [(level, s) for level, s in seen if not s.is_among(self.harmless)]
 
     def _fewest(self, edits: list[Edit]) -> list[Edit]:
@@ -84,10 +84,10 @@ class Mender:
                 return edits
         return minimal(edits[::-1], is_enough)[::-1]  # of two cures for one site, the first found is the better
 
-    def _isolate(self, edits: Sequence[Edit], level: Optimizer, symptom: Symptom) -> Fault | None:
+    def _isolate(self, edits: Sequence[Edit], level: Optimizer, mismatch: Mismatch) -> Fault | None:
         """None if the edited model differs from the original with no optimizer too."""
-        hunt, model = Hunt(self.bench, level, self.choice, symptom), self.apply(edits)
-        is_optimizers = hunt.shows(Case(model, (symptom.sample,) if symptom.sample else ()))
+        hunt, model = Hunt(self.bench, level, self.choice, mismatch), self.apply(edits)
+        is_optimizers = hunt.shows(Case(model, (mismatch.sample,) if mismatch.sample else ()))
         fault = isolate(hunt, model, self.levels[-1]) if is_optimizers else None
         self.found += [fault] if fault else []
         return fault
@@ -124,7 +124,7 @@ class Mender:
 
     def _moves(self, fault: Fault, edits: Sequence[Edit]) -> bool:
         """Whether the edited case runs to another result. Most fences change nothing, which needs no judge to see."""
-        case, hunt = fault.case, Hunt(self.bench, fault.optimizer, self.choice, fault.symptom)
+        case, hunt = fault.case, Hunt(self.bench, fault.optimizer, self.choice, fault.mismatch)
         mended = Case(edited(case.model, edits), case.samples)
         before, after = (hunt.apply(one).outputs(case.samples[0]) for one in (case, mended))
         return after is not None and (not before or bool(worst_output(before, after)[1]))
@@ -134,8 +134,8 @@ class Mender:
             return False
         mended = Case(edited(fault.case.model, edits), fault.case.samples)
         for level in dict.fromkeys([fault.optimizer, self.levels[-1]]):
-            hunt = Hunt(self.bench, level, self.choice, fault.symptom)
+            hunt = Hunt(self.bench, level, self.choice, fault.mismatch)
             outcome = hunt.apply(mended)
-            if outcome.outputs(mended.samples[0]) is None or hunt.judge(fault.case).symptoms(outcome):
+            if outcome.outputs(mended.samples[0]) is None or hunt.judge(fault.case).mismatches(outcome):
                 return False
         return hunt.runs_unoptimized(mended)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ortcheck.compare import evidence, trade_offs
-from ortcheck.compare.mismatch import Symptom
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph import tags, walk
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.isolate.hunt import Bench
-from ortcheck.runtime.trial import Options, Outcome, Sample
+from ortcheck.results import Kind
+from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants.interface import Choice
 from ortcheck.variants.levels import QUANTIZED_OPERATORS, Level, levels
 
@@ -20,18 +22,18 @@ _TIMED_RUNS = 7
 
 @dataclass(frozen=True)
 class Proof:
-    symptoms: list[Symptom]
+    mismatches: list[Mismatch]
     doubt: str | None
     outcome: Outcome
     """Of the fix as it is to be run."""
     model: Model
-    options: Options
+    options: SessionOptions
     unoptimized: Model
     """Its graph before any fusion, with what the edits added."""
 
     @property
     def holds(self) -> bool:
-        return not self.symptoms and not self.doubt
+        return not self.mismatches and not self.doubt
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Prover:
     bench: Bench
     original: Model
     samples: Sequence[Sample]
-    harmless: Sequence[Symptom] = ()
+    harmless: Sequence[Mismatch] = ()
 
     def options(self, level: Level, choice: Choice) -> Proof:
         return self._prove(self.original, [level], choice)
@@ -57,13 +59,13 @@ class Prover:
     def _as_shipped(self, precise: Proof, highest: Level) -> Proof:
         """Users load a file with default options. There it must run, and the trade-offs must stay trade-offs."""
         shipped = self._prove(precise.model, [highest], Choice())
-        symptoms = [symptom for symptom in shipped.symptoms if not _may_be_traded(symptom, self.original)]
-        if not symptoms:
+        mismatches = [mismatch for mismatch in shipped.mismatches if not _may_be_traded(mismatch, self.original)]
+        if not mismatches:
             baseline = self.bench.judge(self.original, self.samples).baseline
             trade_off = trade_offs.TradeOff(baseline, shipped.outcome, precise.outcome)
             too_far = trade_off.goes_too_far(list(shipped.outcome.runs), trade_offs.is_gross)
-            symptoms = shipped.symptoms if too_far else []
-        return replace(shipped, symptoms=symptoms, unoptimized=precise.unoptimized)
+            mismatches = shipped.mismatches if too_far else []
+        return replace(shipped, mismatches=mismatches, unoptimized=precise.unoptimized)
 
     def accepts(self, samples: Sequence[Sample]) -> int:
         """How many of these the original runs on, so that a proof can use them."""
@@ -74,12 +76,12 @@ class Prover:
         judge = self.bench.judge(self.original, self.samples)
         valid = [sample for sample in self.samples if judge.baseline.outputs(sample) is not None]
         outcomes = self.bench.runtime.map(lambda level: level.apply(model, valid, choice), ascending[::-1])[::-1]
-        seen = (symptom for symptoms in judge.examine(outcomes) for symptom in symptoms)
-        symptoms = [symptom for symptom in seen if not symptom.is_among(self.harmless)]
+        seen = (mismatch for mismatches in judge.examine(outcomes) for mismatch in mismatches)
+        mismatches = [mismatch for mismatch in seen if not mismatch.is_among(self.harmless)]
         unoptimized = (judge.baseline if model is self.original else outcomes[0]).graph or model
         doubts = {sample: doubt for outcome in outcomes for sample, doubt in judge.doubts(outcome).items()}
         return Proof(
-            symptoms,
+            mismatches,
             evidence.decisive_doubt(doubts, valid),
             outcomes[-1],
             model,
@@ -88,10 +90,10 @@ class Prover:
         )
 
 
-def _may_be_traded(symptom: Symptom, model: Model) -> bool:
+def _may_be_traded(mismatch: Mismatch, model: Model) -> bool:
     """Every trade-off is in the values of quantized arithmetic."""
-    operators = {node.op_type for node in walk.all_nodes(model.proto) if tags.of(node) in symptom.nodes}
-    return symptom.kind == "values" and (not operators or not operators.isdisjoint(QUANTIZED_OPERATORS))
+    operators = {node.op_type for node in walk.all_nodes(model.proto) if tags.of(node) in mismatch.nodes}
+    return mismatch.kind == Kind.VALUES and (not operators or not operators.isdisjoint(QUANTIZED_OPERATORS))
 
 
 def same_interface(original: Model, fixed: Model) -> bool:
@@ -110,7 +112,7 @@ def fused(original: Model, optimized: Model | None) -> dict[str, int]:
     return {op: count for op, count in sorted((after - before).items()) if op not in plumbing}
 
 
-def milliseconds(bench: Bench, model: Model, options: Options, sample: Sample) -> float | None:
+def milliseconds(bench: Bench, model: Model, options: SessionOptions, sample: Sample) -> float | None:
     """The best of a few runs on one thread; None if the model does not run."""
     repeats = [Sample(sample.name, sample.values) for _ in range(_TIMED_RUNS)]
     seconds = bench.runtime.run_afresh(model, repeats, options).seconds

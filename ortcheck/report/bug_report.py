@@ -39,7 +39,7 @@ def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]
     shareable.write_test_data(folder / "test_data_set_0", inputs, outputs)
 
     if isinstance(got, Failure):
-        error, observed = math.inf, got.plain
+        error, observed = math.inf, got.summary
     else:
         output, difference = worst_output(want, got)
         error, observed = difference.size, f"{output} {difference}"
@@ -62,7 +62,9 @@ def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]
         outputs=list(outputs),
         most_peak=_ordinary_peak(want, got),
         # Well above rounding, so that a mended runtime passes, and well below the fault.
-        tolerance=float(f"{min(max(case.plain, 8 * fault.symptom.noise), error / 4 or case.plain):.1g}"),
+        tolerance=float(
+            f"{min(max(case.visible_error, 8 * fault.mismatch.noise), error / 4 or case.visible_error):.1g}"
+        ),
     )
     issue = templates.text(
         "issue.md.jinja",

@@ -1,29 +1,23 @@
 """Writes the files of one result."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ortcheck.config.session_file import SessionFile
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.report.render.snippets import snippets
 from ortcheck.results import FIXED_MODEL, SESSION, Session
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Options
 
 
 def fixed_by(tool: str) -> str:
     return f"model.{tool}.fixed.onnx"
 
 
-def write_session(folder: Path, options: Options, runtime: Runtime, sha256: str, *, with_threads: bool) -> SessionFile:
-    stored = SessionFile(
-        level=options.level,
-        disabled_optimizers=sorted(options.disabled),
-        config=dict(sorted(options.config)),
-        provider=runtime.provider.name,
-        provider_options=runtime.provider.options,
-        intra_op_threads=options.threads if with_threads and options.threads else None,
-        runtime=runtime.version,
-        sha256=sha256,
-    )
+def write_session(
+    folder: Path, options: SessionOptions, runtime: Runtime, sha256: str, *, with_threads: bool
+) -> SessionFile:
+    stored = SessionFile(options if with_threads else replace(options, threads=0), runtime.version, sha256)
     stored.write(folder / SESSION)
     return stored
 
@@ -33,7 +27,9 @@ def described(stored: SessionFile, model: Path, runtime: Runtime) -> tuple[Sessi
     library = (
         f"./{runtime.custom_ops.name}" if runtime.custom_ops else None
     )  # a bare name is sought on the system's path
-    return Session(stored.level, stored.disabled_optimizers, stored.config), snippets(stored, model.name, library)
+    return Session(
+        stored.options.level, sorted(stored.options.disabled), dict(sorted(stored.options.config))
+    ), snippets(stored, model.name, library)
 
 
 def discard_fixes(folder: Path) -> None:

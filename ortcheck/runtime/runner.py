@@ -15,19 +15,19 @@ from weakref import WeakKeyDictionary, finalize
 from onnx import ModelProto, helper
 
 from ortcheck.config.provider import Provider
+from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph import cut, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import copy
-from ortcheck.results import CPU, RuntimeInfo
+from ortcheck.results import CPU, Kind, Level, Origin, RuntimeInfo
 from ortcheck.runtime import worker
 from ortcheck.runtime.memory import Memory
 from ortcheck.runtime.pool import Pool
-from ortcheck.runtime.trial import Failure, Options, Outcome, Sample, Values
+from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
 
 T = TypeVar("T")
 R = TypeVar("R")
-UNOPTIMIZED = Options()
 _NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|MemoryError")
 
 
@@ -81,9 +81,9 @@ class Runtime:
         return RuntimeInfo(self.version).release
 
     @property
-    def levels(self) -> list[str]:
+    def levels(self) -> list[Level]:
         """The optimizing levels, lowest first."""
-        return list(self._facts["levels"][1:])
+        return [Level(name) for name in self._facts["levels"][1:]]
 
     @property
     def provider(self) -> Provider:
@@ -94,11 +94,11 @@ class Runtime:
         if self.provider.name == CPU:
             return
         self.provider.require(self._facts["available"])
-        (load, *_), log = self._ask(model, (), Options("all", on_provider=True), {"log_level": 0})
+        (load, *_), log = self._ask(model, (), SessionOptions(Level.ALL, provider=self.provider), {"log_level": 0})
         if "failure" in load:
-            (load, *_), log = self._ask(model, (), Options(on_provider=True), {"log_level": 0})
+            (load, *_), log = self._ask(model, (), SessionOptions(provider=self.provider), {"log_level": 0})
         if "failure" in load:
-            reason = failure_of(load, "load-error").plain
+            reason = failure_of(load, Kind.LOAD_ERROR).summary
             raise UncheckedError(f"{self.provider.name} cannot load the model at all ({reason}); check its options.")
         placed = re.findall(r"(?:placed on|Provider:) \[(\w+)\]", log)
         if self.provider.name not in load["providers"] or (placed and self.provider.name not in placed):
@@ -116,7 +116,7 @@ class Runtime:
         self,
         model: Model | Path,
         samples: Sequence[Sample],
-        options: Options = UNOPTIMIZED,
+        options: SessionOptions = UNOPTIMIZED,
         *,
         save: bool = False,
         timeout: float | None = None,
@@ -126,8 +126,10 @@ class Runtime:
 
         With `dirty_memory`, what a kernel leaves unwritten holds other bytes than in an ordinary run.
         """
-        save = save and not (options.on_provider and self.provider.name != CPU)  # such a graph runs nowhere else
-        options = replace(options, on_provider=options.on_provider and self.provider.name != CPU)
+        if options.provider.name == CPU:
+            options = replace(options, provider=Provider())  # so that level `disable` is the reference's very trial
+        else:
+            save = False  # another provider's graph runs nowhere else
         # A fixed model may be written again under the same name.
         key = (
             (model, model.stat().st_mtime_ns, model.stat().st_size) if isinstance(model, Path) else model.path,
@@ -140,7 +142,7 @@ class Runtime:
             missing = [sample for sample in samples if not known or sample not in known.runs]
             if known is None:
                 known = self.run_afresh(model, missing, options, save=save, timeout=timeout, dirty_memory=dirty_memory)
-                if save and known.failure and known.failure.kind != "hang":
+                if save and known.failure and known.failure.kind != Kind.HANG:
                     # Saving can fail where loading does not.
                     unsaved = self.run(model, missing, options, timeout=timeout)
                     known = replace(unsaved, steps=known.steps, fired=known.fired)
@@ -152,13 +154,17 @@ class Runtime:
         return known if known.failure else replace(known, runs={sample: known.runs[sample] for sample in samples})
 
     def run_as_shipped(
-        self, model: Model, samples: Sequence[Sample], options: Options = UNOPTIMIZED, timeout: float | None = None
+        self,
+        model: Model,
+        samples: Sequence[Sample],
+        options: SessionOptions = UNOPTIMIZED,
+        timeout: float | None = None,
     ) -> Outcome:
         """Outputs of the user's very file, with nothing saved, and the graph from the working copy."""
         if model.source is None:
             return self.run(model, samples, options, save=True, timeout=timeout)
         live = self.run(model.source, samples, options, timeout=timeout)
-        if live.failure and live.failure.kind == "hang":
+        if live.failure and live.failure.kind == Kind.HANG:
             return live
         saved = self.run(model, (), options, save=True, timeout=timeout)
         return replace(live, graph=saved.graph, steps=saved.steps, fired=saved.fired)
@@ -188,7 +194,7 @@ class Runtime:
         self,
         model: Model | Path,
         samples: Sequence[Sample],
-        options: Options = UNOPTIMIZED,
+        options: SessionOptions = UNOPTIMIZED,
         *,
         save: bool = False,
         timeout: float | None = None,
@@ -202,39 +208,35 @@ class Runtime:
         steps = tuple(dict.fromkeys(name for name, _ in applied))
         fired = tuple(dict.fromkeys(name for name, changed in applied if changed == "1"))
         # An invented sample may simply ask for too much. Anywhere else, a lack of memory says nothing of the model.
-        is_invented = [False, *(options.level == "disable" and sample.origin != "given" for sample in samples)]
+        is_invented = [False, *(options.level == "disable" and sample.origin != Origin.GIVEN for sample in samples)]
         if any(
             _NO_MEMORY.search(e.get("message", "")) and not x
             for e, x in zip([load, *events], is_invented, strict=False)
         ):
             raise UncheckedError("a trial ran out of memory; try --jobs 1 or smaller inputs.")
         if "failure" in load:
-            return Outcome(failure_of(load, "load-error"), steps=steps, fired=fired)
+            return Outcome(failure_of(load, Kind.LOAD_ERROR), steps=steps, fired=fired)
         done = dict(zip(samples, events, strict=False))
         runs = {sample: _result(event) for sample, event in done.items()}
         seconds = {sample: event["seconds"] for sample, event in done.items() if "seconds" in event}
         if rest := samples[len(events) :]:  # a sample took the process down
             if events[-1].get("failure") == "hang":  # one wait is enough
-                later = Outcome(failure_of(events[-1], ""))
+                later = Outcome(failure_of(events[-1], Kind.HANG))
             else:
                 later = self.run_afresh(model, rest, options, timeout=timeout, dirty_memory=dirty_memory)
             runs |= {sample: later.result(sample) for sample in rest}
         return Outcome(None, runs, self._read_graph(saved) if save else None, steps, fired, seconds)
 
     def _ask(
-        self, model: Model | Path, samples: Sequence[Sample], options: Options, extras: worker.Message
+        self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions, extras: worker.Message
     ) -> tuple[list[worker.Message], str]:
         """A trial's events, and its log."""
-        scratch, provider = self.folder / uuid.uuid4().hex, self.provider if options.on_provider else Provider()
+        scratch = self.folder / uuid.uuid4().hex
         request = {
             "model": str(model if isinstance(model, Path) else model.path),
             "random": isinstance(model, Model) and model.is_random,
             "samples": [self._store(sample) for sample in samples],
-            "level": options.level,
-            "disabled": sorted(options.disabled),
-            "config": dict(options.config),
-            "threads": options.threads,
-            "provider": [provider.name, provider.options],
+            **options.as_request(),
             "custom_ops": self.custom_ops and str(self.custom_ops.absolute()),
             "scratch": str(scratch),
             "timeout": self.timeout,
@@ -268,7 +270,7 @@ class Runtime:
         return self._graphs.setdefault(digest, Model(copy(proto), self.folder))
 
 
-def failure_of(event: worker.Message, kind: str) -> Failure:
+def failure_of(event: worker.Message, kind: Kind) -> Failure:
     """The failure that a worker reports, unless the machine is to blame. `kind` is that of an exception."""
     if event["failure"] == "disk":
         raise OSError(event["message"])
@@ -277,12 +279,12 @@ def failure_of(event: worker.Message, kind: str) -> Failure:
     if event["failure"] == "unchecked":
         raise UncheckedError(event["message"])
     message = " ".join(re.sub(r"Load model from .*? failed:", "", event["message"]).split())
-    return Failure(kind if event["failure"] == "error" else event["failure"], message, event.get("waited", 0))
+    return Failure(kind if event["failure"] == "error" else Kind(event["failure"]), message, event.get("waited", 0))
 
 
 def _result(event: worker.Message) -> Values | Failure:
     if "failure" in event:
-        return failure_of(event, "run-error")
+        return failure_of(event, Kind.RUN_ERROR)
     values = worker.read_values(event)
     _discard(Path(event["path"]))
     return values

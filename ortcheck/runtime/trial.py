@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from ortcheck.graph.model import Model
+from ortcheck.results import Kind, Origin
 
 _SOURCE_LINE = re.compile(
     r"(?<!\S)\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
@@ -19,22 +20,12 @@ Values = Mapping[str, Any]
 class Sample:
     name: str
     values: Values
-    origin: Literal["given", "ordinary", "edge"] = "ordinary"
-
-
-@dataclass(frozen=True)
-class Options:
-    level: str = "disable"
-    disabled: frozenset[str] = frozenset()
-    config: frozenset[tuple[str, str]] = frozenset()
-    threads: int = 1
-    on_provider: bool = False
-    """Whether to use the provider under test. The reference is always the CPU's."""
+    origin: Origin = Origin.ORDINARY
 
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str
+    kind: Kind
     """`load-error`, `run-error`, `crash` or `hang`."""
     message: str
     waited: float = field(default=0, compare=False)
@@ -42,10 +33,10 @@ class Failure:
 
     def may_end_within(self, seconds: float) -> bool:
         """Whether this is a hang that was given less time than that, and so says nothing of it."""
-        return self.kind == "hang" and self.waited < seconds
+        return self.kind is Kind.HANG and self.waited < seconds
 
     @property
-    def plain(self) -> str:
+    def summary(self) -> str:
         """The message without its status code, source paths and C++ signatures."""
         text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", self.message[:4000])
         text = re.sub(

@@ -4,9 +4,10 @@ import platform
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.config.settings import cores
+from ortcheck.results import Level
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Options
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Change:
     name: str
     group: str
     """Changes of one group exclude each other."""
-    level: str | None = None
+    level: Level | None = None
     threads: int | None = None
     switch_on: str | None = None
     switch_off: str | None = None
@@ -22,7 +23,7 @@ class Change:
     acts_on_graph: bool = True
     """Then it is not worth timing where it leaves the graph as it is."""
 
-    def applied(self, options: Options) -> Options:
+    def applied(self, options: SessionOptions) -> SessionOptions:
         config = {(key, value) for key, value in options.config if key != self.switch_off}
         config |= {(self.switch_on, "1")} if self.switch_on else set()
         threads = self.threads or options.threads
@@ -42,8 +43,8 @@ _SWITCHES = {
 _ARM_SWITCHES = {"mlas.enable_gemm_fastmath_arm64_bfloat16": (17, True, False)}
 
 
-def changes(runtime: Runtime, safe: Options) -> Iterator[Change]:
-    for level in ("disable", *runtime.levels)[::-1]:
+def changes(runtime: Runtime, safe: SessionOptions) -> Iterator[Change]:
+    for level in (Level.DISABLE, *runtime.levels)[::-1]:
         if level != safe.level:
             yield Change(f"level {level}", "level", level=level)
     most = cores()

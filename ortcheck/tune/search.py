@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ortcheck.compare.difference import worst_output
 from ortcheck.compare.judge import Judge
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.config.settings import Settings
 from ortcheck.diagnose.defects import require_evidence
 from ortcheck.errors import UncheckedError
@@ -16,9 +17,9 @@ from ortcheck.inputs.sampling import Sampling
 from ortcheck.isolate.hunt import Bench
 from ortcheck.isolate.investigate import Investigation
 from ortcheck.report import files
-from ortcheck.results import Candidate, RuntimeInfo, Tuning
+from ortcheck.results import Candidate, Kind, Origin, RuntimeInfo, Tuning
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Options, Outcome
+from ortcheck.runtime.trial import Outcome
 from ortcheck.tune.candidates import Change, changes
 from ortcheck.tune.timing import Timing, race
 from ortcheck.variants.levels import Level, levels
@@ -27,7 +28,7 @@ from ortcheck.variants.levels import Level, levels
 @dataclass(frozen=True)
 class Entry:
     changes: tuple[Change, ...]
-    options: Options
+    options: SessionOptions
     state: str
     """`right`, `lossy, accepted`, `lossy` or `wrong`."""
     error: float
@@ -49,7 +50,7 @@ class Tuner:
         self._model = model = load(self.path, runtime.folder)
         sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, ()))
         drawn = sampling.drawn
-        samples = [sample for sample in drawn.accepted if sample.origin != "edge"]
+        samples = [sample for sample in drawn.accepted if sample.origin != Origin.EDGE]
         require_evidence(drawn, samples)
         runtime.require_provider(model)
         samples += sampling.unseen(1)
@@ -62,7 +63,9 @@ class Tuner:
         starts = (
             replace(Level(runtime, level).options(found.cure_of_all), threads=0) for level in runtime.levels[::-1]
         )
-        entries = (self._entry(options, ()) for options in (*starts, Options(threads=0, on_provider=True)))
+        entries = (
+            self._entry(options, ()) for options in (*starts, SessionOptions(threads=0, provider=runtime.provider))
+        )
         safe = next((entry for entry in entries if entry.state == "right"), None)
         if safe is None:
             raise UncheckedError("no options give right results on this provider; run ortcheck check to see why.")
@@ -91,10 +94,10 @@ class Tuner:
             *files.described(stored, self.path, runtime),
         )
 
-    def _outcome(self, options: Options) -> Outcome:
+    def _outcome(self, options: SessionOptions) -> Outcome:
         return self.runtime.run(self._model, self._measured.samples, options, save=True)
 
-    def _changed(self, safe: Options) -> list[Entry]:
+    def _changed(self, safe: SessionOptions) -> list[Entry]:
         self.progress("judging each change")
         graph, found = self._outcome(safe).graph, list(changes(self.runtime, safe))
         outcomes = self.runtime.map(lambda change: self._outcome(change.applied(safe)), found)
@@ -105,21 +108,23 @@ class Tuner:
                 seen.add(outcome.graph)
         return entries
 
-    def _entry(self, start: Options, made: Sequence[Change]) -> Entry:
+    def _entry(self, start: SessionOptions, made: Sequence[Change]) -> Entry:
         options = reduce(lambda options, change: change.applied(options), made, start)
         outcome, baseline = self._outcome(options), self._measured.baseline
         pairs = ((baseline.outputs(sample), outcome.outputs(sample)) for sample in self._measured.samples)
         error = max((worst_output(want, got)[1].size for want, got in pairs if want and got), default=float("inf"))
-        symptoms = self._measured.symptoms(outcome)
+        mismatches = self._measured.mismatches(outcome)
         # A lossy switch that changes the graph counts as lossy, however little these samples show of it.
-        is_lossy = any(change.is_lossy for change in made) and all(symptom.kind == "values" for symptom in symptoms)
+        is_lossy = any(change.is_lossy for change in made) and all(
+            mismatch.kind == Kind.VALUES for mismatch in mismatches
+        )
         if is_lossy:
-            accepted = self._tolerant.tolerance is not None and not self._tolerant.symptoms(outcome)
+            accepted = self._tolerant.tolerance is not None and not self._tolerant.mismatches(outcome)
             return Entry(tuple(made), options, "lossy, accepted" if accepted else "lossy", error)
-        return Entry(tuple(made), options, "wrong" if symptoms else "right", error)
+        return Entry(tuple(made), options, "wrong" if mismatches else "right", error)
 
     @staticmethod
-    def _winners(field: Sequence[Entry], times: dict[Options, Timing]) -> list[Entry]:
+    def _winners(field: Sequence[Entry], times: dict[SessionOptions, Timing]) -> list[Entry]:
         """The best of each group among those that beat the start, fastest first."""
         faster = [e for e in field[1:] if e.is_eligible and times[e.options].beats(times[field[0].options])]
         best: dict[str, Entry] = {}

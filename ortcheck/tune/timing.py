@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Options, Sample
+from ortcheck.runtime.trial import Sample
 
 ROUNDS = 5
 _SECONDS_A_ROUND = 0.2
@@ -28,17 +29,17 @@ class Timing:
 
 
 def race(
-    runtime: Runtime, model: Model, sample: Sample, field: Sequence[Options], progress: Callable[[str], None]
-) -> dict[Options, Timing]:
+    runtime: Runtime, model: Model, sample: Sample, field: Sequence[SessionOptions], progress: Callable[[str], None]
+) -> dict[SessionOptions, Timing]:
     """One at a time and by turns, so that a busy moment of the machine falls on all alike."""
 
-    def median(options: Options, count: int) -> float:
+    def median(options: SessionOptions, count: int) -> float:
         runs = [Sample(sample.name, sample.values) for _ in range(1 + count)]
         seconds = runtime.run_afresh(model.source or model, runs, options).seconds
         return statistics.median(seconds.get(run, float("inf")) for run in runs[1:])  # the first allocates
 
     count = int(min(max(_SECONDS_A_ROUND / median(field[0], 1), 3), 50))
-    times: dict[Options, list[float]] = {options: [] for options in field}
+    times: dict[SessionOptions, list[float]] = {options: [] for options in field}
     for number in range(ROUNDS):
         progress(f"timing {len(times)} sets of options, round {number + 1} of {ROUNDS}")
         for options in list(times)[:: -1 if number % 2 else 1]:

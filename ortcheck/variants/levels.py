@@ -6,12 +6,13 @@ from difflib import get_close_matches
 
 from onnx import parser
 
-from ortcheck.config.session_file import SessionFile
+from ortcheck import results
+from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.results import CPU
-from ortcheck.runtime.runner import UNOPTIMIZED, Runtime
-from ortcheck.runtime.trial import Options, Outcome, Sample
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants import names
 from ortcheck.variants.interface import Choice, Setting
 
@@ -34,9 +35,11 @@ class Level:
     stage = "session"
     patience = 500
 
-    def options(self, choice: Choice) -> Options:
+    def options(self, choice: Choice) -> SessionOptions:
         config = frozenset((setting.key, setting.value) for setting in choice.settings)
-        return Options(self.level, choice.without, config, self.shipped_threads or 1, on_provider=True)
+        return SessionOptions(
+            results.Level(self.level), choice.without, config, self.shipped_threads or 1, self.runtime.provider
+        )
 
     def apply(self, model: Model, samples: Sequence[Sample], choice: Choice, timeout: float | None = None) -> Outcome:
         options, runtime = self.options(choice), self.runtime
@@ -47,7 +50,7 @@ class Level:
             return runtime.run_as_shipped(model, samples, same, timeout)
         return runtime.run(model, samples, options, save=True, timeout=timeout)
 
-    def _with_same_graph(self, model: Model, options: Options, timeout: float | None) -> Options | None:
+    def _with_same_graph(self, model: Model, options: SessionOptions, timeout: float | None) -> SessionOptions | None:
         """The options of the highest level or of the baseline, if that makes the graph that this level would."""
         runtime, highest = self.runtime, replace(options, level=self.runtime.levels[-1])
         top = runtime.run(model, (), highest, save=True, timeout=timeout)
@@ -77,7 +80,7 @@ class Level:
     def transformers(self) -> list[str]:
         """Those of this level and the ones below, in running order."""
         model = Model(parser.parse_model(_ANY_MODEL), self.runtime.folder)
-        found = list(self.runtime.run(model, (), Options(self.level), save=True).steps)
+        found = list(self.runtime.run(model, (), SessionOptions(results.Level(self.level)), save=True).steps)
         if not found:
             levels = self.runtime.levels
             found = [name for level in levels[: levels.index(self.level) + 1] for name in names.UNLOGGED[level].split()]
@@ -94,13 +97,13 @@ def levels(runtime: Runtime) -> list[Level]:
     return [Level(runtime, level) for level in ["disable"] * (runtime.provider.name != CPU) + runtime.levels]
 
 
-def shipped(runtime: Runtime, stored: SessionFile) -> tuple[Level, Choice]:
+def shipped(runtime: Runtime, stored: SessionOptions) -> tuple[Level, Choice]:
     """The options of a `session.json`."""
     level = stored.level if stored.level in ("disable", *runtime.levels) else "all"  # which did what `layout` does now
-    if runtime.release < _FIRST_WITH_SWITCHES and (stored.disabled_optimizers or stored.config):
+    if runtime.release < _FIRST_WITH_SWITCHES and (stored.disabled or stored.config):
         raise UncheckedError(f"onnxruntime {runtime.version} cannot take these session options; 1.8 can.")
-    settings = [Setting(key, value) for key, value in stored.config.items()]
-    return Level(runtime, level, stored.intra_op_threads or 0), Choice().plus(stored.disabled_optimizers, settings)
+    settings = [Setting(key, value) for key, value in stored.config]
+    return Level(runtime, level, stored.threads), Choice().plus(stored.disabled, settings)
 
 
 def misspelt(runtime: Runtime, disabled: Iterable[str]) -> list[str]:

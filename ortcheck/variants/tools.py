@@ -12,6 +12,7 @@ from ortcheck.errors import OutOfTimeError, UncheckedError, UsageError, suggest
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import ONE_FILE
+from ortcheck.results import Kind
 from ortcheck.runtime.pool import Pool
 from ortcheck.runtime.runner import Runtime, failure_of
 from ortcheck.runtime.trial import Failure, Outcome, Sample
@@ -129,12 +130,12 @@ class Tool:
         try:
             event = start(self.runtime, self.stage).ask(request)[0]
             if "failure" in event:
-                failure = failure_of(event, "crash")
+                failure = failure_of(event, Kind.CRASH)
                 raised = f"{self.stage} raised {event['exception']}: " if "exception" in event else ""
                 return Product(replace(failure, message=raised + failure.message), event.get("sites", {}))
             return Product(load(target, self.runtime.folder, is_new=False), event["sites"])
         except UsageError:
-            return Product(Failure("load-error", f"{self.stage} wrote a file that is no model"), {})
+            return Product(Failure(Kind.LOAD_ERROR, f"{self.stage} wrote a file that is no model"), {})
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ortcheck.report.render import layout, plot, templates, words
-from ortcheck.results import LEVELS, Finding, Fix, Report, Result
+from ortcheck.results import Finding, Fix, Level, Report, Result
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def render(report: Report) -> str:
         report=report,
         subjects=subjects,
         verdict=min(verdicts, key=words.VERDICTS.index),
-        levels=[level for level in LEVELS if any(level in result.levels for result in report.results)],
+        levels=[level for level in Level if any(level in result.levels for result in report.results)],
         tools=list(dict.fromkeys(tool.name for result in report.results for tool in result.tools)),
         lay_out=layout.lay_out,
         plot=plot.plot,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ortcheck.report.render import words
-from ortcheck.results import LEVELS, Report, Result
+from ortcheck.results import Level, Report, Result
 
 
 def code(text: str) -> str:
@@ -21,7 +21,7 @@ def block(text: str, language: str = "text") -> str:
 
 
 def render(report: Report) -> str:
-    levels = [level for level in LEVELS if any(level in result.levels for result in report.results)]
+    levels = [level for level in Level if any(level in result.levels for result in report.results)]
     rows = [["Model", "ONNX Runtime", "Verdict", *levels], ["---"] * (3 + len(levels))]
     for result in report.results:
         states = [words.STATES.get(result.levels.get(level, ""), "") for level in levels]

@@ -19,10 +19,12 @@ _LEVELS = {  # as C++, C# and Python call them; Java; JavaScript
 
 def snippets(session: SessionFile, model: str, library: str | None = None) -> dict[str, str]:
     """By language. JSON's escapes make a string literal in each of the four that are not Python."""
-    level, java_level, js_level = _LEVELS[session.level]
-    config, threads, path = dict(session.config), session.intra_op_threads, json.dumps(model)
-    if session.disabled_optimizers:
-        config[DISABLE_KEY] = ";".join(session.disabled_optimizers)  # not the comma that ONNX Runtime's header names
+    level, java_level, js_level = _LEVELS[session.options.level]
+    config, threads, path = dict(sorted(session.options.config)), session.options.threads, json.dumps(model)
+    if sorted(session.options.disabled):
+        config[DISABLE_KEY] = ";".join(
+            sorted(session.options.disabled)
+        )  # not the comma that ONNX Runtime's header names
     entries = [f"{json.dumps(key)}, {json.dumps(value)}" for key, value in config.items()]
     libraries = [json.dumps(library)] if library else []
     cpp = [
@@ -65,14 +67,18 @@ def snippets(session: SessionFile, model: str, library: str | None = None) -> di
 
 
 def _python(session: SessionFile, model: str, library: str | None) -> str:
-    provider = (session.provider, session.provider_options) if session.provider_options else session.provider
-    disabled = f", disabled_optimizers={session.disabled_optimizers!a}" * bool(session.disabled_optimizers)
+    provider = (
+        (session.options.provider.name, session.options.provider.options)
+        if session.options.provider.options
+        else session.options.provider.name
+    )
+    disabled = f", disabled_optimizers={sorted(session.options.disabled)!a}" * bool(sorted(session.options.disabled))
     lines = [
         "import onnxruntime as ort",
         "options = ort.SessionOptions()",
-        f"options.graph_optimization_level = ort.GraphOptimizationLevel.{_LEVELS[session.level][0]}",
-        *[f"options.intra_op_num_threads = {session.intra_op_threads}"] * bool(session.intra_op_threads),
-        *(f"options.add_session_config_entry({key!a}, {value!a})" for key, value in session.config.items()),
+        f"options.graph_optimization_level = ort.GraphOptimizationLevel.{_LEVELS[session.options.level][0]}",
+        *[f"options.intra_op_num_threads = {session.options.threads}"] * bool(session.options.threads),
+        *(f"options.add_session_config_entry({key!a}, {value!a})" for key, value in sorted(session.options.config)),
         *[f"options.register_custom_ops_library({library!a})"] * bool(library),
         f"session = ort.InferenceSession({model!a}, options, providers=[{provider!a}]{disabled})",
         *["session.disable_fallback()  # a fall-back would forget disabled_optimizers"] * bool(disabled),
@@ -82,8 +88,10 @@ def _python(session: SessionFile, model: str, library: str | None) -> str:
 
 def _remarks(session: SessionFile) -> list[str]:
     release = tuple(map(int, re.findall(r"\d+", session.runtime or "")[:2]))
-    remarks = [f"Also append the provider {json.dumps(session.provider)}."] * (session.provider != CPU)
-    if session.disabled_optimizers and release and release < _FIRST_WITH_KEY:
+    remarks = [f"Also append the provider {json.dumps(session.options.provider.name)}."] * (
+        session.options.provider.name != CPU
+    )
+    if sorted(session.options.disabled) and release and release < _FIRST_WITH_KEY:
         remarks.append(f"ONNX Runtime {release[0]}.{release[1]} is too old for {DISABLE_KEY} and ignores it.")
         remarks.append("Use 1.18 or later, or ship the fixed model.")
     return remarks

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from ortcheck.report.render import words
-from ortcheck.results import LEVELS, SESSION, Finding, Fix, Report, Result, ToolRun, Tuning
+from ortcheck.results import SESSION, Finding, Fix, Level, Report, Result, ToolRun, Tuning
 
 Line = tuple[str, str]
 """Text, and its style on a terminal."""
@@ -131,7 +131,7 @@ def _summary(results: Sequence[Result], room: Room) -> Iterator[Line]:
 
 def _matrix(results: Sequence[Result], folder: Path | None, room: Room) -> Iterator[Line]:
     """One model: releases by levels, then each distinct finding and fix once."""
-    levels = [level for level in LEVELS if any(level in result.levels for result in results)]
+    levels = [level for level in Level if any(level in result.levels for result in results)]
     yield from _wrap(results[0].model, style="bold")
     yield "  " + "".join(f"{title:11}" for title in ("runtime", "verdict", *levels)).rstrip(), "dim"
 

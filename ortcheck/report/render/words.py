@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ortcheck.results import Coverage, Finding, Fix, Fusion, Report, Result, Session, ToolRun
+from ortcheck.results import Coverage, Finding, Fix, Fusion, Origin, Report, Result, Session, ToolRun
 
 VERDICTS = ("fault", "broken", "refused", "unchecked", "pass")  # the worst first
 STATES = {
@@ -165,7 +165,7 @@ def retyped(tool: ToolRun) -> list[str]:
 
 def tested(coverage: Coverage) -> str:
     origins = [sample.origin for sample in coverage.samples]
-    parts = [f"{origins.count(origin)} {origin}" for origin in ("given", "ordinary", "edge") if origin in origins]
+    parts = [f"{origins.count(origin)} {origin}" for origin in Origin if origin in origins]
     return f"{' and '.join(parts) or 'no'} sample{'s' * (len(origins) != 1)}"
 
 
