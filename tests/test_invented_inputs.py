@@ -87,6 +87,16 @@ def test_lengths_stay_inside_a_table_of_positions(ort, lookup, stride):
     assert max(lengths) <= (6 if lookup == "offset" else 9)
 
 
+def test_both_axes_of_an_image_shrink_to_fit_a_table_of_patches(ort):
+    source = f"""g (float[1,1,H,W] x) => (float[N] y)
+        <{INTEGERS}, float[6] table = {numbers(6)}, int64[1] flat = {{-1}}> {{
+        patches = MaxPool<kernel_shape=[4,4], strides=[4,4]>(x) h = Reshape(patches, flat)
+        length = Shape(h) rows = Slice(table, first, length) y = Add(h, rows) }}"""
+    drawn = generator(ort, source).draw()
+    assert {sample.origin for sample in drawn.rejected} <= {"edge"}
+    assert max(outputs["y"].size for outputs in drawn.accepted.values()) == 6
+
+
 def test_positions_counted_from_a_mask_stay_inside_their_table(ort):
     source = f"""g (int64[B,T] mask) => (float[B,T] y) <{INTEGERS}, float[7] table = {numbers(7)}>
         {{ places = CumSum(mask, one) y = Gather(table, places) }}"""

@@ -141,9 +141,11 @@ class Limits:
             return
         if not link.right:
             longest = sorted((name for name in movable if name in link.left), key=layout.sizes.__getitem__)[::-1]
+            # Several axes, such as an image's, share the cut.
+            share = (demand.right / demand.left) ** (1 / max(len(longest), 1))
             for name in longest:
                 if layout.sizes[name] > 1:
-                    yield {name: self._shortened(layout.sizes[name], demand.right / demand.left)}
+                    yield {name: self._shortened(layout.sizes[name], share)}
             return
         for name in movable:
             if (name in link.left) == (name in link.right):
