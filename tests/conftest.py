@@ -3,27 +3,10 @@ import os
 
 import pytest
 
-from ortcheck.errors import UncheckedError
-from ortcheck.runtime import releases
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
-
-
-@pytest.fixture(scope="session")
-def runtime():
-    """`runtime("1.23.2")` is an interpreter with that release. Faults are pinned to releases, so none can be mended."""
-
-    def interpreter(version):
-        try:
-            return releases.install(version)
-        except UncheckedError as error:
-            if os.environ.get("CI"):
-                raise
-            pytest.skip(str(error))
-
-    return interpreter
 
 
 @pytest.fixture(scope="session")

@@ -98,7 +98,7 @@ def test_snippets_join_names_as_the_runtime_does_and_say_when_it_is_too_old():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_of_format_1_reads_however_it_was_saved(encoding):
-    stored = (Path(__file__).parent / "formats/1/session.json").read_text()
+    stored = (Path(__file__).parent.parent / "formats/1/session.json").read_text()
     Path("s.json").write_text(stored, encoding, newline="\r\n")
     session_file.read(Path("s.json")).write(Path("again.json"))
     assert json.loads(Path("again.json").read_text()) == json.loads(stored)

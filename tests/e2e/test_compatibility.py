@@ -13,7 +13,7 @@ from ortcheck.cli.commands import app
 from ortcheck.config import project
 from ortcheck.config.settings import Settings
 
-FORMAT_1 = Path(__file__).parent / "formats/1"
+FORMAT_1 = Path(__file__).parent.parent / "formats/1"
 COMMON = "inputs shape dim samples seed atol rtol python ort provider custom-ops out json timeout"
 RELEASED = {
     "check": f"{COMMON} expected tool model-type session strict no-fix junit markdown jobs scheduler version",
