@@ -10,7 +10,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 
-STAND_INS = runpy.run_path(str(Path(__file__).parents[2] / "samples" / "torch_models.py"))["STAND_INS"]
+STAND_INS = runpy.run_path(str(Path(__file__).parents[3] / "samples" / "torch_models.py"))["STAND_INS"]
 HOW = {
     "convnext": "Exported by the TorchScript exporter.",
     "filterbank": "script_if_tracing helpers traced",
