@@ -13,7 +13,10 @@ _MOST_READERS = 4
 
 
 class Index:
-    """Nodes go by their position in `nodes`, which is in topological order."""
+    """Looks up the main graph's nodes and tensors.
+
+    Nodes go by their position in `nodes`, which is in topological order.
+    """
 
     def __init__(self, model: ModelProto) -> None:
         graph = model.graph
@@ -24,7 +27,7 @@ class Index:
         self.inputs = {value.name: value for value in graph.input if value.name not in stored}
         self.outputs = [value.name for value in graph.output]
         self.nodes, self.reads = _in_order(list(graph.node))
-        self.producer = {name: i for i, node in enumerate(self.nodes) for name in node.output if name}
+        self.producer = _producers(self.nodes)
         self.consumers: dict[str, list[int]] = defaultdict(list)
         # What no input of the model can change, and the nodes that compute the rest.
         self.constant = stored
@@ -50,31 +53,51 @@ class Index:
 
     def neighbours(self, nodes: Collection[int]) -> set[int]:
         """`nodes`, and the working nodes one edge away. A tensor that every layer reads leads to the first few only."""
-        before = {self.producer.get(name) for i in nodes for name in self.reads[i] if name not in self.constant}
-        readers = (self.consumers.get(name, ()) for i in nodes for name in self.nodes[i].output)
-        after = {j for found in readers for j in found[:_MOST_READERS]}
-        return {i for i in (*nodes, *before, *after) if i is not None}
+        found = set(nodes)
+        for i in nodes:
+            for name in self.reads[i]:
+                if name in self.producer and name not in self.constant:
+                    found.add(self.producer[name])
+            for name in self.nodes[i].output:
+                found.update(self.consumers.get(name, [])[:_MOST_READERS])
+        return found
 
     def contents(self, nodes: Iterable[int]) -> list[NodeProto]:
         """These nodes, with the nodes of their subgraphs and of the local functions that they call."""
         found = list(with_inner(self.nodes[i] for i in sorted(nodes)))
         uncalled = dict(self._functions)
-        for node in found:
+        for node in found:  # the list grows meanwhile, which reaches calls inside functions
             if function := uncalled.pop(callee(node), None):
                 found.extend(with_inner(function.node))
         return found
 
     def holding(self, wanted: frozenset[int]) -> set[int]:
         """The nodes that bear one of these tags, or contain a node that does."""
-        return {i for i in range(len(self.nodes)) if any(tags.of(node) in wanted for node in self.contents([i]))}
+        found = set()
+        for i in range(len(self.nodes)):
+            if any(tags.of(node) in wanted for node in self.contents([i])):
+                found.add(i)
+        return found
+
+
+def _producers(nodes: list[NodeProto]) -> dict[str, int]:
+    """For each tensor, the position of the node that makes it."""
+    positions = {}
+    for i, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            positions[name] = i
+    return positions
 
 
 def _in_order(nodes: list[NodeProto]) -> tuple[list[NodeProto], list[list[str]]]:
     """ONNX Runtime accepts an unsorted graph. One with a cycle is left for it to refuse."""
     read = [reads(node) for node in nodes]
-    producer = {name: i for i, node in enumerate(nodes) for name in node.output}
-    needs = {i: [producer[name] for name in names if name in producer] for i, names in enumerate(read)}
-    if all(j < i for i in needs for j in needs[i]):
+    producer = _producers(nodes)
+    needs = {}
+    for i, names in enumerate(read):
+        needs[i] = [producer[name] for name in names if name in producer]
+    is_sorted = all(max(earlier, default=-1) < i for i, earlier in needs.items())
+    if is_sorted:
         return nodes, read
     try:
         order = list(TopologicalSorter(needs).static_order())

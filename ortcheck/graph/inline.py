@@ -54,7 +54,10 @@ def expand_calls_that_reach(model: ModelProto, tag: int) -> None:
         nodes = walk.with_inner(function.node)
         return any(tags.of(node) == tag or walk.callee(node) in reaching for node in nodes)
 
-    while (found := {walk.key(function) for function in model.functions if reaches(function)}) != reaching:
+    while True:
+        found = {walk.key(function) for function in model.functions if reaches(function)}
+        if found == reaching:
+            break
         reaching = found
     if reaching:
         model.CopyFrom(expand(model, reaching).proto)
@@ -62,6 +65,8 @@ def expand_calls_that_reach(model: ModelProto, tag: int) -> None:
 
 @dataclass(frozen=True)
 class _Scope:
+    """Where a node stands: what its names and attribute references mean there."""
+
     names: Mapping[str, str]
     attributes: Mapping[str, AttributeProto]
     """What the innermost call gives to the attributes of its function."""
@@ -71,15 +76,21 @@ class _Scope:
 
 
 class _Expander:
+    """Holds the names that one expansion has given out."""
+
     def __init__(self, model: ModelProto, only: Collection[walk.FunctionKey] | None) -> None:
         self._model = model
-        self._functions = {walk.key(f): f for f in model.functions if only is None or walk.key(f) in only}
+        self._functions: dict[walk.FunctionKey, FunctionProto] = {}
+        for function in model.functions:
+            if only is None or walk.key(function) in only:
+                self._functions[walk.key(function)] = function
         self._tensor_names = set(walk.defined(model.graph))
         self._node_names = {node.name for node in walk.with_inner(model.graph.node)}
-        self._unexpanded = False
+        self._has_unexpanded_calls = False
         self._result = Expansion(walk.copy(model))
 
     def run(self) -> Expansion:
+        """Expand the main graph, and drop the functions that are no longer called."""
         proto = self._result.proto
         nodes = self._nodes(self._model.graph.node, _Scope({}, {}))
         proto.graph.ClearField("node")
@@ -87,7 +98,7 @@ class _Expander:
         for function in self._functions.values():
             imported = {entry.domain for entry in proto.opset_import}
             proto.opset_import.extend(entry for entry in function.opset_import if entry.domain not in imported)
-        if not self._unexpanded:
+        if not self._has_unexpanded_calls:
             proto.ClearField("functions")
             proto.functions.extend(f for f in self._model.functions if walk.key(f) not in self._functions)
         return self._result
@@ -102,13 +113,14 @@ class _Expander:
             if function is None:
                 expanded.append(node)
             elif walk.callee(node) in scope.calls or len(scope.calls) >= _MOST_CALL_DEPTH:
-                self._unexpanded = True  # recursion is for the runtime to refuse
+                self._has_unexpanded_calls = True  # recursion is for the runtime to refuse
                 expanded.append(node)
             else:
                 expanded += self._call(node, function, scope)
         return expanded
 
     def _node(self, original: NodeProto, scope: _Scope) -> NodeProto:
+        """A copy of the node with the expanded model's names, and with its caller's attributes filled in."""
         node = NodeProto()
         node.CopyFrom(original)
         node.input[:] = [scope.names.get(name, name) for name in original.input]
@@ -127,6 +139,7 @@ class _Expander:
         return node
 
     def _subgraph(self, graph: GraphProto, owner: Owner, outer: _Scope) -> None:
+        """Expand a subgraph in place, and give its own tensors unused names."""
         own = {name: _unused(outer.prefix + name, self._tensor_names) for name in walk.defined(graph)}
         self._result.origins |= {new: (owner, old) for old, new in own.items()}
         scope = replace(outer, names={**outer.names, **own})
@@ -139,6 +152,7 @@ class _Expander:
             tensor.name = own.get(tensor.name, tensor.name)
 
     def _call(self, call: NodeProto, function: FunctionProto, caller: _Scope) -> list[NodeProto]:
+        """The nodes that stand for one call of a function."""
         prefix = f"{walk.label(call)}/"
         names = dict.fromkeys(function.input, "")  # an input that the call leaves out
         names.update(zip(function.input, call.input, strict=False))
@@ -147,7 +161,8 @@ class _Expander:
             if name not in names:
                 names[name] = results.get(name) or _unused(prefix + name, self._tensor_names)
         attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
-        nodes = self._nodes(function.node, _Scope(names, attributes, (*caller.calls, walk.key(function)), prefix))
+        scope = _Scope(names, attributes, calls=(*caller.calls, walk.key(function)), prefix=prefix)
+        nodes = self._nodes(function.node, scope)
         for formal, actual in results.items():
             if names.get(formal, actual) != actual:  # the function returns one of its inputs
                 nodes.append(NodeProto(op_type="Identity", input=[names[formal]], output=[actual]))

@@ -1,6 +1,7 @@
 """Reads a model file, and says in one line why a file is not one."""
 
 import hashlib
+import logging
 import os
 import re
 from dataclasses import replace
@@ -14,7 +15,9 @@ from onnx import ModelProto, TensorProto
 from ortcheck.errors import UsageError
 from ortcheck.graph import tags, weights
 from ortcheck.graph.model import Model
-from ortcheck.graph.walk import Body, all_tensors, copy, subgraphs
+from ortcheck.graph.walk import Body, all_tensors, copy, opset, subgraphs
+
+logger = logging.getLogger(__name__)
 
 MOST_NESTING = 24  # protobuf itself stops at about 32
 _EXPORT = "export it to ONNX with torch.onnx.export and check that file"
@@ -30,6 +33,9 @@ _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
 # A comment ends at its newline and nowhere else. Any choice there makes a row of # take exponential time.
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:#[^\n]*\n\s*)*<\s*[a-z_]+\s*:")
 _MOST_PARENTHESES = 200  # inside each other, as in seq(seq(...))
+_MOST_BRACES = MOST_NESTING + 2  # the main graph and a constant's values have theirs too
+_LONGEST_REASON = 200
+_FIRST_IR_WITH_OPSETS = 3
 
 
 def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
@@ -38,7 +44,8 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
     A file that a tool made of a working copy is not new: it has its tags, and does not last.
     """
     proto, is_text = _parse(path)
-    if _depth(proto.graph) > MOST_NESTING or any(_depth(function) > MOST_NESTING for function in proto.functions):
+    bodies: list[Body] = [proto.graph, *proto.functions]
+    if any(_depth(body) > MOST_NESTING for body in bodies):
         raise _too_deep(path)
     for tensor in all_tensors(proto):
         if weights.is_external(tensor):
@@ -55,15 +62,24 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
     source = None
     if is_new and not is_text and not model.is_random and is_utf8(path.absolute()):
         source = path.absolute()
+    logger.debug(
+        "loaded %s: %d nodes, %d functions, opset %d, IR version %d",
+        path,
+        len(proto.graph.node),
+        len(proto.functions),
+        opset(proto),
+        proto.ir_version,
+    )
     return replace(model, source=source, is_whole=is_new)
 
 
 def is_utf8(path: Path) -> bool:
-    """ONNX Runtime can open no other path."""
+    """Whether a path is valid UTF-8. ONNX Runtime can open no other."""
     return os.fsencode(path) == str(path).encode("utf-8", "replace")
 
 
 def sha256(path: Path) -> str:
+    """The hash of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -71,7 +87,8 @@ def sha256(path: Path) -> str:
 def data_changed_since(path: Path, moment: float) -> bool:
     """Whether a model's external data, which its hash does not cover, is newer than that or cannot be read."""
     try:
-        outside = filter(weights.is_external, all_tensors(_parse(path)[0]))
+        proto, _ = _parse(path)
+        outside = filter(weights.is_external, all_tensors(proto))
         files = {path.parent / weights.reference(tensor).get("location", "") for tensor in outside}
         return any(file.stat().st_mtime > moment for file in files)
     except (UsageError, OSError):
@@ -79,6 +96,7 @@ def data_changed_since(path: Path, moment: float) -> bool:
 
 
 def _parse(path: Path) -> tuple[ModelProto, bool]:
+    """The model in a file, and whether the file is ONNX text."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -91,25 +109,36 @@ def _parse(path: Path) -> tuple[ModelProto, bool]:
         if re.match(start, data, re.DOTALL | re.IGNORECASE):
             raise UsageError(f"{path} {cause}.")
     if path.suffix in _TEXT_SUFFIXES or _TEXT_START.match(data):
-        # ONNX's parser recurses without a limit of its own.
-        if _bracket_depth(data, b"{", b"}") > MOST_NESTING + 2:
-            raise _too_deep(path)
-        if _bracket_depth(data, b"(", b")") > _MOST_PARENTHESES:
-            raise UsageError(f"{path} is not valid ONNX text (it nests too deeply); correct it and try again.")
-        try:
-            return onnx.parser.parse_model(data.decode("utf-8-sig")), True
-        except (onnx.parser.ParseError, ValueError, IndexError) as error:
-            reason = " ".join(str(error).replace("\\n", " ").split())[:200]
-            raise UsageError(f"{path} is not valid ONNX text ({reason}); correct it and try again.") from None
+        return _parse_text(data, path), True
+    return _parse_binary(data, path), False
+
+
+def _parse_text(data: bytes, path: Path) -> ModelProto:
+    # ONNX's parser recurses without a limit of its own.
+    if _bracket_depth(data, b"{", b"}") > _MOST_BRACES:
+        raise _too_deep(path)
+    if _bracket_depth(data, b"(", b")") > _MOST_PARENTHESES:
+        raise UsageError(f"{path} is not valid ONNX text (it nests too deeply); correct it and try again.")
+    try:
+        return onnx.parser.parse_model(data.decode("utf-8-sig"))
+    except (onnx.parser.ParseError, ValueError, IndexError) as error:
+        one_line = " ".join(str(error).replace("\\n", " ").split())
+        reason = one_line[:_LONGEST_REASON]
+        raise UsageError(f"{path} is not valid ONNX text ({reason}); correct it and try again.") from None
+
+
+def _parse_binary(data: bytes, path: Path) -> ModelProto:
     try:
         proto = ModelProto.FromString(data)
     except DecodeError as error:
         if re.search("depth|nest|recursion", str(error), re.IGNORECASE):
             raise _too_deep(path) from None
         proto = ModelProto()
-    if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
+    # Many files that are no model still parse, to a message that is nearly empty.
+    has_version = bool(proto.opset_import) or 0 < proto.ir_version < _FIRST_IR_WITH_OPSETS
+    if not proto.graph.output or not has_version:
         raise UsageError(f"{path} is truncated or not an ONNX model; export or download it again.")
-    return proto, False
+    return proto
 
 
 def _bracket_depth(text: bytes, opening: bytes, closing: bytes) -> int:
@@ -119,7 +148,11 @@ def _bracket_depth(text: bytes, opening: bytes, closing: bytes) -> int:
 
 
 def _depth(body: Body) -> int:
-    return max((1 + _depth(graph) for node in body.node for graph in subgraphs(node)), default=0)
+    deepest = 0
+    for node in body.node:
+        for graph in subgraphs(node):
+            deepest = max(deepest, 1 + _depth(graph))
+    return deepest
 
 
 def _too_deep(path: Path) -> UsageError:

@@ -1,6 +1,5 @@
 """A model as ortcheck handles it."""
 
-import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,10 @@ from ortcheck.graph.walk import all_nodes
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Never changed: an edit goes to a copy of `proto`, and `derive` makes a model of that."""
+    """A graph with its weights, and what has been worked out about it.
+
+    It is never changed: an edit goes to a copy of `proto`, and `derive` makes a model of that.
+    """
 
     proto: ModelProto
     folder: Path
@@ -23,21 +25,23 @@ class Model:
     source: Path | None = None
     """The file that this is the working copy of, if ONNX Runtime can load it as it is and its runs repeat."""
     is_whole: bool = False
-    """Whether this is a file's model, perhaps mended, and not a piece or a probe that was made of it."""
+    """Whether this is a file's model, perhaps repaired, and not a piece or a probe that was made of it."""
 
     def derive(self, proto: ModelProto) -> "Model":
+        """A model of another graph that shares this one's weights."""
         return Model(proto, self.folder)
 
     @cached_property
     def path(self) -> Path:
         """A file for ONNX Runtime to load. Equal models have the same one."""
         data = self.proto.SerializeToString()
-        path = self.folder / f"{hashlib.sha256(data).hexdigest()[:32]}.onnx"
+        path = self.folder / f"{weights.content_name(data)}.onnx"
         weights.write_once(path, data)
         return path
 
     @cached_property
     def index(self) -> Index:
+        """Which node makes and which read each tensor of the main graph."""
         return Index(self.proto)
 
     @cached_property
@@ -60,12 +64,15 @@ class Model:
 
     @cached_property
     def weight_bytes(self) -> int:
+        """The size of all the stored tensors."""
         return weights.total_bytes(self.proto)
 
     @cached_property
     def operators(self) -> frozenset[str]:
+        """The operator types in every graph and function."""
         return frozenset(node.op_type for node in all_nodes(self.proto))
 
     @cached_property
     def is_random(self) -> bool:
+        """Whether any node draws random numbers."""
         return any(map(tags.is_random, all_nodes(self.proto)))

@@ -28,6 +28,8 @@ Holder = TensorProto | SparseTensorProto | AttributeProto
 
 @dataclass(frozen=True)
 class Payload:
+    """One piece of the user's data."""
+
     name: str
     """The tensor's name, or `node.attribute`. Payloads in different scopes may share one."""
     holder: Holder
@@ -37,6 +39,7 @@ class Payload:
 
 
 def find(model: ModelProto) -> Iterator[Payload]:
+    """Every payload of the model: in initializers, in attributes, and in the defaults of functions."""
     for graph in walk.graphs(model):
         yield from (Payload(tensor.name, tensor) for tensor in graph.initializer if _is_data(tensor))
         yield from (Payload(tensor.values.name, tensor) for tensor in graph.sparse_initializer if _is_data(tensor))
@@ -61,7 +64,8 @@ def _is_setting(node: NodeProto, attribute: AttributeProto) -> bool:
         return True
     if attribute.ints and node.domain in walk.STANDARD_DOMAINS:
         return node.op_type not in ("Constant", *_OPERATORS_WITH_TABLES)
-    return attribute.name in _SETTINGS and len(attribute.floats or attribute.strings) in range(1, _LONGEST_SHAPE + 1)
+    length = len(attribute.floats or attribute.strings)
+    return attribute.name in _SETTINGS and 0 < length <= _LONGEST_SHAPE
 
 
 def _is_data(tensor: TensorProto | SparseTensorProto) -> bool:

@@ -11,6 +11,10 @@ _ALIGNMENT = 1 << 16  # what memory-mapping needs on Windows
 
 
 def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
+    """Write the model to `path`, and its weights to `path.data` if one file cannot hold them.
+
+    `keep_seeds` keeps the seeds that ortcheck gave to random nodes, so that a reproducer repeats.
+    """
     proto = copy(model.proto)
     tags.remove(proto, keep_seeds=keep_seeds)
     aside = [tensor for tensor in all_tensors(proto) if weights.is_external(tensor)]
@@ -23,7 +27,8 @@ def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
         with path.with_name(name).open("wb") as file:
             for tensor in aside:
                 data = weights.stored_bytes(tensor, model.folder)
-                file.write(bytes(-file.tell() % _ALIGNMENT))
+                padding = -file.tell() % _ALIGNMENT
+                file.write(bytes(padding))
                 weights.point_at(tensor, name, file.tell(), len(data))
                 file.write(data)
     path.write_bytes(proto.SerializeToString())

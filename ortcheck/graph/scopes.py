@@ -53,7 +53,10 @@ class Scopes:
 
     def type_seen_from(self, tag: int, name: str) -> TypeProto | None:
         """The type of what `name` means in the scope of a node. None if the calls of its function disagree."""
-        found = [shapes.for_annotation(self.type_of(use.names.get(name, name))) for use in self._uses(tag)]
+        found = []
+        for use in self._uses(tag):
+            known = self.type_of(use.names.get(name, name))
+            found.append(shapes.for_annotation(known))
         if found and all(other == found[0] for other in found):
             return found[0]
         return None

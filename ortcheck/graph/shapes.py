@@ -13,7 +13,10 @@ Dims = Sequence[int | str | None]
 
 
 def annotations(model: ModelProto) -> Types:
-    """By name: right for the main graph's names, and a guess for the others. An edit needs `Scopes.type_of`."""
+    """The declared types by name: right for the main graph's names, and a guess for the others.
+
+    An edit needs `Scopes.type_of`.
+    """
     main, *inner = walk.graphs(model)
     found = _annotations_of(main)
     main_names = set(walk.defined(main)) if inner else set()
@@ -39,6 +42,7 @@ def of_initializers(model: ModelProto) -> Types:
 
 
 def infer(model: ModelProto) -> Types:
+    """The types that shape inference finds, or only the declared ones if it fails."""
     try:
         return annotations(shape_inference.infer_shapes(_with_dense_stand_ins(model), data_prop=True))
     except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
@@ -72,17 +76,22 @@ def dims(declared: TypeProto | None) -> Dims | None:
     """A size, a name or None for each axis; None if the rank is unknown."""
     if declared is None or not declared.tensor_type.HasField("shape"):
         return None
-    return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in declared.tensor_type.shape.dim
-    ]
+    sizes: list[int | str | None] = []
+    for dim in declared.tensor_type.shape.dim:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            sizes.append(dim.dim_value)
+        else:
+            sizes.append(dim.dim_param or None)
+    return sizes
 
 
 def dtype(declared: TypeProto) -> np.dtype[Any]:
+    """The numpy type of a tensor type's elements."""
     return helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
 
 
 def text(shape: Sequence[int | str | None]) -> str:
+    """A shape as users see it, such as `[batch,3,?]`."""
     return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
 
 
@@ -91,8 +100,9 @@ def declare(name: str, value: Any, shape: Dims | None = None) -> ValueInfoProto:
     if isinstance(value, list):
         element = declare(name, value[0]).type.tensor_type.elem_type if value else TensorProto.FLOAT
         return helper.make_tensor_sequence_value_info(name, element, None)
-    element = TensorProto.STRING if value.dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, element, shape)
+    if value.dtype.kind in "OU":
+        return helper.make_tensor_value_info(name, TensorProto.STRING, shape)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
 def declare_as_inferred(name: str, value: Any, inferred: TypeProto | None, axes: Mapping[int, str]) -> ValueInfoProto:
@@ -105,29 +115,37 @@ def declare_as_inferred(name: str, value: Any, inferred: TypeProto | None, axes:
     known = dims(inferred)
     if known is None or len(known) != value.ndim:
         known = [axes.get(size, size) for size in value.shape]
-    shape = [None if isinstance(d, int) and d != size else d for d, size in zip(known, value.shape, strict=True)]
+    shape = []
+    for dim, size in zip(known, value.shape, strict=True):
+        is_contradicted = isinstance(dim, int) and dim != size
+        shape.append(None if is_contradicted else dim)
     return declare(name, value, shape)
 
 
 def admits(declared: Dims | None, shape: Sequence[int]) -> bool:
+    """Whether a tensor of this shape fits the declaration."""
     if declared is None:
         return True
-    pairs = zip(declared, shape, strict=False)
-    return len(declared) == len(shape) and all(not isinstance(dim, int) or dim == size for dim, size in pairs)
+    if len(declared) != len(shape):
+        return False
+    return all(dim == size for dim, size in zip(declared, shape, strict=True) if isinstance(dim, int))
 
 
 def element(declared: TypeProto) -> TypeProto:
     """The tensor type inside an optional or a sequence."""
     if declared.HasField("optional_type"):
         declared = declared.optional_type.elem_type
-    return declared.sequence_type.elem_type if declared.HasField("sequence_type") else declared
+    if declared.HasField("sequence_type"):
+        declared = declared.sequence_type.elem_type
+    return declared
 
 
 def named_sizes(inputs: Mapping[str, ValueInfoProto], values: Mapping[str, Any]) -> dict[str, int]:
     """The size that these values give to each named axis of the inputs."""
-    return {
-        dim: size
-        for name, declared in inputs.items()
-        for dim, size in zip(dims(declared.type) or (), getattr(values.get(name), "shape", ()), strict=False)
-        if isinstance(dim, str) and dim != "?"
-    }
+    sizes = {}
+    for name, declared in inputs.items():
+        shape = getattr(values.get(name), "shape", ())  # a sequence has none, and an optional input may be absent
+        for dim, size in zip(dims(declared.type) or (), shape, strict=False):
+            if isinstance(dim, str) and dim != "?":
+                sizes[dim] = size
+    return sizes

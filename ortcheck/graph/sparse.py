@@ -12,8 +12,10 @@ from ortcheck.graph.walk import Array
 
 def store(tensor: SparseTensorProto, values: Array, positions: Array) -> None:
     """Replace the entries. `positions` are ascending offsets into the flattened tensor."""
+    indices = positions
     is_by_coordinates = len(tensor.indices.dims) == 2
-    indices = np.stack(np.unravel_index(positions, tuple(tensor.dims)), axis=1) if is_by_coordinates else positions
+    if is_by_coordinates:
+        indices = _coordinates(positions, tensor.dims)
     tensor.values.CopyFrom(numpy_helper.from_array(values, tensor.values.name))
     tensor.indices.CopyFrom(numpy_helper.from_array(indices.astype(np.int64), tensor.indices.name))
 
@@ -25,8 +27,13 @@ def crop(tensor: SparseTensorProto, shape: Sequence[int], folder: Path) -> None:
         return
     coordinates = weights.array(tensor.indices, folder).astype(np.int64)
     if coordinates.ndim == 1:
-        coordinates = np.stack(np.unravel_index(coordinates, tuple(tensor.dims)), axis=1)
+        coordinates = _coordinates(coordinates, tensor.dims)
     inside = (coordinates < np.array(shape)).all(axis=1)
     positions = np.asarray(np.ravel_multi_index(tuple(coordinates[inside].T), tuple(shape)))
     tensor.dims[:] = shape
     store(tensor, weights.array(tensor.values, folder)[inside], positions)
+
+
+def _coordinates(positions: Array, shape: Sequence[int]) -> Array:
+    """A row of coordinates for each offset into the flattened tensor."""
+    return np.stack(np.unravel_index(positions, tuple(shape)), axis=1)

@@ -15,41 +15,55 @@ RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
 _TAG = re.compile(r"#ortcheck:(\d+)(:seeded)?#")
+_SEEDS = 1 << 23  # a seed is mostly a float32, which holds these exactly
+_TRAINING_MODE = 2  # the input of Dropout
 
 
 def is_random(node: NodeProto) -> bool:
-    return node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2 and bool(node.input[2]))
+    """Whether the node may draw random numbers."""
+    if node.op_type == "Dropout":
+        return len(node.input) > _TRAINING_MODE and bool(node.input[_TRAINING_MODE])
+    return node.op_type in RANDOM
 
 
 def add(model: ModelProto) -> None:
     """Tag every node, and seed the random ones so that their runs repeat."""
     for number, node in enumerate(all_nodes(model)):
-        seeded = is_random(node) and not any(a.name == "seed" for a in node.attribute)
-        if seeded:
-            # Not by position: a fixed model has more nodes, and must draw what the original does.
-            seed = zlib.crc32(label(node).encode()) % (1 << 23) + 1
-            node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
-        node.doc_string = f"#ortcheck:{number}{':seeded' * seeded}#{node.doc_string}"
+        tag = str(number)
+        if is_random(node) and not any(attribute.name == "seed" for attribute in node.attribute):
+            _add_seed(node)
+            tag += ":seeded"
+        node.doc_string = f"#ortcheck:{tag}#{node.doc_string}"
+
+
+def _add_seed(node: NodeProto) -> None:
+    # Not by position: a fixed model has more nodes, and must draw what the original does.
+    seed = zlib.crc32(label(node).encode()) % _SEEDS + 1
+    value = seed if node.op_type == "Dropout" else float(seed)
+    node.attribute.append(helper.make_attribute("seed", value))
 
 
 def remove(model: ModelProto, *, keep_seeds: bool = False) -> None:
+    """Undo `add`. The seeds that it gave stay only with `keep_seeds`."""
     for node in all_nodes(model):
         if match := _TAG.match(node.doc_string):
             node.doc_string = node.doc_string[match.end() :]
             if not node.doc_string:
                 node.ClearField("doc_string")
-            if match[2] and not keep_seeds:
-                for seed in [a for a in node.attribute if a.name == "seed"]:
+            was_seeded = bool(match[2])
+            if was_seeded and not keep_seeds:
+                for seed in [attribute for attribute in node.attribute if attribute.name == "seed"]:
                     node.attribute.remove(seed)
 
 
 def of(node: NodeProto) -> int | None:
-    """None for a node that is not the user's."""
+    """The node's tag. None for a node that is not the user's."""
     match = _TAG.match(node.doc_string)
     return int(match[1]) if match else None
 
 
 def within(nodes: Iterable[NodeProto]) -> frozenset[int]:
+    """The tags of these nodes and of those in their subgraphs."""
     return frozenset(tag for node in with_inner(nodes) if (tag := of(node)) is not None)
 
 
@@ -67,7 +81,10 @@ def find(model: ModelProto, tag: int) -> tuple[Body, int] | None:
 
 
 def _places(model: ModelProto, tag: int) -> Iterator[tuple[Body, int]]:
-    return ((body, i) for body in bodies(model) for i, node in enumerate(body.node) if of(node) == tag)
+    for body in bodies(model):
+        for position, node in enumerate(body.node):
+            if of(node) == tag:
+                yield body, position
 
 
 def locate(model: ModelProto, tag: int) -> tuple[Body, int]:
@@ -78,4 +95,5 @@ def locate(model: ModelProto, tag: int) -> tuple[Body, int]:
 
 
 def labels(model: ModelProto, tags: frozenset[int]) -> tuple[str, ...]:
+    """What the user knows the nodes with these tags by, in the model's order."""
     return tuple(label(node) for node in all_nodes(model) if of(node) in tags)

@@ -13,7 +13,7 @@ def with_branches(model: Model, taken: Mapping[str, bool]) -> Model:
     """Each If, named by an output, is replaced by one of its branches."""
     proto = walk.copy(model.proto)
     for output, condition in taken.items():
-        position, node = _making(proto, output)
+        position, node = _producer_of(proto, output)
         branch = walk.attribute(node, "then_branch" if condition else "else_branch")
         _splice(proto, position, branch, [], list(node.output))
     return model.derive(proto)
@@ -25,44 +25,45 @@ def with_first_trip(model: Model, output: str) -> Model:
     This changes what the model computes. It serves to ask whether a fault needs the loop at all.
     """
     proto = walk.copy(model.proto)
-    position, node = _making(proto, output)
+    position, node = _producer_of(proto, output)
     body = GraphProto()
     body.CopyFrom(walk.attribute(node, "body"))
-    zero, go = f"{output}/zero", f"{output}/go"
+    zero = f"{output}/zero"
     setup = [walk.constant_node(zero, np.array(0, np.int64))]
-    if node_is_loop := node.op_type == "Loop":
-        setup.append(walk.constant_node(go, np.array(True)))
-        arguments = [zero, go, *node.input[2:]]
+    is_loop = node.op_type == "Loop"
+    if is_loop:
+        condition = f"{output}/go"
+        setup.append(walk.constant_node(condition, np.array(True)))
+        arguments = [zero, condition, *node.input[2:]]
     else:
+        # A Scan's body takes the state, and then the first slice of each scanned input.
         count = walk.attribute(node, "num_scan_inputs")
         arguments = list(node.input[:-count])
         axes = walk.attribute(node, "scan_input_axes", [0] * count)
-        for k, (name, axis) in enumerate(zip(node.input[-count:], axes, strict=True)):
-            arguments.append(f"{output}/slice{k}")
-            setup.append(helper.make_node("Gather", [name, zero], arguments[-1:], axis=axis))
+        for number, (name, axis) in enumerate(zip(node.input[-count:], axes, strict=True)):
+            first_slice = f"{output}/slice{number}"
+            arguments.append(first_slice)
+            setup.append(helper.make_node("Gather", [name, zero], [first_slice], axis=axis))
     results = [f"{output}/result{k}" for k in range(len(body.output))]
     _splice(proto, position, body, arguments, results)
     walk.insert(proto.graph, position, setup)
-    return cut.exposing(model.derive(proto), results[node_is_loop:])
+    if is_loop:
+        results = results[1:]  # the first only says whether to go on
+    return cut.exposing(model.derive(proto), results)
 
 
-def _making(model: ModelProto, output: str) -> tuple[int, NodeProto]:
+def _producer_of(model: ModelProto, output: str) -> tuple[int, NodeProto]:
     return next((i, node) for i, node in enumerate(model.graph.node) if output in node.output)
 
 
 def _splice(model: ModelProto, position: int, inner: GraphProto, arguments: list[str], results: list[str]) -> None:
-    graph, body = model.graph, GraphProto()
+    """Replace the node at `position` by the nodes of `inner`, which read `arguments` and make `results`."""
+    graph = model.graph
+    body = GraphProto()
     body.CopyFrom(inner)
     del graph.node[position]
-    names = {value.name: argument for value, argument in zip(body.input, arguments, strict=True)}
-    # Sibling subgraphs may use the same names.
-    taken = {name for scope in walk.nested(graph) for name in walk.defined(scope)}
-    taken.update(results)
-    made = [name for node in body.node for name in node.output if name]
-    own = [*made, *(tensor.name for tensor in walk.named_initializers(body))]
-    names |= {name: f"{results[0]}/{name}" for name in own if name in taken}
-    direct = {value.name: result for value, result in zip(body.output, results, strict=True) if result}
-    names |= {name: result for name, result in direct.items() if name in made}
+
+    names = _outer_names(graph, body, arguments, results)
     walk.rename(body.node, names)
     for node in body.node:
         node.output[:] = [names.get(name, name) for name in node.output]
@@ -70,9 +71,32 @@ def _splice(model: ModelProto, position: int, inner: GraphProto, arguments: list
         tensor.name = names.get(tensor.name, tensor.name)
     for value in body.value_info:
         value.name = names.get(value.name, value.name)
-    sources = [names.get(value.name, value.name) for value in body.output]
-    copies = [helper.make_node("Identity", [a], [b]) for a, b in zip(sources, results, strict=True) if b and a != b]
+
+    # A result that no node of the body makes, or that it returns twice, needs a node of its own.
+    copies = []
+    for value, result in zip(body.output, results, strict=True):
+        source = names.get(value.name, value.name)
+        if result and source != result:
+            copies.append(helper.make_node("Identity", [source], [result]))
     walk.insert(graph, position, [*body.node, *copies])
     graph.initializer.extend(body.initializer)
     graph.sparse_initializer.extend(body.sparse_initializer)
     graph.value_info.extend(body.value_info)
+
+
+def _outer_names(graph: GraphProto, body: GraphProto, arguments: list[str], results: list[str]) -> dict[str, str]:
+    """New names for those of the body's tensors that cannot keep theirs in `graph`."""
+    names = {value.name: argument for value, argument in zip(body.input, arguments, strict=True)}
+    # Sibling subgraphs may use the same names.
+    taken = set(results)
+    for scope in walk.nested(graph):
+        taken.update(walk.defined(scope))
+    made = walk.outputs_of(body.node)
+    stored = [tensor.name for tensor in walk.named_initializers(body)]
+    for name in (*made, *stored):
+        if name in taken:
+            names[name] = f"{results[0]}/{name}"
+    for value, result in zip(body.output, results, strict=True):
+        if result and value.name in made:
+            names[value.name] = result
+    return names

@@ -27,6 +27,7 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def key(function: FunctionProto) -> FunctionKey:
+    """What a node calls this local function by."""
     return function.domain, function.name, function.overload
 
 
@@ -36,25 +37,30 @@ def callee(node: NodeProto) -> FunctionKey:
 
 
 def graphs_in(attribute: AttributeProto) -> Iterator[GraphProto]:
+    """The graphs that an attribute holds."""
     if attribute.HasField("g"):
         yield attribute.g
     yield from attribute.graphs
 
 
 def dense_in(attribute: AttributeProto) -> Iterator[TensorProto]:
+    """The dense tensors that an attribute holds."""
     if attribute.HasField("t"):
         yield attribute.t
     yield from attribute.tensors
 
 
 def sparse_in(attribute: AttributeProto) -> Iterator[SparseTensorProto]:
+    """The sparse tensors that an attribute holds."""
     if attribute.HasField("sparse_tensor"):
         yield attribute.sparse_tensor
     yield from attribute.sparse_tensors
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    """The node's own branches or body, without the graphs inside those."""
     for attribute in node.attribute:
+        # Not through `graphs_in`: every walk comes here, and would pay for a generator on each attribute.
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
@@ -79,11 +85,14 @@ def bodies(model: ModelProto) -> Iterator[Body]:
 
 
 def graphs(model: ModelProto) -> Iterator[GraphProto]:
+    """The main graph first, and then every subgraph, those in functions too."""
     return (body for body in bodies(model) if isinstance(body, GraphProto))
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    return (node for body in bodies(model) for node in body.node)
+    """The nodes of every graph and function."""
+    for body in bodies(model):
+        yield from body.node
 
 
 def with_inner(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -103,6 +112,7 @@ def all_attributes(model: ModelProto) -> Iterator[AttributeProto]:
 
 
 def dense_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """The dense initializers and attributes, wherever they are."""
     for graph in graphs(model):
         yield from graph.initializer
     for attribute in all_attributes(model):
@@ -110,6 +120,7 @@ def dense_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
+    """The sparse initializers and attributes, wherever they are."""
     for graph in graphs(model):
         yield from graph.sparse_initializer
     for attribute in all_attributes(model):
@@ -133,6 +144,14 @@ def named_initializers(graph: GraphProto) -> list[TensorProto]:
     return [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
 
 
+def outputs_of(nodes: Iterable[NodeProto]) -> list[str]:
+    """The tensors that these nodes make, without the optional outputs that they leave out."""
+    names: list[str] = []
+    for node in nodes:
+        names += filter(None, node.output)
+    return names
+
+
 def defined(body: Body) -> list[str]:
     """The names that belong to this body's own scope."""
     if isinstance(body, GraphProto):
@@ -140,13 +159,16 @@ def defined(body: Body) -> list[str]:
         names += [tensor.name for tensor in named_initializers(body)]
     else:
         names = list(body.input)
-    names += [name for node in body.node for name in node.output if name]
+    names += outputs_of(body.node)
     return list(dict.fromkeys(names))
 
 
 def meanings(model: ModelProto) -> Counter[str]:
     """For each name, the number of scopes that define it."""
-    return Counter(name for body in bodies(model) for name in defined(body))
+    counts: Counter[str] = Counter()
+    for body in bodies(model):
+        counts.update(defined(body))
+    return counts
 
 
 def reads(node: NodeProto) -> list[str]:
@@ -154,7 +176,10 @@ def reads(node: NodeProto) -> list[str]:
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = set(defined(graph))
-        used = [name for inner in graph.node for name in reads(inner)] + [value.name for value in graph.output]
+        used = []
+        for inner in graph.node:
+            used += reads(inner)
+        used += [value.name for value in graph.output]
         names += [name for name in used if name not in own]
     return list(dict.fromkeys(names))
 
@@ -177,9 +202,14 @@ def label(node: NodeProto) -> str:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    """In a function an attribute may refer to the caller's, and has no value here. `Scopes.uses` has those values."""
-    found = (helper.get_attribute_value(a) for a in node.attribute if a.name == name and not a.ref_attr_name)
-    return next(found, default)
+    """The value of a node's attribute.
+
+    In a function an attribute may refer to the caller's, and has no value here. `Scopes.uses` has those values.
+    """
+    for found in node.attribute:
+        if found.name == name and not found.ref_attr_name:
+            return helper.get_attribute_value(found)
+    return default
 
 
 def opset(model: ModelProto) -> int:
@@ -195,12 +225,16 @@ def constants_of(body: Body) -> Iterator[tuple[str, TensorProto]]:
     if isinstance(body, GraphProto):
         yield from ((tensor.name, tensor) for tensor in body.initializer)
     for node in body.node:
-        if node.op_type == "Constant" and node.attribute and not node.attribute[0].ref_attr_name:
-            name, value = node.attribute[0].name, helper.get_attribute_value(node.attribute[0])
-            if name == "value":
-                yield node.output[0], value
-            elif name.startswith(("value_int", "value_float")):
-                yield node.output[0], numpy_helper.from_array(np.array(value, "i8" if "int" in name else "f4"))
+        if node.op_type != "Constant" or not node.attribute or node.attribute[0].ref_attr_name:
+            continue
+        form = node.attribute[0].name
+        value = helper.get_attribute_value(node.attribute[0])
+        if form == "value":
+            yield node.output[0], value
+        elif form.startswith("value_int"):
+            yield node.output[0], numpy_helper.from_array(np.array(value, np.int64))
+        elif form.startswith("value_float"):
+            yield node.output[0], numpy_helper.from_array(np.array(value, np.float32))
 
 
 def named_constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
@@ -210,32 +244,42 @@ def named_constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
 
 
 def constants(model: ModelProto) -> dict[str, TensorProto]:
-    """By name: right for the main graph's names, and a guess for the others. An edit needs `Scopes.constant`."""
+    """The dense constants by name: right for the main graph's names, and a guess for the others.
+
+    An edit needs `Scopes.constant`.
+    """
     main = set(defined(model.graph))
     inner = {name: tensor for name, tensor in named_constants(model) if name not in main}
     return dict(constants_of(model.graph)) | inner
 
 
 def sure_constants(model: ModelProto) -> dict[str, TensorProto]:
-    """Those whose name means nothing else in any scope, and that no input can override."""
+    """The constants whose name means nothing else in any scope, and that no input can override."""
     counts = meanings(model)
-    inputs = {value.name for graph in graphs(model) for value in graph.input}
+    inputs: set[str] = set()
+    for graph in graphs(model):
+        inputs.update(value.name for value in graph.input)
     return {name: tensor for name, tensor in named_constants(model) if counts[name] == 1 and name not in inputs}
 
 
 def constant_node(name: str, value: Array) -> NodeProto:
+    """A Constant node that makes the tensor `name`."""
     return helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(value))
 
 
 def insert(body: Body, position: int, nodes: Iterable[NodeProto]) -> None:
+    """Put nodes into a body, the first of them at `position`."""
     for offset, node in enumerate(nodes):
         body.node.insert(position + offset, node)
 
 
 def drop_if_unread(model: ModelProto, name: str) -> None:
     """Remove a constant that an edit has left over. ONNX Runtime would warn of it at each load."""
-    declared = [value.name for graph in graphs(model) for value in (*graph.input, *graph.output)]
-    declared += [result for function in model.functions for result in function.output]
+    declared: set[str] = set()
+    for graph in graphs(model):
+        declared.update(value.name for value in (*graph.input, *graph.output))
+    for function in model.functions:
+        declared.update(function.output)
     if name in declared or any(name in node.input for node in all_nodes(model)):
         return
     for graph in graphs(model):
@@ -247,6 +291,7 @@ def drop_if_unread(model: ModelProto, name: str) -> None:
 
 
 def copy(model: ModelProto) -> ModelProto:
+    """A deep copy, which may be edited."""
     twin = ModelProto()
     twin.CopyFrom(model)
     return twin
