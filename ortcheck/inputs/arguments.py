@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 from numpy.random import Generator
@@ -12,14 +13,19 @@ from ortcheck.graph.walk import Array
 from ortcheck.inputs import proposals
 from ortcheck.inputs.demands import Demand, Relation, Shape
 from ortcheck.inputs.forecast import Forecast, Forecaster
-from ortcheck.inputs.roles import REARRANGING, Kind, Role, Usage
+from ortcheck.inputs.roles import Purpose, Role
+from ortcheck.inputs.usage import REARRANGING, Usage
 
 Wishes = dict[str, dict[int, int]]
 """For the output of a node that takes arguments, the sizes that later nodes ask of its axes."""
 
 _MARK = -(1 << 40)  # plus its number, it stands for an element of an input
 _MOST_NUMBERS = 16  # an input with more holds data, whatever is computed from it
-_MOST_ATTEMPTS, _LEAST_ATTEMPTS = 150, 4
+_MOST_ATTEMPTS = 150
+_LEAST_ATTEMPTS = 4
+_SMALL_NUMBERS = range(9)
+_CHANCE_TO_REDRAW_ALL = 0.5
+_CHANCE_TO_KEEP_WISH = 0.9
 _NODES_PER_SEARCH = 15_000
 _FULL_FAILURES = 4  # after so many searches in vain, the others are short
 
@@ -33,19 +39,24 @@ class Attempt:
     outputs: dict[str, Shape] = field(default_factory=dict)
     """The shapes that the nodes with arguments give."""
     violations: list[str] = field(default_factory=list)
+    """What ONNX forbids, though a runtime may let it pass."""
     refusals: int = 0
+    """How many nodes shape inference refuses."""
     clashes: list[Demand] = field(default_factory=list)
+    """Sizes that do not fit each other."""
     misfits: list[Demand] = field(default_factory=list)
     """Sizes other than those that the file declares. Such a sample runs, but an optimizer may trust the file."""
     empties: int = 0
+    """How many tensors have no elements, against their declaration."""
 
     @property
     def flaws(self) -> tuple[int, ...]:
-        """The gravest first."""
+        """A count of each sort of flaw, the gravest first, so that the lesser tuple is the better attempt."""
         return len(self.violations), self.refusals, len(self.clashes), len(self.misfits), self.empties
 
     @property
     def may_run(self) -> bool:
+        """Whether nothing is known that would make a run fail."""
         return not (self.violations or self.refusals or self.clashes)
 
 
@@ -56,27 +67,33 @@ class Arguments:
     A *number* goes through arithmetic, so it can only be guessed.
     """
 
-    def __init__(self, usage: Usage, forecaster: Forecaster, roles: Mapping[str, Role], open_: Collection[str]) -> None:
-        """`open_` names the inputs whose length is free to choose."""
-        self._usage, self._forecaster, self._roles, self._open = usage, forecaster, roles, open_
+    def __init__(
+        self, usage: Usage, forecaster: Forecaster, roles: Mapping[str, Role], open_vectors: Collection[str]
+    ) -> None:
+        """`open_vectors` names the inputs whose length is free to choose."""
+        self._usage = usage
+        self._forecaster = forecaster
+        self._roles = roles
+        self._open = open_vectors
         self._carriers: list[str] = []
         self._numbers: list[str] = []
         self.nodes: list[NodeProto] = []
         for node in walk.all_nodes(usage.model.proto):
             self._find_inputs(node)
         self.inputs = list(dict.fromkeys(self._carriers + self._numbers))
-        self._affected = usage.downstream(name for node in self.nodes for name in node.output)
+        results = chain.from_iterable(node.output for node in self.nodes)
+        self._affected = usage.downstream(results)
         self._failures = 0
 
     def search(self, values: Mapping[str, Array], random: Generator) -> Attempt:
         """The best values found. Those with a role of their own stay if they fit."""
-        kept = [name for name in self.inputs if self._roles[name].kind not in (Kind.DATA, Kind.SHAPE)]
+        kept = [name for name in self.inputs if self._roles[name].purpose not in (Purpose.DATA, Purpose.SHAPE)]
         best = self._attempt(dict(values), kept, {}, random)
         for _ in range(self._budget()):
             if not any(best.flaws):
                 return best
             kept = self.inputs[: random.integers(len(self.inputs))]
-            if random.random() < 0.5:
+            if random.random() < _CHANCE_TO_REDRAW_ALL:
                 kept = []
             start = best.values | self._guessed_numbers(best, kept, random)
             attempt = self._attempt(start, kept, _next_wishes(best, random), random)
@@ -92,12 +109,15 @@ class Arguments:
         return min(max(affordable, _LEAST_ATTEMPTS), _MOST_ATTEMPTS)
 
     def _find_inputs(self, node: NodeProto) -> None:
-        slots = [slot for slot in proposals.arguments(node.op_type) if slot < len(node.input)]
-        carriers = [name for slot in slots for name in self._usage.sources(node.input[slot], REARRANGING)]
-        carriers = [name for name in carriers if self._dtype(name).kind != "b"]
-        numbers = [name for slot in slots for name in self._usage.sources(node.input[slot]) if self._is_number(name)]
+        carriers: list[str] = []
+        numbers: list[str] = []
+        for slot in _argument_slots(node):
+            argument = node.input[slot]
+            carriers += [name for name in self._usage.sources(argument, REARRANGING) if self._dtype(name).kind != "b"]
+            numbers += filter(self._is_number, self._usage.sources(argument))
         if node.op_type == "Range" and carriers:
-            numbers += [name for end in node.input[:2] for name in self._usage.sources(end) if self._is_small(name)]
+            for end in node.input[:2]:
+                numbers += filter(self._is_small, self._usage.sources(end))
         if carriers or numbers:
             self.nodes.append(node)
         self._carriers += carriers
@@ -107,7 +127,7 @@ class Arguments:
         return shapes.dtype(self._usage.model.index.inputs[name].type)
 
     def _is_number(self, name: str) -> bool:
-        return self._is_small(name) and self._dtype(name).kind in "iu" and self._roles[name].kind is not Kind.IDS
+        return self._is_small(name) and self._dtype(name).kind in "iu" and self._roles[name].purpose is not Purpose.IDS
 
     def _is_small(self, name: str) -> bool:
         dims = shapes.dims(self._usage.model.index.inputs[name].type)
@@ -117,13 +137,17 @@ class Arguments:
 
     def _guessed_numbers(self, best: Attempt, kept: Collection[str], random: Generator) -> dict[str, Array]:
         """Small ones, and factors of the sizes around."""
-        sizes = {size for value in best.values.values() for size in np.shape(value)}
-        factors = [factor for size in sorted(sizes) for factor in proposals.divisors(size)]
+        sizes: set[int] = set()
+        for value in best.values.values():
+            sizes.update(np.shape(value))
+        factors = []
+        for size in sorted(sizes):
+            factors += proposals.divisors(size)
         guessed = {}
         for name in self._numbers:
             if name not in kept:
                 old = best.values[name]
-                guessed[name] = np.asarray(random.choice([*range(9), *factors], old.shape)).astype(old.dtype)
+                guessed[name] = np.asarray(random.choice([*_SMALL_NUMBERS, *factors], old.shape)).astype(old.dtype)
         return guessed
 
     def _attempt(self, values: dict[str, Array], kept: Collection[str], wishes: Wishes, random: Generator) -> Attempt:
@@ -133,22 +157,22 @@ class Arguments:
         for node in forecast.steps():
             if node in self.nodes:
                 wanted = self._wanted(node, values, wishes)
-                for slot in proposals.arguments(node.op_type):
-                    if slot < len(node.input):
-                        self._choose_length(forecast, node, slot, wanted, values, settled, random)
-                        self._draw(forecast, node, slot, wanted, values, settled, random)
-        return self.judge(values, wishes)
+                for slot in _argument_slots(node):
+                    self._choose_length(forecast, node, slot, wanted, values, settled, random)
+                    self._draw(forecast, node, slot, wanted, values, settled, random)
+        return self.assess(values, wishes)
 
     def _forecast(self, values: Mapping[str, Array]) -> Forecast:
         sizes = {name: np.shape(value) for name, value in values.items()}
         return Forecast(self._forecaster, sizes, {name: values[name] for name in self.inputs})
 
     def _wanted(self, node: NodeProto, values: Mapping[str, Array], wishes: Wishes) -> Shape:
+        """The shape that a node's output should have: as declared, unless a later node asks for another."""
         wanted = self._declared(node.output[0], values, self._usage.model.types) or []
         wished = wishes.get(node.output[0], {})
         if wished and len(wished) != len(wanted):
             wanted = [None] * len(wished)
-        return [wished[axis] if wished.get(axis) else size for axis, size in enumerate(wanted)]
+        return [wished.get(axis) or size for axis, size in enumerate(wanted)]
 
     def _declared(self, name: str, values: Mapping[str, Array], types: shapes.Types) -> Shape | None:
         dims = shapes.dims(types.get(name))
@@ -167,6 +191,7 @@ class Arguments:
         settled: Mapping[str, Array],
         random: Generator,
     ) -> None:
+        """Give an argument of open length the one that its operator usually takes."""
         for name in self._usage.sources(node.input[slot], {"Cast", "Identity"}):
             if name in self._open and name not in settled:
                 length = proposals.usual_length(forecast.operands(node), slot, wanted, random)
@@ -193,9 +218,12 @@ class Arguments:
             is_set = settled.setdefault(name, np.zeros(size, bool))
             marked[name] = np.where(is_set, values[name].ravel(), marks).reshape(values[name].shape)
             elements += [(name, place) for place in range(size)]
-        landed = self._rearranged(argument, marked, forecast) if names else None
+        if not names:
+            return
+        landed = self._rearranged(argument, marked, forecast)
         if landed is None:
             return
+        # An entry of the argument is either the mark of an element, which is still open, or a fixed value.
         numbers = [int(entry) - _MARK for entry in landed.flat]
         entries = [None if 0 <= number < len(elements) else number + _MARK for number in numbers]
         if None in entries:
@@ -229,9 +257,10 @@ class Arguments:
             feeds[source] = value
         return self._forecaster.evaluate(node, feeds).get(name)
 
-    def judge(self, values: dict[str, Array], wishes: Wishes) -> Attempt:
+    def assess(self, values: dict[str, Array], wishes: Wishes) -> Attempt:
         """What is wrong with these values, from the nodes with arguments on."""
-        attempt, forecast = Attempt(values, wishes), self._forecast(values)
+        attempt = Attempt(values, wishes)
+        forecast = self._forecast(values)
         for node in forecast.steps():
             if node in self.nodes and (violation := proposals.violation(forecast.operands(node))):
                 attempt.violations.append(f"{violation} for {node.op_type} {walk.label(node)!r}")
@@ -240,20 +269,27 @@ class Arguments:
             if output in self._affected and not demand.is_met and demand.relation is not Relation.SLICE:
                 attempt.clashes.append(demand)
         annotations = shapes.annotations(self._usage.model.proto)
-        for name in (name for node in forecast.visited for name in node.output if name in self._affected):
+        results = chain.from_iterable(node.output for node in forecast.visited)
+        for name in results:
             shape = forecast.shape(name)
-            if shape is None:
+            if name not in self._affected or shape is None:
                 continue
-            attempt.empties += 0 in shape
-            if (declared := self._declared(name, values, annotations)) is not None:
+            declared = self._declared(name, values, annotations)
+            if declared is not None:
                 attempt.misfits += _misfits(shape, declared)
-                attempt.empties -= 0 in shape and 0 in declared
+            if 0 in shape and 0 not in (declared or ()):
+                attempt.empties += 1
         attempt.outputs = {node.output[0]: forecast.shape(node.output[0]) or () for node in self.nodes}
         return attempt
 
 
+def _argument_slots(node: NodeProto) -> list[int]:
+    return [slot for slot in proposals.arguments(node.op_type) if slot < len(node.input)]
+
+
 def _misfits(shape: Shape, declared: Shape) -> list[Demand]:
     if len(shape) != len(declared):
+        # A wrong rank counts for more than a wrong size on every axis.
         return [Demand(Relation.EQUAL, None, None)] * (len(declared) + 1)
     pairs = (Demand(Relation.EQUAL, size, wanted) for size, wanted in zip(shape, declared, strict=True))
     return [demand for demand in pairs if not demand.is_met]
@@ -261,7 +297,10 @@ def _misfits(shape: Shape, declared: Shape) -> list[Demand]:
 
 def _next_wishes(best: Attempt, random: Generator) -> Wishes:
     """Take two sizes that clash, and ask a node that gave one of them for the other. 0 stands for no wish."""
-    wishes = {name: dict(sizes) for name, sizes in best.wishes.items() if random.random() < 0.9}
+    wishes = {}
+    for name, sizes in best.wishes.items():
+        if random.random() < _CHANCE_TO_KEEP_WISH:
+            wishes[name] = dict(sizes)
     options = []
     for demand in (best.clashes or best.misfits)[:1]:
         for have, want in ((demand.left, demand.right), (demand.right, demand.left)):

@@ -22,6 +22,8 @@ _BROADCASTING = frozenset(
 
 
 class Relation(Enum):
+    """How the two sizes of a demand must relate."""
+
     EQUAL = auto()
     BROADCAST = auto()
     """Equal, or one of the two is 1."""
@@ -43,10 +45,12 @@ class Demand:
 
     @property
     def is_bound(self) -> bool:
+        """Whether the right size is only an upper bound on the left one."""
         return self.relation in (Relation.LOOKUP, Relation.SLICE)
 
     @property
     def is_met(self) -> bool:
+        """Whether the sizes fit. A size that is not known fits any other."""
         if self.left is None or self.right is None:
             return True
         if self.is_bound:
@@ -65,29 +69,35 @@ class Operands:
     values: Sequence[Array | None]
 
     def shape(self, slot: int) -> Shape:
-        """Empty if the rank is not known."""
+        """The shape of an input. Empty if its rank is not known."""
         if slot >= len(self.shapes):
             return ()
         return self.shapes[slot] or ()
 
     def size(self, slot: int, axis: int) -> int | None:
+        """The size of an axis of an input, if it is known."""
         shape = self.shape(slot)
         return shape[axis] if -len(shape) <= axis < len(shape) else None
 
     def value(self, slot: int) -> Array | None:
+        """The value of an input, if it is known."""
         return self.values[slot] if slot < len(self.values) else None
 
     def integers(self, slot: int) -> list[int]:
-        """Empty if the value is not known."""
+        """The value of an input as a flat list. Empty if it is not known."""
         value = self.value(slot)
         return [] if value is None else [int(number) for number in value.flat]
 
     def pair(self, left: Place, right: Place, relation: Relation = Relation.EQUAL) -> Demand:
+        """The demand that two axes fit each other."""
         return Demand(relation, self.size(*left), self.size(*right), right)
 
 
 def of(operands: Operands) -> Iterator[Demand]:
-    """In an order that depends on ranks alone, so that the demands of two samples can be held side by side."""
+    """What a node demands of its inputs.
+
+    The order depends on ranks alone, so that the demands of two samples can be held side by side.
+    """
     operator = operands.node.op_type
     if operator in _BROADCASTING:
         yield from _broadcast(operands)
@@ -96,6 +106,7 @@ def of(operands: Operands) -> Iterator[Demand]:
 
 
 def _broadcast(operands: Operands, skipped: int = 0) -> Iterator[Demand]:
+    """Every two inputs must broadcast, except on the last `skipped` axes."""
     for right in range(len(operands.shapes)):
         for left in range(right):
             rank = min(len(operands.shape(left)), len(operands.shape(right)))
@@ -194,7 +205,8 @@ def _gather_nd(operands: Operands) -> Iterator[Demand]:
 
 
 def _slice(operands: Operands) -> Iterator[Demand]:
-    starts, ends = operands.integers(1), operands.integers(2)
+    starts = operands.integers(1)
+    ends = operands.integers(2)
     axes = operands.integers(3) or range(len(starts))
     for start, end, axis in zip(starts, ends, axes, strict=False):
         reach = -start if start < 0 else end

@@ -6,17 +6,20 @@ from numpy.random import Generator
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.walk import Array
 from ortcheck.inputs.forecast import Forecaster
-from ortcheck.inputs.roles import Kind, Role, Usage
+from ortcheck.inputs.roles import Purpose, Role
+from ortcheck.inputs.usage import Usage
 
 _MOST_ROUNDS = 60
 _ROUNDS_PER_RANGE = 6
+_FIRST_RANGE = 10
 
 
 class Divisors:
     """The divisors of integer Div and Mod nodes that the values of inputs decide."""
 
     def __init__(self, usage: Usage, forecaster: Forecaster, roles: dict[str, Role]) -> None:
-        self._forecaster, self._roles = forecaster, roles
+        self._forecaster = forecaster
+        self._roles = roles
         self._sources: dict[str, list[str]] = {}
         self.nodes = []
         for node in walk.all_nodes(usage.model.proto):
@@ -32,9 +35,10 @@ class Divisors:
             self.nodes.append(node)
 
     def are_nonzero(self, values: dict[str, Array]) -> bool:
+        """Whether these inputs leave no 0 in any divisor."""
         return not self._zeros(values)
 
-    def mend(self, values: dict[str, Array], random: Generator, *, floats_too: bool) -> bool:
+    def correct(self, values: dict[str, Array], random: Generator, *, floats_too: bool) -> bool:
         """Draw the elements again that lead to a 0, from an ever wider range. Whether no 0 is left."""
         zeros = self._zeros(values)
         for number in range(_MOST_ROUNDS):
@@ -44,15 +48,17 @@ class Divisors:
             names = [name for name in self._sources[divisor] if floats_too or values[name].dtype.kind != "f"]
             if not names:
                 break
-            top = 10 << number // _ROUNDS_PER_RANGE
-            trial = dict(values)
+            top = _FIRST_RANGE * 2 ** (number // _ROUNDS_PER_RANGE)
+            redrawn = dict(values)
             # Every other round changes one input alone, as one may have to outgrow the others.
-            for name in [names[number // 2 % len(names)]] if number % 2 else names:
+            if number % 2:
+                names = [names[number // 2 % len(names)]]
+            for name in names:
                 fresh = _fresh(values[name], self._roles[name], top, random)
-                trial[name] = np.where(_behind(where, values[name].shape), fresh, values[name])
-            left = self._zeros(trial)
+                redrawn[name] = np.where(_elements_behind(where, values[name].shape), fresh, values[name])
+            left = self._zeros(redrawn)
             if self._count(left) <= self._count(zeros):
-                values.update(trial)
+                values.update(redrawn)
                 zeros = left
         return not zeros
 
@@ -60,8 +66,11 @@ class Divisors:
         """Where each divisor is 0, in the order of the graph."""
         if not self._sources:
             return {}
-        fed = {name: values[name] for sources in self._sources.values() for name in sources}
-        forecast = self._forecaster.run({name: np.shape(value) for name, value in values.items()}, fed)
+        fed: dict[str, Array] = {}
+        for sources in self._sources.values():
+            fed |= {name: values[name] for name in sources}
+        sizes = {name: np.shape(value) for name, value in values.items()}
+        forecast = self._forecaster.run(sizes, fed)
         found = {}
         for node in forecast.visited:
             if node.op_type in ("Div", "Mod") and node.input[1] in self._sources:
@@ -76,7 +85,8 @@ class Divisors:
 
 
 def _fresh(old: Array, role: Role, top: int, random: Generator) -> Array:
-    if role.kind is Kind.MASK:
+    """New values for an input, below `top` unless its role sets the limit."""
+    if role.purpose is Purpose.MASK:
         return np.ones_like(old)
     if old.dtype.kind == "b":
         return np.asarray(random.random(old.shape) < 0.5)
@@ -86,7 +96,7 @@ def _fresh(old: Array, role: Role, top: int, random: Generator) -> Array:
     return np.asarray(random.integers(0, top, old.shape)).astype(old.dtype)
 
 
-def _behind(where: Array, shape: tuple[int, ...]) -> Array:
+def _elements_behind(where: Array, shape: tuple[int, ...]) -> Array:
     """The elements of an input that probably lead to those of a divisor. Axes are matched by their size."""
     if where.squeeze().shape == tuple(size for size in shape if size != 1):
         return where.reshape(shape)

@@ -34,8 +34,9 @@ class Forecaster:
 
     @cached_property
     def constants(self) -> tuple[shapes.Types, dict[str, Array]]:
-        """The types of all, and the values of the small ones."""
-        types, values = {}, {}
+        """The types of all the model's constants, and the values of the small ones."""
+        types = {}
+        values = {}
         for name, tensor in walk.constants(self.model.proto).items():
             types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
             if math.prod(tensor.dims) <= _MOST_ELEMENTS and shapes.dtype(types[name]).kind in "iubf":
@@ -43,7 +44,7 @@ class Forecaster:
         return types, values
 
     def run(self, sizes: Mapping[str, Shape], values: Mapping[str, Array]) -> "Forecast":
-        """For inputs of these shapes, some of which have these values."""
+        """The whole forecast for inputs of these shapes, some of which have these values."""
         forecast = Forecast(self, sizes, values)
         for _ in forecast.steps():
             pass
@@ -71,7 +72,8 @@ class Forecaster:
         """The outputs by ONNX's reference implementation. Empty where that fails."""
         from onnx.reference import ReferenceEvaluator  # slow to import, and few models need it
 
-        key, outputs = node.SerializeToString(), list(filter(None, node.output))
+        key = node.SerializeToString()
+        outputs = list(filter(None, node.output))
         try:
             if key not in self._evaluators:
                 graph = GraphProto(node=[node], output=[ValueInfoProto(name=name) for name in outputs])
@@ -100,19 +102,22 @@ class Forecast:
                 self._types[name] = helper.make_tensor_type_proto(declared.type.tensor_type.elem_type, sizes[name])
 
     def steps(self) -> Iterator[NodeProto]:
-        """Work through the graph. Each node comes just before its turn, so its inputs can still be changed."""
+        """Work through the graph. Each node is yielded before it is worked out, so its inputs can still change."""
         return self._through(self._forecaster.model.index.nodes)
 
     def shape(self, name: str) -> Shape | None:
+        """What is known so far of the shape of a tensor."""
         dims = shapes.dims(self._types.get(name))
         if dims is None:
             return None
         return [size if isinstance(size, int) else None for size in dims]
 
     def operands(self, node: NodeProto) -> Operands:
+        """The node with what is known so far of its inputs."""
         return Operands(node, [self.shape(name) for name in node.input], [self.values.get(name) for name in node.input])
 
     def assign(self, name: str, value: Array) -> None:
+        """Set the value of a tensor, and with it its type."""
         self.values[name] = value
         self._types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
@@ -158,6 +163,7 @@ class Forecast:
         for number, demand in enumerate(demands.of(operands)):
             self.demands[node.output[0], number] = demand
             if demand.place and demand.left is not None and not demand.is_met:
+                # Go on as if the size fitted, so that later clashes show too.
                 slot, axis = demand.place
                 types[node.input[slot]] = _resized(types[node.input[slot]], axis, demand.left)
         for name in node.output:
@@ -187,7 +193,8 @@ class Forecast:
 
 def _measured(operands: Operands) -> dict[str, Array]:
     """The result of Shape or Size."""
-    node, shape = operands.node, operands.shapes[0]
+    node = operands.node
+    shape = operands.shapes[0]
     if shape is None:
         return {}
     shape = shape[walk.attribute(node, "start") : walk.attribute(node, "end")]

@@ -7,6 +7,7 @@ import re
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ortcheck.inputs.sides import Side
 Arrays = dict[str, Array]
 """One sample. Arrays that came without names are `arr_0`, `arr_1` and so on."""
 
+_NUMPY_STARTS = (b"PK", b"\x93NUMPY", b"\x80")  # .npz, .npy, and a pickle, which numpy is left to refuse
 _FORMATS = "an .npz or .npy file, a folder of them, test_data_set_N folders, or a JSON list with an object a sample"
 _DAMAGED = (
     OSError,
@@ -59,34 +61,46 @@ def read(path: Path, side: Side) -> dict[str, Arrays]:
             raise UsageError(f"{path} holds pickled objects, which are never loaded; save plain arrays.") from None
         raise UsageError(f"{path} is damaged or in an unknown format; give {_FORMATS}.") from None
     if not samples:
-        raise UsageError(f"{path} holds no {side.kind}s; give {_FORMATS}.")
+        raise UsageError(f"{path} holds no {side.direction}s; give {_FORMATS}.")
     return {name: side.own_arrays(arrays) for name, arrays in samples.items()}
 
 
-def _in_order(paths: Any) -> list[Path]:
+def _in_order(paths: Iterable[Path]) -> list[Path]:
     """`_10` comes after `_9`. Hidden files, such as those that macOS adds, are left out."""
     visible = (path for path in paths if not path.name.startswith("."))
     return sorted(visible, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(12), path.name))
 
 
 def _folder(folder: Path, side: Side) -> dict[str, Arrays]:
-    names = side.names
-    if tensors := _in_order(folder.glob(f"{side.kind}_*.pb")):
-        protos = [TensorProto.FromString(path.read_bytes()) for path in tensors]
-        named = all(proto.name in names for proto in protos)
-        return {folder.name: {p.name if named else f"arr_{k}": numpy_helper.to_array(p) for k, p in enumerate(protos)}}
-    if sets := _in_order(folder.glob("test_data_set_*")):
-        return {name: arrays for path in sets for name, arrays in _folder(path, side).items()}
+    if tensor_files := _in_order(folder.glob(f"{side.direction}_*.pb")):
+        return {folder.name: _tensor_protos(tensor_files, side.names)}
+    samples: dict[str, Arrays] = {}
+    if data_sets := _in_order(folder.glob("test_data_set_*")):
+        for data_set in data_sets:
+            samples |= _folder(data_set, side)
+        return samples
     files = _in_order(path for path in folder.iterdir() if path.suffix.lower() in (".npz", ".npy"))
     files = side.own_files(folder, files)
-    if len(names) > 1 and files and all(path.suffix.lower() == ".npy" for path in files):
-        return {folder.name: {_array_name(path, side): np.load(path, allow_pickle=False) for path in files}}
-    return {name: arrays for path in files for name, arrays in _file(path, names).items()}
+    is_one_sample = len(side.names) > 1 and all(path.suffix.lower() == ".npy" for path in files)
+    if files and is_one_sample:
+        arrays = {_array_name(path, side): np.load(path, allow_pickle=False) for path in files}
+        return {folder.name: arrays}
+    for path in files:
+        samples |= _file(path, side.names)
+    return samples
+
+
+def _tensor_protos(files: list[Path], names: list[str]) -> Arrays:
+    """One sample of ONNX's test data. Its tensors go by position unless all bear names of the model."""
+    protos = [TensorProto.FromString(path.read_bytes()) for path in files]
+    if all(proto.name in names for proto in protos):
+        return {proto.name: numpy_helper.to_array(proto) for proto in protos}
+    return {f"arr_{number}": numpy_helper.to_array(proto) for number, proto in enumerate(protos)}
 
 
 def _array_name(path: Path, side: Side) -> str:
     """`input_1.npy` is the second input, unless the model has such names itself."""
-    pattern = re.compile(rf"{side.kind}_(\d+)")
+    pattern = re.compile(rf"{side.direction}_(\d+)")
     numbered = pattern.fullmatch(path.stem)
     if numbered and not any(map(pattern.fullmatch, side.names)):
         return f"arr_{numbered[1]}"
@@ -96,14 +110,16 @@ def _array_name(path: Path, side: Side) -> str:
 def _file(path: Path, names: list[str]) -> dict[str, Arrays]:
     with path.open("rb") as file:
         start = file.read(6)
-    if not start.startswith((b"PK", b"\x93NUMPY", b"\x80")):
+    if not start.startswith(_NUMPY_STARTS):
         if path.suffix == ".pb":
-            return {path.name: {"arr_0": numpy_helper.to_array(TensorProto.FromString(path.read_bytes()))}}
+            tensor = TensorProto.FromString(path.read_bytes())
+            return {path.name: {"arr_0": numpy_helper.to_array(tensor)}}
         runs = _json_samples(json.loads(path.read_bytes()))
         return {f"{path.name} #{number + 1}": arrays for number, arrays in enumerate(runs)}
     loaded = np.load(path, allow_pickle=False)
     if isinstance(loaded, np.ndarray):
-        return {path.name: {path.stem if path.stem in names else "arr_0": loaded}}
+        name = path.stem if path.stem in names else "arr_0"
+        return {path.name: {name: loaded}}
     with loaded:
         arrays = dict(loaded)
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
@@ -115,7 +131,10 @@ def _json_samples(document: Any) -> list[Arrays]:
     """A list of samples, as Polygraphy's `--save-inputs` writes, or the first runner's part of `--save-outputs`."""
     if isinstance(document, dict):
         document = [run["outputs"] for run in document["lst"][0][1]]
-    return [{name: _json_array(entry) for name, entry in run.items()} for run in document]
+    samples = []
+    for run in document:
+        samples.append({name: _json_array(entry) for name, entry in run.items()})
+    return samples
 
 
 def _json_array(entry: Any) -> Array:

@@ -1,145 +1,188 @@
 """Invents samples, and keeps those that the unoptimized model accepts."""
 
-import math
+import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
 
-from ortcheck import results
 from ortcheck.config.settings import Settings
-from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.inputs import values
+from ortcheck.inputs.drawn import Drawn, Survey
 from ortcheck.inputs.forecast import Forecaster
 from ortcheck.inputs.limits import Limits
-from ortcheck.inputs.roles import Kind, Usage
-from ortcheck.inputs.sizes import Layout, Sizer
-from ortcheck.inputs.validity import Mended, Validity
-from ortcheck.inputs.values import Style
-from ortcheck.results import Origin
+from ortcheck.inputs.roles import Purpose, role_of
+from ortcheck.inputs.sizes import Axis, Layout, Sizer
+from ortcheck.inputs.usage import Usage
+from ortcheck.inputs.validity import Corrected, Validity
+from ortcheck.inputs.values import Floats, Integers, Mask, Style
+from ortcheck.results import Kind, Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
 
-_MASKS = ("right-padded", "left-padded", "full")
-_FLOATS = ("normal", "normal", "positive", "wide", "normal", "negative")
-TINY, _HEAVY = 2e6, 125e6  # bytes, as `Generator.cost` counts them
-_LADDER_STEP = 16
+__all__ = ["TINY", "Drawn", "Generator", "Survey"]
+
+logger = logging.getLogger(__name__)
+
+# Ordinary samples cycle through these.
+_MASKS = (Mask.RIGHT_PADDED, Mask.LEFT_PADDED, Mask.FULL)
+_FLOATS = (Floats.NORMAL, Floats.NORMAL, Floats.POSITIVE, Floats.WIDE, Floats.NORMAL, Floats.NEGATIVE)
+_EDGE_FLOATS = (Floats.ZEROS, Floats.TINY, Floats.OFFSET, Floats.LARGE, Floats.HALVES)  # the most telling first
+
+# A model's cost is counted in bytes of weights. Its inputs and nodes are converted to those.
+TINY = 2e6
+_HEAVY = 125e6
+_COST_PER_ELEMENT = 200
+_COST_PER_NODE = 20_000
+_FREE_NODES = 100
+
+_FALLBACKS_PER_TRIAL = 16
+_MOST_FALLBACKS_KEPT = 3
+_MOST_SURVEYED_AXES = 6
+_LARGEST_SMALL_SIZE = 8
+_NUMBERS_PER_STREAM = 60  # a multiple of the length of every cycle of styles and sizes
+_DRAWS_OF_TIES = 24
+_MOST_ELEMENTS_FOR_TIES = 1024
 
 
-@dataclass
-class Drawn:
-    """Samples, with what the unoptimized model made of each."""
+@dataclass(frozen=True)
+class _Budget:
+    """How many samples of each sort a model's cost allows."""
 
-    accepted: dict[Sample, Values] = field(default_factory=dict)
-    rejected: dict[Sample, Failure] = field(default_factory=dict)
-    failure: Failure | None = None
-    """Why the model does not load."""
-
-    def attempt(self, model: Model, runtime: Runtime, samples: Sequence[Sample]) -> None:
-        outcome = runtime.run(model.source or model, samples)
-        self.failure = outcome.failure
-        for sample, result in outcome.runs.items():
-            if isinstance(result, Failure):
-                self.rejected[sample] = result
-            elif unread := [name for name in model.index.outputs if name not in result]:
-                raise UncheckedError(
-                    f"numpy cannot hold the type of output {unread[0]!r}; cast it to float in the model."
-                )
-            else:
-                self.accepted[sample] = result
+    ordinary: int
+    unseen: int
+    edge_floats: int
+    empty_axes: int
 
 
-@dataclass
-class Survey(Drawn):
-    sizes: dict[str, dict[int, Sample]] = field(default_factory=dict)
-    """For each axis, samples that differ in its size alone."""
+_TINY_BUDGET = _Budget(ordinary=12, unseen=4, edge_floats=5, empty_axes=6)
+_USUAL_BUDGET = _Budget(ordinary=6, unseen=4, edge_floats=3, empty_axes=3)
+_HEAVY_BUDGET = _Budget(ordinary=3, unseen=2, edge_floats=1, empty_axes=3)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """What a sample was made from."""
+
+    layout: Layout
+    style: Style
 
 
 class Generator:
+    """Invents the samples for one model. The same seed gives the same samples."""
+
     def __init__(self, model: Model, runtime: Runtime, settings: Settings) -> None:
-        self._model, self._runtime, self._settings = model, runtime, settings
+        self._model = model
+        self._runtime = runtime
+        self._settings = settings
         usage = Usage(model)
-        self.roles = {name: usage.role(name) for name in model.index.inputs}
+        self.roles = {name: role_of(usage, name) for name in model.index.inputs}
         self.sizer = Sizer(usage, self.roles, settings)
         forecaster = Forecaster(usage.model)
         self._limits = Limits(usage, forecaster, self.sizer, self.roles)
         self._validity = Validity(usage, forecaster, self.roles, self.sizer, settings.seed)
-        self._forbidden: dict[Sample, str] = {}
-        self._doubtful: set[Sample] = set()
+        self._forbidden: dict[Sample, str] = {}  # with what ONNX forbids in each
+        self._doubtful: set[Sample] = set()  # their values, and not their sizes, may make them fail
         self._types = {name: value.type for name, value in model.index.inputs.items()}
-        self._recipes: dict[Sample, tuple[Layout, Style]] = {}
-        self._working: list[tuple[Layout, Style]] = []
-        elements = sum(map(math.prod, self.sizer.shapes(self.sizer.preferred(0, heavy=True)).values()))
-        self.cost = model.weight_bytes + 200 * elements + 20_000 * max(len(model.index.working) - 100, 0)
-        """A stand-in for the time of a trial. No clock may decide how many samples there are."""
+        self._recipes: dict[Sample, _Recipe] = {}
+        self._working: list[_Recipe] = []
+        self.cost = self._estimate_cost()
         self.is_heavy = self.cost > _HEAVY
-        usual = 12 if self.cost < TINY else 3 if self.is_heavy else 6
-        self._count = settings.samples or max([usual, *map(len, settings.dim.values())])
+        self._is_tiny = self.cost < TINY
+        if self._is_tiny:
+            self._budget = _TINY_BUDGET
+        elif self.is_heavy:
+            self._budget = _HEAVY_BUDGET
+        else:
+            self._budget = _USUAL_BUDGET
+        # Each size that the user listed gets a sample.
+        listed = [len(sizes) for sizes in settings.dim.values()]
+        self._count = settings.samples or max([self._budget.ordinary, *listed])
+        for name, role in self.roles.items():
+            logger.debug("input %s: %s", name, role)
+        logger.debug("inventing %d ordinary samples at a cost of %d each", self._count, self.cost)
 
     def draw(self) -> Drawn:
-        """Ordinary samples, then edge ones."""
+        """Invent and run the samples of a check: ordinary ones, then edge ones."""
         ordinary, drawn = self._draw_preferred()
         if drawn.failure:
             return drawn
-        if rejected := [sample for sample in ordinary if sample in drawn.rejected]:
+
+        rejected = [self._recipes[sample] for sample in ordinary if sample in drawn.rejected]
+        if rejected:
             self._limits.learn()
-            if not all(self._limits.allows(self._recipes[sample][0]) for sample in rejected):
+            if not all(self._limits.allows(recipe.layout) for recipe in rejected):
                 ordinary, drawn = self._draw_preferred()
-        working = [sample for sample in ordinary if sample in drawn.accepted] or self._climb(drawn)
-        self._working = sorted((self._recipes[sample] for sample in working), key=self._leans_on_broadcasting)
+
+        working = [sample for sample in ordinary if sample in drawn.accepted]
+        if not working:
+            working = self._search_for_working(drawn)
+        self._working = [self._recipes[sample] for sample in sorted(working, key=self._leans_on_broadcasting)]
         if not working:
             return drawn
-        more = [self._like_working(k) for k, sample in enumerate(ordinary) if sample not in working]
+
+        replacements = [self._like_working(number) for number, sample in enumerate(ordinary) if sample not in working]
         if ordinary[0] not in working:  # the edge samples were built on it
             drawn.accepted = {sample: drawn.accepted[sample] for sample in working if sample in ordinary}
-            more += self._edges(*self._working[0])
-        self._attempt(drawn, more)
+            replacements += self._edges(self._working[0])
+        self._attempt(drawn, replacements)
         self._keep_finite(drawn)
-        drawn.accepted = dict(sorted(drawn.accepted.items(), key=lambda item: item[0].origin == Origin.EDGE))
+        edges_last = sorted(drawn.accepted, key=lambda sample: sample.origin == Origin.EDGE)
+        drawn.accepted = {sample: drawn.accepted[sample] for sample in edges_last}
         return drawn
 
     def survey(self) -> Survey:
         """After `draw`: vary each axis alone, around a sample that runs."""
         survey = Survey()
-        for layout, style in self._working[:1]:
-            for axis in self._free()[:6]:
-                size = layout.sizes[axis]
-                sizes = dict.fromkeys([size, 2 * size, size + 1, *[1, 2, 3][: 1 if size > 8 else 3]])
-                layouts = {n: self._with_size(layout, axis, n) for n in sizes}
-                layouts = {n: other for n, other in layouts.items() if self._limits.allows(other)}
-                survey.sizes[axis] = {n: self.sample(f"{axis} = {n}", other, style) for n, other in layouts.items()}
-        self._attempt(survey, [sample for by_size in survey.sizes.values() for sample in by_size.values()])
-        for axis, by_size in survey.sizes.items():
-            survey.sizes[axis] = {n: s for n, s in by_size.items() if not self._fails_by_its_values(s, survey)}
+        if not self._working:
+            return survey
+        samples: list[Sample] = []
+        for axis in self._free_axes()[:_MOST_SURVEYED_AXES]:
+            survey.sizes[axis.name] = self._vary(axis.name, self._working[0])
+            samples += survey.sizes[axis.name].values()
+        self._attempt(survey, samples)
+        for by_size in survey.sizes.values():
+            for size, sample in list(by_size.items()):
+                if self._fails_by_its_values(sample, survey):
+                    del by_size[size]
         return survey
+
+    def _estimate_cost(self) -> int:
+        """A stand-in for the time of a trial. No clock may decide how many samples there are."""
+        elements = self.sizer.elements(self.sizer.preferred(0, heavy=True))
+        paid_nodes = max(len(self._model.index.working) - _FREE_NODES, 0)
+        return self._model.weight_bytes + _COST_PER_ELEMENT * elements + _COST_PER_NODE * paid_nodes
 
     def unseen(self, stream: int) -> list[Sample]:
         """More ordinary samples for a proof, other ones for each `stream`. The model may reject some."""
-        first = 60 * stream
-        samples = [
-            self._like_working(k)
-            if self._working and k % 2
-            else self._ordinary(k, self._preferred(k - first + 2 * stream))
-            for k in range(first, first + (2 if self.is_heavy else 4))
-        ]
-        return [sample for sample in samples if sample not in self._forbidden]
+        samples = []
+        for offset in range(self._budget.unseen):
+            number = _NUMBERS_PER_STREAM * stream + offset
+            if self._working and number % 2:
+                sample = self._like_working(number)
+            else:
+                sample = self._ordinary(number, self._preferred(offset + 2 * stream))
+            if sample not in self._forbidden:
+                samples.append(sample)
+        return samples
 
     def sample(self, name: str, layout: Layout, style: Style, *, edge: bool = False) -> Sample:
+        """Invent one sample. Its name seeds its values, so they do not depend on the other samples."""
         random = np.random.default_rng([self._settings.seed, *name.encode()])
         past = self.sizer.cached_length(layout) or 0
         filled = values.fill(self._types, self.roles, self.sizer.shapes(layout), past, style, random)
-        mended = Mended(filled)
+        corrected = Corrected(filled)
         if self._validity.is_needed and self._loads:
-            mended = self._validity.mend(filled, style, random, is_edge=edge)
-        sample = Sample(name, mended.values, Origin.EDGE if edge else Origin.ORDINARY)
-        self._recipes[sample] = layout, style
-        if mended.violation:
-            self._forbidden[sample] = mended.violation
-        if mended.violation or mended.is_doubtful:
+            corrected = self._validity.correct(filled, style, random, is_edge=edge)
+        sample = Sample(name, corrected.values, Origin.EDGE if edge else Origin.ORDINARY)
+        self._recipes[sample] = _Recipe(layout, style)
+        if corrected.violation:
+            self._forbidden[sample] = corrected.violation
+        if corrected.violation or corrected.is_doubtful:
             self._doubtful.add(sample)
         return sample
 
@@ -151,7 +194,7 @@ class Generator:
         """The ordinary samples at the preferred sizes, and how they and the edge samples fared."""
         drawn = Drawn()
         ordinary = [self._ordinary(k, self._preferred(k)) for k in range(self._count)]
-        edges = list(self._edges(*self._recipes[ordinary[0]]))
+        edges = list(self._edges(self._recipes[ordinary[0]]))
         self._attempt(drawn, ordinary + edges)
         return ordinary, drawn
 
@@ -160,7 +203,18 @@ class Generator:
 
     def _with_size(self, layout: Layout, axis: str, size: int) -> Layout:
         """The axes that depend on this one change with it."""
-        return self._limits.fit(replace(layout, sizes={**layout.sizes, axis: size}), held=axis)
+        return self._limits.fit(layout.with_sizes({axis: size}), held=axis)
+
+    def _vary(self, axis: str, recipe: _Recipe) -> dict[int, Sample]:
+        """Samples like the recipe's at other sizes of one axis, as far as the graph allows those."""
+        usual = recipe.layout.sizes[axis]
+        small = [1] if usual > _LARGEST_SMALL_SIZE else [1, 2, 3]
+        samples = {}
+        for size in dict.fromkeys([usual, 2 * usual, usual + 1, *small]):
+            layout = self._with_size(recipe.layout, axis, size)
+            if self._limits.allows(layout):
+                samples[size] = self.sample(f"{axis} = {size}", layout, recipe.style)
+        return samples
 
     def _fails_by_its_values(self, sample: Sample, drawn: Drawn) -> bool:
         """Such a failure says nothing of the sample's sizes."""
@@ -173,98 +227,121 @@ class Generator:
             drawn.attempt(self._model, self._runtime, [sample for sample in samples if sample not in self._forbidden])
         for sample in samples:
             if sample in self._forbidden:
-                drawn.rejected[sample] = Failure(
-                    results.Kind.RUN_ERROR, f"the invented values give {self._forbidden[sample]}"
-                )
+                drawn.reject(sample, Failure(Kind.RUN_ERROR, f"the invented values give {self._forbidden[sample]}"))
 
-    def _leans_on_broadcasting(self, recipe: tuple[Layout, Style]) -> bool:
+    def _leans_on_broadcasting(self, sample: Sample) -> bool:
         """An axis of 1 runs where no other size would, and so says little about the model."""
-        return any(recipe[0].sizes[axis.name] == 1 for axis in self.sizer.axes if not axis.is_batch)
+        sizes = self._recipes[sample].layout.sizes
+        return any(sizes[axis.name] == 1 for axis in self.sizer.axes if not axis.is_batch)
 
-    def _has(self, kind: Kind) -> bool:
-        return any(role.kind is kind for role in self.roles.values())
+    def _has(self, purpose: Purpose) -> bool:
+        return any(role.purpose is purpose for role in self.roles.values())
 
-    def _ordinary(self, number: int, layout: Layout, integers: str = "varied", turn: int | None = None) -> Sample:
+    def _ordinary(
+        self, number: int, layout: Layout, integers: Integers = Integers.VARIED, combination: int | None = None
+    ) -> Sample:
+        if combination is None:
+            combination = number
+        floats = _FLOATS[number % len(_FLOATS)]
         mask = _MASKS[number % len(_MASKS)]
-        style = Style(_FLOATS[number % len(_FLOATS)], integers, mask, number if turn is None else turn)
-        return self.sample(f"sample {number + 1}" + f", {mask} mask" * self._has(Kind.MASK), layout, style)
+        name = f"sample {number + 1}"
+        if self._has(Purpose.MASK):
+            name += f", {mask} mask"
+        return self.sample(name, layout, Style(floats, integers, mask, combination))
 
     def _like_working(self, number: int) -> Sample:
-        layout, style = self._working[number % len(self._working)]
+        recipe = self._working[number % len(self._working)]
         # Half of them keep the switches that are known to run.
-        return self._ordinary(number, layout, style.integers, number // 2 if number % 2 else style.turn)
+        combination = number // 2 if number % 2 else recipe.style.combination
+        return self._ordinary(number, recipe.layout, recipe.style.integers, combination)
 
-    def _climb(self, drawn: Drawn) -> list[Sample]:
+    def _search_for_working(self, drawn: Drawn) -> list[Sample]:
         """Search for sizes and values that run."""
-        rungs = self._rungs()
-        while step := list(islice(rungs, _LADDER_STEP)):
+        logger.debug("no preferred size runs, so other sizes are tried")
+        candidates = self._fallback_samples()
+        while batch := list(islice(candidates, _FALLBACKS_PER_TRIAL)):
             found = Drawn()
-            self._attempt(found, step)
+            self._attempt(found, batch)
             if found.accepted:
-                return sorted(found.accepted, key=lambda s: self._leans_on_broadcasting(self._recipes[s]))[:3]
-            if any(failure.kind == "hang" for failure in (*drawn.rejected.values(), *found.rejected.values())):
-                break
+                return sorted(found.accepted, key=self._leans_on_broadcasting)[:_MOST_FALLBACKS_KEPT]
+            failures = [*drawn.rejected.values(), *found.rejected.values()]
+            if any(failure.kind == Kind.HANG for failure in failures):
+                break  # each further sample could cost a whole timeout
         return []
 
-    def _rungs(self) -> Iterator[Sample]:
-        has_integers = any(value.dtype.kind in "iu" for value in self._arrays(next(iter(self._recipes))))
-        for integers in ("varied", "ones", "zeros") if has_integers else ("varied",):
+    def _fallback_samples(self) -> Iterator[Sample]:
+        integer_styles = [Integers.VARIED]
+        if any(array.dtype.kind in "iu" for array in self._first_arrays().values()):
+            integer_styles += [Integers.ONES, Integers.ZEROS]
+        combinations = (0, 1) if self._has(Purpose.CHOICE) else (0,)
+        for integers in integer_styles:
             seen = set()
-            for layout in map(self._limits.tied, self.sizer.ladder()):
-                if (key := tuple(self.sizer.shapes(layout).values())) not in seen:
-                    seen.add(key)
-                    for turn in (0, 1) if self._has(Kind.CHOICE) else (0,):
-                        yield self._ordinary(0, layout, integers, turn)
+            for layout in map(self._limits.tied, self.sizer.fallbacks()):
+                input_shapes = tuple(self.sizer.shapes(layout).values())
+                if input_shapes in seen:
+                    continue
+                seen.add(input_shapes)
+                for combination in combinations:
+                    yield self._ordinary(0, layout, integers, combination)
 
     def _keep_finite(self, drawn: Drawn) -> None:
         """Values outside a model's domain make edge samples, if positive ones avoid the NaN."""
-        spoilt = [s for s, outputs in drawn.accepted.items() if s.origin == Origin.ORDINARY and not _finite(outputs)]
         twins = {}
-        for sample in spoilt:
-            layout, style = self._recipes[sample]
-            twins[sample] = self.sample(sample.name, layout, replace(style, floats="positive"))
+        for sample, outputs in drawn.accepted.items():
+            if sample.origin == Origin.ORDINARY and not _finite(outputs):
+                recipe = self._recipes[sample]
+                twins[sample] = self.sample(sample.name, recipe.layout, replace(recipe.style, floats=Floats.POSITIVE))
         retried = Drawn()
         self._attempt(retried, list(twins.values()))
         for sample, twin in twins.items():
             if twin in retried.accepted and _finite(retried.accepted[twin]):
                 edge = Sample(f"{sample.name} with values that give NaN or infinity", sample.values, Origin.EDGE)
-                drawn.accepted |= {twin: retried.accepted[twin], edge: drawn.accepted.pop(sample)}
+                drawn.accepted[twin] = retried.accepted[twin]
+                drawn.accepted[edge] = drawn.accepted.pop(sample)
 
-    def _edges(self, layout: Layout, usual: Style) -> Iterator[Sample]:
-        arrays = self._arrays(next(iter(self._recipes)))
-        floats = [
-            value
-            for name, value in zip(self.roles, arrays, strict=True)
-            if value.dtype.kind == "f" and self.roles[name].kind is Kind.DATA
-        ]
-        tiny = self.cost < TINY
-        if not tiny:
-            layout = replace(layout, sizes={**layout.sizes, **dict.fromkeys(self._free(batch=True), 1)})
-            layout = self._limits.fit(layout)
-        styles: dict[str, Style] = {}
-        for kind in ("zeros", "tiny", "offset", "large", "halves")[: 5 if tiny else 1 if self.is_heavy else 3]:
-            styles |= {f"{kind} as values": replace(usual, floats=kind)} if floats else {}
-        for number in range(24 if tiny and 0 < sum(value.size for value in floats) <= 1024 else 0):
-            styles[f"values of 0 and 1, draw {number + 1}"] = replace(usual, floats="ties")
-        if any(value.dtype.kind == "i" for value in arrays):
-            styles["negative ids"] = replace(usual, integers="negative")
-            styles |= {"integers all zero": replace(usual, integers="zeros")} if tiny else {}
-        if self._has(Kind.MASK):
-            styles["a mask that holds a 2"] = replace(usual, mask="two")
-            styles |= {"a mask of zeros": replace(usual, mask="empty")} if tiny else {}
-        for name, style in styles.items():
+    def _edges(self, recipe: _Recipe) -> Iterator[Sample]:
+        """Samples like the recipe's, but with unusual values or an empty axis."""
+        layout = recipe.layout
+        if not self._is_tiny:
+            single_rows = {axis.name: 1 for axis in self._free_axes() if axis.is_batch}
+            layout = self._limits.fit(layout.with_sizes(single_rows))
+        for name, style in self._edge_styles(recipe.style):
             yield self.sample(name, layout, style, edge=True)
-        for axis in self._free()[: 6 if tiny else 3]:
-            yield self.sample(f"{axis} = 0", self._with_size(layout, axis, 0), usual, edge=True)
+        for axis in self._free_axes()[: self._budget.empty_axes]:
+            yield self.sample(f"{axis.name} = 0", self._with_size(layout, axis.name, 0), recipe.style, edge=True)
 
-    def _free(self, *, batch: bool = False) -> list[str]:
-        axes = [axis for axis in self.sizer.axes if axis.name not in self.sizer.pinned]
-        axes = [axis for axis in axes if axis.name not in self._limits.leaders]
-        return [axis.name for axis in axes if axis.is_batch or not batch]
+    def _edge_styles(self, usual: Style) -> Iterator[tuple[str, Style]]:
+        """The unusual values that suit the model's inputs, each with the name of its sample."""
+        arrays = self._first_arrays()
+        float_sizes = [
+            array.size
+            for name, array in arrays.items()
+            if array.dtype.kind == "f" and self.roles[name].purpose is Purpose.DATA
+        ]
+        if float_sizes:
+            for floats in _EDGE_FLOATS[: self._budget.edge_floats]:
+                yield f"{floats} as values", replace(usual, floats=floats)
+        if self._is_tiny and 0 < sum(float_sizes) <= _MOST_ELEMENTS_FOR_TIES:
+            for number in range(_DRAWS_OF_TIES):
+                yield f"values of 0 and 1, draw {number + 1}", replace(usual, floats=Floats.TIES)
+        if any(array.dtype.kind == "i" for array in arrays.values()):
+            yield "negative ids", replace(usual, integers=Integers.NEGATIVE)
+            if self._is_tiny:
+                yield "integers all zero", replace(usual, integers=Integers.ZEROS)
+        if self._has(Purpose.MASK):
+            yield "a mask that holds a 2", replace(usual, mask=Mask.WITH_A_TWO)
+            if self._is_tiny:
+                yield "a mask of zeros", replace(usual, mask=Mask.EMPTY)
 
-    @staticmethod
-    def _arrays(sample: Sample) -> list[Array]:
-        return [value[0] if isinstance(value, list) else value for value in sample.values.values()]
+    def _free_axes(self) -> list[Axis]:
+        """Those that the user did not size and that follow no other axis."""
+        bound = {*self.sizer.pinned, *self._limits.leaders}
+        return [axis for axis in self.sizer.axes if axis.name not in bound]
+
+    def _first_arrays(self) -> dict[str, Array]:
+        """The inputs of the first sample that was invented. A sequence is represented by its first item."""
+        first = next(iter(self._recipes))
+        return {name: value[0] if isinstance(value, list) else value for name, value in first.values.items()}
 
 
 def _finite(outputs: Values) -> bool:

@@ -14,40 +14,53 @@ from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.inputs import formats
-from ortcheck.inputs.sides import Side
+from ortcheck.inputs.sides import Direction, Side
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample, Values
+
+_MOST_ELEMENTS_OF_SETTING = 4  # so few floats are settings, such as scales, whose order matters
 
 
 @dataclass
 class Given:
+    """The user's samples, the outputs that they expect, and notes on what was converted."""
+
     samples: list[Sample] = field(default_factory=list)
     expected: dict[Sample, Values] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
 def read(model: Model, inputs: Sequence[Path], expected: Sequence[Path]) -> Given:
-    given, index = Given(), model.index
-    types = {value.name: value.type for value in model.proto.graph.input}
-    for source, arrays in _read_all(inputs, Side("input", list(index.inputs), _only_outputs(model), expected)):
-        named = _name(source, arrays, "input", list(index.inputs), list(types))
-        required = [name for name, value in index.inputs.items() if not value.type.HasField("optional_type")]
+    """Read the files of `--inputs` and `--expected`. Raises `UsageError` if they do not fit the model."""
+    given = Given()
+    index = model.index
+    input_types = {value.name: value.type for value in model.proto.graph.input}
+    required = [name for name, value in index.inputs.items() if not value.type.HasField("optional_type")]
+    input_side = Side(Direction.INPUT, list(index.inputs), _only_outputs(model), expected)
+    for source, arrays in _read_all(inputs, input_side):
+        named = _name(source, arrays, Direction.INPUT, list(index.inputs), list(input_types))
         if missing := [name for name in required if name not in named]:
             raise UsageError(f"{source} has no array for input {missing[0]!r}; add it.")
-        fitted = {name: _fit(source, name, array, types[name], given.notes) for name, array in named.items()}
+        fitted = {name: _fit(source, name, array, input_types[name], given.notes) for name, array in named.items()}
         given.samples.append(Sample(source, fitted, Origin.GIVEN))
-    answers = _read_all(expected, Side("output", index.outputs, list(types), inputs))
+
+    answers = _read_all(expected, Side(Direction.OUTPUT, index.outputs, list(input_types), inputs))
     if answers and len(answers) != len(given.samples):
         raise UsageError(f"--inputs has {len(given.samples)} samples and --expected {len(answers)}; give one for each.")
-    output_types = {value.name: value.type for value in model.proto.graph.output}
     for sample, (source, arrays) in zip(given.samples, answers, strict=False):
-        sizes = shapes.named_sizes(index.inputs, sample.values)
-        wanted = {}
-        for name, array in _name(source, arrays, "output", index.outputs, index.outputs).items():
-            array = _as_output(source, name, array, output_types[name])
-            wanted[name] = _with_named_batch_axis(array, output_types[name], sizes)
-        given.expected[sample] = wanted
+        given.expected[sample] = _expected_outputs(model, sample, source, arrays)
     return given
+
+
+def _expected_outputs(model: Model, sample: Sample, source: str, arrays: formats.Arrays) -> Values:
+    types = {value.name: value.type for value in model.proto.graph.output}
+    sizes = shapes.named_sizes(model.index.inputs, sample.values)
+    names = model.index.outputs
+    outputs = {}
+    for name, array in _name(source, arrays, Direction.OUTPUT, names, names).items():
+        array = _as_output(source, name, array, types[name])
+        outputs[name] = _with_named_batch_axis(array, types[name], sizes)
+    return outputs
 
 
 def fit_expected(want: Any, got: Any) -> Any:
@@ -60,17 +73,19 @@ def fit_expected(want: Any, got: Any) -> Any:
 def shuffled(sample: Sample, seed: int) -> Sample:
     """A sample that no search has seen, and that is as valid as the user's: its data in another order."""
     random = np.random.default_rng(seed)
-    values = {
-        name: random.permutation(value.ravel()).reshape(value.shape)
-        if value.dtype.kind == "f" and value.size > 4 and "mask" not in name.lower()
-        else value
-        for name, value in sample.values.items()
-    }
+    values = dict(sample.values)
+    for name, value in sample.values.items():
+        is_data = value.dtype.kind == "f" and value.size > _MOST_ELEMENTS_OF_SETTING and "mask" not in name.lower()
+        if is_data:
+            values[name] = random.permutation(value.ravel()).reshape(value.shape)
     return Sample(f"{sample.name}, shuffled", values)
 
 
 def _read_all(paths: Sequence[Path], side: Side) -> list[tuple[str, formats.Arrays]]:
-    return [item for path in paths for item in formats.read(path, side).items()]
+    samples: list[tuple[str, formats.Arrays]] = []
+    for path in paths:
+        samples += formats.read(path, side).items()
+    return samples
 
 
 def _only_outputs(model: Model) -> list[str]:
@@ -124,7 +139,8 @@ def _typed(array: Array, wanted: np.dtype[Any]) -> Array:
     return cast
 
 
-def _name(source: str, arrays: formats.Arrays, side: str, order: list[str], known: list[str]) -> formats.Arrays:
+def _name(source: str, arrays: formats.Arrays, side: Direction, order: list[str], known: list[str]) -> formats.Arrays:
+    """The arrays under the model's names. Unnamed ones follow `order`, and named ones must be `known`."""
     if not arrays:
         raise UsageError(f"{source} holds no arrays; save the model's {side}s in it.")
     if all(re.fullmatch(r"arr_\d+", name) and name not in known for name in arrays):
@@ -137,15 +153,22 @@ def _name(source: str, arrays: formats.Arrays, side: str, order: list[str], know
     for name in arrays:
         if name not in known:
             unused = [other for other in order if other not in arrays] or order
-            hint = f"did you mean {unused[0]!r}?" if len(unused) == 1 != len(arrays) - len(order) else None
-            raise UsageError(f"{source}: the model has no {side} {name!r}; {hint or suggest(name, unused)}")
+            hint = suggest(name, unused)
+            is_one_too_many = len(arrays) == len(order) + 1
+            if len(unused) == 1 and not is_one_too_many:
+                hint = f"did you mean {unused[0]!r}?"
+            raise UsageError(f"{source}: the model has no {side} {name!r}; {hint}")
     return arrays
 
 
 def _fit(source: str, name: str, array: Array, declared: TypeProto, notes: list[str]) -> Array:
-    if "sequence_type" in str(declared) or not (declared := shapes.element(declared)).tensor_type.elem_type:
+    """The array in the input's type. A cast that loses no range is made, and is added to `notes`."""
+    is_sequence = "sequence_type" in str(declared)
+    declared = shapes.element(declared)
+    if is_sequence or not declared.tensor_type.elem_type:
         raise UsageError(f"input {name!r} is not a tensor, so {source} cannot hold it; leave out --inputs.")
-    dims, wanted = shapes.dims(declared), shapes.dtype(declared)
+    dims = shapes.dims(declared)
+    wanted = shapes.dtype(declared)
     array = _typed(array, wanted)
     if not shapes.admits(dims, array.shape):
         raise UsageError(
@@ -159,10 +182,18 @@ def _fit(source: str, name: str, array: Array, declared: TypeProto, notes: list[
     if array.dtype.kind == wanted.kind and wanted.kind in "fi":
         with np.errstate(over="ignore"):
             cast = array.astype(wanted)
-        if np.array_equal(cast, array) if wanted.kind == "i" else np.array_equal(np.isinf(cast), np.isinf(array)):
-            if (note := f"Input {name!r} was cast from {array.dtype} to {wanted}.") not in notes:
-                notes.append(note)
-            return cast
-        raise UsageError(f"{source}: input {name!r} has values beyond the model's type, {wanted}; correct them.")
+        if not _keeps_range(array, cast):
+            raise UsageError(f"{source}: input {name!r} has values beyond the model's type, {wanted}; correct them.")
+        note = f"Input {name!r} was cast from {array.dtype} to {wanted}."
+        if note not in notes:
+            notes.append(note)
+        return cast
     kind = "string" if wanted.kind == "O" else wanted
     raise UsageError(f"{source}: input {name!r} is {array.dtype}, but the model takes {kind}; convert it with astype.")
+
+
+def _keeps_range(array: Array, cast: Array) -> bool:
+    """Integers must stay as they are. Floats may be rounded, but not to infinity."""
+    if cast.dtype.kind == "i":
+        return np.array_equal(cast, array)
+    return np.array_equal(np.isinf(cast), np.isinf(array))

@@ -1,8 +1,9 @@
 """Finds the sizes that the graph itself rules out: axes that must agree, and lengths past the end of a table."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,14 +11,19 @@ from ortcheck.graph import shapes
 from ortcheck.graph.walk import Array
 from ortcheck.inputs.demands import Demand, Relation
 from ortcheck.inputs.forecast import Forecaster, Key
-from ortcheck.inputs.roles import COUNTS, Kind, Role, Usage
+from ortcheck.inputs.roles import COUNTS, Purpose, Role
 from ortcheck.inputs.sizes import Layout, Sizer
+from ortcheck.inputs.usage import Usage
+
+logger = logging.getLogger(__name__)
 
 Sizes = Mapping[str, int]
 
 _MOST_AXES = 8
 _MOST_MOVES = 16
 _MOST_ELEMENTS = 1 << 18
+_PROBE_STEP = 12  # sizes this far apart survive the usual strides
+_FIRST_PROBE = 7
 
 
 @dataclass(frozen=True)
@@ -29,25 +35,32 @@ class Link:
 
 
 class Limits:
-    """Knows none until `learn` is called, which only a model that rejects a sample pays for.
+    """The limits that the graph sets on the sizes of its inputs.
 
+    It knows none until `learn` is called, which only a model that rejects a sample pays for.
     An axis that must equal a constant, or be a multiple of one, is no such limit: the export may be at fault there.
     """
 
     def __init__(self, usage: Usage, forecaster: Forecaster, sizer: Sizer, roles: Mapping[str, Role]) -> None:
-        self._usage, self._forecaster, self._sizer, self._roles = usage, forecaster, sizer, roles
+        self._usage = usage
+        self._forecaster = forecaster
+        self._sizer = sizer
+        self._roles = roles
         self.leaders: dict[str, str] = {}
         """For each axis that must equal another, the one that it follows."""
         self._links: dict[Key, Link] = {}
         self._known: dict[tuple[tuple[int, ...], ...], dict[Key, Demand]] = {}
 
     def learn(self) -> None:
+        """Find the limits, by forecasts at several sizes. It runs no model."""
         if self._sizer.axes:
             self._learn_ties()
             self._learn_links()
+            logger.debug("axes that follow another: %s; other limits on sizes: %d", self.leaders, len(self._links))
 
     def allows(self, layout: Layout) -> bool:
-        return self.tied(layout) == layout and self._breach(layout) is None
+        """Whether these sizes break no known limit."""
+        return self.tied(layout) == layout and self._broken_limit(layout) is None
 
     def fit(self, layout: Layout, held: str | None = None) -> Layout:
         """Sizes near these that the graph allows, if there are any. The axis `held` keeps its size."""
@@ -55,7 +68,7 @@ class Limits:
         # Later axes give way first, and one that has just moved gives way last.
         movable = [name for name in reversed(self._leading()) if name != held and name not in self._sizer.pinned]
         for _ in range(_MOST_MOVES):
-            key = self._breach(layout)
+            key = self._broken_limit(layout)
             if key is None:
                 return layout
             move = next(self._moves(layout, key, movable), None)
@@ -71,35 +84,41 @@ class Limits:
     def tied(self, layout: Layout) -> Layout:
         """Each axis that must equal another takes its size."""
         followers = {name: layout.sizes[leader] for name, leader in self.leaders.items()}
-        return replace(layout, sizes={**layout.sizes, **followers})
+        return layout.with_sizes(followers)
 
     def _changed(self, layout: Layout, sizes: Sizes) -> Layout:
-        return self.tied(replace(layout, sizes={**layout.sizes, **sizes}))
+        return self.tied(layout.with_sizes(sizes))
 
     def _learn_ties(self) -> None:
         """Give each axis a size of its own, twice over, and see which sizes meet in a demand."""
-        axes, pinned = self._sizer.axes, self._sizer.pinned
+        axes = self._sizer.axes
+        pinned = self._sizer.pinned
         if len(axes) < 2:
             return
         groups = {axis.name: {axis.name} for axis in axes}
-        for one, other in self._meetings(12) & self._meetings(24):
+        for one, other in self._meetings(scale=1) & self._meetings(scale=2):
             merged = groups[one] | groups[other]
             groups |= dict.fromkeys(merged, merged)
-        by_rank = sorted(axes, key=lambda axis: (axis.name not in pinned, -axis.unit, axis.is_batch))
+        # The user's sizes lead, and then those of the axis that needs the most.
+        by_priority = sorted(axes, key=lambda axis: (axis.name not in pinned, -axis.unit, axis.is_batch))
         for name, group in groups.items():
-            leader = next(axis.name for axis in by_rank if axis.name in group)
+            leader = next(axis.name for axis in by_priority if axis.name in group)
             if name != leader and name not in pinned:
                 self.leaders[name] = leader
 
-    def _meetings(self, step: int) -> set[tuple[str, str]]:
-        # The offset keeps one size from being a multiple of another.
-        names = {step * (7 + place) + step // 12: axis.name for place, axis in enumerate(self._sizer.axes)}
-        found = self._demands(Layout({name: size for size, name in names.items()})).values()
-        return {
-            (names[demand.left], names[demand.right])
-            for demand in found
-            if demand.left in names and demand.right in names and not demand.is_bound
-        }
+    def _meetings(self, scale: int) -> set[tuple[str, str]]:
+        """The pairs of axes whose sizes an operator wants equal, when every axis has another size."""
+        axis_of_size = {}
+        for place, axis in enumerate(self._sizer.axes):
+            # The 1 keeps one size from being a multiple of another.
+            size = scale * (_PROBE_STEP * (_FIRST_PROBE + place) + 1)
+            axis_of_size[size] = axis.name
+        layout = Layout({name: size for size, name in axis_of_size.items()})
+        pairs = set()
+        for demand in self._demands(layout).values():
+            if demand.left in axis_of_size and demand.right in axis_of_size and not demand.is_bound:
+                pairs.add((axis_of_size[demand.left], axis_of_size[demand.right]))
+        return pairs
 
     def _learn_links(self) -> None:
         """Double each axis in turn, and see which side of each demand grows."""
@@ -119,7 +138,7 @@ class Limits:
             if is_table or is_between_axes:
                 self._links[key] = Link(left, right)
 
-    def _breach(self, layout: Layout) -> Key | None:
+    def _broken_limit(self, layout: Layout) -> Key | None:
         """The known limit that these sizes break, unless they fail for another reason before it."""
         if not self._links:
             return None
@@ -136,11 +155,13 @@ class Limits:
 
     def _moves(self, layout: Layout, key: Key, movable: list[str]) -> Iterator[Sizes]:
         """Changes of size that meet the demand, or for a table come closer to it."""
-        demand, link = self._demands(layout)[key], self._links[key]
+        demand = self._demands(layout)[key]
+        link = self._links[key]
         if not demand.left or not demand.right:
             return
         if not link.right:
-            longest = sorted((name for name in movable if name in link.left), key=layout.sizes.__getitem__)[::-1]
+            reaching = [name for name in movable if name in link.left]
+            longest = sorted(reaching, key=layout.sizes.__getitem__)[::-1]
             # Several axes, such as an image's, share the cut.
             share = (demand.right / demand.left) ** (1 / max(len(longest), 1))
             for name in longest:
@@ -150,7 +171,10 @@ class Limits:
         for name in movable:
             if (name in link.left) == (name in link.right):
                 continue
-            have, want = (demand.left, demand.right) if name in link.left else (demand.right, demand.left)
+            if name in link.left:
+                have, want = demand.left, demand.right
+            else:
+                have, want = demand.right, demand.left
             for size in self._guesses(layout.sizes[name], have, want):
                 moved = self._demands(self._changed(layout, {name: size})).get(key)
                 if moved and moved.is_met and moved.left and moved.right:
@@ -167,7 +191,8 @@ class Limits:
         longest = max(int(size * share), 1)
         shorter = longest - size % max(longest // 3, 1)
         multiple = math.gcd(size, self._sizer.stride)
-        return shorter - shorter % multiple or shorter
+        rounded_down = shorter - shorter % multiple
+        return rounded_down or shorter
 
     def _demands(self, layout: Layout) -> dict[Key, Demand]:
         sizes = self._sizer.shapes(layout)
@@ -180,11 +205,11 @@ class Limits:
         """Values that reach farthest into a table of positions: no padding, and the largest offset."""
         values = {}
         for name, role in self._roles.items():
-            if role.kind is Kind.MASK:
+            if role.purpose is Purpose.MASK:
                 filler = 1
-            elif role.kind is Kind.IDS:
+            elif role.purpose is Purpose.IDS:
                 filler = (role.limit or 1) // 2
-            elif role.kind is Kind.POSITIONS:
+            elif role.purpose is Purpose.POSITIONS:
                 filler = 0
             elif role.choices == COUNTS:
                 filler = max(COUNTS)

@@ -25,6 +25,7 @@ class Request:
 
     @property
     def count(self) -> int:
+        """How many entries the argument has."""
         return len(self.entries)
 
     @property
@@ -33,6 +34,7 @@ class Request:
         return [1 if size is None else size for size in self.operands.shape(0)]
 
     def size(self, axis: int) -> int:
+        """The size of an axis of the first input, or 1 if it is not known."""
         size = self.operands.size(0, axis)
         return 1 if size is None else size
 
@@ -42,12 +44,15 @@ class Request:
         return otherwise if size is None else size
 
     def between(self, low: int, high: int) -> int:
+        """A random integer, both ends included."""
         return int(self.random.integers(low, max(low, high) + 1))
 
     def one_of(self, options: Sequence[int]) -> int:
+        """A random one of the options."""
         return options[self.between(0, len(options) - 1)]
 
     def attribute(self, name: str, default: Any) -> Any:
+        """An attribute of the node."""
         return walk.attribute(self.operands.node, name, default)
 
 
@@ -62,8 +67,9 @@ def arguments(operator: str) -> dict[int, Proposer]:
 
 
 def usual_length(operands: Operands, slot: int, wanted: Shape, random: Generator) -> int:
-    """For an argument whose length the model leaves open."""
-    operator, rank = operands.node.op_type, len(operands.shape(0))
+    """How many entries to give an argument whose length the model leaves open."""
+    operator = operands.node.op_type
+    rank = len(operands.shape(0))
     if operator in ("Reshape", "ConstantOfShape", "Expand"):
         return len(wanted) or int(random.integers(1, 6))
     if operator in ("Tile", "Resize", "Upsample", "CenterCropPad"):
@@ -79,7 +85,8 @@ def usual_length(operands: Operands, slot: int, wanted: Shape, random: Generator
 
 def violation(operands: Operands) -> str | None:
     """What ONNX forbids in these arguments, though a runtime may let it pass."""
-    operator, rank = operands.node.op_type, len(operands.shape(0))
+    operator = operands.node.op_type
+    rank = len(operands.shape(0))
     if operator == "Slice" and 0 in operands.integers(4):
         return "a step of 0"
     if operator == "Range" and (step := operands.value(2)) is not None and not step.all():
@@ -101,29 +108,37 @@ def violation(operands: Operands) -> str | None:
     return None
 
 
-def _target(request: Request) -> list[int]:
+def _reshape_target(request: Request) -> list[int]:
     """Of a Reshape: the elements are dealt out to the entries, which often keep a size of the input."""
-    data, copies = request.data, not request.attribute("allowzero", 0)
-    sizes = [request.size(axis) if size == 0 and copies else size for axis, size in enumerate(request.entries)]
-    rest = math.prod(data) // max(math.prod(size for size in sizes if size and size > 0), 1)
+    copies_zeros = not request.attribute("allowzero", 0)
+    sizes = [request.size(axis) if size == 0 and copies_zeros else size for axis, size in enumerate(request.entries)]
+    fixed_elements = math.prod(size for size in sizes if size and size > 0)
+    rest = math.prod(request.data) // fixed_elements
+    has_inferred_entry = -1 in sizes
+
+    # Entries with a wanted size are served first.
     free = [axis for axis, size in enumerate(sizes) if size is None]
     free.sort(key=lambda axis: request.want(axis, -1) < 0)
     target = [size or 0 for size in sizes]
     for axis in free:
-        kept = [size for size in (request.size(axis), request.size(axis - request.count)) if size and rest % size == 0]
+        same_place = (request.size(axis), request.size(axis - request.count))  # from the front and from the back
+        kept = [size for size in same_place if size and rest % size == 0]
         options = kept if kept and request.between(0, 1) else divisors(rest)
-        is_last = axis == free[-1] and -1 not in sizes
         target[axis] = request.want(axis, request.one_of(options))
-        if is_last and (rest or 0 not in target):
+        takes_the_rest = axis == free[-1] and not has_inferred_entry
+        if takes_the_rest and (rest or 0 not in target):
             target[axis] = rest
         rest //= max(target[axis], 1)
+
+    may_infer = bool(free) and not has_inferred_entry and 0 not in target
     is_unknown = request.operands.shapes[0] is None or None in request.operands.shape(0)
-    if free and -1 not in sizes and 0 not in target and (is_unknown or request.between(0, 2) == 0):
+    if may_infer and (is_unknown or request.between(0, 2) == 0):
         target[free[-1]] = -1
     return target
 
 
 def divisors(number: int) -> list[int]:
+    """The factors of a number, in order."""
     small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
     return sorted({1, *small, *(number // factor for factor in small)})
 
@@ -145,8 +160,12 @@ def _new_shape(request: Request) -> list[int]:
 
 
 def _repeats(request: Request) -> list[int]:
-    sizes = [max(request.size(axis), 1) for axis in range(request.count)]
-    return [max(request.want(axis, size * request.between(1, 3)) // size, 1) for axis, size in enumerate(sizes)]
+    repeats = []
+    for axis in range(request.count):
+        size = max(request.size(axis), 1)
+        tiled = request.want(axis, size * request.between(1, 3))
+        repeats.append(max(tiled // size, 1))
+    return repeats
 
 
 def _resized_axes(request: Request) -> list[int]:
@@ -155,10 +174,12 @@ def _resized_axes(request: Request) -> list[int]:
 
 def _resized(request: Request) -> list[int]:
     """The batch and the channels keep their sizes, as kernels demand."""
-    sizes, rank = [], len(request.data)
+    rank = len(request.data)
+    first_spatial = 2 if rank >= 3 else 0
+    sizes = []
     for axis in _resized_axes(request):
         size = request.size(axis)
-        if rank and axis % rank >= min(rank - 2, 2) + (rank == 3):
+        if rank and axis % rank >= first_spatial:
             size = request.between(size // 2 + 1, 2 * size)
         sizes.append(request.want(axis, size))
     return sizes
@@ -175,7 +196,8 @@ def _scales(request: Request) -> list[float]:
 
 def _pads(request: Request) -> list[int]:
     """Shorter than their axis, as reflecting demands."""
-    before, after = [], []
+    before = []
+    after = []
     for axis in request.operands.integers(3) or range(request.count // 2):
         size = request.size(axis)
         most = max(min(size - 1, 2), 0)
@@ -194,7 +216,8 @@ def _pick_axes(request: Request, likely: Sequence[int], rank: int) -> list[int]:
 
 
 def _changed_axes(request: Request) -> list[int]:
-    data, changed = request.data, []
+    data = request.data
+    changed = []
     if len(request.wanted) == len(data):
         changed = [axis for axis, size in enumerate(data) if request.want(axis, size) != size]
     return _pick_axes(request, changed, len(data))
@@ -218,15 +241,15 @@ def _steps(request: Request) -> list[int]:
     steps = []
     for axis in _sliced_axes(request):
         length = request.want(axis, 1)
-        steps.append(
-            request.one_of([step for step in (1, 1, 2, -1) if (length - 1) * step < request.size(axis)] or [1])
-        )
+        fitting = [step for step in (1, 1, 2, -1) if (length - 1) * step < request.size(axis)]
+        steps.append(request.one_of(fitting or [1]))
     return steps
 
 
 def _starts(request: Request) -> list[int]:
     starts = []
-    for axis, step in zip(_sliced_axes(request), request.operands.integers(4) or [1] * request.count, strict=False):
+    steps = request.operands.integers(4) or [1] * request.count
+    for axis, step in zip(_sliced_axes(request), steps, strict=False):
         size = request.size(axis)
         span = max(request.want(axis, size // 2) - 1, 0) * abs(step)
         offset = request.between(0, size - 1 - span)
@@ -239,13 +262,14 @@ def _ends(request: Request) -> list[int]:
     steps = request.operands.integers(4) or [1] * request.count
     for axis, start, step in zip(_sliced_axes(request), request.operands.integers(1), steps, strict=False):
         size = request.size(axis)
-        start += size if start < 0 else 0
+        if start < 0:
+            start += size
         end = start + step * request.want(axis, request.between(1, size))
         ends.append(min(end, size) if end >= 0 else -size - 1)
     return ends
 
 
-def _parts(request: Request) -> list[int]:
+def _split_sizes(request: Request) -> list[int]:
     """Of a Split: they add up to the axis, and none is empty if that can be helped."""
     axis = request.attribute("axis", 0)
     rest = request.size(axis) - sum(size or 0 for size in request.entries)
@@ -261,13 +285,17 @@ def _parts(request: Request) -> list[int]:
     return parts
 
 
-def _top(request: Request) -> list[int]:
+def _top_k(request: Request) -> list[int]:
     axis = request.attribute("axis", -1)
-    return [min(request.want(axis, request.between(1, request.size(axis))), request.size(axis))]
+    size = request.size(axis)
+    k = request.want(axis, request.between(1, size))
+    return [min(k, size)]
 
 
-def _depth(request: Request) -> list[int]:
-    return [max(request.want(request.attribute("axis", -1), request.between(10, 12)), 1)]
+def _one_hot_depth(request: Request) -> list[int]:
+    axis = request.attribute("axis", -1)
+    depth = request.want(axis, request.between(10, 12))  # above every integer that is drawn as plain data
+    return [max(depth, 1)]
 
 
 def _range_step(request: Request) -> list[float]:
@@ -287,7 +315,8 @@ def _cells(request: Request) -> list[int]:
     width = request.operands.size(1, -1) or 1
     first = request.attribute("batch_dims", 0)
     sizes = [max(request.size(first + axis), 1) for axis in range(width)]
-    cells, rows = math.prod(sizes), request.count // width
+    cells = math.prod(sizes)
+    rows = request.count // width
     picked = request.random.choice(cells, rows, replace=rows > cells)
     return [int(number) for number in np.stack(np.unravel_index(picked, sizes), axis=-1).flat]
 
@@ -308,8 +337,10 @@ def _block(request: Request) -> list[int]:
 
 def _image(request: Request) -> list[int]:
     """Of a Col2Im: the image has as many blocks as the input has columns."""
-    rank, sizes = request.count, []
-    strides, dilations = (request.attribute(name, [1] * rank) for name in ("strides", "dilations"))
+    rank = request.count
+    sizes = []
+    strides = request.attribute("strides", [1] * rank)
+    dilations = request.attribute("dilations", [1] * rank)
     pads = request.attribute("pads", [0] * 2 * rank)
     counts = _factors(request, request.size(2))
     rows = zip(counts, request.operands.integers(2), strides, dilations, pads, pads[rank:], strict=False)
@@ -329,18 +360,18 @@ _ARGUMENTS: dict[str, dict[int, Proposer]] = {
     "CumSum": {1: _changed_axes},
     "Expand": {1: _expanded},
     "GatherND": {1: _cells},
-    "OneHot": {1: _depth},
+    "OneHot": {1: _one_hot_depth},
     "Pad": {3: _changed_axes, 1: _pads},
     "Range": {2: _range_step},
-    "Reshape": {1: _target},
+    "Reshape": {1: _reshape_target},
     "Resize": {2: _scales, 3: _resized},
     "ScatterND": {1: _cells},
     "Slice": {3: _changed_axes, 4: _steps, 1: _starts, 2: _ends},
-    "Split": {1: _parts},
-    "SplitToSequence": {1: _parts},
+    "Split": {1: _split_sizes},
+    "SplitToSequence": {1: _split_sizes},
     "Squeeze": {1: _squeezed_axes},
     "Tile": {1: _repeats},
-    "TopK": {1: _top},
+    "TopK": {1: _top_k},
     "Unsqueeze": {1: _new_axes},
     "Upsample": {1: _scales},
 }

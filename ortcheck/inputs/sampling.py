@@ -12,9 +12,13 @@ from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 
+_MOST_SHUFFLED = 2
+
 
 @dataclass
 class Sampling:
+    """The samples of one check. Each sort is made and run when it is first asked for."""
+
     model: Model
     runtime: Runtime
     settings: Settings
@@ -22,10 +26,12 @@ class Sampling:
 
     @cached_property
     def generator(self) -> Generator:
+        """Invents samples for the model."""
         return Generator(self.model, self.runtime, self.settings)
 
     @cached_property
     def drawn(self) -> Drawn:
+        """The user's samples, and invented ones if there are none or `--samples` asks for more."""
         drawn = Drawn()
         if self.given.samples:
             if self.settings.shape or self.settings.dim:
@@ -50,6 +56,7 @@ class Sampling:
 
     @property
     def is_costly(self) -> bool:
+        """Whether the model is large enough that optional trials should be spared."""
         return self.model.weight_bytes > TINY
 
     @property
@@ -59,7 +66,7 @@ class Sampling:
 
     def unseen(self, stream: int) -> list[Sample]:
         """Samples for a proof. The model may reject some."""
-        shuffled = [given.shuffled(sample, stream) for sample in self.given.samples[:2]]
+        shuffled = [given.shuffled(sample, stream) for sample in self.given.samples[:_MOST_SHUFFLED]]
         try:
             return shuffled + self.generator.unseen(stream)
         except UncheckedError:

@@ -3,17 +3,25 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from ortcheck.errors import UsageError
 
-Kind = Literal["input", "output"]
 _Value = TypeVar("_Value")
 
-_WORDS: dict[Kind, set[str]] = {
-    "input": {"in", "input", "inputs"},
-    "output": {"out", "output", "outputs", "expected"},
+
+class Direction(StrEnum):
+    """Whether tensors go into a model or come out of it."""
+
+    INPUT = "input"
+    OUTPUT = "output"
+
+
+_WORDS = {
+    Direction.INPUT: {"in", "input", "inputs"},
+    Direction.OUTPUT: {"out", "output", "outputs", "expected"},
 }
 
 
@@ -21,7 +29,7 @@ _WORDS: dict[Kind, set[str]] = {
 class Side:
     """The inputs or the outputs of a model."""
 
-    kind: Kind
+    direction: Direction
     names: list[str]
     other_names: list[str]
     """Those of the other side."""
@@ -33,7 +41,8 @@ class Side:
         own = [path for path in files if self._is_own(path.stem) is True]
         other = [path for path in files if self._is_own(path.stem) is False]
         unclear = [path for path in files if self._is_own(path.stem) is None]
-        if not any(path.exists() and path.samefile(folder) for path in self.other_paths):
+        holds_both_sides = any(path.exists() and path.samefile(folder) for path in self.other_paths)
+        if not holds_both_sides:
             # Samples may well be called in_focus.npy and zoomed_out.npy, so only a name that says no more counts here.
             kept = [path for path in files if path not in other or not self._is_bare(path.stem)]
             return kept or files
@@ -65,10 +74,10 @@ class Side:
         if (unnumbered in self.names) != (unnumbered in self.other_names):
             return unnumbered in self.names
         words = set(re.findall("[a-z]+", stem.lower()))
-        kinds = [kind for kind, telling in _WORDS.items() if words & telling]
-        if len(kinds) != 1:
+        directions = [direction for direction, telling in _WORDS.items() if words & telling]
+        if len(directions) != 1:
             return None
-        return kinds[0] == self.kind
+        return directions[0] == self.direction
 
 
 def _undecided(path: Path) -> UsageError:

@@ -3,25 +3,43 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain, product
 
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
 from ortcheck.graph import shapes, walk
-from ortcheck.inputs.roles import Kind, Role, Usage
+from ortcheck.graph.shapes import Dims
+from ortcheck.inputs.roles import Purpose, Role
+from ortcheck.inputs.usage import Usage
 
 Shapes = dict[str, tuple[int, ...]]
 
 _SMALL_SIZES = (5, 8, 17, 1, 3, 4, 12, 2, 9, 33, 6, 7)
+_HEAVY_SIZES = (5, 8, 3, 4, 12, 2, 9, 33, 6, 7)  # a heavy model gets few samples, and none is spent on 17 or 1
+_EQUAL_SIZES = (1, 4)  # samples at these keep their axes equal
 _BATCHES = (2, 3, 1, 1, 2, 4)
-_LADDER = (4, 1, 2, 3, 6, 8, 16, 32, 48, 64, 80, 96, 128, 160, 224, 256, 384, 512, 640, 1024, 2048, 4000, 16000)
+_FALLBACK_SIZES = (4, 1, 2, 3, 6, 8, 16, 32, 48, 64, 80, 96, 128, 160, 224, 256, 384, 512, 640, 1024, 2048, 4000, 16000)
 _MOST_ELEMENTS = 1 << 22
+_MOST_FALLBACK_BATCH = 8
+_MOST_LONG_AXES = 3
+_MOST_WRITTEN_SIZES = 16
+_SHAPE_WITHOUT_RANK = (2, 3, 4, 5)
+_LEAST_AUDIO_UNIT = 256
+_MOST_UNIT_BY_RANK = {4: 64, 5: 16}  # images and volumes
+_MOST_UNIT = 4096
+_USUAL_WINDOW = 3  # one this small is mostly padded
+_CACHE = re.compile(r"past|cache")
+_STATE = re.compile(r"state|hidden|^[hc]\d?$")
+_AUDIO = re.compile(r"audio|wav|sample|speech|signal")
 _MEANINGLESS = re.compile(r"\?|\*|-1|None|unk__\d+")
 _WINDOWS = frozenset({"Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool"})
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A dynamic axis of one or more inputs."""
+
     name: str
     """The declared name. Axes without one share a name by their place, as they are mostly tied."""
     is_batch: bool
@@ -37,77 +55,115 @@ class Layout:
     rank: int = 2
     """Of the inputs that declare none."""
     mask_spans_cache: bool = True
+    """Whether a decoder's mask covers the cached tokens as well as the new ones."""
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> "Layout":
+        """A copy in which these axes have these sizes."""
+        return replace(self, sizes={**self.sizes, **sizes})
 
 
 class Sizer:
+    """Finds the dynamic axes of a model's inputs, and proposes sizes for them."""
+
     def __init__(self, usage: Usage, roles: Mapping[str, Role], settings: Settings) -> None:
-        self._usage, self._roles, self._settings = usage, roles, settings
+        self._usage = usage
+        self._roles = roles
+        self._settings = settings
         inputs = usage.model.index.inputs
         self.declared = {name: shapes.dims(shapes.element(value.type)) for name, value in inputs.items()}
-        _check_steering(self.declared, settings)
-        self.stride = _reach(usage)
+        _check_size_options(self.declared, settings)
+        self.stride = _least_input_size(usage)
         self._dims = {name: self._axes_of(name) for name in inputs}
-        found = [dim for dims in self._dims.values() for dim in dims or () if isinstance(dim, Axis)]
-        self.axes = list({axis.name: axis for axis in reversed(found)}.values())[::-1]
-        # A shape that the user gave also sizes the axes of other inputs that share its names.
-        self.pinned = {
-            dim: (size,)
-            for name, shape in settings.shape.items()
-            for dim, size in zip(self.declared[name] or (), shape, strict=False)
-            if isinstance(dim, str)
-        } | dict(settings.dim)
+        self.axes = self._distinct_axes()
+        self.pinned = self._pinned_sizes()
+
+    def _distinct_axes(self) -> list[Axis]:
+        """One for each name. Where inputs share a name, its last mention decides the order and its first the rest."""
+        by_name: dict[str, Axis] = {}
+        for dims in self._dims.values():
+            for dim in dims or ():
+                if isinstance(dim, Axis):
+                    by_name[dim.name] = by_name.pop(dim.name, dim)
+        return list(by_name.values())
+
+    def _pinned_sizes(self) -> dict[str, tuple[int, ...]]:
+        """The sizes that the user chose. A shape also sizes the axes of other inputs that share its names."""
+        pinned: dict[str, tuple[int, ...]] = {}
+        for name, shape in self._settings.shape.items():
+            for dim, size in zip(self.declared[name] or (), shape, strict=False):
+                if isinstance(dim, str):
+                    pinned[dim] = (size,)
+        pinned.update(self._settings.dim)
+        return pinned
 
     def preferred(self, number: int, *, heavy: bool) -> Layout:
         """Unequal, odd sizes and batches above 1 come first; multiples of the stride alternate with them."""
-        sizes, place = {}, 0
+        sizes = {}
+        place = 0  # among the axes that are not batches
         for axis in self.axes:
             if axis.is_batch:
-                size = (2 if number == 0 else 1) if heavy else _BATCHES[number % len(_BATCHES)]
-            elif axis.unit > 1:
-                size = axis.unit * (2 + (number // 2 + place) % 2) + (0 if number % 2 else 1 + 2 * place + number)
+                size = _batch_size(number, heavy=heavy)
             else:
-                table = _SMALL_SIZES[:2] + _SMALL_SIZES[4:] if heavy else _SMALL_SIZES
-                size = table[number % len(table)]
-                size += 0 if size in (1, 4) else 2 * (place % 3)  # some samples keep their axes equal
-            place += not axis.is_batch
+                size = _axis_size(axis, number, place, heavy=heavy)
+                place += 1
             pinned = self.pinned.get(axis.name, (size,))
             sizes[axis.name] = pinned[number % len(pinned)]
         return Layout(sizes, rank=2 + number % 3)
 
-    def ladder(self) -> Iterator[Layout]:
+    def fallbacks(self) -> Iterator[Layout]:
         """For a model that rejects the preferred sizes: equal axes, or one long axis, at many sizes."""
-        free = [axis.name for axis in self.axes if not axis.is_batch and axis.name not in self.pinned]
-        rest = {axis.name: self.pinned.get(axis.name, (1,))[0] for axis in self.axes}
         ranks = (1, 2, 3, 4) if None in self._dims.values() else (2,)
-        for size in dict.fromkeys([*_LADDER, *self._written_sizes()]):
-            equal = rest | dict.fromkeys(free, size)
-            every = {axis.name: self.pinned.get(axis.name, (size,))[0] for axis in self.axes} if size <= 8 else equal
-            batches = (
-                equal | {a.name: n for a in self.axes if a.is_batch and a.name not in self.pinned} for n in (2, 3, 4)
-            )
-            for sizes in (equal, every, *(rest | {name: size} for name in free[:3]), *batches):
-                for layout in (Layout(sizes, rank, spans) for rank in ranks for spans in (True, False)):
-                    if size == 1 or sum(map(math.prod, self.shapes(layout).values())) <= _MOST_ELEMENTS:
-                        yield layout
+        for size in dict.fromkeys([*_FALLBACK_SIZES, *self._written_sizes()]):
+            for sizes, rank, spans_cache in product(self._arrangements(size), ranks, (True, False)):
+                layout = Layout(sizes, rank, spans_cache)
+                if size == 1 or self.elements(layout) <= _MOST_ELEMENTS:
+                    yield layout
+
+    def _arrangements(self, size: int) -> Iterator[dict[str, int]]:
+        """The ways to give one size to the axes that the user left open."""
+        unpinned = [axis for axis in self.axes if axis.name not in self.pinned]
+        batches = [axis.name for axis in unpinned if axis.is_batch]
+        others = [axis.name for axis in unpinned if not axis.is_batch]
+        ones = {axis.name: self.pinned.get(axis.name, (1,))[0] for axis in self.axes}
+        equal = ones | dict.fromkeys(others, size)
+        yield equal
+        if size <= _MOST_FALLBACK_BATCH:
+            yield equal | dict.fromkeys(batches, size)
+        for name in others[:_MOST_LONG_AXES]:
+            yield ones | {name: size}
+        for batch in (2, 3, 4):
+            yield equal | dict.fromkeys(batches, batch)
+
+    def elements(self, layout: Layout) -> int:
+        """How many elements all the inputs have together."""
+        return sum(math.prod(shape) for shape in self.shapes(layout).values())
 
     def _written_sizes(self) -> list[int]:
         """Those in the targets of Reshape nodes, where a trace may have frozen the example's."""
-        reshapes = (node for node in walk.all_nodes(self._usage.model.proto) if node.op_type == "Reshape")
-        targets = (self._usage.value(name) for node in reshapes for name in node.input[1:])
-        return sorted({int(size) for target in targets if target is not None for size in target.flat if size > 0})[:16]
+        sizes: set[int] = set()
+        for node in walk.all_nodes(self._usage.model.proto):
+            if node.op_type != "Reshape":
+                continue
+            for name in node.input[1:]:
+                target = self._usage.value(name)
+                if target is not None:
+                    sizes.update(int(size) for size in target.flat if size > 0)
+        return sorted(sizes)[:_MOST_WRITTEN_SIZES]
 
     def shapes(self, layout: Layout) -> Shapes:
+        """The shape of each input at these sizes."""
         found: Shapes = {}
         for name, dims in self._dims.items():
             if dims is None:
-                found[name] = (2, 3, 4, 5)[: layout.rank]
+                found[name] = _SHAPE_WITHOUT_RANK[: layout.rank]
             else:
                 found[name] = tuple(_size(dim.name, layout.sizes) if isinstance(dim, Axis) else dim for dim in dims)
         past = self.cached_length(layout)
-        ids = next((found[name] for name, role in self._roles.items() if role.kind is Kind.IDS and found[name]), None)
+        id_shapes = [found[name] for name, role in self._roles.items() if role.purpose is Purpose.IDS]
+        ids = next(filter(None, id_shapes), None)
         if past is not None and ids and layout.mask_spans_cache:
             for name, dims in self._dims.items():
-                if self._roles[name].kind is Kind.MASK and dims and isinstance(dims[-1], Axis):
+                if self._roles[name].purpose is Purpose.MASK and dims and isinstance(dims[-1], Axis):
                     found[name] = (*found[name][:-1], past + ids[-1])
         return found
 
@@ -121,9 +177,13 @@ class Sizer:
 
     def cached_length(self, layout: Layout) -> int | None:
         """How many tokens a decoder's key-value cache holds."""
-        caches = (dims for name, dims in self._dims.items() if re.search(r"past|cache", name) and dims)
-        axes = (dim for dims in caches for dim in dims[1:] if isinstance(dim, Axis) and not dim.is_batch)
-        return next((layout.sizes[axis.name] for axis in axes), None)
+        for name, dims in self._dims.items():
+            if not dims or not _CACHE.search(name):
+                continue
+            for dim in dims[1:]:
+                if isinstance(dim, Axis) and not dim.is_batch:
+                    return layout.sizes[dim.name]
+        return None
 
     def _axes_of(self, name: str) -> list[int | Axis] | None:
         if name in self._settings.shape:
@@ -134,27 +194,37 @@ class Sizer:
         demanded = self._demanded_by_weights(name, len(dims))
         axes: list[int | Axis] = []
         for place, dim in enumerate(dims):
-            if isinstance(dim, int) or (place in demanded and dim not in self._settings.dim):
-                axes.append(dim if isinstance(dim, int) else demanded[place])
-                continue
-            is_state = len(dims) == 3 and place == 1 and re.search(r"state|hidden|^[hc]\d?$", name.lower())
-            is_first = place == 0 and (len(dims) > 1 or self._roles[name].kind is Kind.LENGTH)
-            is_batch = bool(is_first or (is_state and isinstance(dims[0], int)) or "batch" in (dim or "").lower())
-            if dim not in self._settings.dim and (dim is None or _MEANINGLESS.fullmatch(dim)):
-                dim = "batch" if is_batch else f"axis {place}"
-            axes.append(Axis(str(dim), is_batch, self._unit_of(name, str(dim), len(dims))))
+            is_sized_by_user = dim in self._settings.dim
+            if isinstance(dim, int):
+                axes.append(dim)
+            elif place in demanded and not is_sized_by_user:
+                axes.append(demanded[place])
+            else:
+                is_batch = self._is_batch(name, dims, place)
+                if not is_sized_by_user and (dim is None or _MEANINGLESS.fullmatch(dim)):
+                    dim = "batch" if is_batch else f"axis {place}"
+                axes.append(Axis(str(dim), is_batch, self._unit_of(name, str(dim), len(dims))))
         return axes
+
+    def _is_batch(self, name: str, dims: Dims, place: int) -> bool:
+        if "batch" in str(dims[place]).lower():
+            return True
+        if place == 0:
+            return len(dims) > 1 or self._roles[name].purpose is Purpose.LENGTH
+        # The state of a recurrent layer is [layers, batch, features].
+        is_state = len(dims) == 3 and isinstance(dims[0], int) and bool(_STATE.search(name.lower()))
+        return is_state and place == 1
 
     def _unit_of(self, name: str, axis: str, rank: int) -> int:
         declared = self._usage.model.index.inputs[name].type
-        if self._roles[name].kind is not Kind.DATA or re.search(r"past|cache", name):
+        if self._roles[name].purpose is not Purpose.DATA or _CACHE.search(name):
             return 1
         if shapes.dtype(shapes.element(declared)).kind != "f" and rank < 4:
             return 1
-        is_audio = re.search(r"audio|wav|sample|speech|signal", f"{name} {axis}".lower())
+        is_audio = _AUDIO.search(f"{name} {axis}".lower())
         if rank <= 3 and (is_audio or self._usage.model.operators & {"STFT", "DFT"}):
-            return max(self.stride, 256)
-        return min(self.stride, {4: 64, 5: 16}.get(rank, 4096))
+            return max(self.stride, _LEAST_AUDIO_UNIT)
+        return min(self.stride, _MOST_UNIT_BY_RANK.get(rank, _MOST_UNIT))
 
     def _demanded_by_weights(self, name: str, rank: int) -> dict[int, int]:
         """Axes that only look free."""
@@ -166,21 +236,50 @@ class Sizer:
                 found[1] = dims[1] * walk.attribute(node, "group", 1)
             elif len(dims) == 2 and node.op_type in ("MatMul", "Gemm"):
                 inner = dims[walk.attribute(node, "transB", 0)]
-                found |= {0 if walk.attribute(node, "transA") else rank - 1: inner} if isinstance(inner, int) else {}
+                if isinstance(inner, int):
+                    inner_axis = 0 if walk.attribute(node, "transA") else rank - 1
+                    found[inner_axis] = inner
         return found
+
+
+def _batch_size(number: int, *, heavy: bool) -> int:
+    if heavy:
+        return 2 if number == 0 else 1
+    return _BATCHES[number % len(_BATCHES)]
+
+
+def _axis_size(axis: Axis, number: int, place: int, *, heavy: bool) -> int:
+    """The size of an axis in the sample of this number. Its `place` keeps it unlike the other axes."""
+    if axis.unit > 1:
+        units = 2 + (number // 2 + place) % 2
+        odd_remainder = 0 if number % 2 else 1 + 2 * place + number
+        return units * axis.unit + odd_remainder
+    table = _HEAVY_SIZES if heavy else _SMALL_SIZES
+    size = table[number % len(table)]
+    if size in _EQUAL_SIZES:
+        return size
+    return size + 2 * (place % 3)
 
 
 def _size(name: str, sizes: Mapping[str, int]) -> int:
     """Exporters write names such as `past + 1` and `32*height`."""
-    terms = [[factor.strip() for factor in term.split("*")] for term in name.split("+")]
-    if all(factor.isdigit() or factor in sizes for term in terms for factor in term):
-        return sum(math.prod(int(f) if f.isdigit() else sizes[f] for f in term) for term in terms)
-    if re.fullmatch(r"\d+\*\w+", name):
+    terms = [_factors(term) for term in name.split("+")]
+    if all(factor.isdigit() or factor in sizes for factor in chain.from_iterable(terms)):
+        return sum(_product(term, sizes) for term in terms)
+    if re.fullmatch(r"\d+\*\w+", name):  # a multiple of an axis that no input has by itself
         return int(terms[0][0]) * sizes[name]
     return sizes[name]
 
 
-def _reach(usage: Usage) -> int:
+def _factors(term: str) -> list[str]:
+    return [factor.strip() for factor in term.split("*")]
+
+
+def _product(factors: list[str], sizes: Mapping[str, int]) -> int:
+    return math.prod(int(factor) if factor.isdigit() else sizes[factor] for factor in factors)
+
+
+def _least_input_size(usage: Usage) -> int:
     """The input size that leaves one position after the strides, or fills the widest window."""
     stride: dict[str, int] = {}
     widest = 1
@@ -188,7 +287,8 @@ def _reach(usage: Usage) -> int:
         here = max((stride.get(name, 1) for name in node.input), default=1)
         if node.op_type in _WINDOWS:
             window = max(walk.attribute(node, "kernel_shape", [1]))
-            widest = max(widest, window if window > 3 else 1)
+            if window > _USUAL_WINDOW:
+                widest = max(widest, window)
             here *= max(walk.attribute(node, "strides", [1]))
         elif node.op_type in ("ConvTranspose", "Resize", "Upsample", "Shape"):
             here = 1
@@ -196,14 +296,16 @@ def _reach(usage: Usage) -> int:
     return max(widest, *stride.values(), 1)
 
 
-def _check_steering(declared: Mapping[str, shapes.Dims | None], settings: Settings) -> None:
+def _check_size_options(declared: Mapping[str, Dims | None], settings: Settings) -> None:
     for name, shape in settings.shape.items():
         if name not in declared:
             raise UsageError(f"--shape: the model has no input {name!r}; {suggest(name, declared)}")
         if not shapes.admits(declared[name], shape):
             wanted = shapes.text(declared[name] or [])
             raise UsageError(f"--shape: input {name!r} is declared {wanted}, not {shapes.text(shape)}; change --shape.")
-    names = dict.fromkeys(dim for dims in declared.values() for dim in dims or () if isinstance(dim, str))
+    names: dict[str, None] = {}
+    for dims in declared.values():
+        names |= dict.fromkeys(dim for dim in dims or () if isinstance(dim, str))
     for name in settings.dim:
         if name not in names:
             raise UsageError(f"--dim: no input has a dimension named {name!r}; {suggest(name, names)}")
