@@ -6,7 +6,9 @@ A rule's module has:
 - `EXAMPLE`, a model in ONNX text that has the pattern;
 - `pattern(model, evidence)`, which yields a `Site` for each place where it applies;
 - `rewrite(proto, site)`, which edits that place, unless no edit is sound;
-- `STAGE = "model"` if the fault is there with optimization off. Its sites then make the verdict `broken`, so its
+- `describe(model, site)`, if it has a rewrite, which tells the user what that did: a phrase in the past tense that
+  is true of the edit, such as "cast the int32 indices of /istft/ScatterND to int64". `model` is the unedited one;
+- `STAGE = Stage.MODEL` if the fault is there with optimization off. Its sites then make the verdict `broken`, so its
   pattern must rest on evidence. Other rules are tried only on a fault that was seen, and kept only if they cure it.
 
 A pattern reads the graph through `model.scopes`, never by bare names: scopes may share a name, and a node in a function
@@ -22,8 +24,9 @@ from typing import Any
 
 from onnx import ModelProto, parser
 
+from ortcheck.graph import tags
 from ortcheck.graph.model import Model
-from ortcheck.results import Kind
+from ortcheck.results import Kind, Stage
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
 
@@ -40,12 +43,15 @@ class Evidence:
     def run(self, model: Model | str, values: Values) -> Values | None:
         """The unoptimized outputs of a model, which may be ONNX text; None if it fails."""
         sample = Sample("", values)
-        model = Model(parser.parse_model(model), self.runtime.folder) if isinstance(model, str) else model
+        if isinstance(model, str):
+            model = Model(parser.parse_model(model), self.runtime.folder)
         return self.runtime.run_afresh(model, [sample]).outputs(sample)
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
+    """A place in a model where a rule applies."""
+
     nodes: frozenset[int]
     """The tags of the nodes concerned."""
     details: Any = None
@@ -53,28 +59,49 @@ class Site:
     kind: Kind = Kind.VALUES
     """How a fault of the model itself shows."""
     sample: Sample | None = None
+    """One that shows the fault."""
     is_certain: bool = True
     """False if other inputs than those tried would be needed to reach the fault."""
+
+    def label(self, model: Model) -> str:
+        """The site's nodes as the user knows them: the first by name, and the others by their number."""
+        first, *others = tags.labels(model.proto, self.nodes) or ("a subgraph",)
+        if others:
+            return f"{first} and {len(others)} more"
+        return first
 
 
 @dataclass(frozen=True)
 class Rule:
+    """The parts of one rule's module."""
+
     name: str
-    stage: str
+    stage: Stage
     explanation: str
     example: str
     pattern: Callable[[Model, Evidence], Iterable[Site]]
     rewrite: Callable[[ModelProto, Site], None] | None
+    describe: Callable[[Model, Site], str] | None
+    """None exactly if `rewrite` is."""
 
 
 @cache
 def rules_for(stage: str) -> tuple[Rule, ...]:
-    rules = []
-    for name in sorted(found.name for found in pkgutil.iter_modules(__path__)):
-        module = importlib.import_module(f"{__name__}.{name}")
-        explanation = " ".join(str(module.__doc__).split("\n\n")[0].split())
-        if getattr(module, "STAGE", "session") == stage:
-            rules.append(
-                Rule(name, stage, explanation, module.EXAMPLE, module.pattern, getattr(module, "rewrite", None))
-            )
-    return tuple(rules)
+    """The rules for faults of one `Stage`, in the order of their names."""
+    names = sorted(found.name for found in pkgutil.iter_modules(__path__))
+    return tuple(rule for rule in map(_load, names) if rule.stage == stage)
+
+
+def _load(name: str) -> Rule:
+    module = importlib.import_module(f"{__name__}.{name}")
+    first_paragraph = str(module.__doc__).split("\n\n")[0]
+    rewrite = getattr(module, "rewrite", None)
+    return Rule(
+        name=name,
+        stage=Stage(getattr(module, "STAGE", Stage.SESSION)),
+        explanation=" ".join(first_paragraph.split()),
+        example=module.EXAMPLE,
+        pattern=module.pattern,
+        rewrite=rewrite,
+        describe=module.describe if rewrite else None,
+    )

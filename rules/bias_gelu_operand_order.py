@@ -30,6 +30,7 @@ example (float[N,3,4] x) => (float[N,3,4] y)
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
+    """Each Add that has a stored bias first and feeds a Gelu, or the Erf of its formula."""
     scopes = model.scopes
     nodes = list(walk.all_nodes(scopes.proto))
     stored = walk.constants(scopes.proto)  # the swap is exact even if an input overrides the bias
@@ -48,6 +49,12 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
+    """Swap the operands of the Add."""
     for node in walk.all_nodes(proto):
         if tags.of(node) in site.nodes:
             node.input.reverse()
+
+
+def describe(model: Model, site: Site) -> str:
+    """What `rewrite` did."""
+    return f"swapped the operands of the Add {site.label(model)}, so that its bias comes second"

@@ -33,6 +33,7 @@ _EXPONENTS = range(3, 9)  # each product rounds once more
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
+    """Each Pow that is averaged and has a small whole exponent above 2. The site's details are that exponent."""
     scopes = model.scopes
     averaged = {node.input[0] for node in walk.all_nodes(scopes.proto) if node.op_type == "ReduceMean"}
     for tag, uses in scopes.nodes("Pow"):
@@ -51,24 +52,32 @@ def _exponent(model: Model, power: NodeProto) -> float | None:
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
+    """Replace the Pow by products."""
     (tag,) = site.nodes
     exponents = [_multiply(proto, body, position, site.details) for body, position in tags.places(proto, tag)]
     for name in exponents:
         walk.drop_if_unread(proto, name)
 
 
+def describe(model: Model, site: Site) -> str:
+    """What `rewrite` did."""
+    return f"replaced the Pow {site.label(model)}, whose exponent is {site.details}, by multiplications"
+
+
 def _multiply(proto: ModelProto, body: walk.Body, position: int, power: int) -> str:
     """Turn one Pow into products. Returns the name of its exponent, which it no longer reads."""
     node = body.node[position]
     build = Builder(f"{node.output[0]}/power", walk.opset(proto))
-    base, exponent = node.input[0], node.input[1]
+    base, exponent = node.input[:2]
 
     def factors(count: int) -> tuple[str, str]:
+        """Two tensors whose product is `base` to this power, by repeated squaring."""
         if count % 2:
             return build.add("Mul", *factors(count - 1)), base
         half = base if count == 2 else build.add("Mul", *factors(count // 2))
         return half, half
 
-    node.op_type, node.input[:] = "Mul", factors(power)
+    node.op_type = "Mul"
+    node.input[:] = factors(power)
     walk.insert(body, position, build.nodes)
     return str(exponent)

@@ -6,48 +6,23 @@ import numpy as np
 import onnx
 import outside
 import pytest
+from graphs import FUNCTION, LOCAL, RULES, branches, hold, load, pruned, run, weights_of
 from models import NORM_CONSTANTS, TODAY, norm, numbers, text, write
-from onnx import helper, numpy_helper, parser
+from onnx import parser
 
 import ortcheck
 from ortcheck.diagnose import advice
-from ortcheck.graph import cut, inline, payloads, sparse, tags, unfold, walk
-from ortcheck.graph.model import Model
+from ortcheck.graph import payloads, walk
 from ortcheck.isolate.disguise import disguise
 from ortcheck.isolate.hunt import Case
-from ortcheck.repair.edits import Rewrite, edited
-from ortcheck.repair.fences import Fence
-from ortcheck.rules import Evidence, rules_for
 from ortcheck.runtime.trial import Sample
 
-RULES = {rule.name: rule for rule in (*rules_for("session"), *rules_for("model"))}
-LOCAL = ', "local": 1'
 MICROSOFT = ', "com.microsoft": 1'
-FUNCTION = '<domain: "local", opset_import: ["": 17, "local": 1]>'
 WRONG_POOLS = "1.23.2"
 
 
 def check(source, **options):
     return ortcheck.check(write(source), tool="none", out="out", **options).results[0]
-
-
-def load(ort, source):
-    proto = parser.parse_model(source) if isinstance(source, str) else source
-    tags.add(proto)
-    return Model(proto, ort.folder)
-
-
-def run(ort, model, **values):
-    return Evidence(ort, ()).run(model, values)
-
-
-def rewritten(ort, name, model):
-    return edited(model, [Rewrite(RULES[name], site) for site in RULES[name].pattern(model, Evidence(ort, ()))])
-
-
-def branches(first, second):
-    return f"""y = If(c) <then_branch = yes () => (float[] a) {{ {first} }},
-                          else_branch = no () => (float[] b) {{ {second} }}>"""
 
 
 # Names in scopes
@@ -64,7 +39,7 @@ def test_indices_are_judged_in_their_own_branch(scatter, gather, verdict):
         <int8[1,1] slots = {{1}}, float[1] new = {{5}}, int8[3] order = {{2,1,0}}> {{ {choice} }}""")
     )
     assert result.verdict == verdict
-    expected = ["rule scatter_nd_int32_indices at put"] if verdict == "broken" else []
+    expected = ["cast the int32 indices of put to int64"] if verdict == "broken" else []
     assert [edit for fix in result.fixes for edit in fix.edits] == expected
 
 
@@ -76,55 +51,7 @@ def test_indices_in_a_function_have_the_type_of_the_argument(outer, passed, verd
     assert (result.verdict, bool(result.fixes)) == (verdict, verdict == "broken")
 
 
-def test_each_branch_is_rewritten_with_its_own_exponent(ort):
-    power = "n = Constant<value_float={}.0>() p = Pow(x, n) {} = ReduceMean(p)"
-    choice = branches(power.format(3, "a"), power.format(4, "b"))
-    model = load(ort, text(f"g (float[1] x, bool c) => (float[] y) {{ {choice} }}"))
-    after = rewritten(ort, "layer_norm_exponent", model)
-    assert after.operators == {"If", "Mul", "ReduceMean"}
-    assert [run(ort, after, x=np.float32([2]), c=np.array(c))["y"].item() for c in (True, False)] == [8, 16]
-
-
-@pytest.mark.parametrize(("second", "has_pow", "want"), [(3, False, 16), (4, True, 24)])
-def test_a_power_in_a_function_is_rewritten_only_if_its_calls_agree(ort, second, has_pow, want):
-    source = f"""g (float[1] x) => (float[] y) {{ a = local.F<n=3.0>(x) b = local.F<n={second}.0>(x) y = Add(a, b) }}
-        {FUNCTION} F <n> (x) => (y) {{ e = Constant<value_float: float = @n>() p = Pow(x, e) y = ReduceMean(p) }}"""
-    after = rewritten(ort, "layer_norm_exponent", load(ort, text(source, domains=LOCAL)))
-    assert ("Pow" in after.operators, run(ort, after, x=np.float32([2]))["y"].item()) == (has_pow, want)
-
-
-def test_a_true_annotation_is_not_held_against_a_namesake(ort):
-    source = """g (float[2,3] x, bool c) => (float[] y) { y = If(c) <
-        then_branch = yes () => (float[] a) <float[2,3] h> { h = Relu(x) a = Neg(h) },
-        else_branch = no () => (float[] b) <float[%d,2] h> { h = Transpose(x) b = Neg(h) }> }"""
-    assert not list(RULES["stale_shape_annotations"].pattern(load(ort, text(source % 3)), Evidence(ort, ())))
-    after = rewritten(ort, "stale_shape_annotations", load(ort, text(source % 1)))
-    annotated = [graph.value_info[0].type.tensor_type.shape for graph in walk.subgraphs(after.proto.graph.node[0])]
-    assert [[dim.dim_value for dim in shape.dim] for shape in annotated] == [[2, 3], [0, 2]]
-
-
-def test_a_fence_is_annotated_with_the_type_in_its_own_branch(ort):
-    choice = branches("h = Relu(x) [fenced] a = Neg(h)", "h = Shape(x) b = Cast<to=1>(h)")
-    model = load(ort, text(f"g (float[3] x, bool c) => (float[] y) {{ {choice} }}"))
-    tag = next(tags.of(node) for node in walk.all_nodes(model.proto) if node.name == "fenced")
-    after = edited(model, [Fence(tag, 0, "reshape")], [model])
-    (annotation,) = walk.attribute(after.proto.graph.node[0], "then_branch").value_info
-    assert annotation.type == helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [3])
-    assert run(ort, after, x=np.float32([1, -2, 3]), c=np.array(True))["y"].tolist() == [-1, 0, -3]
-
-
 # Attribute references
-
-
-def test_expansion_passes_on_attributes_and_defaults(ort):
-    source = f"""g (float[1] x) => (float[1] y) {{ t = local.Outer(x) y = local.Outer<slope=0.25>(t) }}
-        {FUNCTION} Outer <slope> (x) => (y) {{ [call] t = local.Inner<alpha: float = @slope>(x) y = Identity(t) }}
-        {FUNCTION} Inner <alpha: float = 0.5> (x) => (y) {{ [leak] y = LeakyRelu<alpha: float = @alpha>(x) }}"""
-    model = load(ort, text(source, domains=LOCAL))
-    expanded = inline.expand(model.proto).proto
-    onnx.checker.check_model(expanded)
-    assert not expanded.functions
-    assert run(ort, model.derive(expanded), x=np.float32([-8]))["y"].tolist() == [-1]
 
 
 def pools(first, second, attributes):
@@ -175,28 +102,10 @@ def test_a_wrong_pool_in_a_function_is_repaired_for_every_call(runtime, source, 
 # Sparse tensors, and other places for values
 
 
-def pruned(name, dense, *, by_coordinates=False):
-    indices = np.argwhere(dense) if by_coordinates else np.flatnonzero(dense)
-    values = numpy_helper.from_array(dense[dense != 0], name)
-    return helper.make_sparse_tensor(values, numpy_helper.from_array(indices, f"{name}_indices"), dense.shape)
-
-
-def weights_of(*shape):
-    random = np.random.default_rng(3)
-    return np.float32(random.standard_normal(shape) * (random.random(shape) < 0.5))
-
-
 def move_outside(tensor, file):
     Path(file).write_bytes(tensor.raw_data)
     onnx.external_data_helper.set_external_data(tensor, file, 0, len(tensor.raw_data))
     tensor.ClearField("raw_data")
-
-
-def hold(body, tensor, place):
-    if place == "initializer":
-        body.sparse_initializer.append(tensor)
-    else:
-        body.node.insert(0, helper.make_node("Constant", [], [tensor.values.name], sparse_value=tensor))
 
 
 @pytest.mark.parametrize("size", [8, 256])
@@ -226,25 +135,6 @@ def test_a_reproducer_holds_no_real_sparse_value(runtime, place):
     for name in ("model.onnx", "optimized.onnx"):
         written = Path("out/findings/1", name).read_bytes()
         assert not any(value.tobytes() in written for value in gain[gain != 0])
-
-
-def test_a_sparse_initializer_of_a_branch_survives_cutting_and_unfolding(ort):
-    proto = parser.parse_model(
-        text(f"g (float[8] x, bool c) => (float[] y) {{ {branches('a = Add(x, w)', 'b = Neg(x)')} }}")
-    )
-    hold(proto.graph.node[0].attribute[0].g, pruned("w", weights_of(8)), "initializer")
-    model = load(ort, proto)
-    assert cut.boundary(model, [0]) == (["c", "x"], ["y"])
-    unfolded = unfold.with_branches(model, {"y": True})
-    assert run(ort, unfolded, x=np.zeros(8, "f4"), c=np.array(True))["y"].tolist() == weights_of(8).tolist()
-
-
-@pytest.mark.parametrize("by_coordinates", [False, True])
-def test_cropping_a_sparse_tensor_keeps_its_corner(ort, by_coordinates):
-    proto = parser.parse_model(text("g (float x) => (float[] y) { y = Add(x, w) }"))
-    hold(proto.graph, pruned("w", weights_of(6, 9), by_coordinates=by_coordinates), "initializer")
-    sparse.crop(proto.graph.sparse_initializer[0], [6, 4], ort.folder)
-    assert run(ort, load(ort, proto), x=np.zeros((), "f4"))["y"].tolist() == weights_of(6, 9)[:, :4].tolist()
 
 
 def disguised(ort, model, holds=lambda case: True):

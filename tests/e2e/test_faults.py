@@ -125,7 +125,8 @@ def test_a_rule_applies_inside_and_its_nodes_count_as_no_fusion(runtime, contain
     source = NESTED[container].replace("ten = {10}", "ten = {5}").replace("value_float=10.0", "value_float=5.0")
     result = check(source, runtime(TODAY))
     (fix,) = result.fixes
-    assert (fix.edits, fix.fusions["model"]) == (["rule layer_norm_exponent at n_pow"], {})
+    assert fix.edits == ["replaced the Pow n_pow, whose exponent is 5, by multiplications"]
+    assert fix.fusions["model"] == {}
     assert_claims_hold(
         result, runtime(TODAY), random(x=(2, 8)) | ({"trips": np.array(3)} if container == "Loop" else {})
     )
@@ -157,7 +158,7 @@ def test_a_wrong_rule_blames_no_optimizer_and_gives_way_to_a_fence(runtime, monk
     monkeypatch.setattr(mend, "rules_for", lambda stage: [replace(rule, pattern=pattern)])
     result = check(models.ONE_BAD_NORM.replace("ten = {10}", "ten = {4}"), runtime(TODAY), samples=2)
     assert [f.culprits for f in result.findings if f.severity == "error"] == [["LayerNormFusionL1"]]
-    assert [edit.split()[1] for edit in result.fixes[0].edits] == ["fence"]
+    assert ["fence" in edit for edit in result.fixes[0].edits] == [True]
 
 
 def test_a_fix_is_proved_on_the_same_draws_though_it_moves_a_random_node(runtime):
