@@ -1,0 +1,43 @@
+"""Reads a model's inner tensors, by running an unoptimized copy that has them as outputs."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from onnx import helper
+
+from ortcheck.graph import cut
+from ortcheck.graph.model import Model
+from ortcheck.graph.walk import copy
+from ortcheck.runtime.trial import Outcome, Sample, Values
+
+Run = Callable[[Model, Sequence[Sample]], Outcome]
+Shapes = dict[str, tuple[int, ...]]
+
+
+def values_of(run: Run, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Values]:
+    """For each sample that runs, its inputs and the named tensors, less those that numpy cannot hold."""
+    inner_names = [name for name in names if name not in model.index.inputs]
+    if not inner_names:
+        return {sample: sample.values for sample in samples}
+
+    outcome = run(cut.exposing(model, inner_names), samples)
+    found: dict[Sample, Values] = {}
+    for sample in samples:
+        outputs = outcome.outputs(sample)
+        if outputs is not None:
+            found[sample] = {**sample.values, **outputs}
+    return found
+
+
+def shapes_of(run: Run, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Shapes]:
+    """For each sample that runs, the real shapes of the named tensors."""
+    proto = copy(model.proto)
+    proto.graph.ClearField("value_info")  # the file's annotations may be wrong
+    shape_names = {name: f"{name}#shape" for name in names}
+    for name, shape_name in shape_names.items():
+        proto.graph.node.append(helper.make_node("Shape", [name], [shape_name]))
+
+    probed = values_of(run, model.derive(proto), samples, shape_names.values())
+    found = {}
+    for sample, values in probed.items():
+        found[sample] = {name: tuple(values[shape_name].tolist()) for name, shape_name in shape_names.items()}
+    return found
