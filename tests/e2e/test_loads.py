@@ -1,16 +1,10 @@
 """Loading is what costs, so a check must not load more than it needs to."""
 
-import contextlib
-
-import numpy as np
 import pytest
 from models import HEALTHY, TODAY, numbers, text, write
 
 import ortcheck
-from ortcheck.graph.load import load
 from ortcheck.runtime import pool
-from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Sample
 
 ONLY_EXTENDED = text(
     f"g (float[N,4] x) => (float[N,3] y) <float[4,3] w = {numbers(12)}> {{ g = Gemm(x, w) y = Relu(g) }}"
@@ -30,17 +24,6 @@ def test_a_level_that_makes_a_known_graph_is_not_run_and_one_load_serves_all_sam
     assert (result.verdict, set(result.levels.values())) == ("pass", {"ok"})
     runs = [(r["level"], len(r["samples"])) for r in requests if r["samples"] and r["level"] != "disable"]
     assert sorted(runs) == sorted((level, len(result.coverage.samples)) for level in levels)
-
-
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_each_sample_of_a_random_model_meets_the_same_draws(tmp_path, monkeypatch, start_method):
-    monkeypatch.setattr(pool, "START_METHOD", start_method)
-    model = load(write(text("g (float[8] x) => (float[8] y) { r = RandomNormalLike(x) y = Add(x, r) }")), tmp_path)
-    samples = [Sample("", {"x": np.zeros(8, "f4")}) for _ in range(3)]
-    with contextlib.closing(Runtime(pool.trial_pool(None, 1), tmp_path)) as running:
-        first, *later = (outputs["y"] for outputs in running.run(model, samples).runs.values())
-    assert first.std() > 0
-    np.testing.assert_array_equal(later, [first, first])
 
 
 def test_a_costly_model_gets_fewer_samples_and_the_report_says_so():

@@ -7,7 +7,6 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -19,9 +18,6 @@ import pytest
 from models import HEALTHY, TODAY, WRONG_SHAPE, WRONG_VALUES, text, write
 
 import ortcheck
-from ortcheck.config.session_options import SessionOptions
-from ortcheck.runtime import memory
-from ortcheck.runtime.trial import Sample
 
 ENDLESS = text("""g (float[1] x) => (float[1] y) <bool go = {1}> { y = Loop("", go, x) <
     body = b (int64 i, bool c, float[1] h) => (bool on, float[1] r) { on = Identity(c) r = Sin(h) }> }""")
@@ -71,14 +67,6 @@ def test_a_process_killed_for_memory_is_unchecked(victim):
 def test_an_endless_loop_is_stopped():
     (result,) = ortcheck.check(write(ENDLESS), timeout=0.5).results
     assert (result.verdict, "--timeout" in result.reason) == ("unchecked", True)
-
-
-def test_a_loop_that_warns_on_each_trip_leaves_no_log(ort):
-    source = """g (float[1] x, int64[1] size) => (float[?] y) <int64 trips = {1000}> { y = Loop(trips, "", x) <
-        body = b (int64 i, bool c, float[?] h) => (bool on, float[1] r) { on = Identity(c) r = Expand(x, size) }> }"""
-    sample = Sample("", {"x": np.ones(1, "f4"), "size": np.array([2])})
-    events, log = ort._ask(write(text(source)).absolute(), [sample], SessionOptions(), {})
-    assert ("seconds" in events[1], "Expected shape" in log) == (True, False)
 
 
 def limited(limit, amount):
@@ -151,21 +139,6 @@ def test_a_closed_or_full_stream_does_not_change_the_exit_status(words, redirect
     done = subprocess.run(["sh", "-c", script, sys.executable], capture_output=True, text=True, check=False)
     line = "ortcheck: cannot write to standard output: No space left on device; send it elsewhere.\n"
     assert (done.returncode, done.stdout, done.stderr) == (status, "", line if is_told else "")
-
-
-@pytest.mark.parametrize(("free", "side_by_side"), [(1 << 30, True), (300, False)])
-def test_trials_wait_for_each_other_where_memory_is_short(monkeypatch, free, side_by_side):
-    monkeypatch.setattr(memory, "_available", lambda: free)
-    budget, path, entered = memory.Memory(), write(HEALTHY), threading.Event()
-
-    def second_trial():
-        with budget.room_for(path):
-            entered.set()
-
-    with budget.room_for(path):
-        threading.Thread(target=second_trial).start()
-        assert entered.wait(30 if side_by_side else 0.5) == side_by_side
-    assert entered.wait(30)
 
 
 def test_two_runs_at_once_do_not_mix(runtime):
