@@ -1,9 +1,11 @@
-"""One export, read top to bottom: ask PyTorch, try each way until a file passes, move it into place."""
+"""One export, read top to bottom: ask PyTorch, try each strategy until a file passes, move it into place."""
 
 import contextlib
 import inspect
+import logging
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,19 +16,22 @@ from torch import nn
 
 from ortcheck.api import AnyPath, Report, check
 from ortcheck.errors import UsageError, suggest
-from ortcheck.torch import isolate
-from ortcheck.torch.attempts import WAYS, Job, Outcome, Way
+from ortcheck.torch import child_process
+from ortcheck.torch.attempts import STRATEGIES, Attempt, Exporter, Strategy
 from ortcheck.torch.call import Call, DynamicAxes, axes_of, check_names
 from ortcheck.torch.reference import Reference, Sample, example_sizes
-from ortcheck.torch.remedies import Remedy
 from ortcheck.torch.verify import ON_FINISHED_FILE, Verifier, renamed, why_not
+from ortcheck.torch.workarounds import Workaround
 
+logger = logging.getLogger(__name__)
+
+# Keywords of `check` that an export sets itself, or has no use for.
 _NOT_PASSED_ON = {"model", "inputs", "expected", "no_fix", "session"}
 _LONGEST_WAIT = 1_000_000  # seconds; the system counts milliseconds in 32 bits
 
 
 class ExportError(RuntimeError):
-    """No way of exporting gave a file that passes. The message has a line for each."""
+    """No strategy gave a file that passes. The message has a line for each."""
 
 
 def export(
@@ -51,23 +56,27 @@ def export(
 
     Raises `ValueError` for bad arguments, and `RuntimeError` if nothing works; `path` is then left as it was.
     """
-    target, declared = Path(path), dynamic_axes or {}
+    target = Path(path)
+    declared = dynamic_axes or {}
     _check_usage(module, target, timeout, options)
-    call = Call(module, args if isinstance(args, tuple) else (args,), dict(kwargs or {}))
+    positional = args if isinstance(args, tuple) else (args,)
+    call = Call(module, positional, dict(kwargs or {}))
+
     samples = _ask_pytorch(call, input_names or (), output_names or (), declared, dim or {}, timeout)
-    job = Job(call, samples, axes_of(declared, samples[0].inputs | samples[0].outputs), opset)
+    example = samples[0]
+    exporter = Exporter(call, samples, axes_of(declared, example.inputs | example.outputs), opset)
 
     with _staging(target) as scratch:
         verifier = Verifier(samples, scratch, {"timeout": timeout, "tool": "none", **options})
-        file, report, notes = _first_that_passes(job, verifier, target.name, timeout)
+        file, report, notes = _first_that_passes(exporter, verifier, target.name, timeout)
         report = renamed(report, {str(file): str(target)})
-        if (weights := file.with_name(f"{file.name}.data")).exists():
-            weights.replace(target.with_name(weights.name))
-        file.replace(target)
-        if any(map(options.get, ON_FINISHED_FILE)):
+        _move_into_place(file, target)
+        if any(options.get(keyword) for keyword in ON_FINISHED_FILE):
             report = verifier.check(target, out=options.get("out") or scratch / "results")
-    notes += _coverage(samples)
-    return replace(report, results=[replace(result, notes=[*notes, *result.notes]) for result in report.results])
+
+    notes += _coverage_notes(samples)
+    results = [replace(result, notes=[*notes, *result.notes]) for result in report.results]
+    return replace(report, results=results)
 
 
 def _check_usage(module: nn.Module, target: Path, timeout: float, options: dict[str, Any]) -> None:
@@ -78,9 +87,10 @@ def _check_usage(module: nn.Module, target: Path, timeout: float, options: dict[
     if not 0 < timeout <= _LONGEST_WAIT:
         raise UsageError(f"timeout cannot be {timeout}; give a number of seconds above 0 and up to {_LONGEST_WAIT}.")
     known = {*inspect.signature(check).parameters, *inspect.signature(export).parameters} - _NOT_PASSED_ON
-    if unknown := next((name for name in options if name not in known), None):
-        hint = "call it 'opset'." if unknown == "opset_version" else suggest(unknown, sorted(known))
-        raise UsageError(f"export has no keyword {unknown!r}; {hint}")
+    for name in options:
+        if name not in known:
+            hint = "call it 'opset'." if name == "opset_version" else suggest(name, sorted(known))
+            raise UsageError(f"export has no keyword {name!r}; {hint}")
 
 
 def _ask_pytorch(
@@ -91,17 +101,23 @@ def _ask_pytorch(
     dim: Mapping[str, int | Sequence[int]],
     timeout: float,
 ) -> list[Sample]:
+    """The module's own inputs and outputs at several sizes, the example first."""
     example = call.example(input_names)
     axes = axes_of(declared, example)
     labels = example_sizes(example, axes)
-    if unknown := next((label for label in dim if label not in labels), None):
-        raise UsageError(f"dim: no input has a dynamic axis {unknown!r}; {suggest(unknown, labels)}")
-    wanted = {label: [sizes] if isinstance(sizes, int) else list(sizes) for label, sizes in dim.items()}
+    wanted_sizes = {}
+    for label, sizes in dim.items():
+        if label not in labels:
+            raise UsageError(f"dim: no input has a dynamic axis {label!r}; {suggest(label, labels)}")
+        wanted_sizes[label] = [sizes] if isinstance(sizes, int) else list(sizes)
+
+    reference = Reference(call, example, axes, output_names)
     try:
-        samples = isolate.run(partial(Reference(call, example, axes, output_names).collect, wanted), timeout)
-    except isolate.StoppedError as error:
+        samples = child_process.run(partial(reference.collect, wanted_sizes), timeout)
+    except child_process.StoppedError as error:
         raise ExportError(f"{type(call.module).__name__} {error} in PyTorch itself, before any export.") from None
     check_names(declared, list(example), list(samples[0].outputs))
+    logger.info("PyTorch ran %s on %d samples", type(call.module).__name__, len(samples))
     return samples
 
 
@@ -117,33 +133,57 @@ def _staging(target: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def _first_that_passes(job: Job, verifier: Verifier, name: str, timeout: float) -> tuple[Path, Report, list[str]]:
-    relevant: set[Remedy] = set()
-    failures: dict[Way, str] = {}
-    for way in WAYS:
-        if way.narrowed(relevant) in failures:
+def _first_that_passes(
+    exporter: Exporter, verifier: Verifier, name: str, timeout: float
+) -> tuple[Path, Report, list[str]]:
+    """The first file that matches PyTorch, its report, and notes on how it was made."""
+    needed: set[Workaround] = set()
+    failures: dict[Strategy, str] = {}
+    for planned in STRATEGIES:
+        if planned.limited_to(needed) in failures:  # it differs from a failed one only in what this model does not use
             continue
+        logger.info("trying %s", planned)
+        start = time.perf_counter()
         file = Path(tempfile.mkdtemp(dir=verifier.folder)) / name
-        try:
-            outcome = isolate.run(partial(job.attempt, way, file), timeout)
-        except isolate.StoppedError as error:
-            outcome = Outcome(set(), f"it {error}", [])
-        relevant |= outcome.relevant
-        way, failure = way.narrowed(relevant), outcome.failure
+        attempt = _attempt_in_child(exporter, planned, file, timeout)
+        needed |= attempt.needed
+        strategy = planned.limited_to(needed)
+
+        failure = attempt.failure
         if failure is None:
-            report, fixes = verifier.settle(file)
+            report, fix_notes = verifier.check_and_fix(file)
             if not report.exit_status:
+                logger.info("%s: passed in %.1f s", strategy, time.perf_counter() - start)
                 tried = [f"Tried {failed}: {why}." for failed, why in failures.items()]
-                return file, report, [f"Exported by {way}.", *outcome.notes, *fixes, *tried]
+                return file, report, [f"Exported by {strategy}.", *attempt.notes, *fix_notes, *tried]
             failure = why_not(report)
-        failures[way] = failure
+        logger.info("%s: failed in %.1f s: %s", strategy, time.perf_counter() - start, failure)
+        failures[strategy] = failure
         shutil.rmtree(file.parent, ignore_errors=True)
-    lines = "".join(f"\n  {way}: {why}" for way, why in failures.items())
-    raise ExportError(f"no export of {type(job.call.module).__name__} works, so nothing was written. Tried:{lines}")
+
+    module_name = type(exporter.call.module).__name__
+    lines = "".join(f"\n  {failed}: {why}" for failed, why in failures.items())
+    raise ExportError(f"no export of {module_name} works, so nothing was written. Tried:{lines}")
 
 
-def _coverage(samples: list[Sample]) -> list[str]:
-    notes = [f"Compared with PyTorch on {'; '.join(sample.name for sample in samples)}."]
+def _attempt_in_child(exporter: Exporter, strategy: Strategy, file: Path, timeout: float) -> Attempt:
+    try:
+        return child_process.run(partial(exporter.attempt, strategy, file), timeout)
+    except child_process.StoppedError as error:
+        return Attempt(needed=set(), failure=f"it {error}")
+
+
+def _move_into_place(file: Path, target: Path) -> None:
+    """The weights go first, so that the model is never there without them."""
+    weights = file.with_name(f"{file.name}.data")
+    if weights.exists():
+        weights.replace(target.with_name(weights.name))
+    file.replace(target)
+
+
+def _coverage_notes(samples: list[Sample]) -> list[str]:
+    names = "; ".join(sample.name for sample in samples)
+    notes = [f"Compared with PyTorch on {names}."]
     for label, size in samples[0].sizes.items():
         if all(sample.sizes[label] == size for sample in samples):
             notes.append(f"Axis {label!r} was checked only at {size}; name other sizes that PyTorch accepts with dim.")

@@ -1,7 +1,7 @@
-"""The ways to export, in the order in which they are tried."""
+"""The strategies of exporting, in the order in which they are tried, and one attempt with a strategy."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -12,86 +12,116 @@ from ortcheck.graph.save import save
 from ortcheck.torch import culprit, portable
 from ortcheck.torch.call import Axes, Call, Flat
 from ortcheck.torch.reference import Sample
-from ortcheck.torch.remedies import Remedy, Treatment
+from ortcheck.torch.workarounds import TorchPatches, Workaround
 
 
 @dataclass(frozen=True)
-class Way:
-    dynamo: bool
-    remedies: frozenset[Remedy]
+class Strategy:
+    """One of PyTorch's two exporters, and the workarounds to apply while it traces."""
 
-    def narrowed(self, relevant: set[Remedy]) -> "Way":
-        return Way(self.dynamo, self.remedies & relevant)
+    dynamo: bool
+    workarounds: frozenset[Workaround] = frozenset()
+
+    def limited_to(self, needed: set[Workaround]) -> "Strategy":
+        """What this strategy amounts to on a model that has a use for only these workarounds."""
+        return Strategy(self.dynamo, self.workarounds & needed)
 
     def __str__(self) -> str:
         exporter = "the dynamo exporter" if self.dynamo else "the TorchScript exporter"
-        remedies = " and ".join(remedy.value for remedy in Remedy if remedy in self.remedies)
-        return f"{exporter}, with {remedies}" if remedies else exporter
+        if not self.workarounds:
+            return exporter
+        descriptions = [workaround.value for workaround in Workaround if workaround in self.workarounds]
+        return f"{exporter}, with {' and '.join(descriptions)}"
 
 
 # TorchScript leads because it takes a fraction of the time, and keeps an LSTM's length dynamic. Real arithmetic changes
 # nothing in a model that has no use for it. A helper stays scripted if it can, as its branches may depend on the data.
-WAYS = (
-    Way(False, frozenset({Remedy.REAL})),
-    Way(False, frozenset({Remedy.REAL, Remedy.UNSCRIPTED})),
-    Way(False, frozenset()),
-    Way(True, frozenset({Remedy.REAL})),
-    Way(True, frozenset()),
+STRATEGIES = (
+    Strategy(dynamo=False, workarounds=frozenset({Workaround.REAL_ARITHMETIC})),
+    Strategy(dynamo=False, workarounds=frozenset({Workaround.REAL_ARITHMETIC, Workaround.TRACE_HELPERS})),
+    Strategy(dynamo=False),
+    Strategy(dynamo=True, workarounds=frozenset({Workaround.REAL_ARITHMETIC})),
+    Strategy(dynamo=True),
 )
 
 
 @dataclass(frozen=True)
-class Outcome:
-    relevant: set[Remedy]
-    failure: str | None
-    notes: list[str]
+class Attempt:
+    """What came of exporting with one strategy, before the file is checked."""
+
+    needed: set[Workaround]
+    """The workarounds that the model turned out to have a use for."""
+    failure: str | None = None
+    """Why there is no file."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know of the file."""
 
 
 @dataclass(frozen=True)
-class Job:
+class Exporter:
+    """Exports one call of a module, with any strategy."""
+
     call: Call
     samples: list[Sample]
     axes: Axes
     opset: int
 
-    def attempt(self, way: Way, path: Path) -> Outcome:
+    def attempt(self, strategy: Strategy, path: Path) -> Attempt:
         """Write the model to `path`. This changes the module and torch, so it belongs in a child process."""
-        treatment = Treatment(way.remedies)
+        patches = TorchPatches(strategy.workarounds)
         try:
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 raw = Path(folder) / "raw.onnx"
-                self._export(way, treatment, raw)
+                self._export(strategy, patches, raw)
                 proto = onnx.load(raw, load_external_data=False)
-                if failure := self._broken_promise(proto):
-                    return Outcome(treatment.relevant, failure, [])
+                if failure := self._ignored_request(proto):
+                    return Attempt(patches.needed, failure)
                 notes = portable.adapt(proto)
                 raw.write_bytes(proto.SerializeToString())
                 save(load(raw, Path(folder)), path)  # gathers the many files of a large model into two
         except Exception as error:
-            return Outcome(treatment.relevant, culprit.describe(error, self.call.module), [])
-        return Outcome(treatment.relevant, None, notes)
+            return Attempt(patches.needed, culprit.describe(error, self.call.module))
+        return Attempt(patches.needed, notes=notes)
 
-    def _export(self, way: Way, treatment: Treatment, path: Path) -> None:
-        module, sample = self.call.module.eval(), self.samples[0]
-        if way.dynamo:  # it takes an axis of size 1 for a constant
-            sample = next((other for other in self.samples if 1 not in other.sizes.values()), sample)
-        shapes = {"tensors": tuple(self.axes.get(name) for name in sample.inputs)}
+    def _export(self, strategy: Strategy, patches: TorchPatches, path: Path) -> None:
+        module = self.call.module.eval()
+        if not isinstance(module, torch.jit.ScriptModule):
+            module = Flat(self.call, patches).eval()
+
+        # The two exporters are told of dynamic axes in different forms.
+        dynamic_axes = None
+        dynamic_shapes = None
+        if strategy.dynamo:
+            sample = self._sample_for_dynamo()
+            if self.axes:
+                dynamic_shapes = {"tensors": tuple(self.axes.get(name) for name in sample.inputs)}
+        else:
+            sample = self.samples[0]
+            dynamic_axes = self.axes
+
         # With gradients on, attention layers keep off their fused paths, which no exporter knows.
         with torch.enable_grad():
             torch.onnx.export(
-                module if isinstance(module, torch.jit.ScriptModule) else Flat(self.call, treatment).eval(),
+                module,
                 tuple(sample.inputs.values()),
                 path,
                 input_names=list(sample.inputs),
                 output_names=list(sample.outputs),
                 opset_version=self.opset,
-                dynamo=way.dynamo,
-                dynamic_axes=None if way.dynamo else self.axes,
-                dynamic_shapes=shapes if way.dynamo and self.axes else None,
+                dynamo=strategy.dynamo,
+                dynamic_axes=dynamic_axes,
+                dynamic_shapes=dynamic_shapes,
             )
 
-    def _broken_promise(self, proto: onnx.ModelProto) -> str | None:
-        """The dynamo exporter falls back in silence."""
+    def _sample_for_dynamo(self) -> Sample:
+        """That exporter takes an axis of size 1 for a constant."""
+        for sample in self.samples:
+            if 1 not in sample.sizes.values():
+                return sample
+        return self.samples[0]
+
+    def _ignored_request(self, proto: onnx.ModelProto) -> str | None:
+        """How the file departs from the opset or the axes that were asked for. Dynamo falls back in silence."""
         opset = next((entry.version for entry in proto.opset_import if not entry.domain), self.opset)
         if opset != self.opset:
             return f"it wrote opset {opset} instead of {self.opset}"

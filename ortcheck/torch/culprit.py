@@ -3,6 +3,7 @@
 import re
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
@@ -12,21 +13,44 @@ from torch import nn
 from ortcheck.torch.pairs import NoRealFormError
 
 _NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent)
-_LONGEST = 300
+_LONGEST_MESSAGE = 300
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
+_TORCHSCRIPT_LINE = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
+_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+)')
+
+_Frames = list[tuple[FrameType, int]]
+"""Frames with their line numbers, the outermost first."""
+
+
+@dataclass(frozen=True)
+class _Location:
+    """Where in the user's model an error arose. What is not known is empty."""
+
+    operation: str
+    module_path: str
+    """As in `named_modules`, so empty for the top module."""
+    source_line: str
 
 
 def describe(error: BaseException, root: nn.Module) -> str:
+    """One line, such as `aten::sinh in module 'head' (Head) at model.py:12: ...`. `root` is the top module."""
     chain = list(_causes(error))
-    frames = [frame for cause in chain for frame in traceback.walk_tb(cause.__traceback__)]
-    operation, path, line = _exported_node(frames, root) or _running_module(frames, root)
-    operation = next((cause.operation for cause in chain if isinstance(cause, NoRealFormError)), operation)
+    frames: _Frames = []
+    for cause in chain:
+        frames += traceback.walk_tb(cause.__traceback__)
     message = _first_line(chain[-1])
-    if path is None:
+    location = _exported_node(frames, root) or _running_module(frames, root)
+    if location is None:
         return message
-    module = dict(root.named_modules()).get(path)
-    kind = f" ({type(module).__name__})" if module is not None else ""
-    place = f"module {path!r}{kind}" if path else f"the top module{kind}"
-    return f"{f'{operation} ' if operation else ''}in {place}{f' at {line}' if line else ''}: {message}"
+
+    refused = [cause.operation for cause in chain if isinstance(cause, NoRealFormError)]
+    operation = refused[0] if refused else location.operation
+    place = f"in {_describe_module(location.module_path, root)}"
+    if operation:
+        place = f"{operation} {place}"
+    if location.source_line:
+        place += f" at {location.source_line}"
+    return f"{place}: {message}"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -35,45 +59,66 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _exported_node(frames: list[tuple[FrameType, int]], root: nn.Module) -> tuple[str, str, str] | None:
-    """Both exporters hold the node that they are translating in a variable of that name."""
+def _describe_module(path: str, root: nn.Module) -> str:
+    name = f"module {path!r}" if path else "the top module"
+    module = dict(root.named_modules()).get(path)
+    if module is None:
+        return name
+    return f"{name} ({type(module).__name__})"
+
+
+def _exported_node(frames: _Frames, root: nn.Module) -> _Location | None:
+    """For an error after the trace. Both exporters hold the node that they translate in a variable of that name."""
     for frame, _ in reversed(frames):
         node = frame.f_locals.get("node")
         if isinstance(node, torch._C.Node):
             scopes = [scope.rpartition("::")[2] for scope in node.scopeName().split("/")]
-            places = re.findall(r"^(.+)\((\d+)\): ", str(node.sourceRange()), re.MULTILINE)
-            return node.kind(), _path_of(scopes, root), _users_line(places)
+            lines = _TORCHSCRIPT_LINE.findall(str(node.sourceRange()))
+            return _Location(node.kind(), _path_of(scopes, root), _users_line(lines))
         if isinstance(node, torch.fx.Node) and node.op == "call_function":
             paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-            places = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-            return str(node.target), paths[-1] if paths else "", _users_line(places[::-1])
+            innermost_path = paths[-1] if paths else ""
+            lines = _TRACEBACK_LINE.findall(node.meta.get("stack_trace") or "")
+            return _Location(str(node.target), innermost_path, _users_line(lines[::-1]))
     return None
 
 
 def _path_of(scopes: list[str], root: nn.Module) -> str:
-    """A scope is the end of a path, and may overlap the one before it, as in stem/stem.0."""
-    path, paths = "", [path for path, _ in root.named_modules()]
-    for scope in filter(None, scopes):
-        inside = [other for other in paths if not path or other.startswith(f"{path}.")]
-        path = min((other for other in inside if f".{other}".endswith(f".{scope}")), key=len, default=scope)
+    """A TorchScript scope is the end of a module's path, and may overlap the one before it, as in stem/stem.0."""
+    all_paths = [path for path, _ in root.named_modules()]
+    path = ""
+    for scope in scopes:
+        if not scope:
+            continue
+        inside = [other for other in all_paths if not path or other.startswith(f"{path}.")]
+        matching = [other for other in inside if other == scope or other.endswith(f".{scope}")]
+        path = min(matching, key=len, default=scope)
     return path
 
 
-def _running_module(frames: list[tuple[FrameType, int]], root: nn.Module) -> tuple[str, str | None, str]:
-    paths = {id(module): path for path, module in root.named_modules()}
-    owners = [paths[key] for frame, _ in frames if (key := id(frame.f_locals.get("self"))) in paths]
-    places = [(frame.f_code.co_filename, str(line)) for frame, line in reversed(frames)]
-    return "", owners[-1] if owners else None, _users_line(places)
+def _running_module(frames: _Frames, root: nn.Module) -> _Location | None:
+    """For an error during the trace: the innermost module of the user's that has a method on the stack."""
+    paths_by_id = {id(module): path for path, module in root.named_modules()}
+    lines = [(frame.f_code.co_filename, str(number)) for frame, number in reversed(frames)]
+    for frame, _ in reversed(frames):
+        owner_id = id(frame.f_locals.get("self"))
+        if owner_id in paths_by_id:
+            return _Location("", paths_by_id[owner_id], _users_line(lines))
+    return None
 
 
 def _users_line(innermost_first: list[tuple[str, str]]) -> str:
-    for file, line in innermost_first:
-        if not any(map(Path(file).is_relative_to, _NOT_THE_USERS)):
-            return f"{Path(file).name}:{line}"
+    """Of pairs of file and line number, the first that is neither torch's nor ours."""
+    for file, number in innermost_first:
+        path = Path(file)
+        if not any(path.is_relative_to(folder) for folder in _NOT_THE_USERS):
+            return f"{path.name}:{number}"
     return ""
 
 
 def _first_line(error: BaseException) -> str:
-    text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).partition("  [Caused by")[0].strip()
-    line = re.sub(r":\n\s*(- )?", ": ", text).partition("\n")[0]  # with what a colon announces
-    return line[:_LONGEST].rstrip(". ") or type(error).__name__
+    text = _COLOUR_CODE.sub("", str(error))
+    text = text.partition("  [Caused by")[0].strip()
+    text = re.sub(r":\n\s*(- )?", ": ", text)  # what a colon announces belongs to the line
+    line = text.partition("\n")[0]
+    return line[:_LONGEST_MESSAGE].rstrip(". ") or type(error).__name__

@@ -10,18 +10,23 @@ from torch import Tensor
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 HANDLERS: dict[str, Callable[..., Any]] = {}
 """By the name that torch gives a function, a method or a property. `arithmetic` and `structure` fill it."""
-_NOTHING = torch.empty(0, dtype=torch.complex64)
+_PLACEHOLDER = torch.empty(0, dtype=torch.complex64)  # what a Pair is made from
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow")}
 
 
 class NoRealFormError(NotImplementedError):
+    """The model does something with complex tensors that no handler writes in real arithmetic."""
+
     def __init__(self, operation: str) -> None:
         super().__init__(f"ortcheck has no real form of {operation} for complex tensors")
         self.operation = operation
 
 
 class Pair(Tensor):
-    """It is a Tensor only to satisfy `isinstance` in the model's code; the values are in `re` and `im`."""
+    """Stands in for a complex tensor while a module is traced. Any function of torch on it goes to `dispatch`.
+
+    It is a Tensor only to satisfy `isinstance` in the model's code; the values are in `re` and `im`.
+    """
 
     re: Tensor
     im: Tensor
@@ -38,13 +43,16 @@ class Pair(Tensor):
 
 
 def pair(re: Tensor, im: Tensor) -> Pair:
+    """The complex tensor with these real and imaginary parts, which must have one shape."""
     with untraced():
-        made = Tensor._make_subclass(Pair, _NOTHING)
-    made.re, made.im = re, im
+        made = Tensor._make_subclass(Pair, _PLACEHOLDER)
+    made.re = re
+    made.im = im
     return made
 
 
 def is_complex(value: Any) -> bool:
+    """Whether this is a pair, a complex tensor or a complex number."""
     return isinstance(value, Pair | complex) or (isinstance(value, Tensor) and value.is_complex())
 
 
@@ -62,10 +70,13 @@ def parts(value: Any) -> tuple[Any, Any]:
 
 
 def lift(value: Tensor) -> Pair:
+    """Any tensor as a pair. A real one gets an imaginary part of zeros."""
     if isinstance(value, Pair):
         return value
     re, im = parts(value)
-    return pair(re, torch.zeros_like(re) if im is None else im)
+    if im is None:
+        im = torch.zeros_like(re)
+    return pair(re, im)
 
 
 @contextlib.contextmanager
@@ -80,6 +91,8 @@ def untraced() -> Iterator[None]:
 
 
 def handles(names: str) -> Callable[[Handler], Handler]:
+    """A decorator that makes a function the real form of torch's functions of these names, separated by spaces."""
+
     def register(handler: Handler) -> Handler:
         HANDLERS.update(dict.fromkeys(names.split(), handler))
         return handler
@@ -88,21 +101,49 @@ def handles(names: str) -> Callable[[Handler], Handler]:
 
 
 def name_of(func: Any) -> str:
+    """The name of the function, method or property that `__torch_function__` was given."""
     name = getattr(func, "__name__", str(func))
-    return str(func.__self__.__name__ if name == "__get__" and hasattr(func.__self__, "__name__") else name)
+    is_property = name == "__get__" and hasattr(func.__self__, "__name__")
+    if is_property:
+        return str(func.__self__.__name__)
+    return str(name)
 
 
 def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    kwargs = {key: value for key, value in kwargs.items() if key != "out" or value is not None}
-    if not args:
-        first = next((key for key in ("input", "tensors") if key in kwargs), None)
-        args = (kwargs.pop(first),) if first else ()
-    in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-    plain = name[3:-2] if name in _IN_PLACE_OPERATORS else name.strip("_")
-    if plain not in HANDLERS or "out" in kwargs or (in_place and not isinstance(args[0], Pair)):
+    """Call the real form of torch's function of that name, or raise `NoRealFormError`."""
+    kwargs = dict(kwargs)
+    if kwargs.pop("out", None) is not None:
         raise NoRealFormError(name)
-    result = HANDLERS[plain](*args, **kwargs)
-    if not in_place:
-        return result
-    args[0].re, args[0].im = result.re, result.im
-    return args[0]
+    if not args:
+        args = _pop_first_argument(kwargs)
+
+    handler_name, is_in_place = _parse_name(name)
+    if handler_name not in HANDLERS:
+        raise NoRealFormError(name)
+    handler = HANDLERS[handler_name]
+    if not is_in_place:
+        return handler(*args, **kwargs)
+
+    target = args[0]
+    if not isinstance(target, Pair):  # a weight or a real tensor has no parts to replace
+        raise NoRealFormError(name)
+    result = handler(*args, **kwargs)
+    target.re = result.re
+    target.im = result.im
+    return target
+
+
+def _pop_first_argument(kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Handlers take their first argument by position, but a caller may give it by torch's name for it."""
+    for key in ("input", "tensors"):
+        if key in kwargs:
+            return (kwargs.pop(key),)
+    return ()
+
+
+def _parse_name(name: str) -> tuple[str, bool]:
+    """The handler's name, and whether the call is in place: `add`, `__add__`, `add_` and `__iadd__` share one."""
+    if name in _IN_PLACE_OPERATORS:
+        return name.removeprefix("__i").removesuffix("__"), True
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return name.strip("_"), is_in_place

@@ -2,35 +2,47 @@
 
 from collections.abc import Iterator
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
+
+_OLDEST_IR_VERSION = 4  # before it, every weight had to be an input
 
 
 def adapt(proto: ModelProto) -> list[str]:
     """Edit the model in place, and say what the user should know of it."""
-    # The dynamo exporter states a newer IR version than its opset needs, and older runtimes refuse the number alone.
-    # Before version 4, every weight had to be an input.
-    needed = max(helper.find_min_ir_version_for(list(proto.opset_import), ignore_unknown=True), 4)
-    proto.ir_version = min(proto.ir_version, needed)
-    pools = sum(_stop_counting_padding(node) for node in _nodes(proto.graph))
+    _lower_ir_version(proto)
+    pools = [node for node in _nodes(proto.graph) if _counts_padding_that_it_lacks(node)]
     if not pools:
         return []
+    for pool in pools:
+        _attributes(pool)["count_include_pad"].i = 0
+    noun = "node" if len(pools) == 1 else "nodes"
     return [
-        f"Set count_include_pad=0 on {pools} AveragePool node{'s' * (pools > 1)} with ceil_mode and no padding: "
+        f"Set count_include_pad=0 on {len(pools)} AveragePool {noun} with ceil_mode and no padding: "
         "it means the same, and older runtimes get the last window wrong without it."
     ]
 
 
-def _stop_counting_padding(node: NodeProto) -> bool:
+def _lower_ir_version(proto: ModelProto) -> None:
+    """The dynamo exporter states a newer one than its opset needs, and older runtimes refuse the number alone."""
+    for_opsets = helper.find_min_ir_version_for(list(proto.opset_import), ignore_unknown=True)
+    needed = max(for_opsets, _OLDEST_IR_VERSION)
+    proto.ir_version = min(proto.ir_version, needed)
+
+
+def _counts_padding_that_it_lacks(node: NodeProto) -> bool:
+    """Whether this is an AveragePool with `ceil_mode` and `count_include_pad`, and no padding."""
     if node.op_type != "AveragePool":
         return False
-    given = {attribute.name: attribute for attribute in node.attribute}
-    is_padded = ("pads" in given and any(given["pads"].ints)) or (
-        "auto_pad" in given and b"SAME" in given["auto_pad"].s
-    )
-    if is_padded or not all(name in given and given[name].i for name in ("ceil_mode", "count_include_pad")):
+    attributes = _attributes(node)
+    if "pads" in attributes and any(attributes["pads"].ints):
         return False
-    given["count_include_pad"].i = 0
-    return True
+    if "auto_pad" in attributes and b"SAME" in attributes["auto_pad"].s:
+        return False
+    return all(name in attributes and attributes[name].i for name in ("ceil_mode", "count_include_pad"))
+
+
+def _attributes(node: NodeProto) -> dict[str, AttributeProto]:
+    return {attribute.name: attribute for attribute in node.attribute}
 
 
 def _nodes(graph: GraphProto) -> Iterator[NodeProto]:

@@ -11,22 +11,29 @@ from ortcheck.torch import culprit
 from ortcheck.torch.call import Axes, Call, default_label
 
 Sizes = dict[str, int]
-_SMALL = 8  # up to here an axis is taken for a batch
+"""The size of each dynamic axis, by its label."""
+_LARGEST_BATCH = 8  # an axis up to this size is taken for a batch
+_COMMON_STEPS = (1, 8, 16, 32, 64)  # a model may need a multiple of one of these
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The inputs at some sizes of the dynamic axes, and what PyTorch makes of them."""
+
     sizes: Sizes
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
 
     @property
     def name(self) -> str:
+        """Such as `batch=2, length=31`."""
         return ", ".join(f"{label}={size}" for label, size in self.sizes.items()) or "the example"
 
 
 @dataclass
 class Reference:
+    """Runs the module in PyTorch, to collect the samples that an exported file must match."""
+
     call: Call
     example: dict[str, Tensor]
     axes: Axes
@@ -34,7 +41,7 @@ class Reference:
     samples: list[Sample] = field(default_factory=list)
 
     def collect(self, wanted: Mapping[str, Sequence[int]]) -> list[Sample]:
-        """The example comes first. `wanted` holds the sizes that the user chose for some axes."""
+        """Every sample, the example first. `wanted` holds the sizes that the user chose for some axes."""
         self.call.module.eval()
         sizes = example_sizes(self.example, self.axes)
         try:
@@ -44,44 +51,66 @@ class Reference:
         except Exception as error:
             why = culprit.describe(error, self.call.module)
             raise UsageError(f"the module fails on args in PyTorch itself: {why}; correct that first.") from None
-        together: Sizes = {}
+
+        # First one axis at a time, and then all at once, each at the first other size that it took.
+        all_at_once: Sizes = {}
         for label, size in sizes.items():
-            ladders = [[other] for other in wanted[label]] if label in wanted else _ladders(size)
-            for ladder in ladders:
-                changes = [dict.fromkeys(labels, other) for labels in self._groups(label) for other in ladder]
-                change = self._first_accepted(changes)
-                if label in wanted and not change:
-                    raise UsageError(f"dim: PyTorch itself rejects {label}={ladder[0]}; choose another size.")
-                together = change | together
-        self._first_accepted([together])
+            if label in wanted:
+                changes = [self._add_wanted_size(label, other) for other in wanted[label]]
+            else:
+                changes = [self._add_other_size(label, candidates) for candidates in _candidate_sizes(size)]
+            for change in changes:
+                all_at_once = change | all_at_once
+        self._add_first_accepted([all_at_once])
         return self.samples
 
-    def _groups(self, label: str) -> list[list[str]]:
-        """Which axes to change with this one, in order of preference.
+    def _add_wanted_size(self, label: str, size: int) -> Sizes:
+        change = self._add_other_size(label, [size])
+        if not change:
+            raise UsageError(f"dim: PyTorch itself rejects {label}={size}; choose another size.")
+        return change
+
+    def _add_other_size(self, label: str, candidates: Sequence[int]) -> Sizes:
+        """Add a sample in which this axis has the first of these sizes that PyTorch accepts."""
+        changes = []
+        for labels in self._axes_to_change_with(label):
+            for size in candidates:
+                changes.append(dict.fromkeys(labels, size))
+        return self._add_first_accepted(changes)
+
+    def _axes_to_change_with(self, label: str) -> list[list[str]]:
+        """Groups of axes that hold this one, in order of preference.
 
         Axes of one size may have to agree, as those of ids and their mask do, and PyTorch does not always object when
         they differ. Where the user gave no names to tell by, those in the same position change together.
         """
         sizes = self.samples[0].sizes
-        twins = [other for other in sizes if sizes[other] == sizes[label]]
-        unnamed = {default_label(name, axis): axis for name, labels in self.axes.items() for axis in labels}
-        aligned = [other for other in twins if label in unnamed and unnamed.get(other) == unnamed[label]]
-        return [aligned or [label], twins]
+        same_size = [other for other in sizes if sizes[other] == sizes[label]]
+        unnamed_positions = {}
+        for name, labels in self.axes.items():
+            for axis in labels:
+                unnamed_positions[default_label(name, axis)] = axis
+        if label not in unnamed_positions:
+            return [[label], same_size]
+        same_position = [other for other in same_size if unnamed_positions.get(other) == unnamed_positions[label]]
+        return [same_position, same_size]
 
-    def _first_accepted(self, changes: Iterable[Sizes]) -> Sizes:
-        example, rejected = self.samples[0], []
+    def _add_first_accepted(self, changes: Iterable[Sizes]) -> Sizes:
+        """Add a sample for the first change of the example's sizes that works. Returns that change, or an empty one."""
+        example = self.samples[0]
+        tried = []
         for change in changes:
             sizes = example.sizes | change
             if any(sample.sizes == sizes for sample in self.samples):
                 return change
-            if sizes in rejected:
+            if sizes in tried:
                 continue
-            rejected.append(sizes)
+            tried.append(sizes)
             try:
                 sample = self._run(sizes, self._resized(sizes))
             except Exception:  # a real limit of the model, which the file need not exceed
                 continue
-            if sample.outputs.keys() == example.outputs.keys() and (_is_finite(sample) or not _is_finite(example)):
+            if _is_like(sample, example):
                 self.samples.append(sample)
                 return change
         return {}
@@ -93,21 +122,25 @@ class Reference:
 
     def _resized(self, sizes: Sizes) -> dict[str, Tensor]:
         """Values come from the example, so that ids and masks stay valid."""
-        random, old = torch.Generator().manual_seed(len(self.samples)), self.samples[0].sizes
+        random = torch.Generator().manual_seed(len(self.samples))
+        old_sizes = self.samples[0].sizes
         inputs = {}
         for name, tensor in self.example.items():
             for axis, label in self.axes.get(name, {}).items():
-                tensor = tensor.index_select(axis, torch.arange(sizes[label], device=tensor.device) % old[label])
-            if tensor.is_floating_point() and name in self.axes and "mask" not in name.lower():
+                wrapping_around = torch.arange(sizes[label], device=tensor.device) % old_sizes[label]
+                tensor = tensor.index_select(axis, wrapping_around)
+            holds_data = tensor.is_floating_point() and name in self.axes and "mask" not in name.lower()
+            holds_lengths = "len" in name.lower() and tensor.dim() <= 1 and tensor.numel() > 0
+            if holds_data:
                 tensor = _varied(tensor, random)
-            elif "len" in name.lower() and tensor.dim() <= 1 and tensor.numel():
-                measured = next((label for label in old if old[label] == tensor.max()), None)
-                tensor = (tensor * sizes[measured] // old[measured]).clamp(min=1) if measured else tensor
+            elif holds_lengths:
+                tensor = _rescaled_lengths(tensor, old_sizes, sizes)
             inputs[name] = tensor
         return inputs
 
 
 def example_sizes(example: dict[str, Tensor], axes: Axes) -> Sizes:
+    """The size that each dynamic axis has in the example."""
     sizes: Sizes = {}
     for name, labels in axes.items():
         for axis, label in labels.items():
@@ -117,25 +150,52 @@ def example_sizes(example: dict[str, Tensor], axes: Axes) -> Sizes:
     return sizes
 
 
-def _ladders(size: int) -> list[list[int]]:
+def _candidate_sizes(size: int) -> list[list[int]]:
     """Two other sizes are wanted, each the first of its list that PyTorch accepts.
 
     Odd sizes lead, because they leave partial windows. The rest suit a model that needs a multiple, a minimum or a
     maximum.
     """
-    if size <= _SMALL:
-        return [[size + 2, size * 2, size * 3], [1 if size > 1 else 2, max(size - 1, 2), size * 4]]
-    steps = (1, 8, 16, 32, 64, size // 2, size)
-    larger = [size * 3 // 2 | 1, *(size + step for step in steps)]
-    smaller = [size * 2 // 3 | 1, *(size - step for step in steps if step < size), size * 3]
+    if size <= _LARGEST_BATCH:
+        larger = [size + 2, size * 2, size * 3]
+        smallest_other = 1 if size > 1 else 2
+        return [larger, [smallest_other, max(size - 1, 2), size * 4]]
+
+    larger = [_made_odd(size * 3 // 2)]
+    smaller = [_made_odd(size * 2 // 3)]
+    for step in (*_COMMON_STEPS, size // 2, size):
+        larger.append(size + step)
+        if step < size:
+            smaller.append(size - step)
+    smaller.append(size * 3)  # for a model that takes nothing smaller
     return [larger, smaller]
+
+
+def _made_odd(number: int) -> int:
+    return number | 1
+
+
+def _rescaled_lengths(lengths: Tensor, old_sizes: Sizes, new_sizes: Sizes) -> Tensor:
+    """Lengths of sequences follow the axis that they measure, which is the one as long as the longest."""
+    for label, old_size in old_sizes.items():
+        if old_size == lengths.max():
+            return (lengths * new_sizes[label] // old_size).clamp(min=1)
+    return lengths
 
 
 def _varied(tensor: Tensor, random: torch.Generator) -> Tensor:
     """Repeated rows, or an example of zeros, would hide most faults."""
     if tensor.numel() and tensor.min() == tensor.max():
         return tensor + torch.randn(tensor.shape, generator=random).to(tensor)
-    return tensor.flatten()[torch.randperm(tensor.numel(), generator=random)].reshape(tensor.shape)
+    shuffled = torch.randperm(tensor.numel(), generator=random)
+    return tensor.flatten()[shuffled].reshape(tensor.shape)
+
+
+def _is_like(sample: Sample, example: Sample) -> bool:
+    """Whether the module still works at this size: it has the same outputs, and as finite as the example's."""
+    if sample.outputs.keys() != example.outputs.keys():
+        return False
+    return _is_finite(sample) or not _is_finite(example)
 
 
 def _is_finite(sample: Sample) -> bool:

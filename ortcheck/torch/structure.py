@@ -19,26 +19,53 @@ _ON_EACH_PART = """
 
 
 def _on_each_part(name: str, z: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For a method of Tensor that treats the real and the imaginary part alike."""
     z = lift(z)
-    if name == "split" and "split_size_or_sections" in kwargs:
+    if name == "split" and "split_size_or_sections" in kwargs:  # the method has another name for it
         args = (kwargs.pop("split_size_or_sections"), *args)
-    re, im = (getattr(part, name)(*args, **kwargs) for part in (z.re, z.im))
-    return pair(re, im) if isinstance(re, Tensor) else tuple(map(pair, re, im))
+    re = getattr(z.re, name)(*args, **kwargs)
+    im = getattr(z.im, name)(*args, **kwargs)
+    if isinstance(re, Tensor):
+        return pair(re, im)
+    return tuple(map(pair, re, im))  # the pieces of a split
 
 
 def _join(name: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Pair:
-    join, pairs = getattr(torch, name), [lift(tensor) for tensor in tensors]
-    return pair(join([z.re for z in pairs], *args, **kwargs), join([z.im for z in pairs], *args, **kwargs))
+    join = getattr(torch, name)
+    pairs = [lift(tensor) for tensor in tensors]
+    re = join([z.re for z in pairs], *args, **kwargs)
+    im = join([z.im for z in pairs], *args, **kwargs)
+    return pair(re, im)
 
 
 def _ask_real_part(name: str, z: Tensor, *args: Any, **kwargs: Any) -> Any:
-    answer = getattr(parts(z)[0], name)
+    """For a method or property, such as the shape, that is the same for a pair as for its real part."""
+    answer = getattr(_real_part(z), name)
     return answer(*args, **kwargs) if callable(answer) else answer
 
 
 def _shape_as(name: str, z: Tensor, other: Tensor) -> Any:
-    shape = parts(other)[0].shape
-    return _on_each_part(name, z, shape) if is_complex(z) else getattr(z, name)(shape)
+    shape = _real_part(other).shape
+    if is_complex(z):
+        return _on_each_part(name, z, shape)
+    return getattr(z, name)(shape)
+
+
+def _real_part(z: Any) -> Any:
+    return parts(z)[0]
+
+
+def _imaginary_part(z: Any) -> Any:
+    return parts(z)[1]
+
+
+def _complex_dtype(z: Tensor) -> torch.dtype:
+    return torch.complex128 if _real_part(z).dtype == torch.float64 else torch.complex64
+
+
+def _reverse_axes(z: Tensor) -> Any:
+    axes = range(_real_part(z).dim())
+    return _on_each_part("permute", z, list(reversed(axes)))
 
 
 for _name in _ON_EACH_PART.split():
@@ -53,15 +80,15 @@ HANDLERS.update(
     reshape_as=functools.partial(_shape_as, "reshape"),
     expand_as=functools.partial(_shape_as, "expand"),
     getitem=functools.partial(_on_each_part, "__getitem__"),
-    real=lambda z: parts(z)[0],
-    imag=lambda z: parts(z)[1],
+    real=_real_part,
+    imag=_imaginary_part,
     repr=lambda z, **_: f"Pair{parts(z)}",
     format=lambda z, _: f"Pair{parts(z)}",
-    len=lambda z: len(parts(z)[0]),
-    dtype=lambda z: torch.complex128 if parts(z)[0].dtype == torch.float64 else torch.complex64,
+    len=lambda z: len(_real_part(z)),
+    dtype=_complex_dtype,
     is_complex=lambda _: True,
     is_floating_point=lambda _: False,
-    T=lambda z: _on_each_part("permute", z, list(reversed(range(parts(z)[0].dim())))),
+    T=_reverse_axes,
     mT=lambda z: _on_each_part("transpose", z, -2, -1),
     mH=lambda z: arithmetic.conjugate(_on_each_part("transpose", z, -2, -1)),
     cfloat=lambda z: _on_each_part("to", z, torch.float32),
@@ -71,13 +98,14 @@ HANDLERS.update(
     ones_like=lambda z, **kwargs: _filled(torch.ones_like, z, **kwargs),
     new_zeros=lambda z, *size, **kwargs: _filled(Tensor.new_zeros, z, *size, **kwargs),
     new_ones=lambda z, *size, **kwargs: _filled(Tensor.new_ones, z, *size, **kwargs),
-    zeros=lambda *size, dtype, **kwargs: lift(torch.zeros(*size, dtype=_real(dtype), **kwargs)),
-    ones=lambda *size, dtype, **kwargs: lift(torch.ones(*size, dtype=_real(dtype), **kwargs)),
+    zeros=lambda *size, dtype, **kwargs: lift(torch.zeros(*size, dtype=_part_dtype(dtype), **kwargs)),
+    ones=lambda *size, dtype, **kwargs: lift(torch.ones(*size, dtype=_part_dtype(dtype), **kwargs)),
 )
 
 
 @handles("complex")
 def from_parts(real: Tensor, imag: Tensor) -> Pair:
+    """`torch.complex`, whose parts may broadcast."""
     if real.shape != imag.shape:
         return pair(real + torch.zeros_like(imag), imag + torch.zeros_like(real))
     return pair(real.clone(), imag.clone())
@@ -85,12 +113,14 @@ def from_parts(real: Tensor, imag: Tensor) -> Pair:
 
 @handles("view_as_complex")
 def from_last_axis(both: Tensor) -> Pair:
+    """A pair from a real tensor whose last axis holds the two parts."""
     last = both.dim() - 1
     return pair(both.select(last, 0), both.select(last, 1))
 
 
 @handles("view_as_real")
 def to_last_axis(z: Tensor) -> Tensor:
+    """A real tensor whose last axis holds the two parts."""
     return torch.stack(parts(z), -1)
 
 
@@ -103,32 +133,40 @@ def cast(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return z
     if not dtype.is_complex:
         return lift(z).re.to(dtype)
-    return _on_each_part("to", z, _real(dtype))  # type: ignore[no-any-return]
+    return _on_each_part("to", z, _part_dtype(dtype))  # type: ignore[no-any-return]
 
 
 @handles("setitem")
 def assign(z: Tensor, index: Any, value: Any) -> None:
+    """z[index] = value."""
     if not isinstance(z, Pair):
         raise NoRealFormError("an assignment to a weight or a real tensor")
     re, im = _both_parts(value)
-    z.re, z.im = z.re.clone(), z.im.clone()  # the tracer loses writes to views, which the parts often are
-    z.re[index], z.im[index] = re, im
+    # The tracer loses writes to views, which the parts often are.
+    z.re = z.re.clone()
+    z.im = z.im.clone()
+    z.re[index] = re
+    z.im[index] = im
 
 
 @handles("pad")
 def pad(z: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Pair:
+    """`functional.pad`. A constant is real, so the imaginary part gets zeros."""
     z = lift(z)
     return pair(functional.pad(z.re, pad, mode, value), functional.pad(z.im, pad, mode))
 
 
 @handles("where")
 def where(condition: Tensor, input: Any, other: Any) -> Pair:
-    (ar, ai), (br, bi) = _both_parts(input), _both_parts(other)
-    return pair(torch.where(condition, ar, br), torch.where(condition, ai, bi))
+    """`input` where the condition holds, and `other` elsewhere."""
+    true_re, true_im = _both_parts(input)
+    false_re, false_im = _both_parts(other)
+    return pair(torch.where(condition, true_re, false_re), torch.where(condition, true_im, false_im))
 
 
 @handles("masked_fill")
 def masked_fill(z: Tensor, mask: Tensor, value: Any) -> Pair:
+    """z, with `value` where the mask is set."""
     return where(mask, value, z)
 
 
@@ -141,10 +179,14 @@ def stft(signal: Tensor, n_fft: int, *, return_complex: bool | None = None, **op
     if im is None:
         spectrum = pair(*transforms.stft(re, n_fft, **options))
     else:
+        # The transform is linear: that of a + bi is A + Bi, where A and B are themselves complex.
         options["onesided"] = False
-        of_re, of_im = (transforms.stft(part, n_fft, **options) for part in (re, im))
-        spectrum = pair(of_re[0] - of_im[1], of_re[1] + of_im[0])
-    return to_last_axis(spectrum) if return_complex is False else spectrum
+        a_re, a_im = transforms.stft(re, n_fft, **options)
+        b_re, b_im = transforms.stft(im, n_fft, **options)
+        spectrum = pair(a_re - b_im, a_im + b_re)
+    if return_complex is False:
+        return to_last_axis(spectrum)
+    return spectrum
 
 
 @handles("istft")
@@ -160,25 +202,32 @@ def istft(
     length: Any = None,
     return_complex: bool = False,
 ) -> Tensor:
+    """`torch.istft`: a real signal, or with `return_complex` a pair."""
     if is_complex(window):
         raise NoRealFormError("istft with a complex window")
     re, im = parts(spectrum)
     options = (n_fft, hop_length, win_length, window, center, normalized, length)
     if not return_complex:
         return transforms.istft((re, im), *options)
-    return pair(*(transforms.istft(turned, *options, every_bin=True) for turned in ((re, im), (im, -re))))
+    times_minus_i = (im, -re)  # the real part of its signal is the imaginary part of ours
+    signal_re = transforms.istft((re, im), *options, every_bin=True)
+    signal_im = transforms.istft(times_minus_i, *options, every_bin=True)
+    return pair(signal_re, signal_im)
 
 
 def _both_parts(value: Any) -> tuple[Any, Any]:
+    """Like `parts`, but the imaginary part of a real value is zero and not None."""
     return parts(lift(value) if isinstance(value, Tensor) else complex(value))
 
 
-def _real(dtype: torch.dtype) -> torch.dtype:
+def _part_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.complex128 else torch.float32
 
 
 def _filled(fill: Any, like: Tensor, *size: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Tensor:
-    re = parts(like)[0]
+    """For `zeros_like` and its kin, which give a real tensor only if a real type is asked for."""
+    re = _real_part(like)
     if dtype is not None and not dtype.is_complex:
         return fill(re, *size, dtype=dtype, **kwargs)  # type: ignore[no-any-return]
-    return lift(fill(re, *size, dtype=_real(dtype) if dtype else re.dtype, **kwargs))
+    part_dtype = _part_dtype(dtype) if dtype else re.dtype
+    return lift(fill(re, *size, dtype=part_dtype, **kwargs))

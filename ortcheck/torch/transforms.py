@@ -26,16 +26,24 @@ def stft(
     normalized: bool = False,
     onesided: bool | None = None,
 ) -> Parts:
+    """The spectrum of a real signal. Each bin is a convolution with its windowed wave."""
     n_fft = int(n_fft)
     bins = n_fft if onesided is False else n_fft // 2 + 1
-    waves = _waves(n_fft, bins) / (math.sqrt(n_fft) if normalized else 1)
+    waves = _waves(n_fft, bins)
+    if normalized:
+        waves = waves / math.sqrt(n_fft)
     kernel = _kernel(waves, _frame_window(window, win_length, n_fft, signal))
-    batch = signal.unsqueeze(1) if signal.dim() == 2 else signal.reshape(1, 1, -1)
+
+    is_batch = signal.dim() == 2
+    batch = signal.unsqueeze(1) if is_batch else signal.reshape(1, 1, -1)
     if center:
         batch = functional.pad(batch, [n_fft // 2, n_fft // 2], pad_mode)
-    both = functional.conv1d(batch, kernel, stride=_hop(hop_length, n_fft))
-    real, imag = both[:, :bins], both[:, bins:]
-    return (real, imag) if signal.dim() == 2 else (real[0], imag[0])
+    both_parts = functional.conv1d(batch, kernel, stride=_hop(hop_length, n_fft))
+    real = both_parts[:, :bins]
+    imag = both_parts[:, bins:]
+    if is_batch:
+        return real, imag
+    return real[0], imag[0]
 
 
 def istft(
@@ -50,25 +58,43 @@ def istft(
     *,
     every_bin: bool = False,
 ) -> Tensor:
-    """With `every_bin`, the real part of a complex signal; without, the upper bins mirror the lower, as in torch."""
-    n_fft = int(n_fft)
-    hop, bins = _hop(hop_length, n_fft), n_fft if every_bin else n_fft // 2 + 1
-    is_batch = spectrum[0].dim() == 3
-    both = torch.cat([(part if is_batch else part.unsqueeze(0))[:, :bins] for part in spectrum], 1)
-    weights = np.full(bins, 1 / (math.sqrt(n_fft) if normalized else n_fft))
-    if not every_bin:
-        weights[1 : (n_fft + 1) // 2] *= 2  # each stands for its mirror image too
-    window = _frame_window(window, win_length, n_fft, both)
-    kernel = _kernel(_waves(n_fft, bins) * np.tile(weights, 2)[:, None], window)
-    summed = functional.conv_transpose1d(both, kernel, stride=hop)
-    squares = (window * window).reshape(1, 1, n_fft)
-    envelope = functional.conv_transpose1d(torch.ones_like(both[:1, :1]), squares, stride=hop)
+    """The signal of a spectrum, by overlap-add as a transposed convolution.
 
-    start = n_fft // 2 if center else 0
-    end = (-start or None) if length is None else start + length
-    signal = summed[:, 0, start:end] / envelope[:, 0, start:end]
+    With `every_bin` it is the real part of a complex signal. Without, the upper bins mirror the lower, as in torch.
+    """
+    n_fft = int(n_fft)
+    hop = _hop(hop_length, n_fft)
+    bins = n_fft if every_bin else n_fft // 2 + 1
+    is_batch = spectrum[0].dim() == 3
+    channels = []
+    for part in spectrum:
+        batch = part if is_batch else part.unsqueeze(0)
+        channels.append(batch[:, :bins])
+    both_parts = torch.cat(channels, 1)
+
+    divisor = math.sqrt(n_fft) if normalized else n_fft
+    bin_weights = np.full(bins, 1 / divisor)
+    if not every_bin:
+        bin_weights[1 : (n_fft + 1) // 2] *= 2  # each stands for its mirror image too
+    weighted_waves = _waves(n_fft, bins) * np.tile(bin_weights, 2)[:, None]
+    window = _frame_window(window, win_length, n_fft, both_parts)
+    summed = functional.conv_transpose1d(both_parts, _kernel(weighted_waves, window), stride=hop)
+
+    # Each frame was windowed twice, on the way in and just now, so the sum is divided by that of the squared windows.
+    squares = (window * window).reshape(1, 1, n_fft)
+    envelope = functional.conv_transpose1d(torch.ones_like(both_parts[:1, :1]), squares, stride=hop)
+
+    padding = n_fft // 2 if center else 0
+    if length is not None:
+        end = padding + length
+    elif padding:
+        end = -padding
+    else:
+        end = None
+    signal = summed[:, 0, padding:end] / envelope[:, 0, padding:end]
     if length is not None:  # whether the frames fall short of it is not known until the model runs
-        signal = torch.cat([signal, signal.new_zeros((signal.shape[0], length))], 1)[:, :length]
+        zeros = signal.new_zeros((signal.shape[0], length))
+        signal = torch.cat([signal, zeros], 1)[:, :length]
     return signal if is_batch else signal[0]
 
 
@@ -81,7 +107,9 @@ def _waves(n_fft: int, bins: int) -> np.ndarray[Any, Any]:
     steps = np.outer(np.arange(bins), np.arange(n_fft)) % n_fft
     angles = 2 * np.pi / n_fft * steps
     # sin(pi) must be exactly 0, or the phase of the Nyquist bin would flip between pi and -pi.
-    return np.concatenate([np.cos(angles), np.where(2 * steps % n_fft, -np.sin(angles), 0.0)])
+    is_multiple_of_pi = 2 * steps % n_fft == 0
+    imaginary_rows = np.where(is_multiple_of_pi, 0.0, -np.sin(angles))
+    return np.concatenate([np.cos(angles), imaginary_rows])
 
 
 def _kernel(waves: np.ndarray[Any, Any], window: Tensor) -> Tensor:
@@ -92,9 +120,13 @@ def _kernel(waves: np.ndarray[Any, Any], window: Tensor) -> Tensor:
 def _frame_window(window: Tensor | None, win_length: int | None, n_fft: int, like: Tensor) -> Tensor:
     """The window in the middle of `n_fft` samples."""
     width = n_fft if win_length is None else int(win_length)
-    window = torch.ones(width, dtype=like.dtype, device=like.device) if window is None else window.to(like.dtype)
+    if window is not None:  # noqa: SIM108
+        window = window.to(like.dtype)
+    else:  # torch's default is a rectangle
+        window = torch.ones(width, dtype=like.dtype, device=like.device)
     if width == n_fft:
         return window
     left = (n_fft - width) // 2
+    right = n_fft - width - left
     pieces = [window.new_zeros(left)] if left else []
-    return torch.cat([*pieces, window, window.new_zeros(n_fft - width - left)])
+    return torch.cat([*pieces, window, window.new_zeros(right)])

@@ -1,10 +1,11 @@
 """Holds an exported file to PyTorch's answers, and applies the fixes that the check proves."""
 
+import logging
 import re
 import tempfile
 import zipfile
-from collections.abc import Collection
 from dataclasses import dataclass, fields, is_dataclass, replace
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -16,70 +17,93 @@ from ortcheck.api import Report, check_paths
 from ortcheck.errors import UsageError
 from ortcheck.graph.load import load
 from ortcheck.graph.save import save
-from ortcheck.results import Result
+from ortcheck.results import Fix, Result, Severity, Verdict
 from ortcheck.torch.reference import Sample
+
+logger = logging.getLogger(__name__)
 
 ON_FINISHED_FILE = ("out", "junit", "markdown", "tool", "model_type")
 """Keywords of `check` that have no bearing on which export to keep."""
 _MOST_FIXES = 4  # one fix may uncover the next fault, and each runtime may need its own
+_LONGEST_FILE_STEM = 100
+_NODES_NAMED = 3
 
 
 @dataclass
 class Verifier:
+    """Checks exported files with `ortcheck.check`, with PyTorch's outputs as the expected ones."""
+
     samples: list[Sample]
     folder: Path
+    """For temporary files."""
     options: dict[str, Any]
     """Keywords of `check`."""
 
-    def settle(self, path: Path) -> tuple[Report, list[str]]:
-        """Fix the file in place until it passes or no fix is left. The report is of the file as it then is."""
+    def check_and_fix(self, path: Path) -> tuple[Report, list[str]]:
+        """Fix the file in place until it passes or no fix is left.
+
+        Returns the report of the file as it then is, and a note on each fix.
+        """
         notes: list[str] = []
-        for fixes_left in reversed(range(_MOST_FIXES + 1)):
+        while True:
             with tempfile.TemporaryDirectory(dir=self.folder) as out:
-                report = self.check(
-                    path, **dict.fromkeys(ON_FINISHED_FILE) | {"out": out, "tool": "none", "no_fix": False}
-                )
-                fixes = [(result, fix) for result in report.results for fix in result.fixes if fix.model]
-                if not (report.exit_status and fixes and fixes_left):
-                    break
-                result, fix = fixes[0]
-                save(load(Path(out) / str(fix.model), Path(out)), path)
+                overrides: dict[str, Any] = dict.fromkeys(ON_FINISHED_FILE)
+                overrides.update(out=out, tool="none", no_fix=False)
+                report = self.check(path, **overrides)
+                found = _first_fixed_model(report)
+                if not report.exit_status or found is None or len(notes) == _MOST_FIXES:
+                    return _without_files(report), notes
+                result, fix = found
+                fixed_model = load(Path(out) / str(fix.model), Path(out))
+                save(fixed_model, path)
             edits = "; ".join(edit.rstrip(".") for edit in fix.edits)
+            logger.info("applied a fix for onnxruntime %s: %s", result.runtime.version, edits)
             notes.append(f"Applied a proved fix for onnxruntime {result.runtime.version}: {edits}.")
-        return _without_files(report), notes
 
     def check(self, path: Path, **overrides: Any) -> Report:
+        """Check the file once, on every sample. `overrides` take the place of those in `options`."""
         # An exporter drops the inputs that the module does not use.
-        used = {value.name for value in onnx.load(path, load_external_data=False).graph.input}
+        used_inputs = {value.name for value in onnx.load(path, load_external_data=False).graph.input}
+        input_files = []
+        expected_files = []
+        better_names = {}
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
-            inputs, expected, names = [], [], {}
-            for k, sample in enumerate(self.samples):
-                stem = re.sub(r"[^\w=]+", "_", f"{k:03} {sample.name}")[:100]
-                inputs.append(_write(Path(folder) / f"{stem}.npz", sample.inputs, used))
-                expected.append(_write(Path(folder) / f"{stem}.expected.npz", sample.outputs, sample.outputs))
-                names[inputs[-1].name] = sample.name
-            keywords = {"inputs": inputs, "expected": expected, **self.options, **overrides}
+            for number, sample in enumerate(self.samples):
+                stem = re.sub(r"[^\w=]+", "_", f"{number:03} {sample.name}")[:_LONGEST_FILE_STEM]
+                inputs = {name: tensor for name, tensor in sample.inputs.items() if name in used_inputs}
+                input_file = _write_npz(Path(folder) / f"{stem}.npz", inputs)
+                input_files.append(input_file)
+                expected_files.append(_write_npz(Path(folder) / f"{stem}.expected.npz", sample.outputs))
+                better_names[input_file.name] = sample.name
+            keywords = {"inputs": input_files, "expected": expected_files, **self.options, **overrides}
             report = check_paths([path], keywords, exact_shapes=True)
         if report.errors:  # such as one of several interpreters that does not start
             raise UsageError(report.errors[0].message)
-        return renamed(report, names | {"--expected": "PyTorch"})  # type: ignore[no-any-return]
+        better_names["--expected"] = "PyTorch"
+        return renamed(report, better_names)  # type: ignore[no-any-return]
 
 
 def why_not(report: Report) -> str:
-    """What is wrong with a file that did not pass."""
-    result = next(result for result in report.results if result.verdict != "pass")
-    start = f"the verdict is {result.verdict} on onnxruntime {result.runtime.version}"
-    finding = next((finding for finding in result.findings if finding.severity == "error"), None)
-    if finding is None:
-        return f"{start}: {result.reason}".rstrip(".")
-    sample = f" with {finding.sample}" if finding.sample else ""
-    nodes = f" at {', '.join(finding.nodes[:3])}" if finding.nodes else ""
-    why = ". ".join(text.rstrip(".") for text in (finding.message, finding.source, finding.explanation) if text)
-    return f"{start}{sample}{nodes}: {why}"
+    """What is wrong with a file that did not pass, on one line."""
+    result = next(result for result in report.results if result.verdict != Verdict.PASS)
+    summary = f"the verdict is {result.verdict} on onnxruntime {result.runtime.version}"
+    errors = [finding for finding in result.findings if finding.severity == Severity.ERROR]
+    if not errors:
+        return f"{summary}: {result.reason}".rstrip(".")
+
+    finding = errors[0]
+    if finding.sample:
+        summary += f" with {finding.sample}"
+    if finding.nodes:
+        summary += f" at {', '.join(finding.nodes[:_NODES_NAMED])}"
+    sentences = [text.rstrip(".") for text in (finding.message, finding.source, finding.explanation) if text]
+    return f"{summary}: {'. '.join(sentences)}"
 
 
 def renamed(value: Any, names: dict[str, str]) -> Any:
     """A report, or any part of one, with its temporary paths replaced by words that outlast them."""
+    if isinstance(value, Enum):  # verdicts and the like are strings too, and `replace` would make plain ones of them
+        return value
     if isinstance(value, str):
         for old, new in names.items():
             value = value.replace(old, new)
@@ -87,25 +111,37 @@ def renamed(value: Any, names: dict[str, str]) -> Any:
     if isinstance(value, list):
         return [renamed(item, names) for item in value]
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: renamed(getattr(value, f.name), names) for f in fields(value) if f.init})
+        changes = {field.name: renamed(getattr(value, field.name), names) for field in fields(value) if field.init}
+        return replace(value, **changes)
     return value
 
 
+def _first_fixed_model(report: Report) -> tuple[Result, Fix] | None:
+    """The first fix that is a model, and not only session options."""
+    for result in report.results:
+        for fix in result.fixes:
+            if fix.model:
+                return result, fix
+    return None
+
+
 def _without_files(report: Report) -> Report:
-    def bare(result: Result) -> Result:
-        return replace(result, findings=[replace(finding, reproducer=None) for finding in result.findings], fixes=[])
+    """For a report whose results folder was temporary."""
+    results = []
+    for result in report.results:
+        findings = [replace(finding, reproducer=None) for finding in result.findings]
+        results.append(replace(result, findings=findings, fixes=[]))
+    return replace(report, results=results, files=[], digests={}, seal=None)
 
-    return replace(report, results=[bare(result) for result in report.results], files=[], digests={}, seal=None)
 
-
-def _write(path: Path, tensors: dict[str, Tensor], names: Collection[str]) -> Path:
+def _write_npz(path: Path, tensors: dict[str, Tensor]) -> Path:
     # Not numpy.savez, which takes an array named "file" for its own argument.
     with zipfile.ZipFile(path, "w") as archive:
-        for name in (name for name in tensors if name in names):
+        for name, tensor in tensors.items():
             try:
-                array = tensors[name].numpy(force=True)
+                array = tensor.numpy(force=True)
             except TypeError:
-                raise UsageError(f"{name!r} is {tensors[name].dtype}, which numpy cannot hold; use float32.") from None
+                raise UsageError(f"{name!r} is {tensor.dtype}, which numpy cannot hold; use float32.") from None
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array)
     return path

@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch", reason="needs the torch extra")
 
 from ortcheck.torch import export  # noqa: E402
 from ortcheck.torch.pairs import NoRealFormError  # noqa: E402
-from ortcheck.torch.remedies import Remedy, Treatment  # noqa: E402
+from ortcheck.torch.workarounds import TorchPatches, Workaround  # noqa: E402
 
 
 def in_place(z, w):
@@ -73,7 +73,7 @@ def outcome(operation, a, b):
 def test_an_operation_agrees_with_torch(name, batch, frames, seed):
     a, b = torch.randn(2, batch, 3, frames, 2, generator=torch.Generator().manual_seed(seed))
     want = outcome(OPERATIONS[name], a, b)
-    with Treatment(frozenset({Remedy.REAL})).applied():
+    with TorchPatches(frozenset({Workaround.REAL_ARITHMETIC})).applied():
         got = outcome(OPERATIONS[name], a, b)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
@@ -87,7 +87,9 @@ def test_every_operation_survives_the_export():
     axes = {0: "batch", 2: "frames"}
     example = tuple(torch.randn(2, 2, 3, 11, dtype=torch.complex64))
     report = export(Everything(), example, "all.onnx", dynamic_axes={"z": axes, "w": axes}, atol=1e-4, rtol=1e-4)
-    assert report.results[0].notes[0] == f"Exported by the TorchScript exporter, with {Remedy.REAL.value}."
+    assert (
+        report.results[0].notes[0] == f"Exported by the TorchScript exporter, with {Workaround.REAL_ARITHMETIC.value}."
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,5 +97,5 @@ def test_every_operation_survives_the_export():
     [(lambda x: torch.fft.rfft(x), "fft_rfft"), (lambda x: torch.linalg.inv(torch.complex(x, x)), "linalg_inv")],
 )
 def test_an_operation_with_no_real_form_is_refused_by_name(operation, name):
-    with Treatment(frozenset({Remedy.REAL})).applied(), pytest.raises(NoRealFormError, match=name):
+    with TorchPatches(frozenset({Workaround.REAL_ARITHMETIC})).applied(), pytest.raises(NoRealFormError, match=name):
         operation(torch.eye(4))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ from ortcheck import check
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 
-from ortcheck.torch import export, isolate  # noqa: E402
+from ortcheck.torch import child_process, export  # noqa: E402
 
 nn = torch.nn
 AXES = {"x": {0: "batch", 1: "length"}}
@@ -40,7 +41,7 @@ def without_dynamo(monkeypatch):
     """For tests in which it would only fail the same way, slowly."""
     from ortcheck.torch import api
 
-    monkeypatch.setattr(api, "WAYS", [way for way in api.WAYS if not way.dynamo])
+    monkeypatch.setattr(api, "STRATEGIES", [strategy for strategy in api.STRATEGIES if not strategy.dynamo])
 
 
 def lengths(report):
@@ -170,7 +171,9 @@ def test_a_helper_stays_scripted_when_that_works():
     assert "If" in {node.op_type for node in onnx.load("m.onnx").graph.node}
 
 
-def test_torchs_own_script_if_tracing_is_lifted_too():
+def test_torchs_own_script_if_tracing_is_lifted_too(caplog):
+    caplog.set_level("INFO", "ortcheck.torch")
+
     @torch.jit.script_if_tracing
     def unscriptable(x):
         return (lambda y: y * 2)(x)
@@ -178,6 +181,7 @@ def test_torchs_own_script_if_tracing_is_lifted_too():
     notes = export(Function(unscriptable), torch.randn(3), "m.onnx").results[0].notes
     assert "helpers traced instead of scripted" in notes[0]
     assert notes[1].startswith("Tried the TorchScript exporter: ")
+    assert re.findall(r": (failed|passed) in [\d.]+ s", caplog.text) == ["failed", "passed"]
 
 
 def test_dynamo_takes_over_and_its_file_loads_on_an_old_runtime(runtime):
@@ -213,23 +217,24 @@ def test_when_nothing_works_the_error_names_operation_and_module_and_the_old_fil
 def test_an_attempt_that_hangs_or_crashes_is_ended(mishap, words, without_dynamo):
     module = Function(lambda x: mishap() if torch.jit.is_tracing() else x)
     with pytest.raises(RuntimeError, match=f"the TorchScript exporter: it {words}"):
-        export(module, torch.randn(3), "m.onnx", timeout=3 if isolate.can_fork() else 60)
+        export(module, torch.randn(3), "m.onnx", timeout=3 if child_process.can_fork() else 60)
 
 
 def test_it_works_where_processes_cannot_be_forked(monkeypatch):
-    monkeypatch.setattr(isolate, "can_fork", lambda: False)
+    monkeypatch.setattr(child_process, "can_fork", lambda: False)
 
     class Local(nn.Module):
         def forward(self, x):
             return torch.stft(x, 8, return_complex=True)
 
-    assert export(Local(), torch.randn(1, 40), "m.onnx", dynamic_axes=AXES).exit_status == 0
+    report = export(Local(), torch.randn(1, 40), "m.onnx", dynamic_axes=AXES)
+    assert "real arithmetic" in report.results[0].notes[0]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_module():
-    report = export(torch.jit.script(nn.Linear(4, 3)), torch.randn(2, 4), "m.onnx", input_names=["x"])
-    assert report.exit_status == 0
+    export(torch.jit.script(nn.Linear(4, 3)), torch.randn(2, 4), "m.onnx", input_names=["x"])
+    assert [value.name for value in onnx.load("m.onnx").graph.input] == ["x"]
 
 
 @pytest.mark.parametrize(

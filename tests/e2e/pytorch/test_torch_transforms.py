@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 
-from ortcheck.torch.remedies import Remedy, Treatment  # noqa: E402
+from ortcheck.torch.workarounds import TorchPatches, Workaround  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 many = settings(max_examples=250, deadline=None, derandomize=True)
@@ -36,10 +36,10 @@ def assert_agrees(function):
         want = function()
     except RuntimeError:  # arguments that torch refuses
         assume(False)
-    treatment = Treatment(frozenset({Remedy.REAL}))
-    with treatment.applied():
+    patches = TorchPatches(frozenset({Workaround.REAL_ARITHMETIC}))
+    with patches.applied():
         got = function()
-    assert treatment.relevant == {Remedy.REAL}
+    assert patches.needed == {Workaround.REAL_ARITHMETIC}
     torch.testing.assert_close(got, want, rtol=1e-8, atol=1e-8)
 
 

@@ -1,4 +1,4 @@
-"""What can be changed about a trace without a change to the model's code."""
+"""Workarounds for what the exporters cannot trace. They patch torch, so the model's code stays as it is."""
 
 import contextlib
 import inspect
@@ -22,34 +22,40 @@ _MAKE_CONSTANTS = {"tensor", "as_tensor", "from_numpy"}
 _WINDOWS = {f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")}
 
 
-class Remedy(Enum):
-    REAL = "complex tensors and STFTs in real arithmetic"
-    UNSCRIPTED = "script_if_tracing helpers traced instead of scripted"
+class Workaround(Enum):
+    """A change to how a module is traced. Its value is how the report's notes describe it."""
+
+    REAL_ARITHMETIC = "complex tensors and STFTs in real arithmetic"
+    TRACE_HELPERS = "script_if_tracing helpers traced instead of scripted"
 
 
 @dataclass
-class Treatment:
-    remedies: frozenset[Remedy]
-    relevant: set[Remedy] = field(default_factory=set)
-    """The remedies that the model turned out to have a use for."""
+class TorchPatches:
+    """Applies some workarounds during one trace, and records which ones the model has a use for."""
+
+    enabled: frozenset[Workaround]
+    needed: set[Workaround] = field(default_factory=set)
+    """The workarounds that the model turned out to have a use for."""
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Patch torch for the length of the block."""
         with contextlib.ExitStack() as stack:
-            if Remedy.REAL in self.remedies:
-                stack.enter_context(_RealArithmetic(self.relevant))
+            if Workaround.REAL_ARITHMETIC in self.enabled:
+                stack.enter_context(_RealArithmetic(self.needed))
             if torch._C._get_tracing_state():
                 stack.enter_context(self._watching_script())
             yield
 
     @contextlib.contextmanager
     def _watching_script(self) -> Iterator[None]:
+        """Notice each helper function that is scripted in mid-trace, and if so asked leave it to the tracer."""
         original = torch.jit.script
 
         def script(target: Any, *args: Any, **kwargs: Any) -> Any:
             if inspect.isfunction(target):
-                self.relevant.add(Remedy.UNSCRIPTED)
-                if Remedy.UNSCRIPTED in self.remedies:
+                self.needed.add(Workaround.TRACE_HELPERS)
+                if Workaround.TRACE_HELPERS in self.enabled:
                     return target
             return original(target, *args, **kwargs)
 
@@ -61,33 +67,39 @@ class Treatment:
 class _RealArithmetic(TorchFunctionMode):
     """Hands out a `Pair` wherever torch would make a complex tensor."""
 
-    def __init__(self, relevant: set[Remedy]) -> None:
+    def __init__(self, needed: set[Workaround]) -> None:
         super().__init__()
-        self._relevant = relevant
+        self._needed = needed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
+        name = name_of(func)
+        kwargs = kwargs or {}
         values = tree_leaves((args, kwargs))
         if name in _WINDOWS and not any(isinstance(value, Tensor) for value in values):
-            return _constant(func, args, kwargs)
+            return _constant_window(func, args, kwargs)
         if name in _MAKE_CONSTANTS and not any(isinstance(value, Pair) for value in values):
             return func(*args, **kwargs)
-        is_phase = name in ("atan2", "arctan2") and Remedy.REAL in self._relevant
-        if name in _MAKE_COMPLEX or is_phase or any(map(_involves_complex, values)):
-            self._relevant.add(Remedy.REAL)
+
+        # In a model that has used complex tensors, atan2 most likely takes the phase of a spectrum.
+        is_phase = name in ("atan2", "arctan2") and Workaround.REAL_ARITHMETIC in self._needed
+        if name in _MAKE_COMPLEX or is_phase or any(_involves_complex(value) for value in values):
+            self._needed.add(Workaround.REAL_ARITHMETIC)
             return dispatch(name, args, kwargs)
+
         result = func(*args, **kwargs)
-        if any(map(is_complex, tree_leaves(result))):  # it would be taken for a constant
-            self._relevant.add(Remedy.REAL)
+        if any(is_complex(leaf) for leaf in tree_leaves(result)):  # it would be taken for a constant
+            self._needed.add(Workaround.REAL_ARITHMETIC)
             raise NoRealFormError(name)
         return result
 
 
-def _constant(window: Any, args: Any, kwargs: Any) -> Tensor:
+def _constant_window(window: Any, args: Any, kwargs: Any) -> Tensor:
     """TorchScript exports only the Hann window, and dynamo gives the Hamming window ONNX's other coefficients."""
     with untraced(), _disable_current_modes():
         values = window(*args, **kwargs)
-        numbers, dtype, device = values.tolist(), values.dtype, values.device
+        numbers = values.tolist()
+        dtype = values.dtype
+        device = values.device
     return torch.tensor(numbers, dtype=dtype, device=device)
 
 

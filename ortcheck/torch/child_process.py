@@ -14,6 +14,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,10 @@ import torch
 
 from ortcheck.errors import UsageError
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+# What a spawned child runs. Its file holds two pickles: our import path, and then the work.
 _RESUME = "import pickle, sys; file = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(file); pickle.load(file)()"
 
 
@@ -35,13 +39,15 @@ def can_fork() -> bool:
 
 
 def run(function: Callable[[], T], timeout: float) -> T:
+    """The function's result. Its `UsageError` is raised here too; any other end of the child is a `StoppedError`."""
     with tempfile.TemporaryDirectory(prefix="ortcheck-", ignore_cleanup_errors=True) as folder:
         answer = Path(folder) / "answer"
-
-        def work() -> None:
-            _work(function, answer)
-
-        status = _fork(work, timeout) if can_fork() else _spawn(work, timeout, Path(folder) / "work")
+        work = partial(_work, function, answer)
+        if can_fork():
+            status = _fork(work, timeout)
+        else:
+            logger.debug("cannot fork here, so the module goes to a new interpreter")
+            status = _spawn(work, timeout, Path(folder) / "work")
         if status is None:
             raise StoppedError(f"did not finish in {timeout:g} s")
         if status or not answer.exists():
@@ -53,6 +59,7 @@ def run(function: Callable[[], T], timeout: float) -> T:
 
 
 def _work(function: Callable[[], Any], answer: Path) -> None:
+    """In the child: call the function in silence, and write what came of it to `answer`."""
     torch.set_num_threads(1)  # a fork has none of its parent's OpenMP threads, and would wait for them for ever
     warnings.simplefilter("ignore")
     logging.disable()
@@ -69,6 +76,7 @@ def _work(function: Callable[[], Any], answer: Path) -> None:
 
 
 def _fork(work: Callable[[], None], timeout: float) -> int | None:
+    """The child's exit status, or None if it ran out of time."""
     child = multiprocessing.get_context("fork").Process(target=work)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about those same threads
         child.start()
