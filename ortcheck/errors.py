@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MOST_NAMES = 8
+
 
 class UsageError(ValueError):
     """Bad usage or an unreadable file. The message is one line: the cause, then the next step."""
@@ -31,4 +33,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
         return f"did you mean {close[0]!r}?"
     if not names:
         return "there are none."
-    return f"choose from {', '.join(map(repr, names[:8]))}{', ...' if names[8:] else '.'}"
+    listed = ", ".join(map(repr, names[:_MOST_NAMES]))
+    if len(names) > _MOST_NAMES:
+        return f"choose from {listed}, ..."
+    return f"choose from {listed}."

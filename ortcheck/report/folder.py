@@ -29,20 +29,23 @@ def require_room(folder: Path, names: Iterable[str], named: Collection[Path]) ->
 
 
 def publish_report(report: Report, staged: Path, folder: Path, named: Collection[Path]) -> Report:
-    """Returns the report as it was written."""
+    """Moves the files in `staged` to `folder`, with report.html and report.json. Returns the report as written."""
     with writing.partial_in(folder) as partial:
         ours = _replaceable(folder, named)
         staged.mkdir(parents=True, exist_ok=True)
-        report = replace(report, results=[_step_aside(result, staged, folder, ours) for result in report.results])
-        (staged / PAGE).write_bytes(record.sealed_page(html.render(report).encode()))
-        report = record.sealed(replace(report, files=record.listing(staged)), staged)
+        results = [_rename_around_user_files(result, staged, folder, ours) for result in report.results]
+        report = replace(report, results=results)
+        page = html.render(report).encode()
+        (staged / PAGE).write_bytes(record.sealed_page(page))
+        report = replace(report, files=record.listing(staged))
+        report = record.sealed(report, staged)
         (staged / REPORT).write_text(report.to_json(), "utf-8")
         _move_in(staged, partial, folder, ours)
     return report
 
 
 def publish_tuning(tuning: Tuning, staged: Path, folder: Path, named: Collection[Path]) -> Tuning:
-    """Returns the tuning as it was written."""
+    """Moves the files in `staged` to `folder`, with tuning.json. Returns the tuning as written."""
     with writing.partial_in(folder) as partial:
         tuning = record.sealed(tuning, staged)
         (staged / TUNING).write_text(tuning.to_json(), "utf-8")
@@ -63,19 +66,24 @@ def withdraw_if_outdated(folder: Path, models: Collection[Path], named: Collecti
 
 
 def _is_outdated(folder: Path, models: Collection[Path]) -> bool:
+    """Whether the folder has a result for a model that no longer exists as it was checked."""
     from ortcheck.graph.load import data_changed_since, sha256
 
     earlier = record.read_report(folder)
     if earlier is None:
         return False
     results = earlier.content["results"]
-    paths = {*models, *(Path(str(result["model"])) for result in results)}
+    earlier_models = [Path(str(result["model"])) for result in results]
     written = earlier.path.stat().st_mtime
-    standing = [sha256(path) for path in paths if path.is_file() and not data_changed_since(path, written)]
-    return any(result["sha256"] not in standing for result in results)
+    current_hashes = []
+    for path in {*models, *earlier_models}:
+        if path.is_file() and not data_changed_since(path, written):
+            current_hashes.append(sha256(path))
+    return any(result["sha256"] not in current_hashes for result in results)
 
 
 def _replaceable(folder: Path, named: Collection[Path]) -> list[Path]:
+    """The files that an earlier run wrote, that are unchanged, and that this run does not read."""
     return [path for path in record.proved_files(folder) if not writing.is_read(path, named)]
 
 
@@ -96,20 +104,24 @@ def _require_free(folder: Path, names: Iterable[str], ours: Collection[Path]) ->
             raise UsageError(f"{path} is not ortcheck's to replace; move it, or choose another folder with --out.")
 
 
-def _step_aside(result: Result, staged: Path, folder: Path, ours: Collection[Path]) -> Result:
+def _rename_around_user_files(result: Result, staged: Path, folder: Path, ours: Collection[Path]) -> Result:
     """The session.json that the user ships may be here, or an issue.md that they have worked on.
 
     A fault must still be reported, so the new ones go beside them: `session.new.json`, `findings/1.new`.
     """
 
     def is_taken(place: Path, contents: list[str]) -> bool:
-        obstacles = (_obstacle(folder, (place / name).as_posix(), ours) for name in contents)
-        return any(path.is_relative_to(folder / place) for path in obstacles if path)
+        for name in contents:
+            obstacle = _obstacle(folder, (place / name).as_posix(), ours)
+            if obstacle and obstacle.is_relative_to(folder / place):  # no new name gets past one further up
+                return True
+        return False
 
     def moved(name: str | None) -> str | None:
         if name is None:
             return None
-        source, place = staged / name, Path(name)
+        source = staged / name
+        place = Path(name)
         if source.is_dir():
             while is_taken(place, record.listing(source)):
                 place = place.with_name(f"{place.name}.new")
@@ -128,7 +140,8 @@ def _move_in(staged: Path, partial: Path, folder: Path, ours: list[Path]) -> Non
     """All that can be foreseen to fail comes before the earlier results go."""
     names = record.listing(staged)
     _require_free(folder, names, ours)
-    for parent in {path.parent for path in ours} | {(folder / name).parent for name in names}:
+    touched = [*ours, *(folder / name for name in names)]
+    for parent in {path.parent for path in touched}:
         writing.require_writable(parent)
     ready = Path(shutil.move(staged, partial / writing.RESULTS))
     _remove(ours, folder)

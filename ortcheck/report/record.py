@@ -68,7 +68,8 @@ class Record:
 
     def _is_unchanged_without_hash(self, name: str) -> bool:
         path = self.path.parent / name
-        file, record = path.stat(), self.path.stat()
+        file = path.stat()
+        record = self.path.stat()
         if file.st_size == 0:  # nothing in it can be lost
             return True
         if file.st_mtime > record.st_mtime + _WRITTEN_LATER or file.st_ctime > record.st_ctime + _MOVED_LATER:
@@ -91,7 +92,7 @@ class Record:
 
 
 def read_report(folder: Path) -> Record | None:
-    """None if there is none, or if it is some other program's."""
+    """The folder's `report.json`. None if there is none, or if it is some other program's."""
     with contextlib.suppress(*_UNREADABLE):
         content = _read(folder / REPORT, _REPORT_FIELDS)
         has_results = all(result.keys() >= _RESULT_FIELDS for result in content["results"])
@@ -102,6 +103,7 @@ def read_report(folder: Path) -> Record | None:
 
 
 def read_all(folder: Path) -> list[Record]:
+    """The records in a folder: that of a tuning, that of a check, both or none."""
     records = []
     with contextlib.suppress(*_UNREADABLE):
         records.append(Record(folder / TUNING, _read(folder / TUNING, _TUNING_FIELDS), [SESSION]))
@@ -129,6 +131,7 @@ def proved_files(folder: Path) -> list[Path]:
 
 
 def listing(folder: Path) -> list[str]:
+    """Every file below a folder, as a sorted list of relative paths."""
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
@@ -140,6 +143,7 @@ def sealed(document: _Document, staged: Path) -> _Document:
 
 
 def sealed_page(page: bytes) -> bytes:
+    """The HTML page with its own hash in a last line."""
     return page + f"<!-- ortcheck {hashlib.sha256(page).hexdigest()} -->\n".encode()
 
 

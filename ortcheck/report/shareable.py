@@ -7,7 +7,7 @@ from typing import Any
 from zipfile import ZipFile, ZipInfo
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import ModelProto, numpy_helper
 
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
@@ -20,7 +20,8 @@ def plain_names(model: Model) -> dict[str, str]:
     taken = set(walk.meanings(model.proto))
     names = {}
     for old in model.index.inputs:
-        new = "_".join(re.findall(r"\w+", old, re.ASCII))[-80:] or "input"
+        safe_parts = re.findall(r"\w+", old, re.ASCII)
+        new = "_".join(safe_parts)[-80:] or "input"
         while new != old and new in taken:
             new += "_"
         taken.add(new)
@@ -29,32 +30,49 @@ def plain_names(model: Model) -> dict[str, str]:
 
 
 def write_model(path: Path, model: Model, names: Mapping[str, str]) -> None:
-    """Without doc strings and metadata, where exporters put source lines and the user's paths."""
+    """Saves a model with its inputs renamed by `names`, and with nothing private that inference does not need."""
     proto = walk.copy(model.proto)
     walk.rename(proto.graph.node, names)
     for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         value.name = names.get(value.name, value.name)
     proto.ClearField("training_info")  # it has weights of its own, and inference ignores it
-    for attribute in walk.all_attributes(proto):
-        attribute.ClearField("doc_string")
-    values = [value for graph in walk.graphs(proto) for value in (*graph.input, *graph.output)]
-    values += [value for body in walk.bodies(proto) for value in body.value_info]
-    for part in (proto, *walk.bodies(proto), *walk.all_nodes(proto), *walk.all_tensors(proto), *values):
-        part.ClearField("doc_string")
-        part.ClearField("metadata_props")
+    _remove_annotations(proto)
     save(model.derive(proto), path, keep_seeds=True)
 
 
+def _remove_annotations(proto: ModelProto) -> None:
+    """Doc strings and metadata are where exporters put source lines and the user's paths."""
+    for attribute in walk.all_attributes(proto):
+        attribute.ClearField("doc_string")
+    annotated: list[Any] = [proto, *walk.all_nodes(proto), *walk.all_tensors(proto)]
+    for graph in walk.graphs(proto):
+        annotated += [*graph.input, *graph.output]
+    for body in walk.bodies(proto):
+        annotated += [body, *body.value_info]
+    for part in annotated:
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
+
+
 def write_npz(path: Path, values: Values) -> None:
-    """`numpy.savez` would stamp the time, pickle strings, and take an input named `file` for its own argument."""
+    """Saves arrays by name, and the items of a sequence as `name.0`, `name.1` and so on.
+
+    `numpy.savez` would stamp the time, pickle strings, and take an input named `file` for its own argument.
+    """
     arrays: dict[str, Any] = {}
     for name, value in values.items():
-        arrays |= {f"{name}.{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
+        if isinstance(value, list):
+            for position, item in enumerate(value):
+                arrays[f"{name}.{position}"] = item
+        else:
+            arrays[name] = value
     with ZipFile(path, "w") as archive:
         for name, value in arrays.items():
             array = np.asarray(value)
+            if array.dtype.kind == "O":  # strings
+                array = array.astype(str)
             with archive.open(ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
-                np.save(entry, array.astype(str) if array.dtype.kind == "O" else array, allow_pickle=False)
+                np.save(entry, array, allow_pickle=False)
 
 
 def write_test_data(folder: Path, inputs: Values, outputs: Values) -> None:

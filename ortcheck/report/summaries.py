@@ -21,7 +21,10 @@ _RESULT_NAME = re.compile(
 def require_room(
     summaries: Mapping[str, Path], results: Path, subfolders: Collection[str], named: Collection[Path]
 ) -> None:
-    """Before any work is done. `summaries` are by option; `subfolders` are those that the results folder may get."""
+    """Refuses, before any work is done, a summary that cannot be written or would replace a file of the run.
+
+    `summaries` are by option; `subfolders` are those that the results folder may get.
+    """
     earlier: list[Path] = []
     for option, path in summaries.items():
         with writing.explained(path):
@@ -39,6 +42,7 @@ def require_room(
 
 
 def write(report: Report, option: str, path: Path) -> None:
+    """Writes the summary that `option` stands for. A file appears whole or not at all."""
     text = _RENDERERS[option](report)
     with writing.explained(path):
         if _is_stream(path):
@@ -64,12 +68,17 @@ def _is_standard_output(path: Path) -> bool:
 
 
 def _is_coming_result(file: Path, results: Path, subfolders: Collection[str]) -> bool:
+    """Whether this run may need the path for a folder or a file of its results."""
     folders = [results, *(results / name for name in subfolders)]
     if any(folder.is_relative_to(file) for folder in folders):
         return True
-    homes = {home for folder in folders for home in (folder, *folder.parents) if home.is_relative_to(results)}
-    first_steps = (file.relative_to(home).parts[0] for home in homes if file.is_relative_to(home))
-    return any(_RESULT_NAME.fullmatch(step) for step in first_steps)
+    for folder in folders:
+        for ancestor in (folder, *folder.parents):
+            if ancestor.is_relative_to(results) and file.is_relative_to(ancestor):
+                first_name = file.relative_to(ancestor).parts[0]
+                if _RESULT_NAME.fullmatch(first_name):
+                    return True
+    return False
 
 
 def _is_earlier_result(file: Path) -> bool:

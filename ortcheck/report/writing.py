@@ -13,8 +13,9 @@ from ortcheck.runtime import scratch
 
 _LOCK = ".ortcheck.lock"
 _PARTIAL = ".partial-"
-RESULTS, SUMMARY = "results", "summary"
-"""All that a partial folder ever holds."""
+# All that a partial folder ever holds:
+RESULTS = "results"
+SUMMARY = "summary"
 
 
 def real(path: Path) -> Path:
@@ -25,12 +26,13 @@ def real(path: Path) -> Path:
 def is_read(path: Path, named: Collection[Path]) -> bool:
     """Whether the run reads this file: as one that is named, as its weights, or as a sample in a named folder."""
     path = real(path)
-    readers = {path, path.with_name(path.name.removesuffix(".data"))}
+    # The paths that a user could name to have this file read.
+    ways_to_name = {path, path.with_name(path.name.removesuffix(".data"))}
     if path.suffix.lower() in (".npy", ".npz", ".pb"):
-        readers.add(path.parent)
+        ways_to_name.add(path.parent)
         if path.parent.name.startswith("test_data_set_"):
-            readers.add(path.parent.parent)
-    return not readers.isdisjoint(map(real, named))
+            ways_to_name.add(path.parent.parent)
+    return not ways_to_name.isdisjoint(map(real, named))
 
 
 def require_writable(folder: Path) -> None:
