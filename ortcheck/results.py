@@ -11,8 +11,9 @@ SCHEMA = 1
 CPU = "CPUExecutionProvider"
 FIXED_MODEL = "model.fixed.onnx"
 SESSION = "session.json"
-REDUCED_MODEL, OPTIMIZED_MODEL = "model.onnx", "optimized.onnx"
-_ONLY_DRAWN = ("drawings", "profiles")  # fields for report.html, which report.json leaves out
+REDUCED_MODEL = "model.onnx"
+OPTIMIZED_MODEL = "optimized.onnx"
+_DISPLAY_ONLY = ("drawings", "profiles", "title")  # fields that report.json leaves out
 
 
 class _Word(StrEnum):
@@ -100,6 +101,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Drawing:
+    """A small graph for report.html. An arrow is a pair of positions in `boxes`."""
+
     title: str
     boxes: list[Box]
     arrows: list[tuple[int, int]]
@@ -108,6 +111,8 @@ class Drawing:
 
 @dataclass(frozen=True)
 class Point:
+    """One rewritten region: its position in the graph, its output, and its error beside the rounding noise."""
+
     place: int
     tensor: str
     error: float
@@ -127,6 +132,8 @@ class Profile:
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong: who did it (`stage`, `culprits`), where (`nodes`), and how it shows (`kind`)."""
+
     stage: Stage
     severity: Severity
     kind: Kind
@@ -146,6 +153,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Session:
+    """The session options that cure a model, as the report states them."""
+
     level: Level
     disabled_optimizers: list[str]
     config: dict[str, str]
@@ -153,6 +162,8 @@ class Session:
 
 @dataclass(frozen=True)
 class Fix:
+    """What to ship instead: a fixed model, session options for the original, or both. Each was proved by a run."""
+
     tool: str | None = None
     model: str | None = None
     session: Session | None = None
@@ -168,6 +179,8 @@ class Fix:
 
 @dataclass(frozen=True)
 class Fusion:
+    """One step of an offline tool: at how many sites it fired, and whether the result was right."""
+
     name: str
     step: str
     sites: int
@@ -176,25 +189,35 @@ class Fusion:
 
 @dataclass(frozen=True)
 class ToolRun:
+    """What an offline tool did to the model."""
+
     name: str
     arguments: Mapping[str, str | int]
     fusions: list[Fusion]
     retyped_inputs: dict[str, str]
     is_named: bool = True
+    """Whether the user asked for this tool."""
+    title: str = ""
+    """What to call the tool in a sentence. Without one, its name serves."""
 
 
 @dataclass(frozen=True)
 class RuntimeInfo:
+    """The release of ONNX Runtime and the execution provider that a result holds for."""
+
     version: str
     provider: str = CPU
 
     @property
     def release(self) -> tuple[int, ...]:
+        """The major and minor version as numbers, for sorting."""
         return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
 
 
 @dataclass(frozen=True)
 class SampleInfo:
+    """A sample that ran, with the shape of each input but none of its values."""
+
     name: str
     origin: Origin
     shapes: dict[str, list[int]]
@@ -202,6 +225,8 @@ class SampleInfo:
 
 @dataclass(frozen=True)
 class Coverage:
+    """What a check exercised and what it did not, which says how much a pass is worth."""
+
     samples: list[SampleInfo] = field(default_factory=list)
     fired: list[str] = field(default_factory=list)
     fused: dict[str, int] = field(default_factory=dict)
@@ -211,6 +236,8 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Result:
+    """All that was learnt about one model on one runtime."""
+
     model: str
     sha256: str
     runtime: RuntimeInfo
@@ -229,7 +256,9 @@ class Result:
         """With its files moved into a subfolder of the results."""
 
         def moved(path: str | None) -> str | None:
-            return f"{folder}/{path}" if folder and path else path
+            if folder and path:
+                return f"{folder}/{path}"
+            return path
 
         findings = [replace(finding, reproducer=moved(finding.reproducer)) for finding in self.findings]
         fixes = [replace(fix, model=moved(fix.model), session_file=moved(fix.session_file)) for fix in self.fixes]
@@ -244,11 +273,15 @@ class Result:
 
 @dataclass(frozen=True)
 class Refusal:
+    """A model that was not checked because of bad usage or an unreadable file."""
+
     model: str
     message: str
 
 
 class _Document:
+    """A dataclass that is stored as a JSON file."""
+
     def to_dict(self) -> dict[str, Any]:
         """What `to_json` writes, as plain lists, dicts and strings."""
         return dict(json.loads(self.to_json()))
@@ -257,7 +290,7 @@ class _Document:
         """The text of the stored file."""
 
         def published(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {name: value for name, value in fields if name not in _ONLY_DRAWN}
+            return {name: value for name, value in fields if name not in _DISPLAY_ONLY}
 
         document = {"schema": SCHEMA, **asdict(self, dict_factory=published)}  # type: ignore[call-overload]
         return json.dumps(document, indent=1, allow_nan=False) + "\n"
@@ -265,6 +298,8 @@ class _Document:
 
 @dataclass(frozen=True)
 class Report(_Document):
+    """The outcome of a whole run: a result for each model and runtime."""
+
     results: list[Result]
     errors: list[Refusal] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -277,20 +312,21 @@ class Report(_Document):
 
     @property
     def exit_status(self) -> int:
+        """1 for a fault or a broken model, else 2 for a refused file, else 3 for an unchecked model, else 0."""
         verdicts = {result.verdict for result in self.results}
-        return (
-            1
-            if verdicts & {Verdict.FAULT, Verdict.BROKEN}
-            else 2
-            if self.errors
-            else 3
-            if Verdict.UNCHECKED in verdicts
-            else 0
-        )
+        if verdicts & {Verdict.FAULT, Verdict.BROKEN}:
+            return 1
+        if self.errors:
+            return 2
+        if Verdict.UNCHECKED in verdicts:
+            return 3
+        return 0
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One set of session options that `ortcheck tune` tried, with its time in each round."""
+
     name: str
     state: str
     error: float | None
@@ -300,6 +336,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Tuning(_Document):
+    """The outcome of `ortcheck tune`. The first candidate is the one that the others had to beat."""
+
     model: str
     sha256: str
     runtime: RuntimeInfo

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ortcheck.report.render import layout, plot, templates, words
-from ortcheck.results import Finding, Fix, Level, Report, Result
+from ortcheck.results import Finding, Fix, Report, Result
 
 
 @dataclass(frozen=True)
@@ -17,35 +17,51 @@ class Subject:
     findings: list[tuple[Finding, list[str]]]
     """Each with the releases that have it."""
     models: list[Fix]
+    """The fixes that have a model to ship."""
     sessions: list[tuple[Fix, str]]
+    """The fixes that have session options, each with a release that it was proved on."""
 
 
 def render(report: Report) -> str:
-    subjects = [_subject(list(group)) for _, group in groupby(report.results, lambda result: result.model)]
-    subjects.sort(key=lambda subject: words.VERDICTS.index(subject.lead.verdict))
-    verdicts = [subject.lead.verdict for subject in subjects] + ["refused"] * bool(report.errors)
+    """The text of report.html, with the worst model first."""
+    by_model = groupby(report.results, lambda result: result.model)
+    subjects = [_subject(list(results)) for _, results in by_model]
+    subjects.sort(key=lambda subject: words.rank(subject.lead))
+    verdicts: list[str] = [subject.lead.verdict for subject in subjects]
+    if report.errors:
+        verdicts.append(words.REFUSED)
+    tool_names = [tool.name for result in report.results for tool in result.tools]
     return templates.html(
         "report.html.jinja",
         report=report,
         subjects=subjects,
         verdict=min(verdicts, key=words.VERDICTS.index),
-        levels=[level for level in Level if any(level in result.levels for result in report.results)],
-        tools=list(dict.fromkeys(tool.name for result in report.results for tool in result.tools)),
+        levels=words.levels_of(report.results),
+        tools=list(dict.fromkeys(tool_names)),
         lay_out=layout.lay_out,
         plot=plot.plot,
     )
 
 
 def _subject(results: list[Result]) -> Subject:
+    # Each is keyed by what makes two of them the same to a reader.
     findings: dict[str, tuple[Finding, list[str]]] = {}
+    models: dict[str, Fix] = {}
+    sessions: dict[str, tuple[Fix, str]] = {}
     for result in results:
+        version = result.runtime.version
         for finding in result.findings:
-            findings.setdefault(words.titled(finding), (finding, []))[1].append(result.runtime.version)
-    fixes = [(fix, result.runtime.version) for result in results for fix in result.fixes]
+            _, versions = findings.setdefault(words.titled(finding), (finding, []))
+            versions.append(version)
+        for fix in result.fixes:
+            if fix.model:
+                models[fix.model] = fix
+            if fix.session:
+                sessions[repr(fix.session)] = (fix, version)
     return Subject(
-        results,
-        min(results, key=lambda result: words.VERDICTS.index(result.verdict)),
-        sorted(findings.values(), key=lambda pair: pair[0].severity),
-        list({fix.model: fix for fix, _ in fixes if fix.model}.values()),
-        list({repr(fix.session): (fix, version) for fix, version in fixes if fix.session}.values()),
+        results=results,
+        lead=min(results, key=words.rank),
+        findings=sorted(findings.values(), key=lambda pair: pair[0].severity),
+        models=list(models.values()),
+        sessions=list(sessions.values()),
     )

@@ -1,19 +1,23 @@
 """Places the boxes of a drawing. Graphviz is told only their sizes, never a name."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ortcheck.report.render.words import printable
 from ortcheck.results import Box, Drawing
 
 _POINTS = 72  # to an inch
 # The widths of a character in the style sheet's two monospace sizes.
-_LARGE, _SMALL = 7.3, 6.1
+_LARGE = 7.3
+_SMALL = 6.1
 _PADDING = 18
 _LONGEST_LINE = 34
 
 
 @dataclass(frozen=True)
 class Placed:
+    """A box with its shortened texts, its centre and its size, in the units of the SVG."""
+
     box: Box
     operator: str
     detail: str
@@ -27,6 +31,8 @@ class Placed:
 
 @dataclass(frozen=True)
 class Layout:
+    """A drawing that is ready for the template."""
+
     width: float
     height: float
     boxes: list[Placed]
@@ -34,14 +40,24 @@ class Layout:
     """SVG paths."""
 
 
+class _Texts(NamedTuple):
+    """What a box shows: the operator and its detail on one line, the name and the shape on the next."""
+
+    operator: str
+    detail: str
+    name: str
+    shape: str
+
+
 def lay_out(drawing: Drawing) -> Layout:
+    """Places the boxes from top to bottom, and routes the arrows between them."""
     from pygraphviz import AGraph
 
     graph = AGraph(directed=True, ranksep=0.2, nodesep=0.2)
     graph.node_attr.update(shape="box", label="", fixedsize="true")
     graph.edge_attr.update(arrowhead="none")
     texts = [_texts(box) for box in drawing.boxes]
-    sizes = [_size(*lines) for lines in texts]
+    sizes = [_size(box_texts) for box_texts in texts]
     for number, (width, height) in enumerate(sizes):
         graph.add_node(number, width=width / _POINTS, height=height / _POINTS)
     graph.add_edges_from(drawing.arrows)
@@ -49,31 +65,52 @@ def lay_out(drawing: Drawing) -> Layout:
     *_, right, top = map(float, graph.graph_attr["bb"].split(","))
 
     def points(text: str) -> list[tuple[float, float]]:
-        pairs = (pair.split(",") for pair in text.split())
-        return [(round(float(x), 1), round(top - float(y), 1)) for x, y in pairs]
+        """From Graphviz's `x,y x,y`, whose y goes up where an SVG's goes down."""
+        found = []
+        for pair in text.split():
+            x, y = map(float, pair.split(","))
+            found.append((round(x, 1), round(top - y, 1)))
+        return found
 
-    boxes = [
-        Placed(box, *texts[number], *points(graph.get_node(number).attr["pos"])[0], *sizes[number])
-        for number, box in enumerate(drawing.boxes)
-    ]
-    curves = ([f"{x:g},{y:g}" for x, y in points(edge.attr["pos"])] for edge in graph.edges())
-    return Layout(right, top, boxes, [f"M{start}C{' '.join(rest)}" for start, *rest in curves])
-
-
-def _texts(box: Box) -> tuple[str, str, str, str]:
-    operator, shape = _start(box.operator, _LONGEST_LINE), _start(box.shape, 24)
-    name, room = printable(box.name), max(_LONGEST_LINE - len(shape) - 8, 12)
-    if len(name) > room:  # names differ at their end
-        before, slash, after = name.rstrip("/")[1 - room :].partition("/")
-        name = f"…{slash}{after}" if slash else f"…{before}"
-    return operator, _start(box.detail, max(_LONGEST_LINE - len(operator), 8)), name, shape
+    boxes = []
+    for number, box in enumerate(drawing.boxes):
+        centre = points(graph.get_node(number).attr["pos"])[0]
+        boxes.append(Placed(box, *texts[number], *centre, *sizes[number]))
+    arrows = []
+    for edge in graph.edges():
+        start, *control_points = [f"{x:g},{y:g}" for x, y in points(edge.attr["pos"])]
+        arrows.append(f"M{start}C{' '.join(control_points)}")
+    return Layout(right, top, boxes, arrows)
 
 
-def _start(text: str, room: int) -> str:
+def _texts(box: Box) -> _Texts:
+    operator = _keep_start(box.operator, _LONGEST_LINE)
+    detail = _keep_start(box.detail, max(_LONGEST_LINE - len(operator), 8))
+    shape = _keep_start(box.shape, 24)
+    name = _keep_end(box.name, max(_LONGEST_LINE - len(shape) - 8, 12))  # names differ at their end
+    return _Texts(operator, detail, name, shape)
+
+
+def _keep_start(text: str, length: int) -> str:
     text = printable(text)
-    return text if len(text) <= room else f"{text[: room - 1]}…"
+    if len(text) <= length:
+        return text
+    return f"{text[: length - 1]}…"
 
 
-def _size(operator: str, detail: str, name: str, shape: str) -> tuple[int, int]:
-    width = max(_LARGE * len(operator) + _SMALL * len(detail), _SMALL * len(f"{name} {shape}"))
-    return round(width + _PADDING), 34 if operator else 20
+def _keep_end(name: str, length: int) -> str:
+    name = printable(name)
+    if len(name) <= length:
+        return name
+    end = name.rstrip("/")[1 - length :]
+    if "/" in end:  # start at a whole part of the name
+        end = end[end.index("/") :]
+    return f"…{end}"
+
+
+def _size(texts: _Texts) -> tuple[int, int]:
+    first_line = _LARGE * len(texts.operator) + _SMALL * len(texts.detail)
+    second_line = _SMALL * len(f"{texts.name} {texts.shape}")
+    width = round(max(first_line, second_line) + _PADDING)
+    height = 34 if texts.operator else 20  # a tensor has only the second line
+    return width, height

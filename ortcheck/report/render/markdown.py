@@ -3,39 +3,72 @@
 import re
 from collections.abc import Iterator
 
-from ortcheck.report.render import words
-from ortcheck.results import Level, Report, Result
+from ortcheck.report.render import tools, words
+from ortcheck.results import Report, Result, ToolRun
 
 
 def code(text: str) -> str:
     """A code span, in which nothing is markup, a link or a mention."""
     text = words.printable(text)
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text or ' '}`"
+    if "`" not in text:
+        return f"`{text or ' '}`"
+    fence = _fence(text, shortest=1)
+    return f"{fence} {text} {fence}"
 
 
 def block(text: str, language: str = "text") -> str:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    lines = "\n".join(map(words.printable, text.rstrip("\n").split("\n")))
-    return f"{fence}{language}\n{lines}\n{fence}"
+    """A code block that the text cannot end early."""
+    fence = _fence(text, shortest=3)
+    lines = text.rstrip("\n").split("\n")
+    body = "\n".join(map(words.printable, lines))
+    return f"{fence}{language}\n{body}\n{fence}"
+
+
+def _fence(text: str, shortest: int) -> str:
+    """More backticks than the text has in a row."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(shortest, longest_run + 1)
 
 
 def render(report: Report) -> str:
-    levels = [level for level in Level if any(level in result.levels for result in report.results)]
-    rows = [["Model", "ONNX Runtime", "Verdict", *levels], ["---"] * (3 + len(levels))]
+    """The text of the `--markdown` file: a table of verdicts, then each result that has more to say."""
+    parts = [f"## ortcheck: {words.tally(report)}", _verdict_table(report)]
+    for note in report.notes:
+        parts.append(block(words.printable(note)))
+    for refusal in report.errors:
+        parts.append(block(words.printable(refusal.message)))
     for result in report.results:
-        states = [words.STATES.get(result.levels.get(level, ""), "") for level in levels]
-        rows.append([code(result.model), code(result.runtime.version), f"**{result.verdict}**", *states])
-    rows += [[code(refusal.model), "", "**refused**", *[""] * len(levels)] for refusal in report.errors]
-    parts = [f"## ortcheck: {words.tally(report)}", _table(rows)]
-    parts += [block(words.printable(text)) for text in (*report.notes, *(error.message for error in report.errors))]
-    told = (r for r in report.results if r.findings or r.reason or any(tool.is_named for tool in r.tools))
-    parts += [part for result in told for part in _result(result)]
+        if result.findings or result.reason or any(tool.is_named for tool in result.tools):
+            parts.extend(_result(result))
     return "\n\n".join(parts) + "\n"
 
 
-def _table(rows: list[list[str]]) -> str:
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
+def _verdict_table(report: Report) -> str:
+    levels = words.levels_of(report.results)
+    rows = []
+    for result in report.results:
+        states = words.level_cells(result, levels, missing="")
+        rows.append([code(result.model), code(result.runtime.version), f"**{result.verdict}**", *states])
+    no_states = [""] * len(levels)
+    for refusal in report.errors:
+        rows.append([code(refusal.model), "", f"**{words.REFUSED}**", *no_states])
+    return _table(["Model", "ONNX Runtime", "Verdict", *levels], rows)
+
+
+def _tool_table(tool: ToolRun) -> str:
+    rows = []
+    for fusion in tools.listed_fusions(tool):
+        rows.append([code(fusion.name), str(fusion.sites), tools.FUSION_STATES[fusion.state]])
+    return _table([code(tools.title(tool)), "Sites", "Result"], rows)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    rule = ["---"] * len(header)
+    lines = []
+    for row in (header, rule, *rows):
+        cells = [cell.replace("|", "\\|") for cell in row]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def _result(result: Result) -> Iterator[str]:
@@ -43,11 +76,12 @@ def _result(result: Result) -> Iterator[str]:
     if result.reason:
         yield block(words.printable(result.reason))
     for finding in result.findings:
-        yield block("\n  ".join(map(words.printable, [words.titled(finding), *words.details(finding)])))
+        lines = [words.titled(finding), *words.details(finding)]
+        yield block("\n  ".join(map(words.printable, lines)))
     for tool in result.tools:
-        rows = [[code(f.name), str(f.sites), words.FUSION_STATES[f.state]] for f in words.listed_fusions(tool)]
-        yield _table([[code(words.tool_title(tool)), "Sites", "Result"], ["---"] * 3, *rows])
-        yield from (block(words.printable(line)) for line in words.retyped(tool))
+        yield _tool_table(tool)
+        for sentence in tools.retyped(tool):
+            yield block(words.printable(sentence))
     for fix in result.fixes:
         if fix.model:
             yield f"Fixed model: {code(fix.model)} ({code(words.some(fix.edits, 3))})"

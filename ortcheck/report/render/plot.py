@@ -5,12 +5,20 @@ from dataclasses import dataclass
 
 from ortcheck.results import Point, Profile
 
-_EXACT, _LOWEST, _HIGHEST, _MISMATCH = 94, 84, 14, 5  # from the top
-_LEAST_POWER, _MOST_POWER = -8, 0
+# Heights, from the top:
+_MISMATCH = 5  # an error that has no size, such as another shape
+_HIGHEST = 14
+_LOWEST = 84
+_EXACT = 94
+# The powers of ten at _LOWEST and _HIGHEST:
+_LEAST_POWER = -8
+_MOST_POWER = 0
 
 
 @dataclass(frozen=True)
 class Mark:
+    """Where one region's dot and the top of its noise bar go."""
+
     point: Point
     x: float
     error_y: float
@@ -19,6 +27,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Plot:
+    """All that the template needs to draw a profile. `ticks` has the height of each label of the axis."""
+
     marks: list[Mark]
     ticks: dict[str, float]
     width: float
@@ -27,20 +37,29 @@ class Plot:
 
 
 def plot(profile: Profile) -> Plot:
-    marks = [
-        Mark(point, round(100 * (point.place + 0.5) / profile.regions, 2), _height(point.error), _height(point.noise))
-        for point in profile.points
-    ]
-    ticks = {"exact": _height(0)} | {
-        f"1e{power}": _height(10.0**power) for power in range(_LEAST_POWER, _MOST_POWER, 2)
-    }
-    ticks |= {"≥ 1": _height(1)} | ({"other": _MISMATCH} if any(math.isinf(m.point.error) for m in marks) else {})
-    worst = max((mark for mark in marks if mark.point.is_wrong), key=lambda mark: mark.point.error, default=None)
+    """Places the points of a profile, which has at least one."""
+    marks = []
+    for point in profile.points:
+        x = round(100 * (point.place + 0.5) / profile.regions, 2)
+        marks.append(Mark(point, x, _height(point.error), _height(point.noise)))
+
+    ticks = {"exact": _height(0)}
+    for power in range(_LEAST_POWER, _MOST_POWER, 2):
+        ticks[f"1e{power}"] = _height(10.0**power)
+    ticks["≥ 1"] = _height(1)
+    if any(math.isinf(point.error) for point in profile.points):
+        ticks["other"] = _MISMATCH
+
+    wrong = [mark for mark in marks if mark.point.is_wrong]
+    worst = max(wrong, key=lambda mark: mark.point.error, default=None)
     return Plot(marks, ticks, round(100 / len(marks), 2), worst)
 
 
 def _height(error: float) -> float:
-    if not error or not math.isfinite(error):
-        return _MISMATCH if error else _EXACT
+    if error == 0:
+        return _EXACT
+    if not math.isfinite(error):
+        return _MISMATCH
     share = (math.log10(error) - _LEAST_POWER) / (_MOST_POWER - _LEAST_POWER)
-    return round(_LOWEST + (_HIGHEST - _LOWEST) * min(max(share, 0), 1), 1)
+    share = min(max(share, 0), 1)
+    return round(_LOWEST + (_HIGHEST - _LOWEST) * share, 1)

@@ -1,174 +1,261 @@
-"""The sentences that every form of the report shares."""
+"""The sentences that every form of the report shares: about verdicts, levels, findings and fixes."""
 
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ortcheck.results import Coverage, Finding, Fix, Fusion, Origin, Report, Result, Session, ToolRun
+from ortcheck.results import (
+    Coverage,
+    Finding,
+    Fix,
+    Kind,
+    Level,
+    Origin,
+    Report,
+    Result,
+    Session,
+    Severity,
+    Stage,
+    Verdict,
+)
 
-VERDICTS = ("fault", "broken", "refused", "unchecked", "pass")  # the worst first
-STATES = {
-    "ok": "ok",
-    "warning": "warning",
-    "values": "WRONG",
-    "shape": "WRONG",
-    "dtype": "WRONG",
-    "precision": "WRONG",
-    "load-error": "FAILS",
-    "run-error": "FAILS",
-    "crash": "CRASHES",
-    "hang": "HANGS",
-}
-FUSION_STATES = {
-    "right": "right",
-    "wrong": "WRONG",
-    "warning": "wrong on unusual inputs",
-    "unknown": "not told apart",
-    "not fired": "fired nowhere",
+REFUSED = "refused"
+VERDICTS = (Verdict.FAULT, Verdict.BROKEN, REFUSED, Verdict.UNCHECKED, Verdict.PASS)  # the worst first
+
+# The state of a level is one of these two, or the kind of its first error.
+OK = "ok"
+WARNING = "warning"
+STATES: dict[str, str] = {
+    OK: "ok",
+    WARNING: "warning",
+    Kind.VALUES: "WRONG",
+    Kind.SHAPE: "WRONG",
+    Kind.DTYPE: "WRONG",
+    Kind.PRECISION: "WRONG",
+    Kind.LOAD_ERROR: "FAILS",
+    Kind.RUN_ERROR: "FAILS",
+    Kind.CRASH: "CRASHES",
+    Kind.HANG: "HANGS",
 }
 DOES = {
-    "values": "changes values",
-    "shape": "changes a shape",
-    "dtype": "changes a type",
-    "precision": "trades precision for speed",
-    "load-error": "keeps the model from loading",
-    "run-error": "makes the model fail",
-    "crash": "crashes the process",
-    "hang": "hangs the process",
+    Kind.VALUES: "changes values",
+    Kind.SHAPE: "changes a shape",
+    Kind.DTYPE: "changes a type",
+    Kind.PRECISION: "trades precision for speed",
+    Kind.LOAD_ERROR: "keeps the model from loading",
+    Kind.RUN_ERROR: "makes the model fail",
+    Kind.CRASH: "crashes the process",
+    Kind.HANG: "hangs the process",
 }
-_IS = {
-    "load-error": "does not load",
-    "run-error": "fails",
-    "crash": "crashes the process",
-    "hang": "hangs",
+"""What a culprit does, for each kind of finding."""
+_MODEL_DOES = {
+    Kind.LOAD_ERROR: "does not load",
+    Kind.RUN_ERROR: "fails",
+    Kind.CRASH: "crashes the process",
+    Kind.HANG: "hangs",
 }
+_SHORTEST_TIMING = 1  # milliseconds; a shorter run measures the call, not the model
 
 
 def printable(text: str) -> str:
-    """Control characters, such as newlines and escape codes, are spelt out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """The text with control characters, such as newlines and escape codes, spelt out."""
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
+
+
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, this leaves the other letters as they are."""
+    return text[:1].upper() + text[1:]
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    """As `1 node` or `2 nodes`."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}s"
 
 
 def some(names: Iterable[str], most: int) -> str:
+    """The first `most` names and a count of the rest, as `a, b and 3 more`."""
     names = list(names)
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text
 
 
-def headline(finding: Finding) -> str:
-    where = f" at {place(finding.nodes)}" if finding.nodes else ""
-    if finding.stage == "model":
-        if finding.severity == "warning":
-            return f"The model {_IS.get(finding.kind, 'is wrong')}{where} for some inputs, with optimization off too"
-        return f"The model {_IS.get(finding.kind, 'is wrong')}{where} with optimization off: no optimizer is to blame"
-    who = " + ".join(finding.culprits) or (f"Level {finding.level}" if finding.stage == "session" else "")
-    tool = "" if finding.stage == "session" else f"{finding.stage}{': ' * bool(who)}"
-    return f"{tool}{who} {DOES[finding.kind]}{where}"
+def clauses(*texts: str) -> str:
+    """Those that are not empty, joined by semicolons."""
+    return "; ".join(text for text in texts if text)
 
 
-def titled(finding: Finding) -> str:
-    return "Warning: " * (finding.severity == "warning") + headline(finding)
+def rank(result: Result) -> int:
+    """A key that sorts the worst verdict first."""
+    return VERDICTS.index(result.verdict)
+
+
+def errors(result: Result) -> list[Finding]:
+    """The findings that decide the verdict."""
+    return [finding for finding in result.findings if finding.severity == Severity.ERROR]
 
 
 def cause(result: Result) -> str:
-    """Why the verdict is not a pass."""
-    errors = [finding for finding in result.findings if finding.severity == "error"]
-    return headline(errors[0]) if errors else result.reason or ""
+    """Why the verdict is not a pass. Empty if it is one."""
+    if found := errors(result):
+        return headline(found[0])
+    return result.reason or ""
 
 
 def answer(result: Result) -> str:
     """The verdict as a sentence."""
-    if text := cause(result):
-        return text if result.verdict != "unchecked" else text[0].upper() + text[1:]
-    warnings = f", with {count(len(result.findings), 'warning')}" * bool(result.findings)
-    return f"No error on {tested(result.coverage)}{warnings}"
+    text = cause(result)
+    if not text:
+        return no_error(result, tested(result.coverage))
+    if result.verdict == Verdict.UNCHECKED:  # other causes start with a name, whose case matters
+        return capitalized(text)
+    return text
+
+
+def no_error(result: Result, samples: str) -> str:
+    """A pass as a sentence. `samples` says what it holds for."""
+    if result.findings:
+        return f"No error on {samples}, with {count(len(result.findings), 'warning')}"
+    return f"No error on {samples}"
 
 
 def tally(report: Report) -> str:
-    verdicts = Counter(result.verdict for result in report.results) + Counter(refused=len(report.errors))
-    return ", ".join(f"{verdicts[v]} {v}" for v in VERDICTS if verdicts[v])
-
-
-def place(nodes: Sequence[str]) -> str:
-    """The module that the nodes share, or else the first of them."""
-    scope = os.path.commonprefix(list(nodes)).rpartition("/")[0]  # noqa: RUF071 - these are no paths
-    if len(nodes) > 1 and scope.count("/") > 1:
-        return f"{scope} ({count(len(nodes), 'node')})"
-    return some(nodes, 3 if sum(map(len, nodes[:3])) < 40 else 1)
-
-
-def details(finding: Finding) -> list[str]:
-    lines = [finding.message + f" (on {finding.sample})" * bool(finding.sample)]
-    lines += [f"Setting {finding.setting} removes it."] if finding.setting else []
-    lines += [f"From {finding.source}"] if finding.source else []
-    lines += [" ".join(finding.trace)] if finding.trace and finding.severity == "error" else []
-    return lines + ([finding.explanation] if finding.explanation else [])
-
-
-def what_session_does(session: Session) -> str:
-    parts = [f"lowers the level to {session.level}"] if session.level != "all" else []
-    parts += [f"disables {', '.join(session.disabled_optimizers)}"] if session.disabled_optimizers else []
-    return ", ".join([*parts, *(f"sets {key}={value}" for key, value in session.config.items())]) or "default options"
-
-
-def what_is_kept(fix: Fix, part: str) -> str:
-    """Fusions and speed of the fixed `model` or the `session`, against default options where those run."""
-    kept, default = fix.fusions.get(part, {}), fix.fusions.get("default")
-    lost = [f"{kept.get(op, 0)} of {number} {op}" for op, number in (default or {}).items() if kept.get(op, 0) < number]
-    total = sum(kept.values())
-    parts = (
-        [f"keeps {some(lost, 2)} fusions"]
-        if lost
-        else [f"keeps {'all ' * bool(default)}{count(total, 'fusion')}"] * bool(total)
-    )
-    if gained := [f"{n - default.get(op, 0)} {op}" for op, n in kept.items() if default and n > default.get(op, 0)]:
-        parts += [f"gains {some(gained, 2)}"] * bool(lost)
-    time, others = fix.milliseconds.get(part), [name for name in ("default", "unoptimized") if name in fix.milliseconds]
-    if time and others and time >= 1:  # shorter runs measure the call, not the model
-        parts.append(
-            f"{time:.3g} ms a run against {fix.milliseconds[others[0]]:.3g} ms {others[0].replace('default', 'before')}"
-        )
-    return "; ".join(parts)
-
-
-def tool_title(tool: ToolRun) -> str:
-    return tool.name + (f" as {tool.arguments['model_type']}" if tool.arguments else "")
-
-
-def tool_state(result: Result, name: str) -> str | None:
-    """Like the state of a level; None if the tool did not run."""
-    findings = [finding for finding in result.findings if finding.stage == name]
-    errors = (finding.kind for finding in findings if finding.severity == "error")
-    return next(errors, "warning" if findings else "ok") if any(tool.name == name for tool in result.tools) else None
-
-
-def listed_fusions(tool: ToolRun) -> list[Fusion]:
-    """The steps that fired, then the fusions that did not. Clean-up steps that found nothing are left out."""
-    listed = (fusion for fusion in tool.fusions if fusion.state != "not fired" or fusion.name != fusion.step)
-    return sorted(listed, key=lambda fusion: (fusion.state == "not fired", fusion.state == "right"))
-
-
-def fusion_lines(tool: ToolRun) -> list[str]:
-    """One for each step that fired, and one for the others."""
-    fusions = listed_fusions(tool)
-    lines = [f"{f.name}: {count(f.sites, 'site')}, {FUSION_STATES[f.state]}" for f in fusions if f.state != "not fired"]
-    idle = [fusion.name for fusion in fusions if fusion.state == "not fired"]
-    return lines + [f"Fired nowhere: {', '.join(idle)}"] * bool(idle)
-
-
-def retyped(tool: ToolRun) -> list[str]:
-    return [f"It turns input {name} into {dtype}." for name, dtype in tool.retyped_inputs.items()]
+    """How many results have each verdict, as `1 fault, 2 pass`."""
+    counts = Counter[str](result.verdict for result in report.results)
+    counts[REFUSED] = len(report.errors)
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
 
 
 def tested(coverage: Coverage) -> str:
-    origins = [sample.origin for sample in coverage.samples]
-    parts = [f"{origins.count(origin)} {origin}" for origin in Origin if origin in origins]
-    return f"{' and '.join(parts) or 'no'} sample{'s' * (len(origins) != 1)}"
+    """How many samples ran, as `6 ordinary and 8 edge samples`."""
+    counts = Counter(sample.origin for sample in coverage.samples)
+    parts = [f"{counts[origin]} {origin}" for origin in Origin if counts[origin]]
+    noun = "sample" if len(coverage.samples) == 1 else "samples"
+    return f"{' and '.join(parts) or 'no'} {noun}"
 
 
-def gaps(coverage: Coverage) -> list[str]:
-    lines = [f"Never taken: {some(coverage.branches_not_taken, 2)}"] if coverage.branches_not_taken else []
-    return lines + [f"Stayed constant: {some(coverage.constant_outputs, 3)}"] * bool(coverage.constant_outputs)
+def level_states(result: Result) -> dict[Level, str]:
+    """The states that may be shown. A level that only loaded the model, with no sample to run, is not `ok`."""
+    if result.coverage.samples:
+        return result.levels
+    return {level: state for level, state in result.levels.items() if state != OK}
+
+
+def levels_of(results: Iterable[Result]) -> list[Level]:
+    """The columns of a table: each level that has a state in some result, the lowest first."""
+    known: set[Level] = set()
+    for result in results:
+        known.update(level_states(result))
+    return [level for level in Level if level in known]
+
+
+def level_cells(result: Result, levels: Sequence[Level], missing: str) -> list[str]:
+    """A row of that table, with `missing` for a level that has no state."""
+    states = level_states(result)
+    return [STATES[states[level]] if level in states else missing for level in levels]
+
+
+def headline(finding: Finding) -> str:
+    """Who does what, and where."""
+    where = f" at {_place(finding.nodes)}" if finding.nodes else ""
+    if finding.stage != Stage.MODEL:
+        return f"{_culprit(finding)} {DOES[finding.kind]}{where}"
+    symptom = f"The model {_MODEL_DOES.get(finding.kind, 'is wrong')}{where}"
+    if finding.severity == Severity.WARNING:
+        return f"{symptom} for some inputs, with optimization off too"
+    return f"{symptom} with optimization off: no optimizer is to blame"
+
+
+def _culprit(finding: Finding) -> str:
+    steps = " + ".join(finding.culprits)
+    if finding.stage == Stage.SESSION:
+        return steps or f"Level {finding.level}"
+    if steps:
+        return f"{finding.stage}: {steps}"
+    return finding.stage
+
+
+def _place(nodes: Sequence[str]) -> str:
+    """The module that the nodes share, or else the first of them."""
+    shared_start = os.path.commonprefix(list(nodes))  # noqa: RUF071 - these are no paths
+    module = shared_start.rpartition("/")[0]
+    if len(nodes) > 1 and module.count("/") > 1:
+        return f"{module} ({count(len(nodes), 'node')})"
+    are_short = sum(map(len, nodes[:3])) < 40
+    return some(nodes, 3 if are_short else 1)
+
+
+def titled(finding: Finding) -> str:
+    """The headline, marked if the finding is only a warning."""
+    if finding.severity == Severity.WARNING:
+        return f"Warning: {headline(finding)}"
+    return headline(finding)
+
+
+def details(finding: Finding) -> list[str]:
+    """The paragraphs below the headline."""
+    message = finding.message
+    if finding.sample:
+        message += f" (on {finding.sample})"
+    paragraphs = [message]
+    if finding.setting:
+        paragraphs.append(f"Setting {finding.setting} removes it.")
+    if finding.source:
+        paragraphs.append(f"From {finding.source}")
+    if finding.trace and finding.severity == Severity.ERROR:
+        paragraphs.append(" ".join(finding.trace))
+    if finding.explanation:
+        paragraphs.append(finding.explanation)
+    return paragraphs
+
+
+def what_session_does(session: Session) -> str:
+    """How session options differ from the defaults."""
+    changes = []
+    if session.level != Level.ALL:
+        changes.append(f"lowers the level to {session.level}")
+    if session.disabled_optimizers:
+        changes.append(f"disables {', '.join(session.disabled_optimizers)}")
+    for key, value in session.config.items():
+        changes.append(f"sets {key}={value}")
+    return ", ".join(changes) or "default options"
+
+
+def speed(fix: Fix, part: str) -> str:
+    """How fast a fix's `model` or `session` runs beside the original. Empty unless both were measured well."""
+    if "default" in fix.milliseconds:
+        original_time = fix.milliseconds["default"]
+        original = "the original's speed"
+    else:  # the original does not run with default options
+        original_time = fix.milliseconds.get("unoptimized", 0)
+        original = "the original's unoptimized speed"
+    fixed_time = fix.milliseconds.get(part, 0)
+    if min(original_time, fixed_time) < _SHORTEST_TIMING:
+        return ""
+    return f"runs at {original_time / fixed_time:.0%} of {original}"
+
+
+def fusions_kept(fix: Fix, part: str) -> str:
+    """The fused operators of a fix's `model` or `session`, against those of default options where these run."""
+    kept = Counter(fix.fusions.get(part, {}))
+    default = Counter(fix.fusions.get("default", {}))
+    lost = [f"{kept[operator]} of {default[operator]} {operator}" for operator in default - kept]
+    if lost:
+        gained = [f"{number} {operator}" for operator, number in (kept - default).items()]
+        text = f"keeps {some(lost, 2)} fusions"
+        if gained:
+            text += f"; gains {some(gained, 2)}"
+        return text
+    if not kept:
+        return ""
+    fusions = count(kept.total(), "fusion")
+    return f"keeps all {fusions}" if default else f"keeps {fusions}"

@@ -3,13 +3,14 @@
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ortcheck.report.render import markdown, words
+from ortcheck.report.render import coverage, markdown, tools, words
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 
 def html(name: str, **values: Any) -> str:
+    """Fills an HTML template. Every value is escaped and made printable."""
     return _environment(is_html=True).get_template(name).render(values)
 
 
@@ -32,7 +33,7 @@ def _environment(*, is_html: bool) -> "Environment":
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals["words"] = words
+    environment.globals.update(words=words, coverage_words=coverage, tool_words=tools)
     environment.filters.update(literal=ascii, printable=words.printable, code=markdown.code, block=markdown.block)
     return environment
 

@@ -1,0 +1,88 @@
+"""Sentences about what a check exercised: the sizes that it tried, what was fused, and what it never reached."""
+
+from collections.abc import Sequence
+
+from ortcheck.report.render import words
+from ortcheck.results import Coverage, Origin
+
+_MAX_GROUPS = 3
+_MAX_NAMES = 3
+_MAX_NAME_LENGTH = 30
+_MAX_LENGTH = 100  # with its label and the count of other inputs, this wraps to two lines
+
+
+def sizes(coverage: Coverage) -> str:
+    """The range of each input's axes, as `ids, mask [1..3,5..16]; scale [1]`. Empty if there is nothing to tell.
+
+    Edge samples are left out: their empty axes would make every range start at 0.
+    """
+    shapes_by_input: dict[str, list[list[int]]] = {}
+    for sample in coverage.samples:
+        if sample.origin != Origin.EDGE:
+            for name, shape in sample.shapes.items():
+                shapes_by_input.setdefault(name, []).append(shape)
+
+    inputs_by_range: dict[str, list[str]] = {}
+    for name, shapes in shapes_by_input.items():
+        if any(shapes):  # a scalar has no size
+            inputs_by_range.setdefault(_shape_range(shapes), []).append(name)
+
+    varying_first = sorted(inputs_by_range, key=lambda shape_range: ".." not in shape_range)
+    parts: list[str] = []
+    for shape_range in varying_first[:_MAX_GROUPS]:
+        part = f"{_names(inputs_by_range[shape_range])} {shape_range}"
+        if parts and len("; ".join([*parts, part])) > _MAX_LENGTH:
+            break
+        parts.append(part)
+    left_out = sum(len(inputs_by_range[shape_range]) for shape_range in varying_first[len(parts) :])
+    if left_out:
+        parts.append(words.count(left_out, "other input"))
+    return "; ".join(parts)
+
+
+def _shape_range(shapes: Sequence[list[int]]) -> str:
+    """As `[1..3,8]`, and once for each rank, should the rank vary."""
+    ranges = []
+    for rank in sorted({len(shape) for shape in shapes}):
+        of_this_rank = [shape for shape in shapes if len(shape) == rank]
+        axes = [_axis_range(lengths) for lengths in zip(*of_this_rank, strict=True)]
+        ranges.append(f"[{','.join(axes)}]")
+    return " or ".join(ranges)
+
+
+def _axis_range(lengths: Sequence[int]) -> str:
+    if min(lengths) == max(lengths):
+        return str(lengths[0])
+    return f"{min(lengths)}..{max(lengths)}"
+
+
+def _names(names: Sequence[str]) -> str:
+    shortened = []
+    for name in names:
+        if len(name) > _MAX_NAME_LENGTH:
+            name = f"...{name[3 - _MAX_NAME_LENGTH :]}"  # names differ at their end
+        shortened.append(name)
+    if len(names) <= _MAX_NAMES:
+        return ", ".join(shortened)
+    return f"{shortened[0]} and {len(names) - 1} more inputs"
+
+
+def fused(coverage: Coverage) -> str:
+    """The operators that the optimizers made, the most frequent first."""
+    if coverage.fused:
+        most_first = sorted(coverage.fused.items(), key=lambda item: item[1], reverse=True)
+        counts = [f"{number} {operator}" for operator, number in most_first]
+        return f"Fused into: {words.some(counts, 6)}"
+    if coverage.fired:
+        return "The optimizers changed the graph, but made no fused operator."
+    return "No level changed the graph."
+
+
+def gaps(coverage: Coverage) -> list[str]:
+    """What the samples did not exercise, and so a pass says little about."""
+    lines = []
+    if coverage.branches_not_taken:
+        lines.append(f"Never taken: {words.some(coverage.branches_not_taken, 2)}")
+    if coverage.constant_outputs:
+        lines.append(f"Stayed constant: {words.some(coverage.constant_outputs, 3)}")
+    return lines

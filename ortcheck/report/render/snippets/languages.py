@@ -1,0 +1,139 @@
+"""A function for each language, which gives the lines that open a session.
+
+JSON's escapes make a string literal in each of the four languages that are not Python.
+"""
+
+import json
+from typing import NamedTuple
+
+from ortcheck.config.session_options import SessionOptions
+from ortcheck.results import Level
+
+DISABLE_KEY = "optimization.disable_specified_optimizers"
+
+
+class _LevelNames(NamedTuple):
+    native: str
+    """In C++, C# and Python."""
+    java: str
+    javascript: str
+
+
+_LEVELS = {
+    Level.DISABLE: _LevelNames("ORT_DISABLE_ALL", "NO_OPT", "disabled"),
+    Level.BASIC: _LevelNames("ORT_ENABLE_BASIC", "BASIC_OPT", "basic"),
+    Level.EXTENDED: _LevelNames("ORT_ENABLE_EXTENDED", "EXTENDED_OPT", "extended"),
+    Level.LAYOUT: _LevelNames("ORT_ENABLE_LAYOUT", "LAYOUT_OPT", "layout"),
+    Level.ALL: _LevelNames("ORT_ENABLE_ALL", "ALL_OPT", "all"),
+}
+
+
+def disable_value(options: SessionOptions) -> str:
+    """The value of the config entry `DISABLE_KEY`."""
+    return ";".join(sorted(options.disabled))  # not the comma that ONNX Runtime's header names
+
+
+def python(options: SessionOptions, model: str, library: str | None) -> list[str]:
+    """For the `onnxruntime` package, whose keyword for disabling optimizers is older than the config entry."""
+    lines = [
+        "import onnxruntime as ort",
+        "options = ort.SessionOptions()",
+        f"options.graph_optimization_level = ort.GraphOptimizationLevel.{_LEVELS[options.level].native}",
+    ]
+    if options.threads:
+        lines.append(f"options.intra_op_num_threads = {options.threads}")
+    for key, value in sorted(options.config):
+        lines.append(f"options.add_session_config_entry({key!a}, {value!a})")
+    if library:
+        lines.append(f"options.register_custom_ops_library({library!a})")
+
+    provider = ascii(options.provider.name)
+    if options.provider.options:
+        provider = ascii((options.provider.name, options.provider.options))
+    arguments = f"{model!a}, options, providers=[{provider}]"
+    if options.disabled:
+        arguments += f", disabled_optimizers={sorted(options.disabled)!a}"
+    lines.append(f"session = ort.InferenceSession({arguments})")
+    if options.disabled:
+        lines.append("session.disable_fallback()  # a fall-back would forget disabled_optimizers")
+    return lines
+
+
+def cpp(options: SessionOptions, model: str, library: str | None) -> list[str]:
+    """For `onnxruntime_cxx_api.h`."""
+    lines = [
+        "Ort::SessionOptions options;",
+        f"options.SetGraphOptimizationLevel({_LEVELS[options.level].native});",
+    ]
+    if options.threads:
+        lines.append(f"options.SetIntraOpNumThreads({options.threads});")
+    for key, value in _config(options).items():
+        lines.append(f"options.AddConfigEntry({json.dumps(key)}, {json.dumps(value)});")
+    if library:
+        lines.append(f"options.RegisterCustomOpsLibrary(ORT_TSTR({json.dumps(library)}));")
+    lines.append(f"Ort::Session session(env, ORT_TSTR({json.dumps(model)}), options);")
+    return lines
+
+
+def csharp(options: SessionOptions, model: str, library: str | None) -> list[str]:
+    """For `Microsoft.ML.OnnxRuntime`."""
+    lines = [
+        "using var options = new SessionOptions();",
+        f"options.GraphOptimizationLevel = GraphOptimizationLevel.{_LEVELS[options.level].native};",
+    ]
+    if options.threads:
+        lines.append(f"options.IntraOpNumThreads = {options.threads};")
+    for key, value in _config(options).items():
+        lines.append(f"options.AddSessionConfigEntry({json.dumps(key)}, {json.dumps(value)});")
+    if library:
+        lines.append(f"options.RegisterCustomOpLibrary({json.dumps(library)});")
+    lines.append(f"using var session = new InferenceSession({json.dumps(model)}, options);")
+    return lines
+
+
+def java(options: SessionOptions, model: str, library: str | None) -> list[str]:
+    """For `ai.onnxruntime`."""
+    lines = [
+        "var options = new OrtSession.SessionOptions();",
+        f"options.setOptimizationLevel(OrtSession.SessionOptions.OptLevel.{_LEVELS[options.level].java});",
+    ]
+    if options.threads:
+        lines.append(f"options.setIntraOpNumThreads({options.threads});")
+    for key, value in _config(options).items():
+        lines.append(f"options.addConfigEntry({json.dumps(key)}, {json.dumps(value)});")
+    if library:
+        lines.append(f"options.registerCustomOpLibrary({json.dumps(library)});")
+    lines.append(f"OrtSession session = OrtEnvironment.getEnvironment().createSession({json.dumps(model)}, options);")
+    return lines
+
+
+def javascript(options: SessionOptions, model: str, library: str | None) -> list[str]:
+    """For `onnxruntime-web`, which cannot load a library."""
+    lines = []
+    if library:
+        lines.append(f"// Use a build that has the custom operators of {json.dumps(library)}.")
+    lines.append(f"const session = await ort.InferenceSession.create({json.dumps(model)}, {{")
+    lines.append(f'  graphOptimizationLevel: "{_LEVELS[options.level].javascript}",')
+    if options.threads:
+        lines.append(f"  intraOpNumThreads: {options.threads},")
+    if config := _config(options):
+        lines.append(f"  extra: {json.dumps(_nested(config))},")
+    lines.append("});")
+    return lines
+
+
+def _config(options: SessionOptions) -> dict[str, str]:
+    """The config entries, with the one that disables optimizers."""
+    config = dict(sorted(options.config))
+    if options.disabled:
+        config[DISABLE_KEY] = disable_value(options)
+    return config
+
+
+def _nested(config: dict[str, str]) -> dict[str, dict[str, str]]:
+    """JavaScript takes `a.b = c` as `{a: {b: c}}`."""
+    groups: dict[str, dict[str, str]] = {}
+    for key, value in config.items():
+        group, _, name = key.partition(".")
+        groups.setdefault(group, {})[name] = value
+    return groups

@@ -1,0 +1,8 @@
+"""What the commands print: one screen, answer first."""
+
+from ortcheck.report.render.terminal.report import lines
+from ortcheck.report.render.terminal.screen import show
+from ortcheck.report.render.terminal.tune import tuning
+from ortcheck.report.render.terminal.view import viewing
+
+__all__ = ["lines", "show", "tuning", "viewing"]
