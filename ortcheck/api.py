@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ortcheck import results
 from ortcheck.batch import run
@@ -57,6 +57,7 @@ def check(
     junit: AnyPath | None = None,
     markdown: AnyPath | None = None,
     scheduler: str | None = None,
+    verbose: bool | None = None,
 ) -> Report:
     """Do what `ortcheck check` does, and return the report that `--json` prints.
 
@@ -65,7 +66,8 @@ def check(
     """
     options = dict(locals())
     del options["model"]
-    paths = list(model) if isinstance(model, Iterable) and not isinstance(model, str | bytes) else [model]
+    is_several = isinstance(model, Iterable) and not isinstance(model, str | bytes)
+    paths: list[Any] = list(cast(Iterable[Any], model)) if is_several else [model]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise TypeError("model must be a path, or several; write a loaded model to a file with onnx.save.")
     return check_paths(list(map(Path, paths)), options)
@@ -74,8 +76,11 @@ def check(
 def check_paths(paths: Sequence[Path], keywords: Mapping[str, Any], *, exact_shapes: bool = False) -> Report:
     """`check`, for the export helper too. It is not public."""
     options = dict(keywords)
-    destinations = (options.pop(name, None) for name in ("out", "junit", "markdown"))
-    to = run.Destinations(*(Path(path) if path else None for path in destinations))
+    destinations = {}
+    for name in ("out", "junit", "markdown"):
+        if path := options.pop(name, None):
+            destinations[name] = Path(path)
+    to = run.Destinations(**destinations)
     scheduler = options.pop("scheduler", None)
     finished = run.check(paths, options, to, scheduler, lambda _: None, exact_shapes=exact_shapes)
     report = Report(**vars(finished.report))
@@ -101,10 +106,12 @@ def session(model: AnyPath, options: AnyPath, *, custom_ops: AnyPath | None = No
     with Path(model).open("rb") as file:
         if stored.sha256 and stored.sha256 != hashlib.file_digest(file, "sha256").hexdigest():
             warnings.warn(f"{options} was proved for another model than {model}.", stacklevel=2)
+
     session_options = stored.options
     if session_options.disabled:  # the key outlives `set_providers`, which forgets the keyword
-        session_options = session_options.with_entry(snippets.DISABLE_KEY, ";".join(sorted(session_options.disabled)))
+        session_options = session_options.with_entry(snippets.DISABLE_KEY, snippets.disable_value(session_options))
     if not hasattr(onnxruntime.GraphOptimizationLevel, worker.LEVELS[session_options.level]):
         session_options = replace(session_options, level=results.Level.ALL)  # which did what `layout` does now
-    library = custom_ops and str(Path(custom_ops).absolute())
-    return worker.open_session({"model": os.fspath(model), "custom_ops": library, **session_options.as_request()})
+    library = str(Path(custom_ops).absolute()) if custom_ops else None
+    request = {"model": os.fspath(model), "custom_ops": library, **session_options.as_request()}
+    return worker.open_session(request)

@@ -5,31 +5,80 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from ortcheck.batch import jobs
 from ortcheck.batch.jobs import Job, Progress
 from ortcheck.errors import UncheckedError
 from ortcheck.report.render import words
-from ortcheck.results import FIXED_MODEL, Fix, Result
+from ortcheck.results import FIXED_MODEL, Fix, Result, Stage, Verdict
 
-_MOST_PASSES = 3
+_MAX_ROUNDS = 3
+_FAILING = (Verdict.FAULT, Verdict.BROKEN)
 
 
-def share_fix(work: Sequence[Job], results: Sequence[Result], progress: Progress) -> list[Result]:
-    """Take one runtime's fixed model round the others, which may add to it, until all accept it as it is."""
-    own = [fix for result in results for fix in result.fixes if fix.tool is None and fix.model]
-    checked = [(job, result) for job, result in zip(work, results, strict=True) if result.verdict != "unchecked"]
-    if not own or len(checked) < 2:
-        return list(results)
+class Checked(NamedTuple):
+    """A job, and what came of it."""
+
+    job: Job
+    result: Result
+
+
+def skip_unable_releases(checks: Sequence[Checked]) -> tuple[list[Checked], list[Result]]:
+    """The checks that count, and the results of those releases of a range that lack what the model needs."""
+    kept = []
+    skipped = []
+    for check in checks:
+        if check.job.target.in_range and check.result.lacks:
+            skipped.append(check.result)
+        else:
+            kept.append(check)
+    if not kept:  # to skip them all would be to pass
+        return list(checks), []
+    return kept, skipped
+
+
+def share_fix(checks: Sequence[Checked], progress: Progress) -> list[Result]:
+    """The results of one model, with one fixed model for all runtimes in place of one for each, if that is proved."""
+    results = [check.result for check in checks]
+    judged = [check for check in checks if check.result.verdict != Verdict.UNCHECKED]
+    start = _first_fixed_model(results)
+    if start is None or len(judged) < 2:
+        return results
+
+    root = checks[0].job.root
+    name = Path(checks[0].job.model_folder, FIXED_MODEL).as_posix()
+    for part in (root / str(start.model)).parent.glob(f"{FIXED_MODEL}*"):  # with its external data
+        shutil.copy(part, (root / name).parent)
+
+    added_edits = _prove_on_all(root, name, judged, progress)
+    if added_edits is None:
+        _discard(root / name)
+        return [_with_unshared_note(result) for result in results]
+    edits = [*start.edits, *added_edits]
+    versions = [check.result.runtime.version for check in judged]
+    return [_with_shared_fix(result, root, name, edits, versions) for result in results]
+
+
+def _first_fixed_model(results: Sequence[Result]) -> Fix | None:
+    for result in results:
+        for fix in result.fixes:
+            if fix.tool is None and fix.model:
+                return fix
+    return None
+
+
+def _prove_on_all(root: Path, name: str, checks: Sequence[Checked], progress: Progress) -> list[str] | None:
+    """Takes the fixed model round the runtimes, which may edit it further, until all accept it as it is.
+
+    Returns the edits that they added, or None if they did not come to accept it.
+    """
     from ortcheck.pipeline.adopt import adopt
 
-    root, name = work[0].root, Path(work[0].model_folder, FIXED_MODEL).as_posix()
-    for part in (root / str(own[0].model)).parent.glob(f"{FIXED_MODEL}*"):
-        shutil.copy(part, (root / name).parent)
-    edits = list(own[0].edits)
-    for _ in range(_MOST_PASSES):
+    edits: list[str] = []
+    for _ in range(_MAX_ROUNDS):
         added = []
-        for job, result in checked:
+        for job, result in checks:
             progress(f"proving one fixed model on onnxruntime {result.runtime.version}")
             try:
                 with jobs.opened(job.target, job.settings) as runtime:
@@ -37,27 +86,36 @@ def share_fix(work: Sequence[Job], results: Sequence[Result], progress: Progress
             except UncheckedError:
                 added.append(None)
         if None in added:
-            break
+            return None
         if not any(added):
-            versions = [result.runtime.version for _, result in checked]
-            return [_sharing(result, root, name, edits, versions) for result in results]
-        edits += [edit for more in added for edit in more or ()]
-    _discard(root / name)
-    note = "No one fixed model was proved on all runtimes; each is proved on its own runtime only."
-    return [replace(result, notes=[*result.notes, note]) if result.fixes else result for result in results]
+            return edits
+        for new_edits in added:
+            edits.extend(new_edits or ())
+    return None
 
 
-def _sharing(result: Result, root: Path, name: str, edits: list[str], versions: list[str]) -> Result:
-    if result.verdict not in ("fault", "broken") or all(f.stage not in ("session", "model") for f in result.findings):
+def _with_unshared_note(result: Result) -> Result:
+    if not result.fixes:
         return result
-    old = next((fix for fix in result.fixes if fix.tool is None), Fix())
-    if old.model:
-        _discard(root / old.model)
-    new = replace(old, model=name, edits=edits, proved_on=versions)
-    if old.edits != edits:  # what was measured belongs to another file
-        fusions, times = ({k: v for k, v in part.items() if k != "model"} for part in (old.fusions, old.milliseconds))
-        new = replace(new, fusions=fusions, milliseconds=times)  # type: ignore[arg-type]
-    return replace(result, fixes=[new, *(fix for fix in result.fixes if fix.tool)])
+    note = "No one fixed model was proved on all runtimes; each is proved on its own runtime only."
+    return replace(result, notes=[*result.notes, note])
+
+
+def _with_shared_fix(result: Result, root: Path, name: str, edits: list[str], versions: list[str]) -> Result:
+    """With the model `name` in place of this runtime's own fixed model. The fixes of tools stay."""
+    is_about_the_file = any(finding.stage in (Stage.SESSION, Stage.MODEL) for finding in result.findings)
+    if result.verdict not in _FAILING or not is_about_the_file:
+        return result
+    own = next((fix for fix in result.fixes if fix.tool is None), Fix())
+    if own.model:
+        _discard(root / own.model)
+    shared = replace(own, model=name, edits=edits, proved_on=versions)
+    if own.edits != edits:  # what was measured belongs to another file
+        fusions = {part: counts for part, counts in own.fusions.items() if part != "model"}
+        milliseconds = {part: time for part, time in own.milliseconds.items() if part != "model"}
+        shared = replace(shared, fusions=fusions, milliseconds=milliseconds)
+    tool_fixes = [fix for fix in result.fixes if fix.tool]
+    return replace(result, fixes=[shared, *tool_fixes])
 
 
 def _discard(model: Path) -> None:
@@ -66,21 +124,30 @@ def _discard(model: Path) -> None:
 
 
 def history(results: Sequence[Result], skipped: Sequence[Result]) -> str:
-    """For a range of releases."""
-    ordered = sorted(results, key=lambda result: result.runtime.release)
+    """Sentences about a range of releases: which have the fault, and which to upgrade to."""
+    oldest_first = sorted(results, key=lambda result: result.runtime.release)
     spans = []
-    for verdict, group in groupby(ordered, lambda result: result.verdict):
-        first, *rest = (result.runtime.version for result in group)
-        spans.append(f"{verdict} on {first}" + (f" to {rest[-1]}" if rest else ""))
-    text = f"{results[0].model}: {', '.join(spans)}."
-    bad = [place for place, result in enumerate(ordered) if result.verdict in ("fault", "broken")]
-    cure = next((result for result in ordered[bad[-1] :] if result.verdict == "pass"), None) if bad else None
-    if cure:
-        text += f" Upgrade to {cure.runtime.version}, the first release from which the fault is gone."
-    elif bad:
-        text += " No later release that was tried is free of the fault."
+    for verdict, group in groupby(oldest_first, lambda result: result.verdict):
+        versions = [result.runtime.version for result in group]
+        span = f"{verdict} on {versions[0]}"
+        if len(versions) > 1:
+            span += f" to {versions[-1]}"
+        spans.append(span)
+    sentences = [f"{results[0].model}: {', '.join(spans)}."]
+    if advice := _upgrade_advice(oldest_first):
+        sentences.append(advice)
     if skipped:
-        text += (
-            f" Skipped, as they cannot load or run the model: {words.some((r.runtime.version for r in skipped), 30)}."
-        )
-    return text
+        versions = [result.runtime.version for result in skipped]
+        sentences.append(f"Skipped, as they cannot load or run the model: {words.some(versions, 30)}.")
+    return " ".join(sentences)
+
+
+def _upgrade_advice(oldest_first: Sequence[Result]) -> str | None:
+    failing = [position for position, result in enumerate(oldest_first) if result.verdict in _FAILING]
+    if not failing:
+        return None
+    # From the last failure on, as a fault can come and go.
+    for result in oldest_first[failing[-1] :]:
+        if result.verdict == Verdict.PASS:
+            return f"Upgrade to {result.runtime.version}, the first release from which the fault is gone."
+    return "No later release that was tried is free of the fault."

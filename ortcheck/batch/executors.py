@@ -11,6 +11,8 @@ from ortcheck.results import Refusal, Result
 
 
 class Executor(Protocol):
+    """A place where jobs run."""
+
     def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
         """An answer for each job, in order."""
 
@@ -19,20 +21,28 @@ class Local:
     """One job at a time: each keeps the cores busy with its own trials."""
 
     def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
-        def run_one(number: int, job: Job) -> Result | Refusal:
-            prefix = f"{number}/{len(work)} {job.model.name}: " * (len(work) > 1)
-            return jobs.run(job, lambda text: progress(prefix + text))
+        """An answer for each job, in order. Of several jobs, each step says which it belongs to."""
+        if len(work) == 1:
+            return [jobs.run(work[0], progress)]
+        answers = []
+        for number, job in enumerate(work, 1):
+            prefix = f"{number}/{len(work)} {job.model.name}: "
+            answers.append(jobs.run(job, _prefixed(progress, prefix)))
+        return answers
 
-        return [run_one(number, job) for number, job in enumerate(work, 1)]
+
+def _prefixed(progress: Progress, prefix: str) -> Progress:
+    return lambda text: progress(prefix + text)
 
 
 @dataclass(frozen=True)
 class Dask:
-    """The scheduler hands the job of a lost worker to another."""
+    """The jobs run on a cluster, whose scheduler hands the job of a lost worker to another."""
 
     address: str
 
     def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
+        """An answer for each job, in order."""
         try:
             from distributed import Client, KilledWorker
         except ImportError:
@@ -43,12 +53,12 @@ class Dask:
             raise UsageError(f"no Dask scheduler answers at {self.address}; check --scheduler.") from None
         answers: list[Result | Refusal] = []
         with client:
-            futures = [client.submit(jobs.run, job.anywhere(), pure=False) for job in work]
+            futures = [client.submit(jobs.run, job.with_absolute_paths(), pure=False) for job in work]
             for job, future in zip(work, futures, strict=True):
                 progress(f"{len(answers)}/{len(work)} done on the cluster")
                 try:
                     answer = future.result()
                 except KilledWorker:
                     answer = jobs.unchecked(job, "every Dask worker that took it was lost; give them more memory.")
-                answers.append(replace(answer, model=str(job.model)))
+                answers.append(replace(answer, model=str(job.model)))  # as the user named it
         return answers

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ortcheck.config import session_file
 from ortcheck.config.provider import Provider
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ortcheck.runtime.runner import Runtime
 
 Progress = Callable[[str], None]
+"""Is told of each step as it starts, in a few words."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,13 @@ class Target:
     python: str | None = None
     release: str | None = None
     in_range: bool = False
+    """Whether the release comes from a range, such as `1.17..latest`."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """One model to check on one runtime, and where its files go."""
+
     model: Path
     target: Target
     settings: Settings
@@ -44,21 +48,21 @@ class Job:
     model_folder: str = ""
     """Where what holds for all of the model's runtimes goes."""
 
-    def anywhere(self) -> "Job":
-        """For a process with another working directory."""
+    def with_absolute_paths(self) -> "Job":
+        """The same job, for a process with another working directory."""
         old = self.settings
-        lists: dict[str, Any] = {
-            name: tuple(path.absolute() for path in getattr(old, name)) for name in ("inputs", "expected")
-        }
-        single: dict[str, Any] = {
-            name: path.absolute() for name in ("custom_ops", "session") if (path := getattr(old, name))
-        }
-        settings = replace(old, **lists, **single)
+        settings = replace(
+            old,
+            inputs=tuple(path.absolute() for path in old.inputs),
+            expected=tuple(path.absolute() for path in old.expected),
+            custom_ops=old.custom_ops.absolute() if old.custom_ops else None,
+            session=old.session.absolute() if old.session else None,
+        )
         return replace(self, model=self.model.absolute(), root=self.root.absolute(), settings=settings)
 
 
 def find_models(paths: Sequence[Path], results: Path) -> list[Path]:
-    """`results` is the folder that this run writes to."""
+    """The models that `paths` name, or hold if they are folders. `results` is the folder that this run writes to."""
     found = []
     for path in paths:
         if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where this says no
@@ -67,22 +71,27 @@ def find_models(paths: Sequence[Path], results: Path) -> list[Path]:
             found += below
         else:
             raise UsageError(f"{path} holds no .onnx file; name a model, or a folder that has one.")
-    return list({os.path.abspath(path): path for path in found}.values())  # noqa: PTH100 - links stay apart
+    distinct = {os.path.abspath(path): path for path in found}  # noqa: PTH100 - links stay apart
+    return list(distinct.values())
 
 
 def _models_below(top: Path, results: Path) -> list[Path]:
     """Without the fixes and reproducers of earlier runs, unless `top` is their folder and was named to check them."""
-    models, written = set(), set()
+    models = set()
+    written = set()
     for place, subfolders, files in os.walk(top):
         folder = Path(place)
         subfolders[:] = [name for name in subfolders if not name.startswith(".") and not name.endswith(".ortcheck")]
-        models |= {folder / name for name in files if name.lower().endswith(".onnx") and not name.startswith(".")}
+        for name in files:
+            if name.lower().endswith(".onnx") and not name.startswith("."):
+                models.add(folder / name)
         if folder != top or writing.real(top) == writing.real(results):
             written.update(record.listed_files(folder))
     return sorted(models - written)
 
 
 def targets(settings: Settings) -> list[Target]:
+    """The runtimes that the settings ask for, with each range of releases spelt out."""
     found = [Target(python=python) for python in settings.python]
     for wanted in settings.ort:
         from ortcheck.runtime import releases
@@ -95,39 +104,60 @@ def targets(settings: Settings) -> list[Target]:
 
 
 def plan(models: dict[Path, Settings], root: Path) -> list[Job]:
-    """Where there are several models or runtimes, each has a subfolder."""
-    common = os.path.commonpath([model.absolute().parent for model in models])
-    names = _distinct([os.path.relpath(model.parent / model.stem, common) for model in models])
+    """A job for each model and runtime. Where there are several of either, each has a subfolder of `root`."""
     jobs = []
-    for (model, settings), model_folder in zip(models.items(), names if len(models) > 1 else [""], strict=True):
-        found = targets(settings)
-        labels = _distinct([f"ort-{t.release}" if t.release else f"python-{n + 1}" for n, t in enumerate(found)])
-        for target, label in zip(found, labels if len(found) > 1 else [""], strict=True):
-            jobs.append(Job(model, target, settings, root, "/".join(filter(None, [model_folder, label])), model_folder))
+    for model, model_folder in zip(models, _model_folders(list(models)), strict=True):
+        settings = models[model]
+        runtimes = targets(settings)
+        for target, runtime_folder in zip(runtimes, _runtime_folders(runtimes), strict=True):
+            subfolder = "/".join(name for name in (model_folder, runtime_folder) if name)
+            jobs.append(Job(model, target, settings, root, subfolder, model_folder))
     return jobs
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
+def _model_folders(models: Sequence[Path]) -> list[str]:
+    if len(models) == 1:
+        return [""]
+    common = os.path.commonpath([model.absolute().parent for model in models])
+    names = [os.path.relpath(model.parent / model.stem, common) for model in models]
+    return _folder_names(names)
+
+
+def _runtime_folders(runtimes: Sequence[Target]) -> list[str]:
+    if len(runtimes) == 1:
+        return [""]
+    names = []
+    for number, target in enumerate(runtimes, 1):
+        if target.release:
+            names.append(f"ort-{target.release}")
+        else:
+            names.append(f"python-{number}")
+    return _folder_names(names)
+
+
+def _folder_names(names: Sequence[str]) -> list[str]:
     """Safe names for folders, distinct also where case does not count."""
-    found: dict[str, str] = dict.fromkeys((record.REPORT, record.PAGE), "")
+    taken = {record.REPORT, record.PAGE}
+    folders = []
     for name in names:
-        name = re.sub(r"[^\w.-]+", "-", name).strip(".-")[-100:] or "model"
-        while name.lower() in found:
-            name += "_"
-        found[name.lower()] = name
-    return list(found.values())[2:]
+        safe = re.sub(r"[^\w.-]+", "-", name).strip(".-")
+        folder = safe[-100:] or "model"
+        while folder.lower() in taken:
+            folder += "_"
+        taken.add(folder.lower())
+        folders.append(folder)
+    return folders
 
 
 @contextlib.contextmanager
 def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
-    """A runtime with its own scratch folder."""
+    """Starts a runtime, with its own scratch folder. A release is installed first, if need be."""
     python = target.python
     if target.release:
         from ortcheck.runtime import releases
 
         python = releases.install(target.release)
-    stored = session_file.read(settings.session) if settings.session else session_file.SessionFile()
-    provider = Provider.parse(settings.provider) if settings.provider else stored.options.provider
+    provider = _provider(settings)
     if settings.custom_ops and not settings.custom_ops.is_file():
         raise UsageError(f"--custom-ops: {settings.custom_ops} does not exist; name the library's file.")
     with (
@@ -145,12 +175,22 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
             yield runtime
 
 
+def _provider(settings: Settings) -> Provider:
+    """That of `--provider`, else that of the `--session` file, else the CPU."""
+    provider = Provider()
+    if settings.session:  # read in any case, so that a bad file is refused before the work
+        provider = session_file.read(settings.session).options.provider
+    if settings.provider:
+        provider = Provider.parse(settings.provider)
+    return provider
+
+
 def run(job: Job, progress: Progress = lambda _: None) -> Result | Refusal:
-    """May be run again after a loss of its process."""
+    """Checks the job's model. It starts from an empty folder, so a job whose process was lost may run again."""
     folder = job.root / job.subfolder
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        progress(f"preparing onnxruntime {job.target.release or ''}")
+        progress(f"preparing onnxruntime {job.target.release or ''}".rstrip())
         with opened(job.target, job.settings) as runtime:
             from ortcheck.pipeline.check import Check
 
@@ -163,4 +203,5 @@ def run(job: Job, progress: Progress = lambda _: None) -> Result | Refusal:
 
 
 def unchecked(job: Job, reason: str) -> Result:
+    """The result of a job that ended before its model was read."""
     return Result(str(job.model), "", RuntimeInfo(job.target.release or "unknown"), Verdict.UNCHECKED, reason)

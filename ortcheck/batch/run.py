@@ -1,36 +1,44 @@
 """A whole run: plan the jobs, execute them, and put the report in its folder."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ortcheck.batch import across, executors, jobs
+from ortcheck.batch import across, executors, jobs, log
 from ortcheck.batch.jobs import Job, Progress
 from ortcheck.config import project
+from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError
 from ortcheck.report import folder, record, summaries
 from ortcheck.results import Refusal, Report, Result
 from ortcheck.runtime import scratch
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Destinations:
+    """The places that the user named with `--out`, `--junit` and `--markdown`."""
+
     out: Path | None = None
     junit: Path | None = None
     markdown: Path | None = None
 
     @property
     def summaries(self) -> dict[str, Path]:
+        """The summary files to write, by their option."""
         given = {"--junit": self.junit, "--markdown": self.markdown}
         return {option: path for option, path in given.items() if path}
 
 
 @dataclass(frozen=True)
 class Finished:
+    """A run's report, and what became of its files."""
+
     report: Report
     folder: Path | None = None
     """Where the results were written, if they were."""
@@ -47,42 +55,69 @@ def check(
     *,
     exact_shapes: bool = False,
 ) -> Finished:
-    """A destination that the user named is tried before the work. Once there is a verdict, nothing withholds it."""
+    """Checks every model in `paths` on every runtime, and writes the results.
+
+    A destination that the user named is tried before the work. Once there is a verdict, nothing withholds it.
+    """
     stored = project.find()
-    target = to.out or _default_folder(paths)
-    models = {
-        model: replace(stored.settings(model, options), exact_shapes=exact_shapes)
-        for model in jobs.find_models(paths, target)
-    }
+    results_folder = to.out or _default_folder(paths)
+    models: dict[Path, Settings] = {}
+    for model in jobs.find_models(paths, results_folder):
+        models[model] = replace(stored.settings(model, options), exact_shapes=exact_shapes)
     if not models:
         raise UsageError("no model was given; name an .onnx file or a folder.")
-    named = [*models, stored.folder / project.FILE]
-    named += [path for settings in models.values() for path in settings.files]
+
+    named = [*models, stored.folder / project.FILE]  # what the run reads, and so must never replace
+    for settings in models.values():
+        named.extend(settings.files)
     if to.out:
         folder.require_room(to.out, (record.REPORT, record.PAGE), named)
-    # A cluster sees our files, but not our temporary folder.
-    with staging(target.absolute().parent if scheduler else None) as staged:
+
+    executor: executors.Executor = executors.Local()
+    staging_parent = None
+    if scheduler:
+        executor = executors.Dask(scheduler)
+        staging_parent = results_folder.absolute().parent  # a cluster sees our files, but not our temporary folder
+
+    with log.logged_run(models, progress) as step, staging(staging_parent) as staged:
         work = jobs.plan(models, staged)
-        summaries.require_room(to.summaries, target, [job.subfolder for job in work], named)
-        answers = (executors.Dask(scheduler) if scheduler else executors.Local()).run(work, progress)
-        report = _gather(work, answers, progress)
-        report.notes.extend(
-            f"The pattern {pattern!r} of [tool.ortcheck.models] matches no file, so its settings apply to nothing."
-            for pattern in stored.idle_patterns(models)
-        )
-        if not report.results and len({error.message for error in report.errors}) == 1:
-            raise UsageError(report.errors[0].message)
-        finished = Finished(report)
+        summaries.require_room(to.summaries, results_folder, [job.subfolder for job in work], named)
+        report = _gather(work, executor.run(work, step), step)
+        for pattern in stored.unmatched_patterns(models):
+            report.notes.append(
+                f"The pattern {pattern!r} of [tool.ortcheck.models] matches no file, so its settings apply to nothing."
+            )
+        _raise_if_only_refused(report)
         if to.out or report.exit_status == 1:
-            finished = _publish(report, staged, target, named)
-        elif all(result.sha256 for result in report.results):  # a runtime that did not install says nothing
-            folder.withdraw_if_outdated(target, [Path(result.model) for result in report.results], named)
+            step(f"writing the results to {results_folder}")
+            finished = _publish(report, staged, results_folder, named)
+        else:
+            _withdraw_earlier_results(report, results_folder, named)
+            finished = Finished(report)
+    _write_summaries(finished.report, to)
+    return finished
+
+
+def _raise_if_only_refused(report: Report) -> None:
+    """One cause that stopped every model is an error of usage, and needs no report."""
+    causes = {refusal.message for refusal in report.errors}
+    if not report.results and len(causes) == 1:
+        raise UsageError(causes.pop())
+
+
+def _withdraw_earlier_results(report: Report, results_folder: Path, named: Sequence[Path]) -> None:
+    # A result without a hash is of a runtime that did not install, which says nothing about the model.
+    if all(result.sha256 for result in report.results):
+        models = [Path(result.model) for result in report.results]
+        folder.withdraw_if_outdated(results_folder, models, named)
+
+
+def _write_summaries(report: Report, to: Destinations) -> None:
     for option, path in to.summaries.items():
         try:
-            summaries.write(finished.report, option, path)
+            summaries.write(report, option, path)
         except UsageError as error:
-            finished.report.notes.insert(0, f"The file of {option} was not written: {error}")
-    return finished
+            report.notes.insert(0, f"The file of {option} was not written: {error}")
 
 
 def _default_folder(paths: Sequence[Path]) -> Path:
@@ -112,15 +147,20 @@ def staging(parent: Path | None = None) -> Iterator[Path]:
 
 
 def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: Progress) -> Report:
-    report = Report([], errors=list(dict.fromkeys(answer for answer in answers if isinstance(answer, Refusal))))
-    done = ((job, answer) for job, answer in zip(work, answers, strict=True) if isinstance(answer, Result))
-    for _, group in groupby(done, lambda pair: pair[0].model):
-        pairs = list(group)
-        skipped = [result for job, result in pairs if job.target.in_range and result.lacks]
-        skipped = skipped if len(skipped) < len(pairs) else []  # to skip them all would be to pass
-        pairs = [(job, result) for job, result in pairs if result not in skipped]
-        results = across.share_fix([job for job, _ in pairs], [result for _, result in pairs], progress)
+    """One report from the answers of all jobs."""
+    report = Report([])
+    by_model: dict[Path, list[across.Checked]] = {}
+    for job, answer in zip(work, answers, strict=True):
+        if isinstance(answer, Result):
+            logger.info("%s on onnxruntime %s: %s", answer.model, answer.runtime.version, answer.verdict)
+            by_model.setdefault(job.model, []).append(across.Checked(job, answer))
+        elif answer not in report.errors:  # each runtime refuses a bad file in the same words
+            report.errors.append(answer)
+
+    for checks in by_model.values():
+        kept, skipped = across.skip_unable_releases(checks)
+        results = across.share_fix(kept, progress)
         report.results.extend(results)
-        if skipped or any(job.target.in_range for job, _ in pairs):
+        if any(job.target.in_range for job, _ in checks):
             report.notes.append(across.history(results, skipped))
     return report

@@ -4,19 +4,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ortcheck.batch import jobs, run
+from ortcheck.batch import jobs, log, run
 from ortcheck.config import project
+from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError
 from ortcheck.report import folder, record
 from ortcheck.results import SESSION, Tuning
 
 
 def tune(model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.Progress) -> tuple[Tuning, Path]:
+    """Tunes one model, and returns the outcome with the folder that it was written to."""
     settings = project.find().settings(model, options)
+    with log.logged_run({model: settings}, progress) as step:
+        return _tune(model, settings, out, step)
+
+
+def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Progress) -> tuple[Tuning, Path]:
     target, *more = jobs.targets(settings)
     if more:
         raise UsageError("tune works on one runtime; name one with --ort or --python.")
-    destination, named = out or Path(f"{model.stem}.ortcheck"), [model, *settings.inputs]
+    destination = out or Path(f"{model.stem}.ortcheck")
+    named = [model, *settings.inputs]
     folder.require_room(destination, (record.TUNING, SESSION), named)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:
         from ortcheck.tune.search import Tuner

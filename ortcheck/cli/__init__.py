@@ -16,6 +16,7 @@ from ortcheck.report.render.words import printable
 
 
 def main() -> None:
+    """The `ortcheck` program. It ends the process with the exit status."""
     # Sweeping what the imports make, and starting threads for a BLAS that is never used, cost a fifth of a small check.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -27,6 +28,7 @@ def main() -> None:
 
 
 def _run() -> None:
+    """Runs the command, and turns each kind of error into its one line and exit status."""
     try:
         sys.exit(app(_with_command(sys.argv[1:]), prog_name="ortcheck", standalone_mode=False))
     except (KeyboardInterrupt, click.Abort):
@@ -51,9 +53,11 @@ def _with_command(words: list[str]) -> list[str]:
     """A first word with no `.` or `/` is a command. Anything else belongs to `check`."""
     if not words or words[0] in ("-h", "--help"):
         return ["check", "--help"]
-    if words[0] in app.commands:
+    first = words[0]
+    if first in app.commands:
         return words
-    if not words[0].startswith("-") and not {".", "/", "\\"} & set(words[0]):
-        hint = suggest(words[0], app.commands)
-        raise UsageError(f"no command {words[0]!r}; {hint} For a file or folder, write ./{words[0]}")
+    is_path = any(mark in first for mark in "./\\")
+    if not is_path and not first.startswith("-"):
+        hint = suggest(first, app.commands)
+        raise UsageError(f"no command {first!r}; {hint} For a file or folder, write ./{first}")
     return ["check", *words]

@@ -43,7 +43,7 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
       ortcheck optimizers    the optimizer names of a runtime, by level
       ortcheck view PATH     open a result or a model in Netron
     """
-    with _progress() as progress:
+    with _spinner() as progress:
         from ortcheck.batch import run
 
         to = run.Destinations(given.pop("out"), given.pop("junit"), given.pop("markdown"))
@@ -58,13 +58,13 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
 
 @app.command()
 @click.argument("model", type=Path)
-@options.taking("inputs shape dim samples seed atol rtol python ort provider custom-ops out json timeout")
+@options.taking("inputs shape dim samples seed atol rtol python ort provider custom-ops out json timeout verbose")
 def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
     """Find the fastest session options that are still right, and write them to session.json.
 
     The first sample is the one that is timed. Lossy switches are chosen only within --atol or --rtol.
     """
-    with _progress() as progress:
+    with _spinner() as progress:
         from ortcheck.batch import tuning
 
         tuned, folder = tuning.tune(model, given, out, progress)
@@ -86,7 +86,10 @@ def optimizers(**given: Any) -> None:
     for target in jobs.targets(settings):
         with jobs.opened(target, settings) as runtime:
             names = names_by_level(runtime)
-            print(f"onnxruntime {runtime.version}" + " cannot switch optimizers off; 1.8 can." * (not names))
+            if names:
+                print(f"onnxruntime {runtime.version}")
+            else:
+                print(f"onnxruntime {runtime.version} cannot switch optimizers off; 1.8 can.")
         for level, steps in names.items():
             print(f"\n{level}", *steps, sep="\n  ")
 
@@ -114,13 +117,23 @@ def view(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """Only on a terminal: logs and pipes get the result alone."""
+def _spinner() -> Iterator[Callable[[str], None]]:
+    """Gives a function that shows the current step, but only on a terminal: logs and pipes get the result alone."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
     from rich.console import Console
     from rich.text import Text
 
-    with Console(stderr=True).status("starting") as status:
-        yield lambda text: status.update(Text(printable(text)))
+    status = Console(stderr=True).status("")
+    with contextlib.ExitStack() as running:
+        is_started = False
+
+        def show(text: str) -> None:
+            nonlocal is_started
+            status.update(Text(printable(text)))
+            if not is_started:  # not before the first step, as a verbose run sends none here
+                running.enter_context(status)
+                is_started = True
+
+        yield show

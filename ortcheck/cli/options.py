@@ -42,12 +42,16 @@ _OPTIONS = {
     "jobs": _value("N", int, "How many trials run at once."),
     "timeout": _value("S", float, "Seconds for one load or run (default 120)."),
     "scheduler": _value("ADDRESS", str, "Run the jobs on this Dask cluster."),
+    "verbose": _flag("Log each step and trial to standard error."),
 }
 ALL = " ".join(_OPTIONS)
 
 
 def taking(names: str) -> Callable[[Command], Command]:
-    """An option that is not given arrives as None, so that `pyproject.toml` can speak."""
+    """Gives a command the options of these names, which spaces separate.
+
+    An option that is not given arrives as None, so that `pyproject.toml` can supply it.
+    """
 
     def decorate(command: Command) -> Command:
         for name in reversed(names.split()):
@@ -58,4 +62,6 @@ def taking(names: str) -> Callable[[Command], Command]:
 
 
 def _as_given(_context: click.Context, _option: click.Parameter, value: Any) -> Any:
-    return (list(value) or None) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):  # a repeatable option, which Click makes empty if it is not given
+        return list(value) or None
+    return value

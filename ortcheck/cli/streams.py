@@ -42,7 +42,8 @@ class _Forgiving:
 def guarded() -> Iterator[None]:
     """Output that is lost gets one line on standard error, unless its reader left on purpose, as `head` does."""
     _reopen_closed()
-    output, errors = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
+    output = _Forgiving(sys.stdout)
+    errors = _Forgiving(sys.stderr)
     with contextlib.redirect_stdout(cast(TextIO, output)), contextlib.redirect_stderr(cast(TextIO, errors)):
         try:
             yield

@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,32 +19,46 @@ _KEYS = [setting.name.replace("_", "-") for setting in fields(Settings) if setti
 
 @dataclass(frozen=True)
 class Project:
+    """The settings that a `pyproject.toml` stores: for all models, and for those that match a pattern."""
+
     folder: Path
     common: dict[str, Any] = field(default_factory=dict)
     by_pattern: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def settings(self, model: Path, options: Mapping[str, Any]) -> Settings:
         """The caller's options win over the model's table, and that over the common one."""
-        matching = (table for pattern, table in self.by_pattern.items() if self._matches(pattern, model))
+        layers = [self.common]
+        for pattern, table in self.by_pattern.items():
+            if self._matches(pattern, model):
+                layers.append(table)
+        layers.append(interpret(options))
+
         merged: dict[str, Any] = {}
-        for layer in (self.common, *matching, interpret(options)):
-            # These come in pairs: a runtime or a sample set given later stands in for the earlier one.
-            merged |= {"python": (), "ort": ()} if layer.keys() & {"python", "ort"} else {}
-            merged |= {"expected": ()} if "inputs" in layer else {}
-            merged |= layer
+        for layer in layers:
+            if "python" in layer or "ort" in layer:  # either replaces all earlier runtimes
+                merged.update(python=(), ort=())
+            if "inputs" in layer:  # earlier expected outputs belong to other samples
+                merged.update(expected=())
+            merged.update(layer)
         return Settings(**merged)
 
-    def idle_patterns(self, models: Collection[Path]) -> list[str]:
-        """Those that match no file at all. A mistyped one would weaken a gate unnoticed."""
+    def unmatched_patterns(self, models: Collection[Path]) -> list[str]:
+        """The patterns that match no file at all. A mistyped one would weaken a gate unnoticed."""
+        unmatched = []
+        for pattern in self.by_pattern:
+            files = chain(models, self._files_near(pattern))
+            if not any(self._matches(pattern, file) for file in files):
+                unmatched.append(pattern)
+        return unmatched
 
-        def candidates(pattern: str) -> Iterator[Path]:
-            yield from models
-            start = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-            for folder, subfolders, files in os.walk(self.folder / start):
-                subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-                yield from (Path(folder, name) for name in files)
-
-        return [p for p in self.by_pattern if not any(self._matches(p, path) for path in candidates(p))]
+    def _files_near(self, pattern: str) -> Iterator[Path]:
+        """The files below the last folder that the pattern names without a wildcard."""
+        before_wildcard = re.split(r"[*?[]", pattern)[0]
+        start = before_wildcard.rpartition("/")[0]
+        for folder, subfolders, files in os.walk(self.folder / start):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+            for name in files:
+                yield Path(folder, name)
 
     def _matches(self, pattern: str, model: Path) -> bool:
         name = Path(os.path.relpath(model, self.folder)).as_posix()
@@ -51,6 +66,7 @@ class Project:
 
 
 def find() -> Project:
+    """The project of the working directory. Without a `pyproject.toml` there or above, it has no settings."""
     try:
         here = Path.cwd()
     except OSError:
@@ -59,6 +75,15 @@ def find() -> Project:
     path = next(filter(os.path.isfile, candidates), None)
     if path is None:
         return Project(here)
+    table = _load_tools(path).get("ortcheck", {})
+    try:
+        return _project(table, path)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _load_tools(path: Path) -> dict[str, Any]:
+    """The file's `[tool]` table."""
     try:
         tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {})
     except RecursionError:
@@ -68,16 +93,21 @@ def find() -> Project:
     if not isinstance(tools, dict):
         # Not ignored: `tool = "none"` is likely a setting of ours above its heading, and others may be there too.
         raise UsageError(f"{path}: tool must be a table; put ortcheck's settings below the line [tool.ortcheck].")
-    table = tools.get("ortcheck", {})
-    try:
-        models = _table(_table(table, "tool.ortcheck").get("models", {}), "tool.ortcheck.models")
-        common = _read({key: value for key, value in table.items() if key != "models"}, path, [*_KEYS, "models"])
-        if any("\0" in pattern for pattern in models):
+    return tools
+
+
+def _project(value: Any, path: Path) -> Project:
+    """From the value of `[tool.ortcheck]` in the file at `path`."""
+    table = dict(_table(value, "tool.ortcheck"))
+    model_tables = _table(table.pop("models", {}), "tool.ortcheck.models")
+    common = _read(table, path, [*_KEYS, "models"])
+    by_pattern = {}
+    for pattern, model_table in model_tables.items():
+        if "\0" in pattern:
             raise UsageError("a pattern of [tool.ortcheck.models] holds a null character; remove it.")
-        patterns = {name: _read(_table(own, f"models.{name}"), path, _KEYS) for name, own in models.items()}
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    return Project(path.parent, common, {name.removeprefix("./"): own for name, own in patterns.items()})
+        settings = _read(_table(model_table, f"models.{pattern}"), path, _KEYS)
+        by_pattern[pattern.removeprefix("./")] = settings
+    return Project(path.parent, common, by_pattern)
 
 
 def _table(value: Any, name: str) -> dict[str, Any]:
@@ -90,4 +120,5 @@ def _read(table: Mapping[str, Any], path: Path, keys: list[str]) -> dict[str, An
     for key in table:
         if key not in keys:
             raise UsageError(f"[tool.ortcheck] has no setting {key!r}; {suggest(key, keys)}")
-    return interpret({key.replace("-", "_"): value for key, value in table.items()}, path.parent)
+    options = {key.replace("-", "_"): value for key, value in table.items()}
+    return interpret(options, path.parent)

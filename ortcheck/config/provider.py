@@ -11,6 +11,8 @@ _SUFFIX = "ExecutionProvider"
 
 @dataclass(frozen=True)
 class Provider:
+    """An execution provider of ONNX Runtime, with its options."""
+
     name: str = CPU
     options: dict[str, str] = field(default_factory=dict, hash=False)
 
@@ -18,25 +20,28 @@ class Provider:
     def parse(cls, text: str) -> "Provider":
         """From `NAME[:KEY=VALUE,...]`. A value may hold commas, as a list of devices does."""
         name, _, rest = text.partition(":")
+        parts = rest.split(",") if rest else []
         options: dict[str, str] = {}
-        for part in rest.split(",") if rest else ():
+        for part in parts:
             key, equals, value = part.partition("=")
             if equals and key.strip():
                 options[key.strip()] = value.strip()
             elif options and not equals:
-                options[next(reversed(options))] += f",{part}"
+                last_key = next(reversed(options))
+                options[last_key] += f",{part}"
             else:
                 raise UsageError(f"cannot read --provider {text!r}; write it as NAME or NAME:KEY=VALUE,KEY=VALUE.")
         return cls(name.strip(), options)
 
     def spelt(self, known: Sequence[str]) -> "Provider":
         """With the name in full: `cuda` is `CUDAExecutionProvider`."""
-        short = {name.removesuffix(_SUFFIX).lower(): name for name in known}
-        word = self.name.lower().removesuffix(_SUFFIX.lower())
-        if word not in short:
-            raise UsageError(f"--provider: there is no {self.name!r}; {suggest(word, short)}")
-        return Provider(short[word], self.options)
+        full_names = {name.removesuffix(_SUFFIX).lower(): name for name in known}
+        short_name = self.name.lower().removesuffix(_SUFFIX.lower())
+        if short_name not in full_names:
+            raise UsageError(f"--provider: there is no {self.name!r}; {suggest(short_name, full_names)}")
+        return Provider(full_names[short_name], self.options)
 
     def require(self, available: Sequence[str]) -> None:
+        """Raises `UncheckedError` unless the runtime has this provider."""
         if self.name not in available:
             raise UncheckedError(f"this runtime has no {self.name}; test a build that has it with --python.")

@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,15 @@ from ortcheck.errors import UsageError, suggest
 
 TOOLS = ("transformers", "onnxruntime-tools", "onnxsim", "none")
 _RELEASE = r"(latest|1\.([2-9]|[1-9]\d+)(\.\d+)?)"
+_NUMBERS = r"\s*\d+(\s*[xX,]\s*\d+)*,?\s*"
+_SIZES = rf"{_NUMBERS}|\s*[\[(]({_NUMBERS})?[\])]\s*"  # 1x3 or 1,3; or that, or nothing, in brackets
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many cores this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Settings:
     no_fix: bool = False
     jobs: int = field(default_factory=lambda: min(cores(), 4))
     timeout: float = 120
+    verbose: bool = False
     exact_shapes: bool = False
     """Whether `expected` must have its batch axis too. It is no option: the export helper sets it."""
 
@@ -51,58 +58,87 @@ class Settings:
 
     @property
     def files(self) -> list[Path]:
-        return [*self.inputs, *self.expected, *filter(None, (self.custom_ops, self.session))]
+        """The files and folders that these settings make a check read."""
+        optional = [path for path in (self.custom_ops, self.session) if path]
+        return [*self.inputs, *self.expected, *optional]
 
 
 def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str, Any]:
     """Fields of `Settings` from options as users give them. None means not given; paths start at `base`."""
-
-    def path(value: Any) -> Path:
-        if b"\0" in os.fsencode(value):
-            raise UsageError("give a path without a null character.")
-        return Path(base or "", os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises on ~nobody
-
-    def files(value: Any) -> tuple[Path, ...]:
-        if isinstance(value, Mapping):
-            raise UsageError("give a path; numpy.savez writes arrays to one.")
-        return tuple(map(path, _several(value)))
-
-    def interpreter(value: Any) -> str:
-        # Not resolved: a virtual environment's python is a link out of it.
-        file = path(value).absolute()
-        name: str = os.fspath(value)
-        if os.sep in name or "/" in name:
-            return str(file)
-        return name
-
-    readers: dict[str, Callable[[Any], Any]] = {
-        **dict.fromkeys(("inputs", "expected"), files),
-        **dict.fromkeys(("custom_ops", "session"), path),
-        **dict.fromkeys(("provider", "model_type"), lambda value: _of_type(value, str, "a name")),
-        **dict.fromkeys(("strict", "no_fix"), lambda value: _of_type(value, bool, "true or false")),
-        **dict.fromkeys(("samples", "jobs"), lambda value: _whole(value, 1)),
-        **dict.fromkeys(("atol", "rtol"), lambda value: _number(value, 0)),
-        "seed": lambda value: _whole(value, 0),
-        "timeout": lambda value: _number(value, 0.001),
-        "shape": lambda value: _named_sizes(value, ":", "NAME:1x3x224x224"),
-        "dim": lambda value: _named_sizes(value, "=", "NAME=8 or NAME=8,64"),
-        "python": lambda value: tuple(map(interpreter, _several(value))),
-        "ort": _releases,
-        "tool": _tools,
-    }
+    readers = _readers(base)
     fields: dict[str, Any] = {}
     for name, value in options.items():
         if name not in readers:
             raise TypeError(f"no option {name!r}; {suggest(name, readers)}")
+        if value is None:
+            continue
         try:
-            fields |= {} if value is None else {name: readers[name](value)}
+            fields[name] = readers[name](value)
         except (TypeError, ValueError, OverflowError) as error:
             advice = error if isinstance(error, UsageError) else "see ortcheck --help."
             option = name.replace("_", "-")
-            if base is None:
+            if base is None:  # it is not from a file
                 option = f"--{option}"
             raise UsageError(f"{option} cannot be {_shown(value)}; {advice}") from None
     return fields
+
+
+def _readers(base: Path | None) -> dict[str, Callable[[Any], Any]]:
+    """For each option, the function that checks a user's value and converts it."""
+    return {
+        "inputs": partial(_paths, base=base),
+        "expected": partial(_paths, base=base),
+        "shape": _shapes,
+        "dim": _dims,
+        "samples": partial(_whole, least=1),
+        "seed": partial(_whole, least=0),
+        "atol": partial(_number, least=0),
+        "rtol": partial(_number, least=0),
+        "python": partial(_interpreters, base=base),
+        "ort": _releases,
+        "provider": _name,
+        "custom_ops": partial(_path, base=base),
+        "tool": _tools,
+        "model_type": _name,
+        "session": partial(_path, base=base),
+        "strict": _switch,
+        "no_fix": _switch,
+        "jobs": partial(_whole, least=1),
+        "timeout": partial(_number, least=0.001),
+        "verbose": _switch,
+    }
+
+
+def _path(value: Any, base: Path | None) -> Path:
+    if b"\0" in os.fsencode(value):
+        raise UsageError("give a path without a null character.")
+    return Path(base or "", os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises on ~nobody
+
+
+def _paths(value: Any, base: Path | None) -> tuple[Path, ...]:
+    if isinstance(value, Mapping):
+        raise UsageError("give a path; numpy.savez writes arrays to one.")
+    return tuple(_path(item, base) for item in _several(value))
+
+
+def _interpreters(value: Any, base: Path | None) -> tuple[str, ...]:
+    interpreters = []
+    for item in _several(value):
+        file = _path(item, base).absolute()  # not resolved: a virtual environment's python is a link out of it
+        name = os.fspath(item)
+        if os.sep in name or "/" in name:
+            interpreters.append(str(file))
+        else:  # to be found on PATH
+            interpreters.append(name)
+    return tuple(interpreters)
+
+
+def _name(value: Any) -> Any:
+    return _of_type(value, str, "a name")
+
+
+def _switch(value: Any) -> Any:
+    return _of_type(value, bool, "true or false")
 
 
 def _shown(value: Any) -> str:
@@ -121,7 +157,9 @@ def _shown(value: Any) -> str:
 def _several(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         raise UsageError("give one value, or a list.")
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return [value]
 
 
 def _of_type(value: Any, kind: type, description: str) -> Any:
@@ -142,32 +180,47 @@ def _number(value: Any, least: float) -> float:
     return float(value)
 
 
+def _shapes(value: Any) -> dict[str, tuple[int, ...]]:
+    return _named_sizes(value, ":", "NAME:1x3x224x224")
+
+
+def _dims(value: Any) -> dict[str, tuple[int, ...]]:
+    form = "NAME=8 or NAME=8,64"
+    dims = _named_sizes(value, "=", form)
+    if not all(dims.values()):  # unlike a shape, which is empty for a scalar
+        raise UsageError(f"write it as {form}.")
+    return dims
+
+
 def _named_sizes(value: Any, separator: str, form: str) -> dict[str, tuple[int, ...]]:
-    """From a mapping, or from text such as `input:0:[1,3]`."""
+    """From a mapping, or from text such as `input:0:[1,3]`. `form` is the example that an error shows."""
     if isinstance(value, Mapping):
         pairs = list(value.items())
     else:
-        texts = [_of_type(text, str, f"text such as {form}") for text in _several(value)]
-        pairs = [text.rpartition(separator)[::2] for text in texts]
+        pairs = []
+        for item in _several(value):
+            text = _of_type(item, str, f"text such as {form}")
+            name, _, sizes = text.rpartition(separator)
+            pairs.append((name, sizes))
     found = {}
     for name, sizes in pairs:
         if isinstance(sizes, str):
-            numbers = r"\s*\d+(\s*[xX,]\s*\d+)*,?\s*"
-            if not name or not re.fullmatch(rf"{numbers}|\s*[\[(]({numbers})?[\])]\s*", sizes):
+            if not name or not re.fullmatch(_SIZES, sizes):
                 raise UsageError(f"write it as {form}.")
-            sizes = map(int, re.findall(r"\d+", sizes))
+            sizes = [int(digits) for digits in re.findall(r"\d+", sizes)]
         found[name] = tuple(_whole(size, 0) for size in _several(sizes))
-        if separator == "=" and not found[name]:
-            raise UsageError(f"write it as {form}.")
     return found
 
 
 def _releases(value: Any) -> tuple[str, ...]:
-    texts = (_of_type(text, str, 'releases as text, such as "1.20"') for text in _several(value))
-    found = tuple(part.strip() for text in texts for part in text.split(","))
-    if not all(re.fullmatch(rf"{_RELEASE}(\.\.{_RELEASE})?", part) for part in found):
-        raise UsageError("give releases from 1.2 on, as in 1.17.3,1.23,latest or 1.17..latest.")
-    return found
+    releases: list[str] = []
+    for item in _several(value):
+        text = _of_type(item, str, 'releases as text, such as "1.20"')
+        releases.extend(part.strip() for part in text.split(","))
+    for release in releases:
+        if not re.fullmatch(rf"{_RELEASE}(\.\.{_RELEASE})?", release):
+            raise UsageError("give releases from 1.2 on, as in 1.17.3,1.23,latest or 1.17..latest.")
+    return tuple(releases)
 
 
 def _tools(value: Any) -> tuple[str, ...]:
