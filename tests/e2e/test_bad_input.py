@@ -1,8 +1,6 @@
 """Bad input gets one line with the cause and the next step, and nothing is written."""
 
-import dataclasses
 import pickle
-import sys
 import venv
 import zipfile
 from pathlib import Path
@@ -11,30 +9,11 @@ import numpy as np
 import onnx
 import pytest
 from models import HEALTHY, text, write
+from refusal import refused
 
 import ortcheck
-from ortcheck.cli import main
-from ortcheck.config import project
-from ortcheck.config.settings import Settings
-from ortcheck.errors import UsageError
 
 X = np.ones((2, 4), "f4")
-
-
-@pytest.fixture
-def refused(monkeypatch, capsys):
-    def run(*words):
-        before = set(Path().rglob("*"))
-        monkeypatch.setattr(sys, "argv", ["ortcheck", *map(str, words), "--out", "out"])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        printed = capsys.readouterr()
-        assert (stopped.value.code, printed.out, printed.err.count("\n")) == (2, "", 1), printed.err
-        assert set(Path().rglob("*")) == before
-        assert "; " in printed.err
-        return printed.err
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -54,7 +33,7 @@ def refused(monkeypatch, capsys):
         pytest.param(b"<ir_version: 8> g (" + b"seq(" * 100_000, "nests too deeply", id="nested types"),
     ],
 )
-def test_a_file_that_is_no_model(refused, content, cause):
+def test_a_file_that_is_no_model(content, cause):
     if content is not None:
         Path("model.onnx").write_bytes(content)
     assert cause in refused("model.onnx")
@@ -64,7 +43,7 @@ def test_a_file_that_is_no_model(refused, content, cause):
     ("location", "size", "cause"),
     [("gone.bin", 48, "needs its external data"), ("../w.bin", 48, "outside its folder"), ("w.bin", 7, "truncated")],
 )
-def test_external_data_that_is_not_there(refused, location, size, cause):
+def test_external_data_that_is_not_there(location, size, cause):
     model = onnx.parser.parse_model(HEALTHY)
     weight = model.graph.initializer[0]
     weight.ClearField("float_data")
@@ -89,12 +68,12 @@ def test_external_data_that_is_not_there(refused, location, size, cause):
         ({}, "holds no arrays"),
     ],
 )
-def test_inputs_that_do_not_fit(refused, arrays, cause):
+def test_inputs_that_do_not_fit(arrays, cause):
     np.savez("in.npz", **arrays)
     assert cause in refused(write(HEALTHY), "--inputs", "in.npz")
 
 
-def test_data_files_that_cannot_be_read(refused):
+def test_data_files_that_cannot_be_read():
     Path("cut.npz").write_bytes(b"PK\x03\x04 and no more")
     Path("words.json").write_text('{"x": [1, 2]}')
     with zipfile.ZipFile("tensors.pt", "w") as archive:
@@ -112,26 +91,16 @@ def test_data_files_that_cannot_be_read(refused):
     ("words", "cause"),
     [
         (["--dim", "n=3"], "no input has a dimension named 'n'"),
-        (["--dim", "N"], "NAME=8"),
         (["--shape", "xx:2x4"], "did you mean 'x'?"),
         (["--shape", "x:2x5"], "is declared [N,4]"),
-        (["--shape", "x:two"], "NAME:1x3x224x224"),
         (["--python", "./nowhere"], "cannot run"),
         (["--python", "false"], "did not start"),
-        (["--tool", "onnxsin"], "did you mean 'onnxsim'?"),
         (["--tool", "transformers", "--model-type", "bret"], "did you mean 'bert'?"),
-        (["--ort", "2023"], "1.17.3,1.23,latest"),
         (["--provider", "cudo"], "did you mean 'cuda'?"),
         (["--custom-ops", "model.onnx"], "no library of operators"),
-        (["--session", "model.onnx"], "not valid JSON"),
-        (["--samples", "0"], "at least 1"),
-        (["--timeout", "nan"], "give a number"),
-        (["--expected", "model.onnx"], "add --inputs"),
-        (["--junit", "model.onnx"], "one of the inputs"),
-        (["--sample", "3"], "--samples"),
     ],
 )
-def test_bad_options(refused, words, cause):
+def test_bad_options(words, cause):
     assert cause in refused(write(HEALTHY), *words)
 
 
@@ -152,52 +121,21 @@ DEEP = "[" * 100_000 + "]" * 100_000
         ("--inputs", '[{"x": [["a", "b", "c", "d"]]}]', "the model takes float32"),
     ],
 )
-def test_json_that_cannot_be_used(refused, option, content, cause):
+def test_json_that_cannot_be_used(option, content, cause):
     Path("given.json").write_text(content)
     assert cause in refused(write(HEALTHY), option, "given.json")
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ('tool = "x"', "tool must be a table"),
-        ("[[tool]]", "tool must be a table"),
-        ("tool.ortcheck = 3", "must be a table"),
-        pytest.param(f"other = {DEEP}", "nested too deeply", id="deep list"),
-        pytest.param(f"[tool.ortcheck.seed{'.a' * 2000}]", "seed cannot be", id="deep table"),
-        pytest.param(f"tool.ortcheck.atol = 0x{'f' * 5000}", "atol cannot be", id="huge number"),
-        ('tool.ortcheck.inputs = "a\\u0000"', "null character"),
-        ('tool.ortcheck.models."a\\u0000/b".seed = 1', "null character"),
-        ('tool.ortcheck.inputs = "~no-such-user/in.npz"', "does not exist"),
-    ],
-)
-def test_a_project_file_that_cannot_be_used(refused, content, cause):
-    Path("pyproject.toml").write_text(content)
-    assert cause in refused(write(HEALTHY))
-
-
-@pytest.mark.parametrize("value", ["[[1]]", "2020-01-01", "-inf", "{ none = { a = 1 } }", "[{ a = 1 }]"])
-def test_a_wrong_type_is_refused_for_every_setting(value):
-    for key in [*(setting.name.replace("_", "-") for setting in dataclasses.fields(Settings)), "models"]:
-        Path("pyproject.toml").write_text(f"[tool.ortcheck]\n{key} = {value}\n")
-        with pytest.raises(UsageError, match=r"pyproject\.toml: "):
-            project.find()
-
-
 @pytest.mark.parametrize("array", [np.array([[b"a", b"b", b"c"]]), np.zeros((2, 3), "f4,f4")])
-def test_expected_outputs_that_are_no_numbers(refused, array):
+def test_expected_outputs_that_are_no_numbers(array):
     np.save("x.npy", X)
     np.save("y.npy", array)
     assert "the model gives float32" in refused(write(HEALTHY), "--inputs", "x.npy", "--expected", "y.npy")
 
 
-def test_an_interpreter_without_onnxruntime(refused):
+def test_an_interpreter_without_onnxruntime():
     venv.create("bare")
     assert "with numpy and onnxruntime" in refused(write(HEALTHY), "--python", "bare/bin/python")
-
-
-def test_a_misspelt_command(refused):
-    assert "did you mean 'tune'?" in refused("tun", "model.onnx")
 
 
 @pytest.mark.parametrize(

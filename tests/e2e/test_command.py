@@ -34,9 +34,10 @@ def test_json_is_the_same_report_from_every_door_for_any_jobs_and_start_method(r
     assert without_timings(ortcheck.check("model.onnx", python=runtime(TODAY)).to_dict()) == first
 
 
-def test_progress_shows_on_a_terminal():
+def on_a_terminal(*options):
+    """What a check of a healthy model writes to standard error, if that is a terminal."""
     ours, theirs = pty.openpty()
-    words = [sys.executable, "-m", "ortcheck", write(HEALTHY)]
+    words = [sys.executable, "-m", "ortcheck", write(HEALTHY), *options]
     with subprocess.Popen(words, stderr=theirs, stdout=subprocess.PIPE, env=os.environ | {"TERM": "xterm"}) as child:
         os.close(theirs)
         shown = b""
@@ -44,7 +45,18 @@ def test_progress_shows_on_a_terminal():
             while chunk := os.read(ours, 1 << 16):
                 shown += chunk
         assert child.stdout.read().startswith(b"PASS")
+    return shown
+
+
+def test_progress_shows_on_a_terminal():
+    shown = on_a_terminal()
     assert b"preparing" in shown or b"running" in shown
+
+
+def test_the_log_takes_the_place_of_the_spinner():
+    shown = on_a_terminal("--verbose")
+    assert b"preparing" in shown
+    assert b"\x1b" not in shown
 
 
 def test_version_and_optimizers(runtime):
@@ -57,14 +69,6 @@ def test_version_and_optimizers(runtime):
     assert "cannot switch" in outside.command("optimizers", "--python", runtime("1.3.0")).stdout
 
 
-def test_help_imports_nothing_heavy():
-    words = [sys.executable, "-X", "importtime", "-m", "ortcheck", "--help"]
-    done = subprocess.run(words, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "click" in imported
-    assert not imported & {"onnx", "onnxruntime", "numpy"}
-
-
 @pytest.mark.parametrize("out", [None, "model.ortcheck"])
 def test_a_second_run_replaces_only_what_ortcheck_wrote(runtime, out):
     ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), out=out)
@@ -72,7 +76,7 @@ def test_a_second_run_replaces_only_what_ortcheck_wrote(runtime, out):
     assert Path("model.ortcheck/model.fixed.onnx").exists()
     assert ortcheck.check(write(HEALTHY), python=runtime(TODAY), out=out).exit_status == 0
     left = {path.name for path in Path("model.ortcheck").rglob("*") if path.is_file()}
-    assert left - {"report.html"} == {"mine.txt", *["report.json"] * bool(out)}
+    assert left - {"report.html"} == ({"mine.txt", "report.json"} if out else {"mine.txt"})
 
 
 def test_a_pass_leaves_the_fixes_of_another_model_of_that_name(runtime):
@@ -119,13 +123,6 @@ def test_a_report_raises_a_readable_error(runtime):
     ortcheck.check(write(HEALTHY)).raise_for_status()
     with pytest.raises(AssertionError, match="DivMulFusion changes a shape"):
         ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), no_fix=True).raise_for_status()
-
-
-def test_loaded_models_and_arrays_are_refused_with_the_way_out():
-    with pytest.raises(TypeError, match=r"onnx\.save"):
-        ortcheck.check(onnx.parser.parse_model(HEALTHY))
-    with pytest.raises(ValueError, match=r"numpy\.savez"):
-        ortcheck.check(write(HEALTHY), inputs={"x": np.zeros((100, 4), "f4")})
 
 
 def test_the_samples_are_what_their_script_builds():

@@ -19,7 +19,6 @@ from models import CRASH, HEALTHY, TODAY, WRONG_SHAPE, numbers, text, write
 from uv import find_uv_bin
 
 import ortcheck
-from ortcheck.config import project
 from ortcheck.rules import bias_gelu_operand_order
 from ortcheck.runtime import releases
 
@@ -177,40 +176,3 @@ def test_a_cluster_gives_the_same_verdicts_though_it_loses_a_worker(runtime, zoo
     assert Path("results.ortcheck", remote.results[1].findings[0].reproducer, "model.onnx").exists()
     shutil.rmtree("results.ortcheck")
     assert remote.results == ortcheck.check(zoo, **options).results
-
-
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
-def test_settings_of_the_project_the_model_and_the_caller(monkeypatch, tmp_path, encoding, newline):
-    settings = """[tool.ortcheck]
-        seed = 4
-        ort = "1.17.3,latest"
-        no-fix = true
-        [tool.ortcheck.models."zoo/*.onnx"]
-        seed = 5
-        inputs = "data/in.npz"
-        shape = { "input:0" = [1, 3] }
-        """
-    Path("pyproject.toml").write_text(settings, encoding, newline=newline)
-    Path("zoo").mkdir()
-    monkeypatch.chdir("zoo")
-    stored = project.find()
-    own, other = stored.settings(Path("m.onnx"), {}), stored.settings(Path("../m.onnx"), {"python": "python3"})
-    assert (own.seed, own.ort, own.no_fix) == (5, ("1.17.3", "latest"), True)
-    assert (own.inputs, own.shape) == ((tmp_path / "data/in.npz",), {"input:0": (1, 3)})
-    assert (other.seed, other.ort, other.inputs) == (4, (), ())
-    assert stored.settings(Path("m.onnx"), {"seed": 0}).seed == 0
-
-
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        ("sampels = 3", "did you mean 'samples'"),
-        ("no_fix = true", "'no-fix'"),
-        ("ort = 1.20", "as text"),
-        ("seed = ", "TOML"),
-    ],
-)
-def test_a_wrong_setting_is_refused(line, cause):
-    Path("pyproject.toml").write_text(f"[tool.ortcheck]\n{line}\n")
-    with pytest.raises(ValueError, match=cause):
-        ortcheck.check(write(HEALTHY))

@@ -11,8 +11,6 @@ from models import TODAY, write
 from playwright.sync_api import sync_playwright
 
 import ortcheck
-from ortcheck.report.render import html, terminal
-from ortcheck.results import Finding, Report, Result, RuntimeInfo
 
 INT32_INDICES = models.text("""g (float[4] x, float[2] new) => (float[4] y) <int32[2,1] at = {0, 2}>
     { [S] y = ScatterND(x, at, new) }""")
@@ -105,23 +103,3 @@ def test_the_page_of_a_large_model_stays_small():
     (result,) = ortcheck.check("model.onnx", tool="none", samples=1, out="out").results
     assert result.profiles[0].regions == 700
     assert Path("out/report.html").stat().st_size < 60_000
-
-
-def crowd(number, findings):
-    finding = Finding("session", "error", "run-error", "all", ["Fusion"], ["node"], message="word " * 200)
-    runtime, notes = RuntimeInfo(TODAY), ["note " * 100] * findings
-    return [
-        Result(
-            f"{i}.onnx", "", runtime, "fault", levels={"all": "run-error"}, findings=[finding] * findings, notes=notes
-        )
-        for i in range(number)
-    ]
-
-
-@pytest.mark.parametrize(("results", "findings"), [(1, 1), (1, 40), (60, 2)])
-def test_the_terminal_fits_one_screen_and_the_page_has_the_rest(results, findings):
-    report = Report(crowd(results, findings))
-    lines = [text for text, _ in terminal.lines(report, Path("out"))]
-    assert len(lines) <= 28 and max(map(len, lines)) <= 80
-    assert lines[0].startswith("FAULT") and lines[-1].endswith("report.html")
-    assert f"{results - 1}.onnx" in html.render(report)

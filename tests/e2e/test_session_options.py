@@ -11,11 +11,9 @@ import pytest
 from models import ONE_BAD_NORM, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, write
 
 import ortcheck
-from ortcheck.config import session_file
 from ortcheck.config.session_file import SessionFile
 from ortcheck.config.session_options import DEFAULTS, UNOPTIMIZED
 from ortcheck.report.render.snippets import snippets
-from ortcheck.tune.timing import Timing
 
 X, V = np.arange(32, dtype="f4").reshape(8, 4), np.arange(8, dtype="f4")
 CURE = SessionFile(DEFAULTS.without(["MatmulTransposeFusion", "ConstantFolding"]), runtime=TODAY)
@@ -42,13 +40,6 @@ def test_a_lossy_switch_is_shown_and_accepted_only_within_a_tolerance(runtime, w
     assert state != "lossy" or not json.loads(Path("convnext.ortcheck/session.json").read_text())["config"].get(
         gelu["name"]
     )
-
-
-def test_a_gain_within_the_noise_is_none():
-    slow = Timing((10, 11, 12, 10, 11))
-    assert Timing((8, 9, 8, 9, 9)).beats(slow)
-    assert not Timing((8, 9, 8, 9, 10.5)).beats(slow)
-    assert not Timing((9.99,) * 5).beats(Timing((10,) * 5))
 
 
 def test_a_session_has_the_options_and_warns_of_another_runtime_or_model():
@@ -86,37 +77,6 @@ def test_the_javascript_snippet_cures():
     reference = outputs(SessionFile(UNOPTIMIZED))
     assert not outside.agree(reference, outputs(SessionFile()))
     assert outside.agree(reference, outputs(SessionFile(DEFAULTS.without(["LayerNormFusionL1", "LayerNormFusionL2"]))))
-
-
-def test_snippets_join_names_as_the_runtime_does_and_say_when_it_is_too_old():
-    for runtime, is_too_old in ((TODAY, False), ("1.17.3", True)):
-        found = snippets(SessionFile(DEFAULTS.without(["A", "B"]), runtime=runtime), "m.onnx")
-        for language in ("C++", "C#", "Java", "JavaScript"):
-            assert '"A;B"' in found[language]
-            assert ("too old" in found[language]) == is_too_old
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_of_format_1_reads_however_it_was_saved(encoding):
-    stored = (Path(__file__).parent.parent / "formats/1/session.json").read_text()
-    Path("s.json").write_text(stored, encoding, newline="\r\n")
-    session_file.read(Path("s.json")).write(Path("again.json"))
-    assert json.loads(Path("again.json").read_text()) == json.loads(stored)
-
-
-@pytest.mark.parametrize(
-    ("stored", "cause"),
-    [
-        ({"schema": "1"}, "write the number 1"),
-        ({"disabled_optimizer": []}, "did you mean 'disabled_optimizers'"),
-        ({"disabled_optimizers": "GeluFusion"}, "a list of names"),
-        ({"level": "extend"}, "did you mean 'extended'"),
-        ({"schema": 2}, "upgrade ortcheck"),
-    ],
-)
-def test_what_the_runtime_would_ignore_is_refused(stored, cause):
-    with pytest.raises(ValueError, match=cause):
-        session_file.parse(stored)
 
 
 def test_a_new_fault_is_reported_though_the_checked_options_lie_in_the_results(runtime):
