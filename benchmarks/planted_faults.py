@@ -13,15 +13,16 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from ortcheck.batch import jobs
-from ortcheck.compare.judge import Judge
+from ortcheck.compare.comparison import Agreement, Comparison
+from ortcheck.compare.judge import compare
 from ortcheck.compare.precision import has_halves
 from ortcheck.config.settings import Settings
 from ortcheck.graph import walk, weights
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.inputs.generate import Generator
-from ortcheck.variants.interface import Choice
-from ortcheck.variants.levels import Level
+from ortcheck.results import Level
+from ortcheck.variants.session import Session, unoptimized
 
 # The input that holds each operator's bias, and the one that scales its result.
 BIASES = {"Conv": 2, "FusedConv": 2, "Gemm": 2, "BiasGelu": 1, "LayerNormalization": 2, "QLinearConv": 8}
@@ -75,17 +76,20 @@ def planted(graph: Model) -> Iterator[tuple[str, Model]]:
 
 
 def measure(path: Path) -> tuple[Counter[str], Counter[str]]:
-    settings, tried, seen = Settings(samples=1), Counter[str](), Counter[str]()
+    """How many faults of each kind were reported, and how many were planted."""
+    settings = Settings(samples=1)
+    seen, tried = Counter[str](), Counter[str]()
     with jobs.opened(jobs.Target(), settings) as runtime:
         model = load(path, runtime.folder)
         samples = list(Generator(model, runtime, settings).draw().accepted)[:1]
         # Models in float16 get their fusions only at the highest level.
-        level, judge = Level(runtime, "all" if has_halves(model) else "extended"), Judge(runtime, model, samples)
-        healthy = level.apply(model, samples, Choice().plus(settings=level.settings(model)))
-        if judge.mismatches(healthy):
+        level = Session(runtime, model).at(Level.ALL if has_halves(model) else Level.EXTENDED)
+        comparison = Comparison(unoptimized(runtime, model), level.with_settings(level.offered_settings()), samples)
+        healthy = compare(comparison)
+        if healthy.agreement is not Agreement.SAME:
             sys.exit(f"{path} is not healthy, so it says nothing about planted faults")
-        for kind, graph in planted(healthy.graph):
-            mismatches = judge.mismatches(runtime.run(graph, samples, save=True))
+        for kind, graph in planted(healthy.candidate.graph):
+            mismatches = compare(comparison.against(unoptimized(runtime, graph))).mismatches
             if any(mismatch.failure for mismatch in mismatches):
                 sys.exit(f"planting {kind} made {path} invalid")
             tried[kind] += 1

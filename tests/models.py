@@ -47,6 +47,11 @@ def norm(x, y, exponent="two", eps="eps"):
 
 NORM_CONSTANTS = f"""float two = {{2}}, float four = {{4}}, float ten = {{10}}, float eps = {{1e-5}},
     float[8] gain = {numbers(8, 1)}, float[8] shift = {numbers(8, 2)}"""
+IGNORES_FIRST_FEATURE = "{" + ", ".join(["0"] * 8) + ", " + integers(248, -100, 100)[1:]
+LOSSY_CONSTANTS = f"""int8[32,8] w = {IGNORES_FIRST_FEATURE}, float[8] ws = {numbers(8, 0, 0.01)},
+    int8[8] wz = {{0,0,0,0,0,0,0,0}}, float zero = {{0}}"""
+LOSSY = "wf = DequantizeLinear<axis=1>(w, ws, wz) m = MatMul(x, wf)"
+"""A MatMul whose activations ONNX Runtime rounds to 8 bits by default."""
 
 HEALTHY = text(f"g (float[N,4] x) => (float[N,3] y) <float[4,3] w = {numbers(12)}, float[3] b = {numbers(3)}>"
                "{ m = MatMul(x, w) a = Add(m, b) y = Relu(a) }")  # fmt: skip

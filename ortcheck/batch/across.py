@@ -17,14 +17,14 @@ _MAX_ROUNDS = 3
 _FAILING = (Verdict.FAULT, Verdict.BROKEN)
 
 
-class Checked(NamedTuple):
+class DoneJob(NamedTuple):
     """A job, and what came of it."""
 
     job: Job
     result: Result
 
 
-def skip_unable_releases(checks: Sequence[Checked]) -> tuple[list[Checked], list[Result]]:
+def skip_unable_releases(checks: Sequence[DoneJob]) -> tuple[list[DoneJob], list[Result]]:
     """The checks that count, and the results of those releases of a range that lack what the model needs."""
     kept = []
     skipped = []
@@ -38,13 +38,15 @@ def skip_unable_releases(checks: Sequence[Checked]) -> tuple[list[Checked], list
     return kept, skipped
 
 
-def share_fix(checks: Sequence[Checked], progress: Progress) -> list[Result]:
+def share_fix(checks: Sequence[DoneJob], progress: Progress) -> list[Result]:
     """The results of one model, with one fixed model for all runtimes in place of one for each, if that is proved."""
     results = [check.result for check in checks]
     judged = [check for check in checks if check.result.verdict != Verdict.UNCHECKED]
     start = _first_fixed_model(results)
     if start is None or len(judged) < 2:
         return results
+
+    from ortcheck.graph.save import discard  # only now, as it imports onnx
 
     root = checks[0].job.root
     name = Path(checks[0].job.model_folder, FIXED_MODEL).as_posix()
@@ -53,7 +55,7 @@ def share_fix(checks: Sequence[Checked], progress: Progress) -> list[Result]:
 
     added_edits = _prove_on_all(root, name, judged, progress)
     if added_edits is None:
-        _discard(root / name)
+        discard(root / name)
         return [_with_unshared_note(result) for result in results]
     edits = [*start.edits, *added_edits]
     versions = [check.result.runtime.version for check in judged]
@@ -68,21 +70,22 @@ def _first_fixed_model(results: Sequence[Result]) -> Fix | None:
     return None
 
 
-def _prove_on_all(root: Path, name: str, checks: Sequence[Checked], progress: Progress) -> list[str] | None:
+def _prove_on_all(root: Path, name: str, checks: Sequence[DoneJob], progress: Progress) -> list[str] | None:
     """Takes the fixed model round the runtimes, which may edit it further, until all accept it as it is.
 
     Returns the edits that they added, or None if they did not come to accept it.
     """
-    from ortcheck.pipeline.adopt import adopt
+    from ortcheck.pipeline.own_files import adopt
 
     edits: list[str] = []
     for _ in range(_MAX_ROUNDS):
         added = []
         for job, result in checks:
             progress(f"proving one fixed model on onnxruntime {result.runtime.version}")
+            is_broken = result.verdict is Verdict.BROKEN
             try:
                 with jobs.opened(job.target, job.settings) as runtime:
-                    added.append(adopt(root / name, job.model, result.verdict == "broken", runtime, job.settings))
+                    added.append(adopt(root / name, job.model, is_broken, runtime, job.settings))
             except UncheckedError:
                 added.append(None)
         if None in added:
@@ -108,7 +111,9 @@ def _with_shared_fix(result: Result, root: Path, name: str, edits: list[str], ve
         return result
     own = next((fix for fix in result.fixes if fix.tool is None), Fix())
     if own.model:
-        _discard(root / own.model)
+        from ortcheck.graph.save import discard
+
+        discard(root / own.model)
     shared = replace(own, model=name, edits=edits, proved_on=versions)
     if own.edits != edits:  # what was measured belongs to another file
         fusions = {part: counts for part, counts in own.fusions.items() if part != "model"}
@@ -116,11 +121,6 @@ def _with_shared_fix(result: Result, root: Path, name: str, edits: list[str], ve
         shared = replace(shared, fusions=fusions, milliseconds=milliseconds)
     tool_fixes = [fix for fix in result.fixes if fix.tool]
     return replace(result, fixes=[shared, *tool_fixes])
-
-
-def _discard(model: Path) -> None:
-    for part in model.parent.glob(f"{model.name}*"):
-        part.unlink()
 
 
 def history(results: Sequence[Result], skipped: Sequence[Result]) -> str:

@@ -192,9 +192,11 @@ def run(job: Job, progress: Progress = lambda _: None) -> Result | Refusal:
     try:
         progress(f"preparing onnxruntime {job.target.release or ''}".rstrip())
         with opened(job.target, job.settings) as runtime:
-            from ortcheck.pipeline.check import Check
+            from ortcheck.pipeline.check import check
+            from ortcheck.pipeline.task import Task
 
-            return Check(job.model, runtime, job.settings, folder, progress).run().below(job.subfolder)
+            task = Task.open(job.model, runtime, job.settings, folder, progress)
+            return check(task).below(job.subfolder)
     except UncheckedError as error:
         return unchecked(job, str(error))
     except UsageError as error:

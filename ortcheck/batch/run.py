@@ -149,11 +149,11 @@ def staging(parent: Path | None = None) -> Iterator[Path]:
 def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: Progress) -> Report:
     """One report from the answers of all jobs."""
     report = Report([])
-    by_model: dict[Path, list[across.Checked]] = {}
+    by_model: dict[Path, list[across.DoneJob]] = {}
     for job, answer in zip(work, answers, strict=True):
         if isinstance(answer, Result):
             logger.info("%s on onnxruntime %s: %s", answer.model, answer.runtime.version, answer.verdict)
-            by_model.setdefault(job.model, []).append(across.Checked(job, answer))
+            by_model.setdefault(job.model, []).append(across.DoneJob(job, answer))
         elif answer not in report.errors:  # each runtime refuses a bad file in the same words
             report.errors.append(answer)
 

@@ -1,6 +1,7 @@
 """A whole run of `ortcheck tune`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,9 @@ def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Prog
     named = [model, *settings.inputs]
     folder.require_room(destination, (record.TUNING, SESSION), named)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:
-        from ortcheck.tune.search import Tuner
+        from ortcheck.pipeline.task import Task
+        from ortcheck.tune import search
 
-        tuned = Tuner(model, runtime, settings, progress).run(staged)
+        tuned = search.tune(Task.open(model, runtime, replace(settings, expected=()), staged, progress))
         tuned = folder.publish_tuning(tuned, staged, destination, named)
     return tuned, destination

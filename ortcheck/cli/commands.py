@@ -80,12 +80,12 @@ def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
 def optimizers(**given: Any) -> None:
     """List the optimizer names of a runtime by level, as `disabled_optimizers` takes them."""
     from ortcheck.batch import jobs
-    from ortcheck.variants.levels import names_by_level
+    from ortcheck.variants.optimizers import by_level
 
     settings = Settings(**interpret(given | {"jobs": 1}))
     for target in jobs.targets(settings):
         with jobs.opened(target, settings) as runtime:
-            names = names_by_level(runtime)
+            names = by_level(runtime)
             if names:
                 print(f"onnxruntime {runtime.version}")
             else:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
+from ortcheck.config.settings import tool_names
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
@@ -30,7 +32,7 @@ _OPTIONS = {
     "ort": _value("V[,V]|A..B", str, "Install and test these releases.", repeats=True),
     "provider": _value("NAME[:K=V]", str, "Execution provider (default CPU)."),
     "custom-ops": _value("LIBRARY", Path, "A library of custom operators."),
-    "tool": _value("NAME", str, "transformers, onnxruntime-tools, onnxsim or none.", repeats=True),
+    "tool": _value("NAME", str, f"{', '.join(tool_names())} or none.", repeats=True),
     "model-type": _value("T", str, "The transformer optimizer's model type."),
     "session": _value("FILE", Path, "Check exactly the options of this session.json."),
     "strict": _flag("Warnings become errors."),

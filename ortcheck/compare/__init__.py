@@ -1,1 +1,1 @@
-"""Decides whether a difference is a fault or rounding. `docs/judge.md` explains the method."""
+"""From a `Comparison` to a `Judgement`: start at `comparison.py` and `judge.py`. `docs/judge.md` has the method."""

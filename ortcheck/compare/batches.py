@@ -15,36 +15,47 @@ MOST_ELEMENTS = 1 << 28
 _MOST_PER_SECOND = 2e9  # elements that one thread can compute; real models stay under half of it
 
 
-def measure(runtime: Runtime, model: Model, sample: Sample, names: Collection[str], seconds: float) -> dict[str, int]:
+def sizes_if_too_large(
+    runtime: Runtime, model: Model, sample: Sample, names: Collection[str], seconds: float
+) -> dict[str, int]:
     """The elements of each tensor; or nothing, if they fit together. `seconds` is how long the model takes to run."""
     if not names or seconds * _MOST_PER_SECOND < MOST_ELEMENTS:
         return {}
-    found = _inferred(model, sample, names)
-    if unknown := sorted(set(names) - set(found)):
-        seen = runtime.probe_shapes(model, [sample], unknown).get(sample, {})
-        found |= {name: math.prod(shape) for name, shape in seen.items()}
-    return found if sum(found.values()) > MOST_ELEMENTS else {}
+    sizes = _inferred_sizes(model, sample, names)
+    if unknown := sorted(set(names) - set(sizes)):
+        for name, shape in runtime.probe_shapes(model, [sample], unknown).get(sample, {}).items():
+            sizes[name] = math.prod(shape)
+    return sizes if sum(sizes.values()) > MOST_ELEMENTS else {}
 
 
 def split(regions: Regions, targets: list[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    batch, held = list[str](), set[str]()
-    for name in targets:
-        batch.append(name)
-        held |= regions.needs([name]) if sizes else set()
-        if sum(sizes.get(other, 0) for other in held) > MOST_ELEMENTS:
+    """The targets in batches. Without `sizes` they are one batch."""
+    batch: list[str] = []
+    held: set[str] = set()
+    for target in targets:
+        batch.append(target)
+        if sizes:
+            held |= regions.needs([target])
+        if sum(sizes.get(name, 0) for name in held) > MOST_ELEMENTS:
             yield batch
             batch, held = [], set()
-    yield from [batch] if batch else []
+    if batch:
+        yield batch
 
 
-def _inferred(model: Model, sample: Sample, names: Collection[str]) -> dict[str, int]:
+def _inferred_sizes(model: Model, sample: Sample, names: Collection[str]) -> dict[str, int]:
     """What is known without a run, once the inputs have the sample's sizes."""
     proto = walk.copy(model.proto)
     proto.graph.ClearField("value_info")
     for declared in proto.graph.input:
-        if isinstance(value := sample.values.get(declared.name), np.ndarray):
+        value = sample.values.get(declared.name)
+        if isinstance(value, np.ndarray):
             declared.CopyFrom(shapes.declare(declared.name, value, value.shape))
     types = shapes.infer(proto)
-    found = {name: shapes.dims(types.get(name)) for name in names}
-    fixed = {name: [dim for dim in dims if isinstance(dim, int)] for name, dims in found.items() if dims is not None}
-    return {name: math.prod(dims) for name, dims in fixed.items() if dims == found[name]}
+    sizes = {}
+    for name in names:
+        dims = shapes.dims(types.get(name))
+        fixed = [dim for dim in dims or () if isinstance(dim, int)]
+        if fixed == dims:
+            sizes[name] = math.prod(fixed)
+    return sizes

@@ -1,13 +1,16 @@
 """Finds out which way each If goes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from onnx import NodeProto
 
-from ortcheck.graph import unfold
+from ortcheck.graph import tags, unfold
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
+
+_MOST_PATHS = 12
 
 
 def conditions(
@@ -34,3 +37,25 @@ def take_all_branches(runtime: Runtime, model: Model, sample: Sample) -> Model:
     while (unfolded := take_branches(runtime, model, sample)) is not model:
         model = unfolded
     return model
+
+
+def branches_not_taken(runtime: Runtime, model: Model, inlined: Model, samples: Sequence[Sample]) -> list[str]:
+    """Of each If that a sample reaches outside a loop, in words. `inlined` is `model` without calls of functions."""
+    ways_by_tag: dict[int | None, set[bool]] = defaultdict(set)
+    paths = [(inlined, list(samples))]
+    for graph, on_this_path in paths:  # the list grows as branches are opened
+        samples_by_ways = defaultdict(list)
+        for sample, ways in conditions(runtime, graph, on_this_path).items():
+            samples_by_ways[tuple(ways.items())].append(sample)
+            for output, way in ways.items():
+                node = graph.index.nodes[graph.index.producer[output]]
+                ways_by_tag[tags.of(node)].add(way)
+        if len(paths) < _MOST_PATHS:
+            paths += [(unfold.with_branches(graph, dict(ways)), alike) for ways, alike in samples_by_ways.items()]
+
+    not_taken = []
+    for tag, seen in ways_by_tag.items():
+        if tag is not None and len(seen) == 1:
+            branch = "else" if True in seen else "then"
+            not_taken += [f"{branch} branch of {label}" for label in tags.labels(model.proto, frozenset([tag]))]
+    return not_taken

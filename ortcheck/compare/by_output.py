@@ -10,7 +10,7 @@ import numpy as np
 
 from ortcheck.compare import noise, precision, propagation
 from ortcheck.compare.branches import take_all_branches
-from ortcheck.compare.by_region import Verdict
+from ortcheck.compare.by_region import RegionResults
 from ortcheck.compare.difference import (
     GROSS,
     VISIBLE,
@@ -47,19 +47,31 @@ class OutputJudge:
     """Judges what candidates give on one sample, for which the reference `model` gives `want`."""
 
     def __init__(self, runtime: Runtime, model: Model, sample: Sample, want: Values) -> None:
-        self._runtime, self._model, self._sample, self._want = runtime, model, sample, want
+        self._runtime = runtime
+        self._model = model
+        self._sample = sample
+        self._want = want
+        self._accounts: list[tuple[Values, OutputAccount]] = []
         # Made once, so that levels with the same rounding share their trials.
         self._directions = [
             Sample("", {**sample.values, propagation.DIRECTION: np.array(sign, np.float32)}) for sign in (1, -1)
         ]
 
-    def account(self, got: Values, graph: Model | None, verdict: Verdict | None) -> OutputAccount:
-        """`graph` is the candidate as it was saved, and `verdict` what its regions showed, where there are such."""
+    def account(self, got: Values, graph: Model | None, results: RegionResults | None) -> OutputAccount:
+        """`graph` is the candidate as it was saved, and `results` what its regions showed, where there are such."""
+        for known, account in self._accounts:
+            if known is got:  # the runtime gives the same outputs for the same trial
+                return account
+        account = self._account(got, graph, results)
+        self._accounts.append((got, account))
+        return account
+
+    def _account(self, got: Values, graph: Model | None, results: RegionResults | None) -> OutputAccount:
         errors = {name: error for name, error in compare_outputs(self._want, got).items() if error.size > NEGLIGIBLE}
-        if verdict and graph:
-            errors = {name: error for name, error in errors.items() if not _is_just_the_sum(error, verdict, name)}
+        if results and graph:
+            errors = {name: error for name, error in errors.items() if not _is_just_the_sum(error, results, name)}
             if errors and self._is_what_ran(graph, got, errors):
-                return self._by_rounding_upstream(errors, verdict)
+                return self._by_rounding_upstream(errors, results)
         return self._by_own_noise(errors) if errors else OutputAccount()
 
     def _is_what_ran(self, graph: Model, got: Values, errors: dict[str, Difference]) -> bool:
@@ -71,10 +83,10 @@ class OutputJudge:
         _, departure = worst_output(got, again)
         return departure.size <= min(error.size, 1) / MARGIN
 
-    def _by_rounding_upstream(self, errors: dict[str, Difference], verdict: Verdict) -> OutputAccount:
+    def _by_rounding_upstream(self, errors: dict[str, Difference], results: RegionResults) -> OutputAccount:
         """Put errors of the measured size into the reference, and see whether its outputs move as far."""
-        upstream = {name: verdict.rounding_upstream(name) for name in errors}
-        own = {measurement.tensor: measurement.error for measurement in verdict.measurements}
+        upstream = {name: results.rounding_upstream(name) for name in errors}
+        own = {measurement.tensor: measurement.error for measurement in results.measurements}
         runs: list[Values] = []
 
         def unexplained() -> dict[str, Difference]:
@@ -86,7 +98,7 @@ class OutputJudge:
         for boost in _BOOSTS:
             if not any(propagation.can_disturb(measurement) for name in remaining for measurement in upstream[name]):
                 break
-            disturbed = propagation.with_rounding(verdict.regions.reference, verdict.measurements, boost)
+            disturbed = propagation.with_rounding(results.regions.reference, results.measurements, boost)
             runs += self._runtime.run(disturbed, self._directions).successes()
             remaining = unexplained()
 
@@ -129,9 +141,9 @@ class OutputJudge:
         return Allowance(floor=floor)
 
 
-def _is_just_the_sum(error: Difference, verdict: Verdict, output: str) -> bool:
+def _is_just_the_sum(error: Difference, results: RegionResults, output: str) -> bool:
     """Whether an output's error is faint, and no more than the rounding before it adds up to. That takes no trial."""
-    rounding = sum(measurement.error.peak for measurement in verdict.rounding_upstream(output))
+    rounding = sum(measurement.error.peak for measurement in results.rounding_upstream(output))
     return error.size <= min(MARGIN * rounding, VISIBLE)
 
 

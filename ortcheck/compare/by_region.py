@@ -19,7 +19,7 @@ _OF_A_ZERO_REFERENCE = 1e20  # a relative error this large was divided by next t
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RegionResults:
     """A measurement for each rewritten region of one graph, on one sample."""
 
     regions: Regions
@@ -27,6 +27,7 @@ class Verdict:
 
     @property
     def wrong(self) -> list[Measurement]:
+        """Those whose error rounding does not explain."""
         return [measurement for measurement in self.measurements if measurement.is_wrong]
 
     def rounding_upstream(self, output: str) -> list[Measurement]:
@@ -62,11 +63,11 @@ class RegionJudge:
     def prepare(self, splits: Iterable[Regions]) -> None:
         """Fetch in one load all that judging these will need, unless that is too much."""
         needed = {name for regions in splits for name in regions.needs(self._unknown(regions))}
-        self._sizes = batches.measure(self._runtime, self._reference, self._sample, needed, self._seconds)
+        self._sizes = batches.sizes_if_too_large(self._runtime, self._reference, self._sample, needed, self._seconds)
         if not self._sizes:
             self._fetch(needed)
 
-    def judge(self, regions: Regions, *, reshaped: bool) -> Verdict | None:
+    def judge(self, regions: Regions, *, reshaped: bool) -> RegionResults | None:
         """None if the regions cannot be run apart. `reshaped` says that an output's shape or type is off."""
         outputs = set(self._reference.index.outputs)
         for _ in range(_MOST_JOINS):
@@ -76,10 +77,10 @@ class RegionJudge:
                     return None
                 regions = regions.without(obstacles)
                 continue
-            verdict = Verdict(regions, [self._known[digest] for digest in regions.changed.values()])
-            renamed = _perhaps_renamed(verdict, reshaped=reshaped)
+            results = RegionResults(regions, [self._known[digest] for digest in regions.changed.values()])
+            renamed = _perhaps_renamed(results, reshaped=reshaped)
             if not renamed - outputs:
-                return self._inside_branches(verdict, reshaped=reshaped)
+                return self._inside_branches(results, reshaped=reshaped)
             regions = regions.without(renamed)
         return None
 
@@ -119,11 +120,11 @@ class RegionJudge:
         if not all(name in values for name in needs & set(index.outputs)):
             return set()
 
-        model = regions.apart(regions.optimized, targets, values)
+        model = regions.apart(regions.candidate, targets, values)
         feed = Sample("", feeds(model, values))
         outputs = self._runtime.run_afresh(model, [feed]).outputs(feed)
         if outputs is None:
-            theirs = self._runtime.probe(regions.optimized, [self._sample], sorted(inner)).get(self._sample, values)
+            theirs = self._runtime.probe(regions.candidate, [self._sample], sorted(inner)).get(self._sample, values)
             return {name for name in inner if difference_of(values[name], theirs.get(name)).structural}
 
         results = {name: outputs.get(result_name(name)) for name in targets}
@@ -133,7 +134,7 @@ class RegionJudge:
 
     def _weigh(self, regions: Regions, results: Values) -> dict[str, Measurement]:
         """Noise is measured only where the error is more than the least noise could explain."""
-        measurements = {name: self._first_reading(regions, name, result) for name, result in results.items()}
+        measurements = {name: self._first_measurement(regions, name, result) for name, result in results.items()}
         doubtful = [name for name, measurement in measurements.items() if _is_doubtful(measurement.error)]
 
         rounded = [name for name in doubtful if can_cut(results[name]) and quantized.quantizers(regions, name)]
@@ -149,7 +150,7 @@ class RegionJudge:
             measurements[name] = replace(measurements[name], noise=explained, is_wrong=not account.is_explained)
         return measurements
 
-    def _first_reading(self, regions: Regions, target: str, result: object) -> Measurement:
+    def _first_measurement(self, regions: Regions, target: str, result: object) -> Measurement:
         want = self._values[target]
         sources = [self._values.get(name) for name in regions.sources(regions.reference, [target])]
         error = difference_of(want, result)
@@ -166,7 +167,7 @@ class RegionJudge:
         if halves:
             found |= self._account_with(regions, errors, dict.fromkeys(halves, noise.HALF))
         if singles:
-            candidate = regions.apart(regions.optimized, singles, values)
+            candidate = regions.apart(regions.candidate, singles, values)
             folded = noise.of_folded_halves(self._subject(regions, singles), candidate)
             floors = {name: noise.MARGIN_16 * folded.get(result_name(name), 0) for name in singles}
             allowances = {name: noise.Allowance(floor=max(floor, noise.NEGLIGIBLE)) for name, floor in floors.items()}
@@ -188,41 +189,37 @@ class RegionJudge:
         results = {result_name(name): self._values[name] for name in targets}
         return noise.Subject(self._runtime, model, feeds(model, self._values), results)
 
-    def _inside_branches(self, verdict: Verdict, *, reshaped: bool) -> Verdict:
+    def _inside_branches(self, results: RegionResults, *, reshaped: bool) -> RegionResults:
         """Where a region with an If is not plainly right, judge the branch taken, region by region.
 
         A whole network may sit in that If, and what the other branch holds must excuse nothing.
         """
-        regions, index = verdict.regions, self._reference.index
-        suspects = [
-            measurement.tensor
-            for measurement in verdict.measurements
-            if measurement.is_wrong or _is_doubtful(measurement.error)
-        ]
+        regions, index = results.regions, self._reference.index
+        suspects = [found.tensor for found in results.measurements if found.is_wrong or _is_doubtful(found.error)]
         if not any(index.nodes[i].op_type == "If" for i in regions.nodes(self._reference, suspects)):
-            return verdict
+            return results
         reference = take_branches(self._runtime, self._reference, self._sample)
-        optimized = take_branches(self._runtime, regions.optimized, self._sample)
+        optimized = take_branches(self._runtime, regions.candidate, self._sample)
         if reference is self._reference:
-            return verdict
+            return results
         inner = Regions(reference, optimized)
         inside = RegionJudge(
             self._runtime, reference, self._sample, {}, cast_readers=self._cast_readers, seconds=self._seconds
         )
         inside.prepare([inner])
-        return inside.judge(inner, reshaped=reshaped) or verdict
+        return inside.judge(inner, reshaped=reshaped) or results
 
 
 def _is_doubtful(error: Difference) -> bool:
     return bool(error.flips) or max(error.l2, error.peak) > noise.NEGLIGIBLE
 
 
-def _perhaps_renamed(verdict: Verdict, *, reshaped: bool) -> set[str]:
+def _perhaps_renamed(results: RegionResults, *, reshaped: bool) -> set[str]:
     """An optimizer may give an inner name another meaning. Then the next region is wrong too, or the shape is."""
-    regions = verdict.regions
-    wrong = {measurement.tensor for measurement in verdict.wrong}
-    misshapen = {measurement.tensor for measurement in verdict.wrong if measurement.error.structural and not reshaped}
-    return misshapen | wrong.intersection(regions.sources(regions.optimized, wrong))
+    regions = results.regions
+    wrong = {measurement.tensor for measurement in results.wrong}
+    misshapen = {measurement.tensor for measurement in results.wrong if measurement.error.structural and not reshaped}
+    return misshapen | wrong.intersection(regions.sources(regions.candidate, wrong))
 
 
 def _largest(values: Iterable[object]) -> float:

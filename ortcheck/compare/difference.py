@@ -10,12 +10,13 @@ import numpy as np
 from ortcheck.compare import scales
 from ortcheck.graph import shapes
 from ortcheck.graph.walk import Array
+from ortcheck.results import Kind
 from ortcheck.runtime.trial import Values
 
 EPS = float(np.finfo(np.float32).eps)
 EPS_16 = float(np.finfo(np.float16).eps)
 VISIBLE, VISIBLE_IF_QUANTIZED = 1e-3, 0.03
-"""An error of this share of an output's peak is plain to see."""
+"""An error of this share of an output's peak is visible to any comparison."""
 GROSS = 0.1
 """A loss beyond this is no trade-off, and no mere noise. Healthy quantized models reach 0.03."""
 QUANTIZERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
@@ -26,7 +27,7 @@ _SENTINEL = 1e30  # masks use such values for minus infinity
 class Difference:
     """How a value departs from its reference. It is false if they are equal."""
 
-    kind: str = "values"
+    kind: Kind = Kind.VALUES
     """Or `shape` or `dtype`, and then `structural` says how."""
     structural: str = ""
     l2: float = 0
@@ -40,7 +41,7 @@ class Difference:
     flips: int = 0
     """Elements that must match exactly and do not: integers, booleans, strings, NaN and infinity."""
     visibly_off: int = 0
-    """The flips, and the elements whose error is plain to see."""
+    """The flips, and the elements whose error is visible to any comparison."""
     share: float = 0
     """The share of the elements that are flips."""
     is_discrete: bool = False
@@ -86,14 +87,14 @@ def difference_of(want: Any, got: Any, least_scale: float = 0) -> Difference:
         want, got = _map_values(want, got)
     if isinstance(want, list) and isinstance(got, list):
         if len(want) != len(got):
-            return Difference("shape", f"has {len(got)} items instead of {len(want)}")
+            return Difference(Kind.SHAPE, f"has {len(got)} items instead of {len(want)}")
         return worst(map(difference_of, want, got))
     if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
-        return Difference() if want is got else Difference("dtype", "is missing, or another kind of value")
+        return Difference() if want is got else Difference(Kind.DTYPE, "is missing, or another kind of value")
     if want.shape != got.shape:
-        return Difference("shape", f"has shape {shapes.text(got.shape)} instead of {shapes.text(want.shape)}")
+        return Difference(Kind.SHAPE, f"has shape {shapes.text(got.shape)} instead of {shapes.text(want.shape)}")
     if want.dtype != got.dtype:
-        return Difference("dtype", f"is {got.dtype} instead of {want.dtype}")
+        return Difference(Kind.DTYPE, f"is {got.dtype} instead of {want.dtype}")
     if np.array_equal(want, got):
         return Difference()
     with np.errstate(all="ignore"):

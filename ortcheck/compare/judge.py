@@ -1,231 +1,241 @@
-"""Compares optimized runs of a model with its unoptimized run."""
+"""Answers a comparison. For each sample: the outputs first, then the regions, then an account of what still differs."""
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from ortcheck.compare import evidence, precision
+from ortcheck.compare import evidence, failures, precision
 from ortcheck.compare.by_output import OutputJudge
-from ortcheck.compare.by_region import RegionJudge, Verdict
-from ortcheck.compare.difference import VISIBLE, Difference, close, compare_outputs, worst_of, worst_output
+from ortcheck.compare.by_region import RegionJudge, RegionResults
+from ortcheck.compare.comparison import Comparison, Judgement
+from ortcheck.compare.difference import VISIBLE, Difference, compare_outputs, worst_of, worst_output
 from ortcheck.compare.measurement import Activity, Measurement
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import NEGLIGIBLE
-from ortcheck.compare.regions import Regions
 from ortcheck.errors import UncheckedError
-from ortcheck.graph import tags
-from ortcheck.graph.model import Model
 from ortcheck.results import Origin
-from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
+
+logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 4  # samples judged side by side; fixed, so that the report does not depend on --jobs
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    atol: float
-    rtol: float
+def compare(comparison: Comparison) -> Judgement:
+    """Run both variants, and say whether they are the same."""
+    return compare_all([comparison])[0]
 
 
-@dataclass(frozen=True)
-class _Answer:
-    """What one run showed. With neither mismatches nor doubt, it is right."""
+def compare_all(comparisons: Sequence[Comparison]) -> list[Judgement]:
+    """For comparisons that differ only in their candidate. Together they fetch the reference's inner values once."""
+    *others, last = comparisons
+    # The last goes first: as the highest level it takes longest, and may stand in for the others.
+    trials: list[Callable[[], Outcome]] = [last.run_candidate, last.run_reference]
+    trials += [other.run_candidate for other in others]
+    last_outcome, reference, *outcomes = last.runtime.map(lambda trial: trial(), trials)
 
-    mismatches: list[Mismatch] = field(default_factory=list)
-    doubt: str | None = None
-    """Why it cannot be told."""
+    judge = _Judge(last, reference)
+    runs = [_Run(*pair) for pair in zip(comparisons, [*outcomes, last_outcome], strict=True)]
+    judge.examine(runs)
+    judgements = [judge.judgement(run) for run in runs]
+    if logger.isEnabledFor(logging.DEBUG):
+        for judgement in judgements:
+            _log(judgement)
+    return judgements
 
 
-class Judge:
-    """With a `tolerance`, outputs decide. Without, regions decide, and rounding must account for the outputs."""
+def why_untested(judgement: Judgement) -> str | None:
+    """Set if a rewritten region got nothing to work on from any ordinary or given sample. It may take trials."""
+    judge = _Judge(judgement.comparison, judgement.reference)
+    return judge.why_untested(judgement.candidate)
 
-    def __init__(
-        self, runtime: Runtime, model: Model, samples: Sequence[Sample], tolerance: Tolerance | None = None
-    ) -> None:
-        self.runtime, self.model, self.samples, self.tolerance = runtime, model, tuple(samples), tolerance
-        self.measurements: dict[Model, list[Measurement]] = {}
-        """For each optimized graph, what its regions measured on the first sample."""
-        self._answers: dict[tuple[Outcome, Sample], _Answer] = {}
-        self._baseline: Outcome | None = None
-        self._regions: dict[Model, Regions] = {}
-        self._verdicts: dict[tuple[Model, Sample], Verdict | None] = {}
-        self._known: dict[Sample, dict[bytes, Measurement]] = {}
-        self._output_judges: dict[Sample, OutputJudge] = {}
+
+@dataclass(eq=False)
+class _Run:
+    """One candidate's outcome, and what has been found of it so far."""
+
+    comparison: Comparison
+    outcome: Outcome
+    mismatches: dict[Sample, list[Mismatch]] = field(default_factory=dict)
+    """A sample that has been judged has an entry, even if it is empty."""
+    doubts: dict[Sample, str] = field(default_factory=dict)
 
     @property
-    def baseline(self) -> Outcome:
-        # Not `cached_property`: on Python 3.11 its one lock would make all judges take turns.
-        self._baseline = self._baseline or self.runtime.run_as_shipped(self.model, self.samples)
-        return self._baseline
+    def is_visibly_wrong(self) -> bool:
+        return any(mismatch.effect.size > VISIBLE for found in self.mismatches.values() for mismatch in found)
 
-    def mismatches(self, outcome: Outcome) -> list[Mismatch]:
-        return self.examine([outcome])[0]
 
-    def examine(self, outcomes: Sequence[Outcome]) -> list[list[Mismatch]]:
-        """The mismatches of each outcome, on those of its samples that the unoptimized model accepts.
+class _Judge:
+    """Judges candidates against one run of a reference."""
 
-        Once an outcome is plainly wrong, its regions are not judged on further samples.
-        """
-        open_questions = self._answer_by_outputs(outcomes)
-        pending = [sample for sample in self.samples if open_questions.get(sample)]
-        first, rest = pending[:1], pending[1:]  # a plain fault on the first sample spares the others
-        for batch in [first, *(rest[start : start + _BATCH_SIZE] for start in range(0, len(rest), _BATCH_SIZE))]:
-            settled = set(filter(self._is_plainly_wrong, outcomes))
-            jobs = [
-                partial(self._answer_by_regions, sample, [o for o in open_questions[sample] if o not in settled])
-                for sample in batch
-            ]
-            self.runtime.map(lambda job: job(), jobs)
-        return [self._mismatches_of(outcome) for outcome in outcomes]
+    def __init__(self, comparison: Comparison, reference: Outcome) -> None:
+        self._runtime = comparison.runtime
+        self._model = comparison.reference.model
+        self._tolerance = comparison.tolerance
+        self._memo = comparison.memo
+        self._reference = reference
+        self._samples = reference.accepted(comparison.samples)
 
-    def doubts(self, outcome: Outcome) -> dict[Sample, str]:
-        """After `examine`: the samples on which the outcome is neither right nor wrong, with the reason."""
-        answers = {sample: self._answers.get((outcome, sample), _Answer()) for sample in self.samples}
-        return {sample: answer.doubt for sample, answer in answers.items() if answer.doubt}
+    def examine(self, runs: Sequence[_Run]) -> None:
+        """Once a run is visibly wrong, its regions are not judged on further samples."""
+        loaded = [run for run in runs if not run.outcome.failure]
+        for run in loaded:
+            self._settle_by_outputs(run)
+        pending = [sample for sample in self._samples if any(sample not in run.mismatches for run in loaded)]
+        first, rest = pending[:1], pending[1:]  # a visible fault on the first sample spares the others
+        for batch in [first, *_batches_of(rest, _BATCH_SIZE)]:
+            self._settle_batch(batch, [run for run in loaded if not run.is_visibly_wrong])
+
+    def judgement(self, run: _Run) -> Judgement:
+        """After `examine`."""
+        if run.outcome.failure:
+            mismatches = [self._failed(run, run.outcome.failure, next(iter(self._samples), None))]
+        else:
+            mismatches = [mismatch for sample in self._samples for mismatch in run.mismatches.get(sample, ())]
+        doubts = {sample: run.doubts[sample] for sample in self._samples if sample in run.doubts}
+        judged = filter(None, (self._region_results(run.outcome, sample) for sample in self._samples))
+        measurements = next((results.measurements for results in judged), [])
+        return Judgement(run.comparison, self._reference, run.outcome, mismatches, doubts, measurements)
 
     def why_untested(self, outcome: Outcome) -> str | None:
-        """Set if there is a rewritten region that no ordinary or given sample gave anything to work on."""
-        usual = [s for s in self._judged_samples(outcome) if s.origin != Origin.EDGE and outcome.outputs(s) is not None]
-        idle_states = {Activity.NAN}
-        if evidence.ignores_its_inputs(self.baseline, usual):
-            idle_states.add(Activity.FLAT)
+        """Regions are judged on one sample after another, until each has had something to work on."""
+        samples = [sample for sample in outcome.accepted(self._samples) if sample.origin is not Origin.EDGE]
+        idle_activities = {Activity.NAN}
+        if evidence.ignores_its_inputs(self._reference, samples):
+            idle_activities.add(Activity.FLAT)
         idle: list[Measurement] = []
-        for sample in usual:
+        for number, sample in enumerate(samples):
             self._judge_regions(sample, [outcome])
-            verdict = self._verdict(outcome, sample)
-            if verdict is None:
-                return evidence.why_no_numbers([self._want(other) for other in usual])
-            idle_here = {
-                measurement.tensor: measurement
-                for measurement in verdict.measurements
-                if measurement.activity in idle_states
-            }
-            idle = list(idle_here.values()) if sample is usual[0] else [r for r in idle if r.tensor in idle_here]
+            results = self._region_results(outcome, sample)
+            if results is None:
+                return evidence.why_no_numbers([self._want(other) for other in samples])
+            idle_here = {found.tensor: found for found in results.measurements if found.activity in idle_activities}
+            candidates = idle if number else idle_here.values()
+            idle = [found for found in candidates if found.tensor in idle_here]
             if not idle:
-                return None
+                break
         return evidence.why_idle(idle[0]) if idle else None
 
-    def _judged_samples(self, outcome: Outcome) -> list[Sample]:
-        """Those that the outcome has run, and that the unoptimized model accepts."""
-        return [s for s in self.samples if s in outcome.runs and self.baseline.outputs(s) is not None]
+    def _want(self, sample: Sample) -> Values:
+        return self._reference.outputs(sample) or {}
 
-    def _mismatches_of(self, outcome: Outcome) -> list[Mismatch]:
-        if outcome.failure:
-            valid = (sample for sample in self.samples if self.baseline.outputs(sample) is not None)
-            return [self._failed(outcome, outcome.failure, next(valid, None))]
-        answers = (self._answers.get((outcome, sample), _Answer()) for sample in self.samples)
-        return [mismatch for answer in answers for mismatch in answer.mismatches]
-
-    def _is_plainly_wrong(self, outcome: Outcome) -> bool:
-        return not outcome.failure and any(mismatch.effect.size > VISIBLE for mismatch in self._mismatches_of(outcome))
-
-    def _answer_by_outputs(self, outcomes: Iterable[Outcome]) -> dict[Sample, list[Outcome]]:
-        """Settle what the outputs alone can tell. For each sample, the outcomes that are left open."""
-        open_questions: dict[Sample, list[Outcome]] = {}
-        for outcome in outcomes:
-            samples = self._judged_samples(outcome)
-            first = next((sample for sample in samples if outcome.outputs(sample) is not None), None)
-            for sample in samples:
-                if (outcome, sample) in self._answers:
-                    continue
-                got = outcome.result(sample)
-                if isinstance(got, Failure):
-                    self._answers[outcome, sample] = _Answer([self._failed(outcome, got, sample)])
-                elif self._outputs_suffice(sample, got, is_first=sample is first):
-                    self._answers[outcome, sample] = _Answer()
-                else:
-                    open_questions.setdefault(sample, []).append(outcome)
-        return open_questions
-
-    def _outputs_suffice(self, sample: Sample, got: Values, *, is_first: bool) -> bool:
-        """Whether a run is right with no look at its regions. They are always judged once, for faint faults."""
-        if self.tolerance:
-            return not self._beyond_tolerance(sample, got)
-        return not is_first and worst_output(self._want(sample), got)[1].size <= NEGLIGIBLE
+    def _settle_by_outputs(self, run: _Run) -> None:
+        """Failures are wrong, and outputs that are close enough are right."""
+        first_that_ran = run.outcome.accepted(self._samples)[:1]
+        for sample in self._samples:
+            got = run.outcome.result(sample)
+            if isinstance(got, Failure):
+                run.mismatches[sample] = [self._failed(run, got, sample)]
+            elif self._tolerance:
+                if not self._beyond_tolerance(sample, got):
+                    run.mismatches[sample] = []
+            elif sample not in first_that_ran:  # regions are always judged once, for faults that move no output
+                _, effect = worst_output(self._want(sample), got)
+                if effect.size <= NEGLIGIBLE:
+                    run.mismatches[sample] = []
 
     def _beyond_tolerance(self, sample: Sample, got: Values) -> dict[str, Difference]:
-        assert self.tolerance
-        atol, rtol = self.tolerance.atol, self.tolerance.rtol
-        beyond = {name: want for name, want in self._want(sample).items() if not close(want, got.get(name), atol, rtol)}
-        return compare_outputs(beyond, got)
+        assert self._tolerance
+        rejected = {}
+        for name, want in self._want(sample).items():
+            if not self._tolerance.accepts(sample, name, want, got.get(name)):
+                rejected[name] = want
+        return compare_outputs(rejected, got)
 
-    def _want(self, sample: Sample) -> Values:
-        return self.baseline.outputs(sample) or {}
+    def _settle_batch(self, samples: list[Sample], runs: list[_Run]) -> None:
+        def settle(sample: Sample) -> None:
+            open_runs = [run for run in runs if sample not in run.mismatches]
+            try:
+                self._judge_regions(sample, [run.outcome for run in open_runs])
+                for run in open_runs:
+                    run.mismatches[sample] = self._mismatches(run, sample)
+            except UncheckedError as error:  # what other samples showed must not be lost with this one
+                for run in open_runs:
+                    run.doubts[sample] = str(error).rstrip(".")
 
-    def _answer_by_regions(self, sample: Sample, outcomes: list[Outcome]) -> None:
-        try:
-            self._judge_regions(sample, outcomes)
-            for outcome in outcomes:
-                self._answers[outcome, sample] = self._answer(outcome, sample)
-        except UncheckedError as error:  # what other samples showed must not be lost with this one
-            for outcome in outcomes:
-                self._answers.setdefault((outcome, sample), _Answer(doubt=str(error).rstrip(".")))
+        self._runtime.map(settle, samples)
 
     def _judge_regions(self, sample: Sample, outcomes: Iterable[Outcome]) -> None:
+        """The results go to the memo."""
         # The graph that ran, not the file: ONNX Runtime inlines functions and widens float16 at every level.
-        reference = self.baseline.graph
-        graphs = {o.graph: o for o in outcomes if o.graph and (o.graph, sample) not in self._verdicts}
-        if reference is None or not graphs:
+        reference = self._reference.graph
+        if reference is None:
             return
-        local = RegionJudge(
-            self.runtime,
+        by_graph = {outcome.graph: outcome for outcome in outcomes if outcome.graph}
+        unknown = [graph for graph in by_graph if (reference, graph, sample) not in self._memo.results]
+        if not unknown:
+            return
+        judge = RegionJudge(
+            self._runtime,
             reference,
             sample,
-            self._known.setdefault(sample, {}),
-            cast_readers=precision.readers_of_cast_constants(self.model),
-            seconds=self.baseline.seconds.get(sample, 0),
+            self._memo.measurements.setdefault((reference, sample), {}),
+            cast_readers=precision.readers_of_cast_constants(self._model),
+            seconds=self._reference.seconds.get(sample, 0),
         )
-        regions = {graph: self._regions_of(reference, graph) for graph in graphs}
-        local.prepare(regions.values())
-        for graph, outcome in graphs.items():
-            _, effect = worst_output(self._want(sample), outcome.outputs(sample) or {})
-            verdict = local.judge(regions[graph], reshaped=bool(effect.structural))
-            self._verdicts[graph, sample] = verdict
-            if verdict:
-                self.measurements.setdefault(graph, verdict.measurements)
+        regions = {graph: self._memo.regions_of(reference, graph) for graph in unknown}
+        judge.prepare(regions.values())
+        for graph in unknown:
+            _, effect = worst_output(self._want(sample), by_graph[graph].outputs(sample) or {})
+            self._memo.results[reference, graph, sample] = judge.judge(regions[graph], reshaped=bool(effect.structural))
 
-    def _regions_of(self, reference: Model, graph: Model) -> Regions:
-        if graph not in self._regions:
-            self._regions[graph] = Regions(reference, graph)
-        return self._regions[graph]
+    def _region_results(self, outcome: Outcome, sample: Sample) -> RegionResults | None:
+        if not (self._reference.graph and outcome.graph):
+            return None
+        return self._memo.results.get((self._reference.graph, outcome.graph, sample))
 
-    def _verdict(self, outcome: Outcome, sample: Sample) -> Verdict | None:
-        return self._verdicts.get((outcome.graph, sample)) if outcome.graph else None
-
-    def _answer(self, outcome: Outcome, sample: Sample) -> _Answer:
-        want, got = self._want(sample), outcome.outputs(sample) or {}
-        verdict = self._verdict(outcome, sample)
-        if verdict and verdict.wrong:
-            at_output = _at_output(sample, compare_outputs(want, got))
-            return _Answer([self._at_region(at_output, verdict, measurement) for measurement in verdict.wrong])
-        if self.tolerance:
-            return _Answer([_at_output(sample, self._beyond_tolerance(sample, got))])
-        judge = self._output_judges.setdefault(sample, OutputJudge(self.runtime, self.model, sample, want))
-        account = judge.account(got, outcome.graph, verdict)
+    def _mismatches(self, run: _Run, sample: Sample) -> list[Mismatch]:
+        """Of a sample whose regions have been judged. A doubt goes to `run`."""
+        want = self._want(sample)
+        got = run.outcome.outputs(sample) or {}
+        results = self._region_results(run.outcome, sample)
+        if results and results.wrong:
+            at_output = _at_output(run, sample, compare_outputs(want, got))
+            return [self._at_region(at_output, results, measurement) for measurement in results.wrong]
+        if self._tolerance:
+            return [_at_output(run, sample, self._beyond_tolerance(sample, got))]
+        key = (self._reference.graph or self._model, sample)
+        judge = self._memo.output_judges.setdefault(key, OutputJudge(self._runtime, self._model, sample, want))
+        account = judge.account(got, run.outcome.graph, results)
         if account.unexplained:
-            return _Answer([_at_output(sample, account.unexplained)])
-        return _Answer(doubt=next(iter(account.doubts), None))
+            return [_at_output(run, sample, account.unexplained)]
+        if account.doubts:
+            run.doubts[sample] = account.doubts[0]
+        return []
 
-    def _at_region(self, at_output: Mismatch, verdict: Verdict, measurement: Measurement) -> Mismatch:
-        nodes = verdict.regions.tags(measurement.tensor, self.model)
-        return replace(
-            at_output, nodes=nodes, tensor=measurement.tensor, error=measurement.error, noise=measurement.noise
+    def _at_region(self, at_output: Mismatch, results: RegionResults, wrong: Measurement) -> Mismatch:
+        nodes = results.regions.tags(wrong.tensor, self._model)
+        return replace(at_output, nodes=nodes, tensor=wrong.tensor, error=wrong.error, noise=wrong.noise)
+
+    def _failed(self, run: _Run, failure: Failure, sample: Sample | None) -> Mismatch:
+        return Mismatch(
+            failure.kind,
+            sample,
+            run.comparison.candidate.level,
+            failure,
+            is_before_run=run.outcome.failure is not None,
+            nodes=failures.nodes_behind(failure, self._model, self._reference.graph, run.outcome.graph),
         )
 
-    def _failed(self, outcome: Outcome, failure: Failure, sample: Sample | None) -> Mismatch:
-        """With the nodes behind the one that the message names."""
-        nodes = tags.within(node for node in self.model.index.nodes if failure.node and node.name == failure.node)
-        if not nodes and failure.node and outcome.graph and self.baseline.graph:
-            index, regions = outcome.graph.index, Regions(self.baseline.graph, outcome.graph)
-            pending = [i for i, node in enumerate(index.nodes) if node.name == failure.node][:1]
-            while pending and not nodes:
-                results = index.nodes[pending.pop()].output
-                nodes = frozenset().union(*(regions.tags(name, self.model) for name in results if name in regions.cuts))
-                pending += [i for name in results for i in index.consumers.get(name, ())]
-        return Mismatch(failure.kind, sample, failure, nodes, is_before_run=outcome.failure is not None)
 
-
-def _at_output(sample: Sample, differences: dict[str, Difference]) -> Mismatch:
+def _at_output(run: _Run, sample: Sample, differences: dict[str, Difference]) -> Mismatch:
     output, effect = worst_of(differences)
-    return Mismatch(effect.kind, sample, tensor=output, error=effect, output=output, effect=effect)
+    level = run.comparison.candidate.level
+    return Mismatch(effect.kind, sample, level, tensor=output, error=effect, output=output, effect=effect)
+
+
+def _batches_of(samples: list[Sample], size: int) -> list[list[Sample]]:
+    return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+
+def _log(judgement: Judgement) -> None:
+    comparison = judgement.comparison
+    details = [f"{len(comparison.samples)} samples", f"{len(judgement.measurements)} rewritten regions"]
+    if judgement.measurements:
+        worst = max(judgement.measurements, key=lambda found: found.error.peak / found.noise)
+        details.append(f"the worst, {worst.tensor}, off by {worst.error.peak:.1g} with noise {worst.noise:.1g}")
+    for mismatch in judgement.mismatches[:1]:
+        details.append(f"on {mismatch.sample.name if mismatch.sample else 'loading'}: {mismatch}")
+    details += [f"doubt on {sample.name}: {reason}" for sample, reason in judgement.doubts.items()]
+    agreement = judgement.agreement
+    logger.debug("%s against %s: %s (%s)", comparison.candidate, comparison.reference, agreement, "; ".join(details))

@@ -1,31 +1,43 @@
-"""One way in which an optimized model goes wrong."""
+"""One way in which a candidate differs from its reference."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ortcheck.compare.difference import VISIBLE, Difference
-from ortcheck.results import Origin
+from ortcheck.results import Kind, Level, Origin
 from ortcheck.runtime.trial import Failure, Sample
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mismatch:
-    kind: str
+    """What was seen on one sample: a failure, a wrong region, or a wrong output. It does not yet say who did it."""
+
+    kind: Kind
     sample: Sample | None
     """None if the model does not load and no sample is known."""
+    level: Level = Level.DISABLE
+    """The candidate's."""
     failure: Failure | None = None
+    is_before_run: bool = False
+    """Whether the failure comes in optimizing or loading, so that `sample` has no part in it."""
     nodes: frozenset[int] = frozenset()
     """The tags of the nodes where it shows, as far as that is known."""
     tensor: str = ""
     """Where the wrong region ends."""
-    error: Difference = Difference()  # noqa: RUF009 - frozen
+    error: Difference = field(default_factory=Difference)
+    """How far off `tensor` is."""
     noise: float = 0
     """The relative error that rounding explains there."""
     output: str = ""
-    effect: Difference = Difference()  # noqa: RUF009 - frozen
-    """What happens to `output`, the one that moves most."""
-    is_before_run: bool = False
-    """Whether it comes in optimizing or loading, so that `sample` has no part in it."""
+    """The output that moves most."""
+    effect: Difference = field(default_factory=Difference)
+    """How far off `output` is."""
+
+    @property
+    def is_on_edge_sample(self) -> bool:
+        """Then it is only a warning, unless the user is strict."""
+        return self.sample is not None and self.sample.origin is Origin.EDGE
 
     def resembles(self, other: "Mismatch") -> bool:
         """Whether this is the same fault, perhaps seen in a model that was cut down."""
@@ -33,12 +45,21 @@ class Mismatch:
             return self.failure.signature == other.failure.signature
         if self.failure or other.failure:
             return False
-        return not (self.nodes and other.nodes) or bool(self.nodes & other.nodes)
+        if self.nodes and other.nodes:
+            return not self.nodes.isdisjoint(other.nodes)
+        return True
 
     def is_among(self, harmless: Iterable["Mismatch"]) -> bool:
-        """Those moved no output. One that plainly does is not excused by looking like them."""
+        """Those moved no output. One that visibly does is not excused by looking like them."""
         return self.effect.size <= VISIBLE and any(map(self.resembles, harmless))
 
-    @property
-    def is_edge(self) -> bool:
-        return self.sample is not None and self.sample.origin == Origin.EDGE
+    def __str__(self) -> str:
+        if self.failure:
+            return self.failure.summary
+        rounding = ""
+        if self.noise and self.error.size < math.inf:
+            rounding = f"; rounding explains {self.noise:.1g}"
+        if self.tensor == self.output or self.effect.structural:
+            return f"{self.output} {self.effect}{rounding}"
+        effect = f"{self.output} {self.effect}" if self.effect else "No output moves on this sample"
+        return f"{effect}. At the site, {self.tensor} {self.error}{rounding}"

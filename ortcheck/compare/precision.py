@@ -68,7 +68,7 @@ def readers_of_cast_constants(model: Model) -> frozenset[int]:
 
 def rounds_to_half(regions: Regions, target: str, values: Values, cast_readers: frozenset[int]) -> bool:
     """Whether either form of a region holds a tensor in float16 that the other may hold in float32."""
-    for side in (regions.reference, regions.optimized):
+    for side in (regions.reference, regions.candidate):
         ends = [target, *regions.sources(side, [target])]
         if any(getattr(values.get(name), "dtype", None) == np.float16 for name in ends):
             return True

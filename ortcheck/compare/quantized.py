@@ -5,11 +5,13 @@ what those runs span.
 """
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ortcheck.compare.difference import QUANTIZERS, difference_of, is_discrete, worst
+from ortcheck.compare.difference import QUANTIZERS, Difference, difference_of, is_discrete, worst
+from ortcheck.compare.noise import MARGIN
 from ortcheck.compare.regions import MOVING, Regions, feeds, result_name
 from ortcheck.graph import walk
 from ortcheck.graph.build import Builder
@@ -19,10 +21,46 @@ from ortcheck.graph.walk import Array
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
-_PUSH = "#push"
-_TIE, _NEAR, _HALF, _STEP = 0.01, 0.25, 0.5, 1.0
+_PUSH = "#push"  # the added input
+# How far the inputs of the quantizers are pushed, in steps.
+_TIE, _QUARTER, _HALF, _WHOLE = 0.01, 0.25, 0.5, 1.0
 _SHARE_BEYOND_TIES = 0.002
-_SHARE_IN_A_CHAIN, _FEW = 0.01, 100  # one tie early in a chain moves many elements at its end
+# One tie early in a chain moves many elements at its end.
+_SHARE_IN_A_CHAIN = 0.01
+_ELEMENTS_IN_A_CHAIN = 100
+_LONGEST_EXACT_CHAIN = 4
+_PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
+_EXACT_IN_INTEGERS = (MOVING - {"Resize"}) | _PRODUCTS | {"QuantizeLinear", "DequantizeLinear"}
+
+
+@dataclass(frozen=True)
+class _Span:
+    """One region's result: the reference's, the candidate's, and the reference's under each push, both ways."""
+
+    want: Array
+    got: Array
+    pushed: dict[float, list[Array]]
+
+    def moved_by(self, push: float) -> Difference:
+        return worst(difference_of(self.want, run) for run in self.pushed[push])
+
+    def share_outside(self, push: float) -> float:
+        """The share of the candidate's elements that lie outside what this push spans."""
+        runs = [self.want, *self.pushed[push]]
+        if is_discrete(self.got.dtype):  # no label lies between two others
+            return 1 - float(np.mean(np.any([run == self.got for run in runs], axis=0)))
+        low, high = np.minimum.reduce(runs), np.maximum.reduce(runs)
+        if self.got.dtype.kind == "f" and self.got.dtype != np.float16:
+            slack = MARGIN * np.finfo(self.got.dtype).eps * np.abs(self.want)
+            low, high = low - slack, high + slack
+        is_between = (low <= self.got) & (self.got <= high)
+        are_both_nan = (self.got != self.got) & (low != low)
+        return 1 - float(np.mean(is_between | are_both_nan))
+
+    def unsettled_labels(self) -> int:
+        """How many elements a push of up to half a step changes."""
+        runs = [run for push in (_TIE, _QUARTER, _HALF) for run in self.pushed[push]]
+        return int(np.count_nonzero(np.any([run != self.want for run in runs], axis=0)))
 
 
 def quantizers(regions: Regions, target: str) -> list[NodeProto]:
@@ -35,58 +73,46 @@ def quantizers(regions: Regions, target: str) -> list[NodeProto]:
 
 def judge(runtime: Runtime, regions: Regions, values: Values, results: Values) -> dict[str, float]:
     """The regions of `results` that are wrong, each with the relative error that rounding could explain."""
-    near = _pushed(runtime, regions, results, values, [_TIE])
+    at_ties = _run_pushed(runtime, regions, results, values, [_TIE])
+    spans = {name: _Span(values[name], results[name], at_ties[name]) for name in results}
     # Most regions differ in no more than their ties.
-    doubtful = [name for name in results if not _within(values[name], results[name], near[_TIE][name])]
+    doubtful = [name for name, span in spans.items() if not span.pushed[_TIE] or span.share_outside(_TIE) > 0]
     if not doubtful:
         return {}
-    spans = near | _pushed(runtime, regions, doubtful, values, [_NEAR, _HALF, _STEP])
+    further = _run_pushed(runtime, regions, doubtful, values, [_QUARTER, _HALF, _WHOLE])
     wrong = {}
     for name in doubtful:
-        want, got, span = values[name], results[name], {push: runs[name] for push, runs in spans.items()}
-        moved = {push: worst(difference_of(want, run) for run in runs) for push, runs in span.items()}
-        error = difference_of(want, got)
-        if error.is_discrete and error.flips > 2 * _unsettled(want, [*span[_TIE], *span[_NEAR], *span[_HALF]]):
-            is_wrong = True
-        elif _ends_in_one_quantizer(regions, name):
-            beyond = {push: _share_outside(got, [want, *runs]) for push, runs in span.items()}
-            is_wrong = beyond[_STEP] > 0 or (beyond[_NEAR] > 0 and beyond[_TIE] > _SHARE_BEYOND_TIES)
-        else:
-            is_broad = error.l2 > 2 * moved[_NEAR].l2 and error.peak > 1.01 * moved[_HALF].peak
-            is_wrong = is_broad or error.peak > 4 * moved[_STEP].peak
-            is_wrong |= want.dtype.kind == "f" and error.flips > 4 * moved[_STEP].flips
-            if _is_short_and_exact(regions, name):
-                share = _share_outside(got, [want, *span[_TIE]])
-                is_wrong |= share > max(_SHARE_IN_A_CHAIN, _FEW / got.size) and error.l2 > moved[_TIE].l2 / 2
-        if is_wrong:
-            wrong[name] = moved[_HALF].peak
+        span = _Span(values[name], results[name], at_ties[name] | further[name])
+        if _is_wrong(span, regions, name):
+            wrong[name] = span.moved_by(_HALF).peak
     return wrong
 
 
-def _within(want: Array, got: Array, runs: list[Array]) -> bool:
-    return bool(runs) and _share_outside(got, [want, *runs]) == 0
+def _is_wrong(span: _Span, regions: Regions, target: str) -> bool:
+    """`docs/judge.md` lists these limits."""
+    error = difference_of(span.want, span.got)
+    if error.is_discrete and error.flips > 2 * span.unsettled_labels():
+        return True
+    if _ends_in_one_quantizer(regions, target):
+        is_broad = span.share_outside(_QUARTER) > 0 and span.share_outside(_TIE) > _SHARE_BEYOND_TIES
+        return is_broad or span.share_outside(_WHOLE) > 0
 
-
-def _unsettled(want: Array, runs: list[Array]) -> int:
-    """How many labels any of the runs changes."""
-    return int(np.count_nonzero(np.any([run != want for run in runs], axis=0)))
-
-
-def _share_outside(got: Array, runs: list[Array]) -> float:
-    if is_discrete(got.dtype):  # no label lies between two others
-        return 1 - float(np.mean(np.any([run == got for run in runs], axis=0)))
-    low, high = np.minimum.reduce(runs), np.maximum.reduce(runs)
-    if got.dtype.kind == "f":
-        slack = 64 * np.finfo(got.dtype).eps * np.abs(runs[0]) if got.dtype != np.float16 else 0
-        low, high = low - slack, high + slack
-    inside = ((low <= got) & (got <= high)) | ((got != got) & (low != low))
-    return 1 - float(np.mean(inside))
+    is_broad = error.l2 > 2 * span.moved_by(_QUARTER).l2 and error.peak > 1.01 * span.moved_by(_HALF).peak
+    by_whole_step = span.moved_by(_WHOLE)
+    has_new_nan = span.want.dtype.kind == "f" and error.flips > 4 * by_whole_step.flips
+    if is_broad or has_new_nan or error.peak > 4 * by_whole_step.peak:
+        return True
+    if _is_short_and_exact(regions, target):
+        allowed_share = max(_SHARE_IN_A_CHAIN, _ELEMENTS_IN_A_CHAIN / span.got.size)
+        return span.share_outside(_TIE) > allowed_share and error.l2 > span.moved_by(_TIE).l2 / 2
+    return False
 
 
 def _ends_in_one_quantizer(regions: Regions, target: str) -> bool:
     """Then each element of the result is one rounded value, and can be judged alone."""
-    found, index = quantizers(regions, target), regions.reference.index
-    if len(found) != 1 or _requantized(index, found[0]):
+    index = regions.reference.index
+    found = quantizers(regions, target)
+    if len(found) != 1 or _dequantizer_before(index, found[0]):
         return False
     node = index.nodes[index.producer[target]]
     while node.op_type in MOVING | {"DequantizeLinear"} and node.input[0] in index.producer:
@@ -96,68 +122,75 @@ def _ends_in_one_quantizer(regions: Regions, target: str) -> bool:
 
 def _is_short_and_exact(regions: Regions, target: str) -> bool:
     """A few products of quantized operands, which integer kernels compute exactly but for rare ties."""
-    found, index = quantizers(regions, target), regions.reference.index
+    index = regions.reference.index
+    found = quantizers(regions, target)
     nodes = [index.nodes[i] for i in regions.nodes(regions.reference, [target])]
-    products = [node for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul")]
-    exact = MOVING - {"Resize"} | {"QuantizeLinear", "DequantizeLinear", "Conv", "Gemm", "MatMul"}
+    operands = [name for node in nodes if node.op_type in _PRODUCTS for name in node.input]
     return (
-        len(found) <= 4
-        and all(node.op_type in exact for node in nodes)
-        and not any(_requantized(index, node) for node in found)
-        and not any(name in index.initializers for node in products for name in node.input)
+        len(found) <= _LONGEST_EXACT_CHAIN
+        and all(node.op_type in _EXACT_IN_INTEGERS for node in nodes)
+        and not any(_dequantizer_before(index, node) for node in found)
+        and not any(name in index.initializers for name in operands)
     )
 
 
-def _requantized(index: Index, quantizer: NodeProto) -> NodeProto | None:
+def _dequantizer_before(index: Index, quantizer: NodeProto) -> NodeProto | None:
     """The DequantizeLinear right before a quantizer. ONNX Runtime merges the two roundings."""
-    before = index.nodes[index.producer[quantizer.input[0]]] if quantizer.input[0] in index.producer else None
-    return before if before and before.op_type == "DequantizeLinear" else None
+    if quantizer.input[0] not in index.producer:
+        return None
+    before = index.nodes[index.producer[quantizer.input[0]]]
+    return before if before.op_type == "DequantizeLinear" else None
 
 
-def _pushed(
+def _run_pushed(
     runtime: Runtime, regions: Regions, targets: Collection[str], values: Values, pushes: list[float]
-) -> dict[float, dict[str, list[Array]]]:
-    chosen = {node.input[0] for name in targets for node in quantizers(regions, name)}
-    model = _with_push(regions.apart(regions.reference, targets, values), chosen)
-    exact = feeds(model, values)
-    draws = {p: [Sample("", {**exact, _PUSH: np.array(sign * p, np.float32)}) for sign in (1, -1)] for p in pushes}
-    outcome = runtime.run_afresh(model, [draw for pair in draws.values() for draw in pair])
-    found = {push: [outputs for draw in pair if (outputs := outcome.outputs(draw))] for push, pair in draws.items()}
-    return {
-        push: {
-            name: [run for outputs in runs if (run := outputs[result_name(name)]).shape == values[name].shape]
-            for name in targets
-        }
-        for push, runs in found.items()
-    }
+) -> dict[str, dict[float, list[Array]]]:
+    """For each region and push, the reference's results with that push up and down."""
+    pushed_tensors = {node.input[0] for name in targets for node in quantizers(regions, name)}
+    model = _with_push(regions.apart(regions.reference, targets, values), pushed_tensors)
+    inputs = feeds(model, values)
+    push_of = {}
+    for push in pushes:
+        for signed in (push, -push):
+            push_of[Sample("", {**inputs, _PUSH: np.array(signed, np.float32)})] = push
+    outcome = runtime.run_afresh(model, list(push_of))
+
+    found: dict[str, dict[float, list[Array]]] = {name: {push: [] for push in pushes} for name in targets}
+    for sample, push in push_of.items():
+        outputs = outcome.outputs(sample)
+        for name in targets:
+            if outputs and outputs[result_name(name)].shape == values[name].shape:
+                found[name][push].append(outputs[result_name(name)])
+    return found
 
 
-def _with_push(model: Model, chosen: Collection[str]) -> Model:
-    """The quantizers that read a tensor in `chosen` get `_PUSH` steps added to their input."""
-    proto, constants = walk.copy(model.proto), walk.constants(model.proto)
+def _with_push(model: Model, tensors: Collection[str]) -> Model:
+    """The quantizers that read one of these tensors get `_PUSH` steps added to their input."""
+    constants = walk.constants(model.proto)
+    proto = walk.copy(model.proto)
     proto.graph.input.append(helper.make_tensor_value_info(_PUSH, TensorProto.FLOAT, []))
     for number, body in enumerate(list(walk.bodies(proto))):
         for position in reversed(range(len(body.node))):
             node = body.node[position]
-            if node.op_type in QUANTIZERS and node.input[0] in chosen:
-                scale = constants.get(node.input[1]) if len(node.input) > 1 else None
-                element = scale.data_type if scale else TensorProto.FLOAT
-                added = _push_nodes(
-                    node, _requantized(model.index, node), element, Builder(f"{_PUSH}{number}.{position}", 0)
-                )
-                node.input[0] = added[-1].output[0]
-                walk.insert(body, position, added)
+            if node.op_type not in QUANTIZERS or node.input[0] not in tensors:
+                continue
+            scale = constants.get(node.input[1]) if len(node.input) > 1 else None
+            element_type = scale.data_type if scale else TensorProto.FLOAT
+            build = Builder(f"{_PUSH}{number}.{position}", 0)
+            node.input[0] = _add_push(build, node, _dequantizer_before(model.index, node), element_type)
+            walk.insert(body, position, build.nodes)
     return model.derive(proto)
 
 
-def _push_nodes(quantizer: NodeProto, before: NodeProto | None, element: int, build: Builder) -> list[NodeProto]:
-    source, add = quantizer.input[0], build.add
+def _add_push(build: Builder, quantizer: NodeProto, dequantizer: NodeProto | None, element_type: int) -> str:
+    """The name of the quantizer's input plus `_PUSH` times the largest step."""
+    source = quantizer.input[0]
     if quantizer.op_type == "DynamicQuantizeLinear":
-        name = add(quantizer.op_type, source)
-        build.nodes[-1].output.extend([f"{name}.scale", f"{name}.zero"])
-        scales = [f"{name}.scale"]
+        twin = build.add(quantizer.op_type, source)
+        build.nodes[-1].output.extend([f"{twin}.scale", f"{twin}.zero"])
+        scales = [f"{twin}.scale"]
     else:
-        scales = [node.input[1] for node in (quantizer, before) if node]
-    step = add("Max", *(add("ReduceMax", add("Cast", scale, to=TensorProto.FLOAT), keepdims=0) for scale in scales))
-    add("Add", source, add("Cast", add("Mul", step, _PUSH), to=element))
-    return build.nodes
+        scales = [node.input[1] for node in (quantizer, dequantizer) if node]
+    largest = [build.add("ReduceMax", build.add("Cast", scale, to=TensorProto.FLOAT), keepdims=0) for scale in scales]
+    distance = build.add("Mul", build.add("Max", *largest), _PUSH)
+    return build.add("Add", source, build.add("Cast", distance, to=element_type))

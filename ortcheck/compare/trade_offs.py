@@ -16,7 +16,7 @@ def is_gross(error: Difference, remaining: Difference) -> bool:
     return error.loss > max(GROSS, 2 * remaining.loss)
 
 
-def is_plain(error: Difference, remaining: Difference) -> bool:
+def is_visible(error: Difference, remaining: Difference) -> bool:
     """For what a lossy optimizer trades, which should be about one step of a quantizer."""
     if error.is_discrete or error.loss > GROSS:
         return is_gross(error, remaining)

@@ -12,10 +12,15 @@ from typing import Any
 
 from ortcheck.errors import UsageError, suggest
 
-TOOLS = ("transformers", "onnxruntime-tools", "onnxsim", "none")
 _RELEASE = r"(latest|1\.([2-9]|[1-9]\d+)(\.\d+)?)"
 _NUMBERS = r"\s*\d+(\s*[xX,]\s*\d+)*,?\s*"
 _SIZES = rf"{_NUMBERS}|\s*[\[(]({_NUMBERS})?[\])]\s*"  # 1x3 or 1,3; or that, or nothing, in brackets
+
+
+def tool_names() -> list[str]:
+    """One for each file of `variants/tools/`. They are listed and not imported, so that `--help` stays quick."""
+    files = sorted((Path(__file__).parents[1] / "variants" / "tools").glob("[!_]*.py"))
+    return [file.stem.replace("_", "-") for file in files]
 
 
 def cores() -> int:
@@ -225,8 +230,10 @@ def _releases(value: Any) -> tuple[str, ...]:
 
 def _tools(value: Any) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(_of_type(name, str, "a name") for name in _several(value)))
-    for name in set(names) - set(TOOLS):
-        raise UsageError(suggest(name, TOOLS))
+    known = [*tool_names(), "none"]
+    for name in names:
+        if name not in known:
+            raise UsageError(suggest(name, known))
     if "none" in names and len(names) > 1:
         raise UsageError("none cannot go with another tool.")
     return names

@@ -1,102 +1,77 @@
 """Finds what is wrong with a model before any optimizer touches it, and the edits that rules offer."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 
 from ortcheck.diagnose import advice, expected, trace
 from ortcheck.errors import UncheckedError, UnsupportedError
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
-from ortcheck.inputs.generate import Drawn
 from ortcheck.inputs.sampling import Sampling
-from ortcheck.isolate.hunt import Bench
 from ortcheck.repair.edits import Rewrite, edited
-from ortcheck.results import Finding, Kind, Origin
+from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage
 from ortcheck.rules import Evidence, Rule, Site, rules_for
 from ortcheck.runtime.trial import Failure, Sample
 
 
-@dataclass
+@dataclass(frozen=True)
 class Diagnosis:
-    findings: list[Finding] = field(default_factory=list)
-    edits: list[Rewrite] = field(default_factory=list)
+    """The findings of stage `model`, and the edits that may cure them."""
+
+    findings: list[Finding]
+    edits: list[Rewrite]
 
     @property
     def is_broken(self) -> bool:
-        return any(finding.severity == "error" for finding in self.findings)
+        """Whether any finding is an error."""
+        return any(finding.severity is Severity.ERROR for finding in self.findings)
 
 
-def examine(sampling: Sampling, bench: Bench) -> Diagnosis:
-    """Raises UnsupportedError if all that stops the model is something that the runtime lacks."""
-    model, drawn, strict = sampling.model, sampling.drawn, sampling.settings.strict
-    for failure in (drawn.failure, *(drawn.rejected.get(sample) for sample in sampling.given.samples)):
-        if failure and failure.kind == Kind.HANG:  # with nothing to compare it with, it may just be slow
+def diagnose(sampling: Sampling) -> Diagnosis:
+    """Raises `UnsupportedError` if all that stops the model is something that the runtime lacks."""
+    _require_no_hang(sampling)
+    evidence = _evidence(sampling)
+    matches = {}
+    for rule in rules_for(Stage.MODEL):
+        if sites := list(rule.pattern(sampling.model, evidence)):
+            matches[rule] = sites
+    unsupported = _unsupported(sampling, evidence, matches)
+    if None in unsupported:
+        raise unsupported[None]
+
+    diagnosis = _explained(sampling, evidence, matches, _evident_defect(sampling, evidence, unsupported))
+    if diagnosis.is_broken:
+        return diagnosis
+    if unsupported:
+        raise next(iter(unsupported.values()))
+    return replace(diagnosis, findings=[*diagnosis.findings, *_size_limits(sampling, evidence)])
+
+
+def _require_no_hang(sampling: Sampling) -> None:
+    """With nothing to compare it with, an unoptimized model that gives no answer may just be slow."""
+    drawn = sampling.drawn
+    for failure in (drawn.failure, *map(drawn.rejected.get, sampling.given.samples)):
+        if failure and failure.kind is Kind.HANG:
             raise UncheckedError(f"the unoptimized model gave {failure.message}; raise --timeout.")
-    survey = sampling.survey
-    usual = [sample for sample in (*survey.accepted, *drawn.accepted) if sample.origin != Origin.EDGE]
-    rejected = {s: failure for s, failure in (survey.rejected | drawn.rejected).items() if s.origin != Origin.EDGE}
-    evidence = Evidence(bench.runtime, usual, rejected)
-    matches = {rule: sites for rule in rules_for("model") if (sites := list(rule.pattern(model, evidence)))}
-    excused = _unsupported(sampling, evidence, matches)
-    if None in excused:
-        raise excused[None]
-    plain = _plain_defect(sampling, bench, evidence, excused)
-    found = Diagnosis()
-    for rule, sites in matches.items():
-        is_error = strict or any(site.is_certain for site in sites)
-        found.findings.append(_explained(rule, sites, is_error, model, evidence, plain))
-        found.edits += [Rewrite(rule, site) for site in sites if rule.rewrite and is_error]
-    if plain and not any(finding.kind == plain.kind and finding.severity == "error" for finding in found.findings):
-        cure, edits = _cured_by_chance(sampling, evidence)
-        found.findings.insert(0, replace(plain, explanation=cure.explanation if cure else None))
-        found.edits += edits
-    if not found.is_broken:
-        if excused:
-            raise next(iter(excused.values()))
-        found.findings += _size_limits(sampling, evidence, "error" if strict else "warning")
-    return found
 
 
-def require_evidence(drawn: Drawn, samples: Sequence[Sample]) -> None:
-    """That nothing differed says nothing without an ordinary sample, or where NaN was held against NaN."""
-    runs = [drawn.accepted[sample] for sample in samples if sample.origin != Origin.EDGE]
-    if not runs:
-        raise UncheckedError(_why_no_sample(drawn))
-    floats = [v for run in runs for v in run.values() if isinstance(v, np.ndarray) and v.dtype.kind == "f" and v.size]
-    if floats and not any(np.isfinite(value).any() for value in floats):
-        raise UncheckedError("even unoptimized, every sample gives only NaN or infinity; give --inputs that do not.")
-
-
-def _why_no_sample(drawn: Drawn) -> str:
-    if drawn.failure:
-        return f"the model does not load ({drawn.failure.summary}); run ortcheck check on it."
-    failure = next(iter(drawn.rejected.values()), Failure("", "it gave nothing to try"))
-    advice = (
-        "raise --timeout, or give --inputs" if failure.kind == Kind.HANG else "give --inputs, or sizes with --shape"
-    )
-    return f"the model accepted none of the samples ({failure.summary[:300]}); {advice}."
+def _evidence(sampling: Sampling) -> Evidence:
+    drawn, survey = sampling.drawn, sampling.survey
+    accepted = [sample for sample in (*survey.accepted, *drawn.accepted) if sample.origin is not Origin.EDGE]
+    rejected = survey.rejected | drawn.rejected
+    usual_rejected = {sample: failure for sample, failure in rejected.items() if sample.origin is not Origin.EDGE}
+    return Evidence(sampling.runtime, accepted, usual_rejected)
 
 
 def _unsupported(
     sampling: Sampling, evidence: Evidence, matches: Mapping[Rule, list[Site]]
 ) -> dict[Sample | None, UnsupportedError]:
     """The failures that are for want of something in the runtime, and that no rule cures. None stands for loading."""
-    model, drawn = sampling.model, sampling.drawn
-    failures: dict[Sample | None, Failure]
-    if drawn.failure:
-        failures = {None: drawn.failure}
-    elif sampling.given.samples:
-        failures = {sample: drawn.rejected[sample] for sample in sampling.given.samples if sample in drawn.rejected}
-    elif not evidence.samples:  # an invented sample may just be one that the model does not take
-        failures = dict(evidence.rejected.items())
-    else:
-        return {}
+    model = sampling.model
     edits = [Rewrite(rule, site) for rule, sites in matches.items() for site in sites if rule.rewrite]
     by_signature: dict[str, UnsupportedError | None] = {}
     found = {}
-    for sample, failure in failures.items():
+    for sample, failure in _telling_failures(sampling, evidence).items():
         if failure.signature not in by_signature:
             error = advice.unsupported(model, evidence.runtime, failure, sample)
             is_cured = error and edits and _runs(edited(model, edits), evidence, sample)
@@ -106,6 +81,16 @@ def _unsupported(
     return found
 
 
+def _telling_failures(sampling: Sampling, evidence: Evidence) -> dict[Sample | None, Failure]:
+    """An invented sample may just be one that the model does not take, so those tell something only if all fail."""
+    drawn = sampling.drawn
+    if drawn.failure:
+        return {None: drawn.failure}
+    if sampling.given.samples:
+        return {sample: drawn.rejected[sample] for sample in sampling.given.samples if sample in drawn.rejected}
+    return {} if evidence.samples else dict(evidence.rejected.items())
+
+
 def _runs(model: Model, evidence: Evidence, sample: Sample | None) -> bool:
     """Without a sample, whether it loads."""
     if sample is None:
@@ -113,80 +98,98 @@ def _runs(model: Model, evidence: Evidence, sample: Sample | None) -> bool:
     return evidence.run(model, sample.values) is not None
 
 
-def _plain_defect(
-    sampling: Sampling, bench: Bench, evidence: Evidence, excused: Container[Sample | None]
-) -> Finding | None:
-    """What takes no rule to see."""
+def _evident_defect(sampling: Sampling, evidence: Evidence, unsupported: Container[Sample | None]) -> Finding | None:
+    """What takes no rule to see: the model does not load, fails on a given sample, or is not as expected."""
     model, drawn = sampling.model, sampling.drawn
     if drawn.failure:
-        return _failure(model, evidence, drawn.failure, None)
+        return _of_failure(model, evidence, drawn.failure, None)
     for sample in sampling.given.samples:
-        if sample in drawn.rejected and sample not in excused:
-            return _failure(model, evidence, drawn.rejected[sample], sample)
-    exact_shapes = sampling.settings.exact_shapes
-    return expected.mismatch(model, bench, sampling.given.expected, drawn.accepted, exact_shapes=exact_shapes)
-
-
-def _failure(model: Model, evidence: Evidence, failure: Failure, sample: Sample | None) -> Finding:
-    node = trace.failing_node(model, evidence, failure, sample)
-    return Finding(
-        "model",
-        "error",
-        failure.kind,
-        "disable",
-        nodes=[walk.label(node)] if node else [],
-        message=failure.summary,
-        sample=sample.name if sample else None,
-        source=trace.source(node) if node else None,
-        trace=trace.shapes_and_cause(model, evidence, node, sample) if node and sample else [],
-    )
+        if sample in drawn.rejected and sample not in unsupported:
+            return _of_failure(model, evidence, drawn.rejected[sample], sample)
+    if mismatch := expected.first_mismatch(sampling):
+        return _finding(mismatch.kind, f"{mismatch}, compared with --expected", mismatch.sample)
+    return None
 
 
 def _explained(
-    rule: Rule, sites: list[Site], is_error: bool, model: Model, evidence: Evidence, plain: Finding | None
-) -> Finding:
+    sampling: Sampling, evidence: Evidence, matches: Mapping[Rule, list[Site]], evident: Finding | None
+) -> Diagnosis:
+    """A finding for each rule that matches, and one for the evident defect if none of them explains it."""
+    findings, edits = [], []
+    for rule, sites in matches.items():
+        is_error = sampling.settings.strict or any(site.is_certain for site in sites)
+        finding = _of_rule(sampling.model, evidence, rule, sites, evident if is_error else None)
+        findings.append(finding if is_error else replace(finding, severity=Severity.WARNING))
+        if is_error and rule.rewrite:
+            edits += [Rewrite(rule, site) for site in sites]
+    if evident and not any(found.kind is evident.kind and found.severity is Severity.ERROR for found in findings):
+        cure = _cure_by_session_rule(sampling, evidence)
+        findings.insert(0, replace(evident, explanation=cure[0].rule.explanation if cure else None))
+        edits += cure
+    return Diagnosis(findings, edits)
+
+
+def _cure_by_session_rule(sampling: Sampling, evidence: Evidence) -> list[Rewrite]:
+    """What trips an optimizer, such as a stale annotation, can trip the unoptimized runtime too."""
+    failing = next((sample for sample in sampling.given.samples if sample in evidence.rejected), None)
+    if failing is None:
+        return []
+    for rule in rules_for(Stage.SESSION):
+        edits = [Rewrite(rule, site) for site in rule.pattern(sampling.model, Evidence(evidence.runtime, [failing]))]
+        if edits and _runs(edited(sampling.model, edits), evidence, failing):
+            return edits
+    return []
+
+
+def _finding(kind: Kind, message: str, sample: Sample | None) -> Finding:
+    name = sample.name if sample else None
+    return Finding(Stage.MODEL, Severity.ERROR, kind, Level.DISABLE, message=message, sample=name)
+
+
+def _of_failure(model: Model, evidence: Evidence, failure: Failure, sample: Sample | None) -> Finding:
+    finding = _finding(failure.kind, failure.summary, sample)
+    node = trace.failing_node(model, evidence, failure, sample)
+    if node is None:
+        return finding
+    steps_back = trace.shapes_and_cause(model, evidence, node, sample) if sample else []
+    return replace(finding, nodes=[walk.label(node)], source=trace.source(node), trace=steps_back)
+
+
+def _of_rule(model: Model, evidence: Evidence, rule: Rule, sites: list[Site], evident: Finding | None) -> Finding:
     site = next((site for site in sites if site.is_certain), sites[0])
-    if plain and plain.kind == site.kind and is_error:
-        seen = plain
-    elif site.sample in evidence.rejected and site.sample:
-        seen = _failure(model, evidence, evidence.rejected[site.sample], site.sample)
+    if evident and evident.kind is site.kind:
+        seen = evident
+    elif site.sample and site.sample in evidence.rejected:
+        seen = _of_failure(model, evidence, evidence.rejected[site.sample], site.sample)
     else:
         message = "A tiny model whose answer is known shows the fault on this runtime"
-        message += "" if site.is_certain else "; the samples tried do not reach it"
-        seen = Finding(
-            "model", "", site.kind, "disable", message=message, sample=site.sample.name if site.sample else None
-        )
+        if not site.is_certain:
+            message += "; the samples tried do not reach it"
+        seen = _finding(site.kind, message, site.sample)
     concerned = frozenset[int]().union(*(site.nodes for site in sites))
     sources = (trace.source(node) for node in walk.all_nodes(model.proto) if tags.of(node) in concerned)
     return replace(
         seen,
-        severity="error" if is_error else "warning",
         nodes=list(dict.fromkeys([*tags.labels(model.proto, concerned), *seen.nodes])),
         explanation=rule.explanation,
         source=next(filter(None, sources), seen.source),
     )
 
 
-def _cured_by_chance(sampling: Sampling, evidence: Evidence) -> tuple[Rule | None, list[Rewrite]]:
-    """What trips an optimizer, such as a stale annotation, can trip the plain runtime too."""
-    failing = [sample for sample in sampling.given.samples if sample in evidence.rejected][:1]
-    for rule in rules_for("session") if failing else ():
-        edits = [Rewrite(rule, site) for site in rule.pattern(sampling.model, Evidence(evidence.runtime, failing))]
-        if edits and evidence.run(edited(sampling.model, edits), failing[0].values) is not None:
-            return rule, edits
-    return None, []
-
-
-def _size_limits(sampling: Sampling, evidence: Evidence, severity: str) -> Iterator[Finding]:
+def _size_limits(sampling: Sampling, evidence: Evidence) -> list[Finding]:
     """A minimum size or a multiple of 32 is no fault, so this is only a warning."""
-    survey, lines, example = sampling.survey, [], None
+    survey = sampling.survey
+    limits = []
+    example = None
     for axis, by_size in survey.sizes.items():
-        good = [str(size) for size, sample in sorted(by_size.items()) if sample in survey.accepted]
-        bad = {str(size): sample for size, sample in sorted(by_size.items()) if sample in survey.rejected}
+        good = [size for size in sorted(by_size) if by_size[size] in survey.accepted]
+        bad = [size for size in sorted(by_size) if by_size[size] in survey.rejected]
         if bad:
-            lines.append(f"{axis} runs at {', '.join(good)}, and fails at {', '.join(bad)}")
-            example = example or [*bad.values()][-1]
-    if example:
-        finding = _failure(sampling.model, evidence, survey.rejected[example], example)
-        message = f"Not every size of a dynamic axis works: {'; '.join(lines)}. That may be a real limit of the model"
-        yield replace(finding, severity=severity, message=message, sample=None, trace=[finding.message, *finding.trace])
+            limits.append(f"{axis} runs at {', '.join(map(str, good))}, and fails at {', '.join(map(str, bad))}")
+            example = example or by_size[bad[-1]]
+    if example is None:
+        return []
+    finding = _of_failure(sampling.model, evidence, survey.rejected[example], example)
+    severity = Severity.ERROR if sampling.settings.strict else Severity.WARNING
+    message = f"Not every size of a dynamic axis works: {'; '.join(limits)}. That may be a real limit of the model"
+    return [replace(finding, severity=severity, message=message, sample=None, trace=[finding.message, *finding.trace])]

@@ -1,57 +1,69 @@
-"""Holds the unoptimized outputs against those of the source framework."""
+"""Compares the unoptimized outputs with those of the source framework: `--expected`, and the export helper's."""
 
-from collections.abc import Mapping
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ortcheck.compare import precision
 from ortcheck.compare.branches import take_all_branches
-from ortcheck.compare.difference import GROSS, VISIBLE, Difference, close, difference_of
+from ortcheck.compare.comparison import Comparison
+from ortcheck.compare.difference import GROSS, VISIBLE, difference_of
+from ortcheck.compare.judge import compare
+from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.precision import Precision
-from ortcheck.graph.model import Model
+from ortcheck.compare.tolerance import given_in
 from ortcheck.inputs.given import fit_expected
-from ortcheck.isolate.hunt import Bench
-from ortcheck.results import Finding
-from ortcheck.runtime.trial import Sample, Values
+from ortcheck.inputs.sampling import Sampling
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.recorded import Recorded
+from ortcheck.variants.session import unoptimized
+from ortcheck.variants.variant import Variant
 
-# The framework usually ran in float32, so a narrower model is that much further from it.
 _LIMITS = {Precision.HALF: 0.03, Precision.QUANTIZED_WEIGHTS: 0.5, Precision.QUANTIZED: 0.5}
 
 
-def mismatch(
-    model: Model,
-    bench: Bench,
-    expected: Mapping[Sample, Values],
-    actual: Mapping[Sample, Values],
-    *,
-    exact_shapes: bool,
-) -> Finding | None:
-    """The first output that is not as expected."""
-    for sample in (sample for sample in expected if sample in actual):
-        for name, want in expected[sample].items():
-            got = actual[sample].get(name)
-            want = _in_type_of(want if exact_shapes else fit_expected(want, got), got)
-            difference = difference_of(want, got)
-            if bench.tolerance:
-                is_right = close(want, got, bench.tolerance.atol, bench.tolerance.rtol)
-            else:
-                is_right = difference.size <= VISIBLE or _is_lost_to_precision(model, bench, sample, name, difference)
-            if not is_right:
-                message = f"{name} {difference}, compared with --expected"
-                return Finding("model", "error", difference.kind, "disable", message=message, sample=sample.name)
-    return None
+@dataclass(frozen=True)
+class FrameworkTolerance:
+    """The framework usually ran in float32, so an output that is computed in less may be that much further from it."""
+
+    exported: Variant
+
+    def accepts(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
+        difference = difference_of(want, got)
+        if difference.size <= VISIBLE:
+            return True
+        path_taken = take_all_branches(self.exported.runtime, self.exported.model, sample)
+        limit = _LIMITS.get(precision.of_output(path_taken, output))
+        if limit is None or difference.loss == math.inf:
+            return False
+        return difference.share <= GROSS if difference.is_discrete else difference.peak <= limit
 
 
-def _in_type_of(want: Any, got: Any) -> Any:
+def first_mismatch(sampling: Sampling) -> Mismatch | None:
+    """None if every sample that runs gives what is expected of it."""
+    actual = sampling.drawn.accepted
+    expected = {}
+    for sample, outputs in sampling.given.expected.items():
+        if sample in actual:
+            expected[sample] = {
+                name: _fitted(want, actual[sample].get(name), exact_shape=sampling.settings.exact_shapes)
+                for name, want in outputs.items()
+            }
+    if not expected:
+        return None
+    framework = Recorded(sampling.runtime, sampling.model, outputs=expected)
+    exported = unoptimized(sampling.runtime, sampling.model)
+    tolerance = given_in(sampling.settings) or FrameworkTolerance(exported)
+    judgement = compare(Comparison(framework, exported, list(expected), tolerance))
+    return next(iter(judgement.mismatches), None)
+
+
+def _fitted(want: Any, got: Any, *, exact_shape: bool) -> Any:
+    """The expected value in the model's own width of float or integer, and with its batch axis."""
+    if not exact_shape:
+        want = fit_expected(want, got)
     if isinstance(got, np.ndarray) and got.dtype.kind in (want.dtype.kind, "O", "f"):
         return want.astype(got.dtype)
     return want
-
-
-def _is_lost_to_precision(model: Model, bench: Bench, sample: Sample, output: str, difference: Difference) -> bool:
-    path_taken = take_all_branches(bench.runtime, model, sample)
-    limit = _LIMITS.get(precision.of_output(path_taken, output))
-    if limit is None or difference.loss == float("inf"):
-        return False
-    return difference.share <= GROSS if difference.is_discrete else difference.peak <= limit

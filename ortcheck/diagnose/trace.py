@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+from collections.abc import Iterable, Mapping
 
 from onnx import NodeProto
 
@@ -11,70 +12,98 @@ from ortcheck.graph.model import Model
 from ortcheck.isolate.minimal import first
 from ortcheck.results import Kind
 from ortcheck.rules import Evidence
+from ortcheck.runtime.probes import Shapes
 from ortcheck.runtime.trial import Failure, Sample
 
-_LIBRARY = re.compile(r"[/\\]torch[/\\]")
+_INSIDE_PYTORCH = re.compile(r"[/\\]torch[/\\]")
+_NODE_NAMES = re.compile(r"Name:'(.+?)' Status|[Nn]ode \((.+?)\)")
 
 
 def failing_node(model: Model, evidence: Evidence, failure: Failure, sample: Sample | None) -> NodeProto | None:
     """By the name in the message; a node without one is searched for."""
-    names = re.findall(r"Name:'(.+?)' Status|[Nn]ode \((.+?)\)", failure.message)
-    for name in reversed([*filter(None, [failure.node]), *(a or b for a, b in names)]):  # the innermost comes last
-        if node := next((node for node in walk.all_nodes(model.proto) if node.name == name), None):
-            return node
-    nodes, samples = model.index.nodes, [sample] if sample else []
+    names = [failure.node, *(match[1] or match[2] for match in _NODE_NAMES.finditer(failure.message))]
+    for name in reversed(names):  # the innermost comes last
+        for node in walk.all_nodes(model.proto):
+            if node.name == name:
+                return node
 
-    def fails(count: int) -> bool:
-        head = cut.exposing(model, [name for node in nodes[:count] for name in node.output if name])
-        outcome = evidence.runtime.run_afresh(head, samples)
-        return bool(outcome.failure or (sample and outcome.outputs(sample) is None))
+    nodes = model.index.nodes
 
-    return nodes[first(len(nodes), fails) - 1] if nodes and failure.kind != Kind.HANG and fails(len(nodes)) else None
+    def head_fails(length: int) -> bool:
+        head = cut.exposing(model, [name for node in nodes[:length] for name in node.output if name])
+        outcome = evidence.runtime.run_afresh(head, [sample] if sample else [])
+        return outcome.outputs(sample) is None if sample else outcome.failure is not None
+
+    if not nodes or failure.kind is Kind.HANG or not head_fails(len(nodes)):
+        return None
+    return nodes[first(len(nodes), head_fails) - 1]
 
 
 def source(node: NodeProto) -> str | None:
     """The PyTorch module and the line of the user's code, where the exporter recorded them."""
     recorded = {entry.key.removeprefix("pkg.torch.onnx."): entry.value for entry in node.metadata_props}
-    module = node.name.rpartition("/")[0].strip("/").replace("/", ".") if node.name.startswith("/") else ""
-    with contextlib.suppress(KeyError, IndexError, TypeError, ValueError, SyntaxError):
-        name, kind = (ast.literal_eval(recorded[key])[-2] for key in ("name_scopes", "class_hierarchy"))
-        module = f"{name} ({str(kind).rpartition('.')[2]})".strip()
+    parts = []
+    if module := _module(node, recorded):
+        parts.append(f"module {module}")
     # Dynamo lists frames from the outside in, TorchScript from the inside out.
     frames = re.findall(r'File "(.+?)", line (\d+)', recorded.get("stack_trace", ""))[::-1]
     frames += re.findall(r"([^\s#]+\.py)\((\d+)\)", node.doc_string)
-    line = next((f"{file}:{number}" for file, number in frames if not _LIBRARY.search(file)), "")
-    return ", ".join(filter(None, [module and f"module {module}", line])) or None
+    users_frames = [f"{file}:{line}" for file, line in frames if not _INSIDE_PYTORCH.search(file)]
+    return ", ".join(parts + users_frames[:1]) or None
+
+
+def _module(node: NodeProto, recorded: Mapping[str, str]) -> str:
+    """Dynamo records it, with the operator as the last entry. TorchScript puts it in the node's name."""
+    with contextlib.suppress(KeyError, IndexError, TypeError, ValueError, SyntaxError):
+        name = ast.literal_eval(recorded["name_scopes"])[-2]
+        qualified_class = ast.literal_eval(recorded["class_hierarchy"])[-2]
+        return f"{name} ({str(qualified_class).rpartition('.')[2]})".strip()
+    if not node.name.startswith("/"):
+        return ""
+    return str(node.name.rpartition("/")[0].strip("/").replace("/", "."))
 
 
 def shapes_and_cause(model: Model, evidence: Evidence, node: NodeProto, sample: Sample) -> list[str]:
-    """What the node is given, what it should be, and where the two part."""
+    """Sentences on what the node is given, what it should be, and where the two part."""
     index = model.index
-    if not any(name in index.producer for name in node.output):
+    if not any(name in index.producer for name in node.output):  # it is not in the main graph
         return []
-    given = [name for name in node.input if name and name not in index.constant]
-    earlier = [name for i in sorted(index.ancestors(given)) for name in index.nodes[i].output if name]
-    names = [name for name in dict.fromkeys([*index.inputs, *earlier]) if name not in index.constant]
-    seen = evidence.runtime.probe_shapes(model, [sample, *evidence.samples[:1]], names)
-    actual, declared = seen.pop(sample, {}), shapes.annotations(model.proto)
-    usual = next(iter(seen.values()), {})
+    operands = [name for name in node.input if name and name not in index.constant]
+    computed = [name for i in sorted(index.ancestors(operands)) for name in index.nodes[i].output if name]
+    upstream = [name for name in dict.fromkeys([*index.inputs, *computed]) if name not in index.constant]
+    seen = evidence.runtime.probe_shapes(model, [sample, *evidence.samples[:1]], upstream)
+    failing = seen.pop(sample, {})
+    working = next(iter(seen.values()), {})
 
-    def expected(name: str) -> str | None:
-        """Only where the actual shape cannot be what the exporter had in mind."""
-        dims = shapes.dims(declared.get(name))
-        if not shapes.admits(dims, actual[name]):
-            return f"the file says {shapes.text(dims or [])}"
-        differs = name in usual and len(usual[name]) != len(actual[name])
-        return f"it is {shapes.text(usual[name])} where the model runs" if differs else None
-
-    def listed(found: dict[str, tuple[int, ...]], which: list[str]) -> str:
-        return ", ".join(f"{name} {shapes.text(found[name])}" for name in which if name in found)
-
-    lines = [f"{node.op_type} gets {listed(actual, given)}."] if listed(actual, given) else []
-    if usual and listed(usual, given) != listed(actual, given):
-        lines.append(f"Where the model runs, it gets {listed(usual, given)}.")
-    if cause := next((name for name in names if name in actual and expected(name)), None):
-        maker = walk.label(index.nodes[index.producer[cause]]) if cause in index.producer else "the sample"
-        lines.append(f"It starts at {maker}: {cause} is {shapes.text(actual[cause])}, but {expected(cause)}.")
-    elif changed := [name for name in index.inputs if name in usual and usual[name] != actual.get(name)]:
-        lines.append(f"It starts at the inputs: {listed(usual, changed)} runs, and {listed(actual, changed)} does not.")
+    lines = []
+    if _listed(failing, operands):
+        lines.append(f"{node.op_type} gets {_listed(failing, operands)}.")
+    if working and _listed(working, operands) != _listed(failing, operands):
+        lines.append(f"Where the model runs, it gets {_listed(working, operands)}.")
+    if cause := _cause(model, upstream, failing, working):
+        lines.append(cause)
     return lines
+
+
+def _cause(model: Model, upstream: list[str], failing: Shapes, working: Shapes) -> str | None:
+    """The first tensor whose shape cannot be what the exporter had in mind, or else the inputs."""
+    index = model.index
+    annotations = shapes.annotations(model.proto)
+    for name in (name for name in upstream if name in failing):
+        declared = shapes.dims(annotations.get(name))
+        if not shapes.admits(declared, failing[name]):
+            objection = f"the file says {shapes.text(declared or [])}"
+        elif name in working and len(working[name]) != len(failing[name]):
+            objection = f"it is {shapes.text(working[name])} where the model runs"
+        else:
+            continue
+        maker = walk.label(index.nodes[index.producer[name]]) if name in index.producer else "the sample"
+        return f"It starts at {maker}: {name} is {shapes.text(failing[name])}, but {objection}."
+    changed = [name for name in index.inputs if name in working and working[name] != failing.get(name)]
+    if not changed:
+        return None
+    return f"It starts at the inputs: {_listed(working, changed)} runs, and {_listed(failing, changed)} does not."
+
+
+def _listed(known: Shapes, names: Iterable[str]) -> str:
+    return ", ".join(f"{name} {shapes.text(known[name])}" for name in names if name in known)

@@ -32,3 +32,9 @@ def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
                 weights.point_at(tensor, name, file.tell(), len(data))
                 file.write(data)
     path.write_bytes(proto.SerializeToString())
+
+
+def discard(path: Path) -> None:
+    """Remove what `save` wrote there, if anything."""
+    path.unlink(missing_ok=True)
+    path.with_name(f"{path.name}.data").unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""From a mismatch to its culprits, its nodes and a small model that shows it."""
+"""From a mismatch to a fault: locate it, blame a step, and reduce the model. Start at `search.py` and `fault.py`."""

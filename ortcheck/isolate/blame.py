@@ -1,11 +1,53 @@
-"""Which steps of an optimizer are at fault."""
+"""Which steps of a candidate are at fault."""
 
 from collections.abc import Callable, Iterable, Sequence
 
+from ortcheck.isolate.case import Case
 from ortcheck.isolate.minimal import minimal
+from ortcheck.isolate.oracle import Oracle
 
 
-def blame(suspects: Iterable[Sequence[str]], cures: Callable[[list[str]], bool]) -> list[str]:
+def blame(oracle: Oracle, case: Case) -> list[str]:
+    """The fewest steps without which the case no longer has the mismatch. Empty if there are none."""
+
+    def cures(steps: list[str]) -> bool:
+        if oracle.shows(case, steps):
+            return False
+        if oracle.mismatch.failure:
+            return True
+        # A wrong result that turns into a failure is not cured.
+        return not any(mismatch.failure for mismatch in oracle.mismatches(case, steps))
+
+    return fewest_steps(oracle.candidate.suspects(oracle.run(case)), cures)
+
+
+def with_successors(oracle: Oracle, case: Case, culprits: Sequence[str]) -> list[str]:
+    """With one fusion off, another may take the same nodes and go wrong too. Then both are to blame."""
+
+    def cures(steps: list[str]) -> bool:
+        return not oracle.mismatches(case, steps)
+
+    if cures(list(culprits)):
+        return list(culprits)
+    suspects = oracle.candidate.suspects(oracle.run(case, culprits))
+    successors = fewest_steps(suspects, lambda steps: cures([*culprits, *steps]))
+    together = [*culprits, *successors]
+    needed = fewest_steps([together], cures) if successors else []
+    return together if set(needed).isdisjoint(culprits) else needed
+
+
+def guilty_settings(oracle: Oracle, case: Case) -> list[str]:
+    """The settings in force, such as the user's own config entries, that the mismatch needs."""
+    in_force = oracle.candidate.settings()
+    guilty = []
+    for setting in in_force:
+        others = [other for other in in_force if other != setting]
+        if not oracle.against(oracle.candidate.with_settings(others)).shows(case):
+            guilty.append(str(setting))
+    return guilty
+
+
+def fewest_steps(suspects: Iterable[Sequence[str]], cures: Callable[[list[str]], bool]) -> list[str]:
     """A minimal set of steps whose absence cures the fault, from the first list of suspects that has one.
 
     One step is preferred to several. Of single cures the last to run is blamed, as the others only prepare its ground.
@@ -17,8 +59,9 @@ def blame(suspects: Iterable[Sequence[str]], cures: Callable[[list[str]], bool])
         if len(found) == 1:
             return found
         # Leaving out everything can fail where leaving out one step does not.
-        if single := next((step for step in reversed(steps) if cures([step])), None):
-            return [single]
+        for step in reversed(steps):
+            if cures([step]):
+                return [step]
         if found:
             return found
     return []

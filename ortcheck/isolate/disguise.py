@@ -9,11 +9,12 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from ortcheck.graph import payloads, sparse, walk, weights
 from ortcheck.graph.walk import Array
-from ortcheck.isolate.hunt import Case
+from ortcheck.isolate.case import Case
 from ortcheck.isolate.minimal import minimal
 from ortcheck.isolate.reduce import Holds
 
 _DRAWS = 3
+_LARGEST_DRAWN = 2.0**62  # numpy draws int64
 _WORDS = ("a", "b", "c")
 _DISTINCT_INTEGERS = ("keys_", "cats_", "classlabels_", "int64_vocabulary", "pool_")  # attributes that list keys
 
@@ -30,15 +31,16 @@ def disguise(case: Case, holds: Holds) -> tuple[Case, list[str]]:
     for seed in range(_DRAWS):
         if holds(disguised := _replaced(case, names, seed)):
             return disguised, always_real
-    found = {tuple(names): case}
+    holding = {tuple(names): case}  # by the names that are still real
 
-    def enough(real: list[str]) -> bool:
-        if holds(candidate := _replaced(case, set(names) - set(real), 0)):
-            found[tuple(real)] = candidate
-        return tuple(real) in found
+    def is_enough(real: list[str]) -> bool:
+        partly_disguised = _replaced(case, set(names) - set(real), 0)
+        if holds(partly_disguised):
+            holding[tuple(real)] = partly_disguised
+        return tuple(real) in holding
 
-    real = minimal(names, enough)
-    return found[tuple(real)], list(dict.fromkeys([*real, *always_real]))
+    real = minimal(names, is_enough)
+    return holding[tuple(real)], list(dict.fromkeys([*real, *always_real]))
 
 
 def _replaced(case: Case, names: Collection[str], seed: int) -> Case:
@@ -84,12 +86,20 @@ def _random_like(array: Array, name: str, seed: int) -> Array:
     if array.dtype.kind in "OUST":
         return random.choice(np.array(_WORDS, object), array.shape)
     numbers = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0) if array.size else np.zeros(1)
-    if array.dtype.kind == "b" or "int" in array.dtype.name:
-        low, high = (0, 1) if array.dtype.kind == "b" else (int(numbers.min()), int(min(numbers.max(), 2.0**62)))
-        return np.asarray(random.integers(min(low, high), high + 1, array.shape)).astype(array.dtype)
-    centre, spread = (
-        float(f"{value:.0e}") for value in (numbers.mean(), numbers.std() or abs(numbers.mean()) / 4 or 1)
-    )
+    if array.dtype.kind == "b":
+        return np.asarray(random.integers(0, 2, array.shape)).astype(array.dtype)
+    if "int" in array.dtype.name:
+        high = int(min(numbers.max(), _LARGEST_DRAWN))
+        low = min(int(numbers.min()), high)
+        return np.asarray(random.integers(low, high + 1, array.shape)).astype(array.dtype)
+    centre = _to_one_digit(numbers.mean())
+    spread = _to_one_digit(numbers.std() or abs(numbers.mean()) / 4 or 1)
     drawn = centre + spread * random.standard_normal(array.shape)
+    if numbers.min() > 0:
+        drawn = np.abs(drawn)
     with np.errstate(over="ignore"):
-        return np.asarray(np.abs(drawn) if numbers.min() > 0 else drawn).astype(array.dtype)
+        return np.asarray(drawn).astype(array.dtype)
+
+
+def _to_one_digit(value: float) -> float:
+    return float(f"{value:.0e}")

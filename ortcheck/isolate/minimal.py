@@ -17,10 +17,12 @@ def minimal(items: Sequence[T], holds: Callable[[list[T]], bool]) -> list[T]:
     def test(places: tuple[int, ...]) -> bool:
         return holds([items[place] for place in places])
 
+    # Try to drop each stretch of `step` items, and halve the step, until no single item can go.
     kept = tuple(range(len(items)))
     step = (len(kept) + 1) // 2
     while kept:
-        start, before = 0, len(kept)
+        start = 0
+        before = len(kept)
         while start < len(kept):
             rest = kept[:start] + kept[start + step :]
             if (rest or step == 1) and test(rest):

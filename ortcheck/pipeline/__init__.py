@@ -1,1 +1,1 @@
-"""One check of one model on one runtime. `check.py` reads top to bottom."""
+"""One model on one runtime, step by step. Start at `check.py`."""

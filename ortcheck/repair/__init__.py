@@ -1,1 +1,1 @@
-"""Edits that cure a model, and the proof that they do."""
+"""From faults to fixes: edits, the search for the fewest, and the one proof. Start at `repair.py`."""

@@ -4,83 +4,105 @@ import math
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 from ortcheck.compare.difference import compare_outputs, worst_output
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
-from ortcheck.isolate.hunt import Hunt
 from ortcheck.report import notation, shareable
+from ortcheck.report.checked import Exhibit
 from ortcheck.report.render import templates
 from ortcheck.results import CPU, OPTIMIZED_MODEL, REDUCED_MODEL, Finding
 from ortcheck.runtime import worker
 from ortcheck.runtime.trial import Failure, Values
-from ortcheck.variants import recipes
-from ortcheck.variants.tools import Tool
 
+# As the form for ONNX Runtime's issues calls them.
 _ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64", "i686": "X86", "x86": "X86"}
-_BUILT_IN = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
+_SYSTEMS = {"Darwin": "Mac"}
+_BUILT_IN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 
 
-def write(folder: Path, fault: Fault, hunt: Hunt, finding: Finding) -> list[str]:
+def write(folder: Path, fault: Fault, exhibit: Exhibit, finding: Finding) -> list[str]:
     """Returns the tensors that hold real values, by their names in the written model."""
-    case, runtime, (sample,) = fault.case, hunt.bench.runtime, fault.case.samples
-    names, outcome = shareable.plain_names(case.model), hunt.apply(case)
-    want, got = hunt.judge(case).baseline.outputs(sample) or {}, outcome.result(sample)
-    tool = fault.optimizer if isinstance(fault.optimizer, Tool) else None
-    optimized = tool.optimize(case.model, hunt.choice).result if tool else outcome.graph
-
+    case = fault.case
+    (sample,) = case.samples
+    want = exhibit.reference.outputs(sample) or {}
+    got = exhibit.faulty.outcome.result(sample)
+    names = shareable.plain_names(case.model)
     inputs = {new: case.values[old] for old, new in names.items() if old in case.values}
     outputs = {names.get(name, name): value for name, value in want.items()}
+    real_values = [names.get(name, name) for name in fault.real_values or ()]
+
     shareable.write_model(folder / REDUCED_MODEL, case.model, names)
-    if isinstance(optimized, Model):
+    if optimized := _optimized(exhibit):
         shareable.write_model(folder / OPTIMIZED_MODEL, optimized, names)
     shareable.write_npz(folder / "inputs.npz", inputs)
     shareable.write_test_data(folder / "test_data_set_0", inputs, outputs)
 
-    if isinstance(got, Failure):
-        error, observed = math.inf, got.summary
-    else:
-        output, difference = worst_output(want, got)
-        error, observed = difference.size, f"{output} {difference}"
-    real = [names.get(name, name) for name in fault.real_values or ()]
-    facts = {
-        "finding": finding,
-        "runtime": runtime,
-        "library": runtime.custom_ops.name if runtime.custom_ops and _has_custom_operator(case.model) else None,
-        "is_cpu": runtime.provider.name == CPU,
-        "level": worker.LEVELS[finding.level],
-        "disabled": [] if tool else sorted(hunt.choice.without),
-        "config": {} if tool else dict(sorted((setting.key, setting.value) for setting in hunt.choice.settings)),
-        "recipe": tool and recipes.code(tool.stage, tool.architecture, hunt.choice),
-        "has_optimized": isinstance(optimized, Model),
-    }
+    facts = _facts(exhibit, finding)
     script = templates.text(
         "repro.py.jinja",
         **facts,
         sequences={name: len(value) for name, value in inputs.items() if isinstance(value, list)},
         outputs=list(outputs),
         most_peak=_ordinary_peak(want, got),
-        # Well above rounding, so that a mended runtime passes, and well below the fault.
-        tolerance=float(
-            f"{min(max(case.visible_error, 8 * fault.mismatch.noise), error / 4 or case.visible_error):.1g}"
-        ),
+        tolerance=_tolerance(fault, want, got),
     )
     issue = templates.text(
         "issue.md.jinja",
         **facts,
-        observed=observed,
-        real=real,
+        observed=_observed(want, got),
+        real=real_values,
         can_switch_off=fault.can_switch_off,
         listing=notation.equations(case.model, names),
-        is_release=re.fullmatch(r"\d+\.\d+\.\d+", runtime.version),
-        system={"Darwin": "Mac"}.get(platform.system(), platform.system()),
+        is_release=re.fullmatch(r"\d+\.\d+\.\d+", exhibit.candidate.runtime.version),
+        system=_SYSTEMS.get(platform.system(), platform.system()),
         system_version=_system_version(),
         architecture=_ARCHITECTURES.get(platform.machine().lower(), "Other / Unknown"),
     )
     (folder / "repro.py").write_text(script, "utf-8")
     (folder / "issue.md").write_text(issue, "utf-8")
-    return real
+    return real_values
+
+
+def _optimized(exhibit: Exhibit) -> Model | None:
+    """What a tool wrote, or else the graph that the runtime saved."""
+    if exhibit.candidate.script() is None:
+        return exhibit.faulty.outcome.graph
+    return exhibit.product if isinstance(exhibit.product, Model) else None
+
+
+def _facts(exhibit: Exhibit, finding: Finding) -> dict[str, Any]:
+    """What both templates need."""
+    candidate = exhibit.candidate
+    library = candidate.runtime.custom_ops
+    return {
+        "finding": finding,
+        "runtime": candidate.runtime,
+        "library": library.name if library and _has_custom_operator(candidate.model) else None,
+        "is_cpu": candidate.runtime.provider.name == CPU,
+        "level": worker.LEVELS[finding.level],
+        "disabled": sorted(candidate.options.disabled),
+        "config": dict(sorted(candidate.options.config)),
+        "recipe": candidate.script(),
+        "has_optimized": _optimized(exhibit) is not None,
+    }
+
+
+def _observed(want: Values, got: Values | Failure) -> str:
+    if isinstance(got, Failure):
+        return got.summary
+    output, difference = worst_output(want, got)
+    return f"{output} {difference}"
+
+
+def _tolerance(fault: Fault, want: Values, got: Values | Failure) -> float:
+    """Well above rounding, so that a mended runtime passes, and well below the fault."""
+    error = math.inf if isinstance(got, Failure) else worst_output(want, got)[1].size
+    above_rounding = max(fault.case.visible_error, 8 * fault.mismatch.noise)
+    below_fault = error / 4 or fault.case.visible_error
+    return float(f"{min(above_rounding, below_fault):.1g}")
 
 
 def _ordinary_peak(want: Values, got: Values | Failure) -> float | None:
@@ -91,9 +113,9 @@ def _ordinary_peak(want: Values, got: Values | Failure) -> float | None:
 
 
 def _has_custom_operator(model: Model) -> bool:
-    functions = {(function.domain, function.name) for function in model.proto.functions}
-    nodes = (node for node in walk.all_nodes(model.proto) if (node.domain, node.op_type) not in functions)
-    return any(node.domain not in _BUILT_IN for node in nodes)
+    functions = {walk.key(function) for function in model.proto.functions}
+    operators = (node for node in walk.all_nodes(model.proto) if walk.callee(node) not in functions)
+    return any(node.domain not in _BUILT_IN_DOMAINS for node in operators)
 
 
 def _system_version() -> str:

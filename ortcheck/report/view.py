@@ -10,6 +10,7 @@ from typing import Any
 
 from ortcheck.errors import UsageError
 from ortcheck.graph import walk
+from ortcheck.graph.diff import Diff
 from ortcheck.graph.load import load, sha256
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
@@ -22,6 +23,8 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class View:
+    """A model that Netron is serving."""
+
     model: Path
     url: str
     marked: int
@@ -30,13 +33,15 @@ class View:
 
 @contextlib.contextmanager
 def serving(path: Path) -> Iterator[View]:
+    """Serve a model, a finding or a results folder on the loopback address, for the length of the block."""
     import netron
 
     path = _model_in(path)
     # Netron serves the whole folder of its file, and puts the file's name in its page unescaped.
     with tempfile.TemporaryDirectory(prefix="ortcheck-") as scratch:
         model = load(path, Path(scratch))
-        proto, guilty = walk.copy(model.proto), _guilty(path, model)
+        guilty = _guilty(path, model)
+        proto = walk.copy(model.proto)
         for node in walk.all_nodes(proto):
             if walk.label(node) in guilty:
                 node.name = f"{GUILTY}/{walk.label(node).lstrip('/')}"
@@ -66,9 +71,9 @@ def _model_in(path: Path) -> Path:
 def _guilty(path: Path, model: Model) -> set[str]:
     """In an optimized form, what the optimizer made or rewired. Elsewhere, the nodes that the report names."""
     if path.name == OPTIMIZED_MODEL and (reduced := path.with_name(REDUCED_MODEL)).is_file():
-        old, new = (walk.all_nodes(graph.proto) for graph in (load(reduced, model.folder), model))
-        known = {(node.op_type, *node.input, *node.output) for node in old}
-        return {walk.label(node) for node in new if (node.op_type, *node.input, *node.output) not in known}
+        before, after = (load(file, model.folder, is_new=False) for file in (reduced, path))  # these have no tags
+        diff = Diff(before, after)
+        return {walk.label(node) for node in walk.all_nodes(after.proto) if not diff.is_unchanged(node)}
     with contextlib.suppress(KeyError, TypeError):  # a report that was edited
         return {name for finding in _findings(path.resolve()) for name in finding["nodes"]}
     return set()

@@ -4,7 +4,6 @@ A trial loads one model with one set of session options in a child process, and 
 """
 
 import hashlib
-import logging
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,10 +33,6 @@ from ortcheck.runtime.protocol import (
 )
 from ortcheck.runtime.trial import Outcome, Sample, Values
 from ortcheck.runtime.trial_cache import TrialCache, TrialKey
-
-__all__ = ["Runtime", "failure_of"]
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -77,12 +72,11 @@ class Runtime:
         for pool in list(self._tool_pools.values()):
             pool.close()
 
-    def tool_pool(self, python: str, tool: str) -> Pool:
-        """The workers of an offline tool, which start at the first call."""
-        if tool not in self._tool_pools:
-            logger.debug("starting the worker of %s under %s", tool, python)
-            self._tool_pools[tool] = Pool(python, "tool_worker.py", tool, size=1)
-        return self._tool_pools[tool]
+    def tool_pool(self, python: str, setup: str) -> Pool:
+        """The worker of the offline tool that this code imports. It starts at the first call."""
+        if setup not in self._tool_pools:
+            self._tool_pools[setup] = Pool(python, "tool_worker.py", setup, size=1)
+        return self._tool_pools[setup]
 
     @property
     def _greeting(self) -> Message:

@@ -1,7 +1,7 @@
 """What goes into a trial, and what comes out."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -98,6 +98,10 @@ class Outcome:
         """The sample's outputs, or None if it failed."""
         result = self.result(sample)
         return None if isinstance(result, Failure) else result
+
+    def accepted(self, samples: Iterable[Sample]) -> list[Sample]:
+        """Those of these samples that ran."""
+        return [sample for sample in samples if self.outputs(sample) is not None]
 
     def successes(self) -> list[Values]:
         """The outputs of each sample that ran."""

@@ -1,8 +1,10 @@
 """The changes to session options that may make a model faster."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.config.settings import cores
@@ -12,47 +14,58 @@ from ortcheck.runtime.runner import Runtime
 
 @dataclass(frozen=True)
 class Change:
+    """One thing to try."""
+
     name: str
     group: str
     """Changes of one group exclude each other."""
-    level: Level | None = None
-    threads: int | None = None
-    switch_on: str | None = None
-    switch_off: str | None = None
+    apply: Callable[[SessionOptions], SessionOptions]
     is_lossy: bool = False
-    acts_on_graph: bool = True
+    acts_on_graph: bool = False
     """Then it is not worth timing where it leaves the graph as it is."""
 
-    def applied(self, options: SessionOptions) -> SessionOptions:
-        config = {(key, value) for key, value in options.config if key != self.switch_off}
-        config |= {(self.switch_on, "1")} if self.switch_on else set()
-        threads = self.threads or options.threads
-        return replace(options, level=self.level or options.level, threads=threads, config=frozenset(config))
+
+class _Switch(NamedTuple):
+    """A config entry that is off by default."""
+
+    key: str
+    since: tuple[int, int]
+    is_lossy: bool = False
+    acts_on_graph: bool = False
 
 
-# Each with the minor release that first has it, whether it is lossy, and whether it acts on the graph.
-_SWITCHES = {
-    "optimization.enable_gelu_approximation": (8, True, True),
-    "optimization.enable_cast_chain_elimination": (23, True, True),
-    "session.enable_quant_qdq_cleanup": (11, True, True),
-    "session.enable_dq_matmulnbits_fusion": (24, True, True),
-    "session.disable_quant_qdq": (8, False, True),
-    "session.disable_prepacking": (7, False, False),
-    "session.set_denormal_as_zero": (7, False, False),
-}
-_ARM_SWITCHES = {"mlas.enable_gemm_fastmath_arm64_bfloat16": (17, True, False)}
+_SWITCHES = (
+    _Switch("optimization.enable_gelu_approximation", (1, 8), is_lossy=True, acts_on_graph=True),
+    _Switch("optimization.enable_cast_chain_elimination", (1, 23), is_lossy=True, acts_on_graph=True),
+    _Switch("session.enable_quant_qdq_cleanup", (1, 11), is_lossy=True, acts_on_graph=True),
+    _Switch("session.enable_dq_matmulnbits_fusion", (1, 24), is_lossy=True, acts_on_graph=True),
+    _Switch("session.disable_quant_qdq", (1, 8), acts_on_graph=True),
+    _Switch("session.disable_prepacking", (1, 7)),
+    _Switch("session.set_denormal_as_zero", (1, 7)),
+)
+_ARM_SWITCHES = (_Switch("mlas.enable_gemm_fastmath_arm64_bfloat16", (1, 17), is_lossy=True),)
 
 
-def changes(runtime: Runtime, safe: SessionOptions) -> Iterator[Change]:
-    for level in (Level.DISABLE, *runtime.levels)[::-1]:
-        if level != safe.level:
-            yield Change(f"level {level}", "level", level=level)
+def changes(runtime: Runtime, start: SessionOptions) -> Iterator[Change]:
+    """Other levels, numbers of threads, and this release's switches."""
+    for level in reversed([Level.DISABLE, *runtime.levels]):
+        if level is not start.level:
+            yield Change(f"level {level}", "level", partial(replace, level=level), acts_on_graph=True)
+    for threads in _thread_counts():
+        name = "1 thread" if threads == 1 else f"{threads} threads"
+        yield Change(name, "threads", partial(replace, threads=threads))
+    is_arm = platform.machine().lower() in ("arm64", "aarch64")
+    for switch in _SWITCHES + _ARM_SWITCHES if is_arm else _SWITCHES:
+        if runtime.release >= switch.since:
+            switch_on = partial(SessionOptions.with_entry, key=switch.key, value="1")
+            yield Change(switch.key, switch.key, switch_on, switch.is_lossy, switch.acts_on_graph)
+    for key, _ in sorted(start.config):  # these took away a loss that the user may be willing to bear
+        yield Change(f"without {key}", key, partial(SessionOptions.with_entry, key=key, value=None), is_lossy=True)
+
+
+def _thread_counts() -> list[int]:
+    """The powers of two, and all cores. With one core there is no choice."""
     most = cores()
-    for threads in sorted({*(2**power for power in range(most.bit_length())), most}) if most > 1 else ():
-        yield Change(f"{threads} thread{'s' * (threads > 1)}", "threads", threads=threads, acts_on_graph=False)
-    switches = _SWITCHES | (_ARM_SWITCHES if platform.machine().lower() in ("arm64", "aarch64") else {})
-    for key, (since, is_lossy, acts_on_graph) in switches.items():
-        if runtime.release >= (1, since):
-            yield Change(key, key, switch_on=key, is_lossy=is_lossy, acts_on_graph=acts_on_graph)
-    for key, _ in sorted(safe.config):  # these took away a loss that the user may be willing to bear
-        yield Change(f"without {key}", key, switch_off=key, is_lossy=True, acts_on_graph=False)
+    if most == 1:
+        return []
+    return sorted({2**power for power in range(most.bit_length())} | {most})

@@ -1,139 +1,184 @@
 """Starts from options that are right, judges each change to them, and times those that pass."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from pathlib import Path
+from enum import StrEnum
 
+from ortcheck.compare.comparison import Agreement, Comparison, Judgement
 from ortcheck.compare.difference import worst_output
-from ortcheck.compare.judge import Judge
+from ortcheck.compare.judge import compare
 from ortcheck.config.session_options import SessionOptions
-from ortcheck.config.settings import Settings
-from ortcheck.diagnose.defects import require_evidence
 from ortcheck.errors import UncheckedError
-from ortcheck.graph.load import load, sha256
-from ortcheck.inputs import given
-from ortcheck.inputs.sampling import Sampling
-from ortcheck.isolate.hunt import Bench
-from ortcheck.isolate.investigate import Investigation
-from ortcheck.report import files
-from ortcheck.results import Candidate, Kind, Origin, RuntimeInfo, Tuning
-from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Outcome
+from ortcheck.isolate.search import Search, find_faults, without_faults
+from ortcheck.isolate.severity import Policy
+from ortcheck.pipeline.samples import why_no_evidence
+from ortcheck.pipeline.task import Task
+from ortcheck.report.fixes import write_session
+from ortcheck.results import Candidate, Kind, Origin, Tuning
 from ortcheck.tune.candidates import Change, changes
 from ortcheck.tune.timing import Timing, race
-from ortcheck.variants.levels import Level, levels
+from ortcheck.variants import session
+from ortcheck.variants.session import Session
+
+Timings = Mapping[SessionOptions, Timing]
+
+
+class State(StrEnum):
+    """What the judge made of some options."""
+
+    RIGHT = "right"
+    ACCEPTED = "lossy, accepted"
+    LOSSY = "lossy"
+    WRONG = "wrong"
+    """Or not known to be right."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """Some changes to the starting options, judged."""
+
     changes: tuple[Change, ...]
     options: SessionOptions
-    state: str
-    """`right`, `lossy, accepted`, `lossy` or `wrong`."""
+    state: State
     error: float
 
     @property
     def is_eligible(self) -> bool:
-        return self.state in ("right", "lossy, accepted")
+        """Whether these options may be chosen."""
+        return self.state in (State.RIGHT, State.ACCEPTED)
 
 
-@dataclass
-class Tuner:
-    path: Path
-    runtime: Runtime
-    settings: Settings
-    progress: Callable[[str], None]
+def tune(task: Task) -> Tuning:
+    """Find the fastest options that are right, and write them to `session.json` in the task's folder."""
+    comparison = _comparison(task)
+    task.progress("finding options that are right")
+    search = _search_levels(task, comparison)
+    start = _right_options(comparison, search)
+    task.progress("judging each change")
+    entries = [start, *_single_changes(comparison, start.options)]
+    timings = _race(task, comparison, [entry for entry in entries if entry.state is not State.WRONG])
 
-    def run(self, folder: Path) -> Tuning:
-        runtime, settings = self.runtime, self.settings
-        self._model = model = load(self.path, runtime.folder)
-        sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, ()))
-        drawn = sampling.drawn
-        samples = [sample for sample in drawn.accepted if sample.origin != Origin.EDGE]
-        require_evidence(drawn, samples)
-        runtime.require_provider(model)
-        samples += sampling.unseen(1)
-        self._measured = Judge(runtime, model, samples)
-        self._tolerant = Bench.of(runtime, settings).judge(model, samples)
-        self.progress("finding options that are right")
-        found = Investigation(Bench(runtime), levels(runtime), model, samples, is_serious=False, progress=self.progress)
-        found.run()
-        # Without a number of threads, ONNX Runtime chooses.
-        starts = (
-            replace(Level(runtime, level).options(found.cure_of_all), threads=0) for level in runtime.levels[::-1]
-        )
-        entries = (
-            self._entry(options, ()) for options in (*starts, SessionOptions(threads=0, provider=runtime.provider))
-        )
-        safe = next((entry for entry in entries if entry.state == "right"), None)
-        if safe is None:
-            raise UncheckedError("no options give right results on this provider; run ortcheck check to see why.")
-        field = [safe, *self._changed(safe.options)]
-        times = race(runtime, model, samples[0], [e.options for e in field if e.state != "wrong"], self.progress)
-        best = safe
-        if winners := self._winners(field, times):
-            # A second race, as the best of many may have been lucky.
-            together = self._entry(safe.options, [change for entry in winners for change in entry.changes])
-            field += [together] if len(winners) > 1 else []
-            finalists = [winners[0], *([together] if len(winners) > 1 and together.is_eligible else [])]
-            times |= race(runtime, model, samples[0], [entry.options for entry in (safe, *finalists)], self.progress)
-            for entry in finalists:
-                best = entry if times[entry.options].beats(times[best.options]) else best
-        info, digest = RuntimeInfo(runtime.version, runtime.provider.name), sha256(self.path)
-        stored = files.write_session(folder, best.options, runtime, digest, with_threads=True)
-        culprits = [name for fault in found.faults if not fault.is_trade_off for name in fault.culprits]
-        candidates = [_candidate(entry, times.get(entry.options), entry is best) for entry in field]
-        return Tuning(
-            str(self.path),
-            digest,
-            info,
-            samples[0].name,
-            culprits,
-            candidates,
-            *files.described(stored, self.path, runtime),
-        )
+    best = start
+    if winners := _winners(entries, timings):
+        finalists = winners[:1]
+        if len(winners) > 1:
+            together = _judged(comparison, start.options, [change for entry in winners for change in entry.changes])
+            entries.append(together)
+            if together.is_eligible:
+                finalists.append(together)
+        timings |= _race(task, comparison, [start, *finalists])  # the best of many may have been lucky
+        for entry in finalists:
+            if timings[entry.options].beats(timings[best.options]):
+                best = entry
 
-    def _outcome(self, options: SessionOptions) -> Outcome:
-        return self.runtime.run(self._model, self._measured.samples, options, save=True)
-
-    def _changed(self, safe: SessionOptions) -> list[Entry]:
-        self.progress("judging each change")
-        graph, found = self._outcome(safe).graph, list(changes(self.runtime, safe))
-        outcomes = self.runtime.map(lambda change: self._outcome(change.applied(safe)), found)
-        seen, entries = {graph}, []
-        for change, outcome in zip(found, outcomes, strict=True):
-            if not (change.acts_on_graph and outcome.graph and outcome.graph in seen):
-                entries.append(self._entry(safe, [change]))
-                seen.add(outcome.graph)
-        return entries
-
-    def _entry(self, start: SessionOptions, made: Sequence[Change]) -> Entry:
-        options = reduce(lambda options, change: change.applied(options), made, start)
-        outcome, baseline = self._outcome(options), self._measured.baseline
-        pairs = ((baseline.outputs(sample), outcome.outputs(sample)) for sample in self._measured.samples)
-        error = max((worst_output(want, got)[1].size for want, got in pairs if want and got), default=float("inf"))
-        mismatches = self._measured.mismatches(outcome)
-        # A lossy switch that changes the graph counts as lossy, however little these samples show of it.
-        is_lossy = any(change.is_lossy for change in made) and all(
-            mismatch.kind == Kind.VALUES for mismatch in mismatches
-        )
-        if is_lossy:
-            accepted = self._tolerant.tolerance is not None and not self._tolerant.mismatches(outcome)
-            return Entry(tuple(made), options, "lossy, accepted" if accepted else "lossy", error)
-        return Entry(tuple(made), options, "wrong" if mismatches else "right", error)
-
-    @staticmethod
-    def _winners(field: Sequence[Entry], times: dict[SessionOptions, Timing]) -> list[Entry]:
-        """The best of each group among those that beat the start, fastest first."""
-        faster = [e for e in field[1:] if e.is_eligible and times[e.options].beats(times[field[0].options])]
-        best: dict[str, Entry] = {}
-        for entry in sorted(faster, key=lambda entry: times[entry.options].median):
-            best.setdefault(entry.changes[0].group, entry)
-        return list(best.values())
+    options, snippets = write_session(task.folder, best.options, task.subject)
+    return Tuning(
+        model=str(task.subject.path),
+        sha256=task.subject.sha256,
+        runtime=task.subject.runtime,
+        sample=comparison.samples[0].name,
+        culprits=[name for fault in search.faults if not fault.is_trade_off for name in fault.culprits],
+        candidates=[_candidate(entry, timings.get(entry.options), is_chosen=entry is best) for entry in entries],
+        session=options,
+        snippets=snippets,
+    )
 
 
-def _candidate(entry: Entry, timing: Timing | None, is_chosen: bool) -> Candidate:
+def _comparison(task: Task) -> Comparison:
+    """On the ordinary samples and some more, since what is chosen gets no other proof."""
+    drawn = task.sampling.drawn
+    samples = [sample for sample in drawn.accepted if sample.origin is not Origin.EDGE]
+    if reason := why_no_evidence(drawn, samples):
+        raise UncheckedError(reason)
+    task.runtime.require_provider(task.subject.model)
+    highest = session.levels(task.runtime, task.subject.model)[-1]
+    return task.comparison(highest, samples + task.sampling.unseen(1))
+
+
+def _search_levels(task: Task, comparison: Comparison) -> Search:
+    """The user's tolerance is for lossy switches only, and excuses no fault."""
+    levels = session.levels(task.runtime, task.subject.model)
+    measured = replace(comparison, tolerance=None)
+    search = find_faults(measured.against_each(levels), Policy(only_warns=True), task.progress)
+    if not search.faults and (reason := search.why_inconclusive()):
+        raise UncheckedError(reason)
+    return search
+
+
+def _right_options(comparison: Comparison, search: Search) -> Entry:
+    """The highest level that is right with every fault switched off. ONNX Runtime chooses the number of threads."""
+    cured = replace(without_faults(comparison.candidate, search.faults).options, threads=0)
+    options = [replace(cured, level=level) for level in reversed(comparison.runtime.levels)]
+    options.append(SessionOptions(threads=0, provider=cured.provider))
+    for start in options:
+        entry = _judged(comparison, start, ())
+        if entry.state is State.RIGHT:
+            return entry
+    raise UncheckedError("no options give right results on this provider; run ortcheck check to see why.")
+
+
+def _with_options(comparison: Comparison, options: SessionOptions) -> Comparison:
+    return comparison.against(Session(comparison.runtime, comparison.candidate.model, options, is_exact=True))
+
+
+def _single_changes(comparison: Comparison, start: SessionOptions) -> list[Entry]:
+    """A change that acts on the graph is left out if it makes one that an earlier entry has."""
+    offered = list(changes(comparison.runtime, start))
+    questions = [_with_options(comparison, change.apply(start)) for change in offered]
+    outcomes = comparison.runtime.map(Comparison.run_candidate, questions)
+    graphs = {_with_options(comparison, start).run_candidate().graph}
+    entries = []
+    for change, outcome in zip(offered, outcomes, strict=True):
+        if not (change.acts_on_graph and outcome.graph and outcome.graph in graphs):
+            entries.append(_judged(comparison, start, [change]))
+            graphs.add(outcome.graph)
+    return entries
+
+
+def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[Change]) -> Entry:
+    options = start
+    for change in made:
+        options = change.apply(options)
+    within_tolerance = _with_options(comparison, options)
+    measured = compare(replace(within_tolerance, tolerance=None))
+
+    state = State.RIGHT if measured.agreement is Agreement.SAME else State.WRONG
+    # A lossy switch that changes the graph counts as lossy, however little these samples show of it.
+    only_loses_accuracy = all(mismatch.kind is Kind.VALUES for mismatch in measured.mismatches)
+    if only_loses_accuracy and any(change.is_lossy for change in made):
+        is_accepted = comparison.tolerance and compare(within_tolerance).agreement is Agreement.SAME
+        state = State.ACCEPTED if is_accepted else State.LOSSY
+    return Entry(tuple(made), options, state, _worst_error(measured))
+
+
+def _worst_error(judgement: Judgement) -> float:
+    errors = []
+    for sample in judgement.comparison.samples:
+        want, got = judgement.reference.outputs(sample), judgement.candidate.outputs(sample)
+        if want and got:
+            errors.append(worst_output(want, got)[1].size)
+    return max(errors, default=math.inf)
+
+
+def _race(task: Task, comparison: Comparison, entries: Sequence[Entry]) -> dict[SessionOptions, Timing]:
+    options = [entry.options for entry in entries]
+    return race(task.runtime, task.subject.model, comparison.samples[0], options, task.progress)
+
+
+def _winners(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
+    """The best of each group among those that beat the start, fastest first."""
+    start, *changed = entries
+    faster = [entry for entry in changed if entry.is_eligible and timings[entry.options].beats(timings[start.options])]
+    best_of_group: dict[str, Entry] = {}
+    for entry in sorted(faster, key=lambda entry: timings[entry.options].median):
+        best_of_group.setdefault(entry.changes[0].group, entry)
+    return list(best_of_group.values())
+
+
+def _candidate(entry: Entry, timing: Timing | None, *, is_chosen: bool) -> Candidate:
     name = " + ".join(change.name for change in entry.changes) or f"level {entry.options.level} (the start)"
-    rounds = [round(1000 * seconds, 4) for seconds in timing.rounds if seconds < float("inf")] if timing else []
-    return Candidate(name, entry.state, entry.error if entry.error < float("inf") else None, rounds, is_chosen)
+    rounds = timing.rounds if timing else ()
+    milliseconds = [round(1000 * seconds, 4) for seconds in rounds if seconds < math.inf]
+    error = entry.error if entry.error < math.inf else None
+    return Candidate(name, entry.state.value, error, milliseconds, is_chosen)

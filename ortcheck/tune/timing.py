@@ -1,5 +1,6 @@
 """Times options against each other, and says which differences are more than noise."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,16 +12,20 @@ from ortcheck.runtime.trial import Sample
 
 ROUNDS = 5
 _SECONDS_A_ROUND = 0.2
+_FEWEST_RUNS, _MOST_RUNS = 3, 50  # in a round
 _LEAST_GAIN = 0.03
 
 
 @dataclass(frozen=True)
 class Timing:
+    """How long one set of options takes."""
+
     rounds: tuple[float, ...]
     """The median seconds of a run in each round."""
 
     @property
     def median(self) -> float:
+        """Of the rounds."""
         return statistics.median(self.rounds)
 
     def beats(self, other: "Timing") -> bool:
@@ -29,19 +34,22 @@ class Timing:
 
 
 def race(
-    runtime: Runtime, model: Model, sample: Sample, field: Sequence[SessionOptions], progress: Callable[[str], None]
+    runtime: Runtime, model: Model, sample: Sample, rivals: Sequence[SessionOptions], progress: Callable[[str], None]
 ) -> dict[SessionOptions, Timing]:
     """One at a time and by turns, so that a busy moment of the machine falls on all alike."""
 
-    def median(options: SessionOptions, count: int) -> float:
-        runs = [Sample(sample.name, sample.values) for _ in range(1 + count)]
+    def median_seconds(options: SessionOptions, count: int) -> float:
+        _, *timed = runs = [Sample(sample.name, sample.values) for _ in range(1 + count)]  # the first allocates
         seconds = runtime.run_afresh(model.source or model, runs, options).seconds
-        return statistics.median(seconds.get(run, float("inf")) for run in runs[1:])  # the first allocates
+        return statistics.median(seconds.get(run, math.inf) for run in timed)
 
-    count = int(min(max(_SECONDS_A_ROUND / median(field[0], 1), 3), 50))
-    times: dict[SessionOptions, list[float]] = {options: [] for options in field}
-    for number in range(ROUNDS):
-        progress(f"timing {len(times)} sets of options, round {number + 1} of {ROUNDS}")
-        for options in list(times)[:: -1 if number % 2 else 1]:
-            times[options].append(median(options, count))
-    return {options: Timing(tuple(rounds)) for options, rounds in times.items()}
+    runs_that_fit = _SECONDS_A_ROUND / median_seconds(rivals[0], 1)
+    count = int(min(max(runs_that_fit, _FEWEST_RUNS), _MOST_RUNS))
+    rounds: dict[SessionOptions, list[float]] = {options: [] for options in rivals}
+    order = list(rounds)
+    for number in range(1, ROUNDS + 1):
+        progress(f"timing {len(order)} sets of options, round {number} of {ROUNDS}")
+        for options in order:
+            rounds[options].append(median_seconds(options, count))
+        order.reverse()
+    return {options: Timing(tuple(seconds)) for options, seconds in rounds.items()}

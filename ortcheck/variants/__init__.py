@@ -1,1 +1,1 @@
-"""Whatever rewrites a model, behind one interface."""
+"""The ways to run a model: under session options, after an offline tool, or as a recording of another run."""

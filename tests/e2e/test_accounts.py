@@ -8,27 +8,15 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from models import NORM_CONSTANTS, ONE_BAD_NORM, TODAY, integers, norm, numbers, text, write
+from models import LOSSY, LOSSY_CONSTANTS, NORM_CONSTANTS, ONE_BAD_NORM, TODAY, norm, numbers, text, write
 
 import ortcheck
 from ortcheck.api import check_paths
-from ortcheck.compare.difference import close, difference_of
-from ortcheck.compare.judge import Judge
 from ortcheck.errors import UncheckedError
-from ortcheck.graph.load import load
 from ortcheck.isolate import fault
-from ortcheck.isolate.hunt import Bench
-from ortcheck.repair.prove import Prover
-from ortcheck.runtime.trial import Outcome, Sample
-from ortcheck.variants.interface import Choice
-from ortcheck.variants.levels import Level
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((64, 32), "f4")
-IGNORES_FIRST_FEATURE = "{" + ", ".join(["0"] * 8) + ", " + integers(248, -100, 100)[1:]
-LOSSY_CONSTANTS = f"""int8[32,8] w = {IGNORES_FIRST_FEATURE}, float[8] ws = {numbers(8, 0, 0.01)},
-    int8[8] wz = {{0,0,0,0,0,0,0,0}}, float zero = {{0}}"""
-LOSSY = "wf = DequantizeLinear<axis=1>(w, ws, wz) m = MatMul(x, wf)"
 
 
 def check(source, python, inputs=None, **options):
@@ -37,50 +25,6 @@ def check(source, python, inputs=None, **options):
         options["inputs"] = "in.npz"
     options = {"tool": "none", "no_fix": True, **options}
     return ortcheck.check(write(source), python=python, **options).results[0]
-
-
-@pytest.mark.parametrize("huge", [[1e6], [-1e9] * 500, [1e2, 1e3, 1e4, 1e5, 1e6], [3e38]])
-def test_huge_values_do_not_inflate_the_scale_of_the_others(huge):
-    want = np.array([*np.linspace(-2, 2, 20), *huge], "f4")
-    got = want.copy()
-    got[3] += 0.5
-    assert 0.249 < difference_of(want, got).peak <= 0.5
-
-
-@pytest.mark.parametrize("size", [10, 100, 10_000])
-def test_large_values_that_cross_zero_share_one_scale(size):
-    """Their rounding errors are as large near zero as at the peak."""
-    for _ in range(200):
-        want = 3000 * RANDOM.standard_normal(size)
-        assert difference_of(want, want + 0.01).peak == pytest.approx(0.01 / np.abs(want).max())
-
-
-@pytest.mark.parametrize(
-    ("dtype", "atol", "rtol", "is_close"),
-    [
-        ("int64", 0, 0.1, False),
-        ("int64", 1, 0, False),
-        ("uint16", 0, 0.1, False),
-        ("uint8", 1, 0, True),
-        ("float32", 0, 0.1, True),
-    ],
-)
-def test_a_tolerance_covers_amounts_and_never_ids(dtype, atol, rtol, is_close):
-    assert close(np.array([200], dtype), np.array([201], dtype), atol, rtol) == is_close
-
-
-@pytest.mark.parametrize(
-    ("want", "got", "loss"),
-    [
-        ([True] * 4, [True, True, True, False], 0.25),
-        ([50000] * 4, [50000, 50000, 50001, 50001], 0.5),
-        (np.array(["a", "b"], object), np.array(["a", "c"], object), 0.5),
-        ([1.0] * 1000, [1.0] * 999 + [np.nan], np.inf),
-        (np.uint8([100, 100]), np.uint8([101, 99]), 0.01),
-    ],
-)
-def test_the_loss_of_labels_is_the_share_that_changes(want, got, loss):
-    assert difference_of(np.array(want), np.array(got)).loss == pytest.approx(loss)
 
 
 def test_the_reproducer_of_a_fault_beside_a_huge_column_fails(runtime):
@@ -108,33 +52,6 @@ def test_float16_elsewhere_does_not_loosen_a_region(runtime, narrow):
     assert check(source, runtime(TODAY), inputs).verdict == "pass"
 
 
-def judged_without_regions(ort, source, values, change):
-    """As a provider's run is judged, which saves no graph."""
-    model, sample = load(write(text(source)), ort.folder), Sample("", values, "given")
-    judge = Judge(ort, model, [sample])
-    outcome = Outcome(runs={sample: {"y": change(judge.baseline.outputs(sample)["y"].copy())}})
-    return [mismatch.kind for mismatch in judge.mismatches(outcome)], list(judge.doubts(outcome).values())
-
-
-def test_a_few_ties_in_an_integer_output_excuse_no_more_than_a_few(ort):
-    source = "g (float[N] x) => (uint8[N] y) <float white = {255}> { m = Mul(x, white) y = Cast<to=2>(m) }"
-    values = {"x": RANDOM.random(300_000, "f4")}
-
-    def one_tie(pixels):
-        pixels[0] ^= 1
-        return pixels
-
-    assert judged_without_regions(ort, source, values, one_tie) == ([], [])
-    assert judged_without_regions(ort, source, values, np.zeros_like) == (["values"], [])
-    assert judged_without_regions(ort, source, values, lambda pixels: pixels[1:]) == (["shape"], [])
-
-
-def test_an_output_that_is_all_noise_cannot_be_judged(ort):
-    source = "g (float[N] x) => (float[N] y) <float far = {1e8}> { m = Mul(x, far) y = Sin(m) }"
-    mismatches, (doubt,) = judged_without_regions(ort, source, {"x": RANDOM.random(100, "f4")}, np.zeros_like)
-    assert (mismatches, "a fault would not show" in doubt) == ([], True)
-
-
 def test_rounding_that_the_model_magnifies_is_no_fault(runtime):
     source = text(f"""g (float[N,8] x) => (float[N,8] y) <{NORM_CONSTANTS}, float far = {{1e7}}>
         {{ {norm("x", "h")} t = Tanh(h) m = Mul(t, far) y = Sin(m) }}""")
@@ -156,16 +73,6 @@ def test_a_trade_off_that_flips_many_labels_or_makes_nan_is_a_fault(runtime, ele
     spoilt = X.copy()
     spoilt[: 1 if element == "float" else None, 0] = 1e4  # the rest of such a row is rounded to zero
     assert check(source, runtime(TODAY), {"x": spoilt}).verdict == "fault"
-
-
-def test_a_fault_in_labels_beside_a_quantizer_is_found(ort):
-    source = text("""g (float[64,32] x) => (bool[64,32] y) <float s = {0.01}, uint8 z = {128}, float bar = {0.1}>
-        { t = Tanh(x) q = QuantizeLinear(t, s, z) d = DequantizeLinear(q, s, z) y = Greater(d, bar) }""")
-    planted = source.replace("q = QuantizeLinear(t", "n = Neg(t) q2 = QuantizeLinear(n").replace("(q, ", "(q2, ")
-    planted = planted.replace(" d = ", " d2 = ").replace("(d, ", "(d2, ")
-    model, sample = load(write(source), ort.folder), Sample("", {"x": X})
-    outcome = ort.run(load(write(planted, "planted.onnx"), ort.folder), [sample], save=True)
-    assert [mismatch.tensor for mismatch in Judge(ort, model, [sample]).mismatches(outcome)] == ["y"]
 
 
 @pytest.mark.parametrize(
@@ -201,7 +108,7 @@ def test_a_session_option_that_only_the_first_session_obeys_is_obeyed(runtime, t
         assert [name for finding in result.findings for name in finding.culprits] == culprits
 
 
-@pytest.mark.parametrize("step", ["locate", "blame_on", "reduce", "disguise"])
+@pytest.mark.parametrize("step", ["locate", "blame", "reduce", "disguise"])
 def test_a_fault_that_was_seen_outlasts_trouble_in_the_search(runtime, monkeypatch, step):
     def run_out_of_memory(*_):
         raise UncheckedError("a trial ran out of memory; try --jobs 1 or smaller inputs.")
@@ -210,23 +117,6 @@ def test_a_fault_that_was_seen_outlasts_trouble_in_the_search(runtime, monkeypat
     result = check(ONE_BAD_NORM, runtime(TODAY))
     assert result.verdict == "fault"
     assert bool(result.findings[0].culprits) == (step in ("reduce", "disguise"))
-
-
-def test_a_hang_is_tried_again_under_a_longer_limit(ort):
-    source = text("""g (float[1] x, int64 trips) => (float[1] y) { y = Loop(trips, "", x) <body =
-        b (int64 i, bool go, float[1] a) => (bool on, float[1] c) { on = Identity(go) c = Sin(a) }> }""")
-    model, sample = load(write(source), ort.folder), Sample("", {"x": X[0, :1], "trips": np.array(200_000)})
-    assert ort.run(model, [sample], timeout=0.02).result(sample).kind == "hang"
-    assert ort.run(model, [sample]).outputs(sample) is not None
-
-
-def test_a_fix_is_also_run_with_the_trade_offs_that_it_ships_with(ort):
-    path = write(text(f"g (float[N,32] x) => (float[N,8] m) <{LOSSY_CONSTANTS}> {{ {LOSSY} }}"))
-    model = load(path, ort.folder)
-    precise = Choice().plus(settings=Level(ort, "all").settings(model))
-    outlier = np.where(np.arange(32) == 0, 1e4, X).astype("f4")
-    for x, holds in ((X, True), (outlier, False)):
-        assert Prover(Bench(ort), model, [Sample("", {"x": x}, "given")]).file(path, precise).holds == holds
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"])

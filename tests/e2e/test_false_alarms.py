@@ -13,8 +13,8 @@ from onnx import parser
 import ortcheck
 from ortcheck.diagnose import advice
 from ortcheck.graph import payloads, walk
+from ortcheck.isolate.case import Case
 from ortcheck.isolate.disguise import disguise
-from ortcheck.isolate.hunt import Case
 from ortcheck.runtime.trial import Sample
 
 MICROSOFT = ', "com.microsoft": 1'

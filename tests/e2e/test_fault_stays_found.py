@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from models import NORM_CONSTANTS, TODAY, norm, numbers, text, write
+from models import NORM_CONSTANTS, TODAY, norm, numbers, text
+from toys import against, loaded
 
-from ortcheck.compare.judge import Judge
-from ortcheck.config.session_options import SessionOptions
-from ortcheck.graph.load import load
-from ortcheck.results import Level
+from ortcheck.compare.judge import compare
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
+from ortcheck.variants import session
 
 CONSTANTS = f"""{NORM_CONSTANTS}, float zero = {{0}}, float half = {{0.5}}, float third = {{0.3333}},
     float white = {{100}}, float step = {{0.05}}, uint8 origin = {{128}}, float[8,8] w = {numbers(64, 3, 0.4)},
@@ -81,12 +80,10 @@ def faulty_runtime(runtime, tmp_path_factory):
 
 def judged(runtime, source, seed):
     """The mismatches and the doubts."""
-    model = load(write(source, f"{abs(hash(source))}.onnx"), runtime.folder)
     sample = Sample("", {"x": np.random.default_rng(seed).standard_normal((64, 8), "f4"), "yes": np.array(True)})
-    judge = Judge(runtime, model, [sample])
-    outcome = runtime.run(model, [sample], SessionOptions(Level.ALL), save=True)
-    assert outcome.outputs(sample) is not None
-    return judge.mismatches(outcome), judge.doubts(outcome)
+    judgement = compare(against(session.levels(runtime, loaded(runtime, source))[-1], sample))
+    assert judgement.candidate.outputs(sample) is not None
+    return judgement.mismatches, judgement.doubts
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -12,7 +12,7 @@ import pytest
 from models import NORM_CONSTANTS, SAMPLES, TODAY, norm, text, write
 
 import ortcheck
-from ortcheck.repair import mend
+from ortcheck.repair import fewest
 from ortcheck.repair.fences import PREFIX
 from ortcheck.rules import rules_for
 
@@ -155,7 +155,7 @@ def test_a_wrong_rule_blames_no_optimizer_and_gives_way_to_a_fence(runtime, monk
     def pattern(model, evidence):  # right on the piece that it is tried on, and wrong on the whole model
         return [replace(site, details=6 if model.is_whole else 4) for site in rule.pattern(model, evidence)]
 
-    monkeypatch.setattr(mend, "rules_for", lambda stage: [replace(rule, pattern=pattern)])
+    monkeypatch.setattr(fewest, "rules_for", lambda stage: [replace(rule, pattern=pattern)])
     result = check(models.ONE_BAD_NORM.replace("ten = {10}", "ten = {4}"), runtime(TODAY), samples=2)
     assert [f.culprits for f in result.findings if f.severity == "error"] == [["LayerNormFusionL1"]]
     assert ["fence" in edit for edit in result.fixes[0].edits] == [True]

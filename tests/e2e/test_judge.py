@@ -5,15 +5,7 @@ import pytest
 from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, integers, norm, numbers, text, write
 
 import ortcheck
-from ortcheck.compare import batches
-from ortcheck.compare.difference import Difference, difference_of
-from ortcheck.compare.judge import Judge
-from ortcheck.compare.mismatch import Mismatch
-from ortcheck.config.session_options import SessionOptions
-from ortcheck.graph.load import load
-from ortcheck.results import Level
 from ortcheck.runtime import pool
-from ortcheck.runtime.trial import Sample
 
 SCALES = "float s = {0.02}, uint8 z = {128}, float coarse = {0.05}, uint8 offset = {100}"
 QUANTIZED_IN = "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z)"
@@ -71,57 +63,6 @@ def test_a_precision_trade_off_is_a_warning_that_hides_no_fault(runtime):
     assert result.fixes[0].session.config == {"session.qdq_matmulnbits_accuracy_level": "1"}
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong"),
-    [
-        ("eps = {1e-5}", "eps = {1e-3}"),
-        ("h = Tanh(n)", "t = Tanh(n) h = Mul(t, near)"),
-        ("h = Tanh(n)", "t = Tanh(n) h = Add(t, speck)"),
-        ("h = Tanh(n)", "t = Tanh(n) h = Div(t, hole)"),
-    ],
-    ids=["epsilon", "scale", "one element", "infinity"],
-)
-def test_a_faint_fault_is_found_behind_outputs_that_hide_it(ort, right, wrong):
-    source = text(f"""g (float[500,8] x) => (float[500,8] y) <{NORM_CONSTANTS},
-        float near = {{1.001}}, float big = {{1e6}},
-        float[8] speck = {{0,0,0,1e-3,0,0,0,0}}, float[8] hole = {{1,1,1,0,1,1,1,1}}>
-        {{ {norm("x", "n")} h = Tanh(n) s = Sin(h) y = Add(s, big) }}""")
-    sample = Sample("", {"x": np.random.default_rng(0).standard_normal((500, 8), "f4")})
-    healthy, planted = (
-        load(write(s, f"{n}.onnx"), ort.folder) for n, s in enumerate([source, source.replace(right, wrong)])
-    )
-    judge = Judge(ort, healthy, [sample])
-    assert judge.mismatches(ort.run(healthy, [sample], save=True)) == []
-    assert [mismatch.tensor for mismatch in judge.mismatches(ort.run(planted, [sample], save=True))] in (
-        ["h"],
-        ["n_eps"],
-    )
-
-
-@pytest.mark.parametrize("shape", ["", "size = Shape(x) all = Where(yes, size, size) x0 = Reshape(x, all)"])
-def test_regions_are_judged_in_batches_where_their_tensors_are_too_large_together(ort, monkeypatch, shape):
-    """With `shape`, inference cannot tell the sizes, and a run has to."""
-    layers = "".join(f"{norm(f'x{k}', f'n{k}', 'four' if k == 4 else 'two')} x{k + 1} = Tanh(n{k})" for k in range(6))
-    source = f"""g (float[N,8] x) => (float[N,8] x6) <{NORM_CONSTANTS}, bool yes = {{1}}>
-        {{ {shape or "x0 = Neg(x)"} {layers} }}"""
-    model, sample = (
-        load(write(text(source)), ort.folder),
-        Sample("", {"x": np.random.default_rng(0).random((50, 8), "f4")}),
-    )
-    outcome, fetched, probe = ort.run(model, [sample], SessionOptions(Level.EXTENDED), save=True), [], ort.probe
-
-    def counting(*arguments):
-        found = probe(*arguments)
-        fetched.append(sum(value.size for name, value in found[sample].items() if name != "x"))
-        return found
-
-    monkeypatch.setattr(ort, "probe", counting)
-    monkeypatch.setattr(batches, "MOST_ELEMENTS", 1000)
-    wrong = [mismatch.tensor for mismatch in Judge(ort, model, [sample]).mismatches(outcome)]
-    assert len(wrong) == 1 and wrong[0].startswith("n4")
-    assert max(fetched) <= 1000 + 2 * 400 < sum(fetched)
-
-
 def test_a_baseline_that_does_not_repeat_blames_no_optimizer(monkeypatch):
     """The seed is an argument that the call leaves out, so each new process draws from the clock."""
     monkeypatch.setattr(pool, "START_METHOD", "spawn")
@@ -140,22 +81,6 @@ def test_coverage_names_what_was_not_tested():
                               else_branch = e () => (float[4] b) { b = Abs(x) }> }""")
     coverage = ortcheck.check(write(source), tool="none").results[0].coverage
     assert (coverage.branches_not_taken, coverage.constant_outputs) == (["then branch of guard"], ["flat"])
-
-
-@pytest.mark.parametrize(
-    ("want", "got", "flips", "peak"),
-    [
-        ([1, np.nan, np.inf], [1, np.nan, np.inf], 0, 0),
-        ([1, 2, np.nan], [1, 2, 0], 1, 0),
-        ([1, np.inf], [1, -np.inf], 1, 0),
-        ([2, -3e38], [2.5, -3e38], 0, 0.25),
-        ([2, -3e38], [2, 0], 1, 0),
-        ([1e-20, 2e-20], [1e-20, 3e-20], 0, 0.5),
-    ],
-)
-def test_special_values_neither_hide_an_error_nor_make_one(want, got, flips, peak):
-    difference = difference_of(np.array(want, "f4"), np.array(got, "f4"))
-    assert (difference.flips, difference.peak) == (flips, pytest.approx(peak))
 
 
 def test_a_trade_off_is_a_fault_where_it_goes_too_far_on_the_users_sample(runtime):
@@ -201,9 +126,3 @@ def test_nan_against_nan_is_no_pass(runtime):
     assert (result.verdict, "NaN" in result.reason) == ("unchecked", True)
     write(text(f"g (float[N,8] x) => (float[N,8] y, float[N,8] other) {body} other = Sin(x) }}"))
     assert ortcheck.check(path, python=runtime(TODAY), tool="none").results[0].coverage.constant_outputs == ["y"]
-
-
-def test_a_harmless_symptom_excuses_none_that_moves_an_output():
-    harmless = Mismatch("values", None, nodes=frozenset([1]))
-    assert Mismatch("values", None, nodes=frozenset([1, 2]), effect=Difference(peak=1e-6)).is_among([harmless])
-    assert not Mismatch("values", None, effect=Difference(peak=0.5)).is_among([harmless])

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ortcheck.isolate.blame import blame
+from ortcheck.isolate.blame import fewest_steps
 from ortcheck.isolate.minimal import first, minimal
 
 ITEMS = list(range(24))
@@ -40,16 +40,16 @@ def test_blame_names_a_minimal_cure_and_prefers_the_last_single_one(ways):
     def cures(without):
         return any(way <= set(map(int, without)) for way in ways)
 
-    found = blame([steps[:5], steps], cures)
+    found = fewest_steps([steps[:5], steps], cures)
     assert bool(found) == bool(ways)
     assert not found or (cures(found) and not any(cures(set(found) - {step}) for step in found))
     if singles := [step for step in steps if cures([step])]:
-        assert blame([steps], cures) == singles[-1:]
+        assert fewest_steps([steps], cures) == singles[-1:]
 
 
 def test_blame_finds_a_cure_that_leaving_out_everything_would_hide():
-    assert blame([["a", "b", "c"]], lambda without: without == ["b"]) == ["b"]
+    assert fewest_steps([["a", "b", "c"]], lambda without: without == ["b"]) == ["b"]
 
 
 def test_blame_names_no_step_for_what_needs_no_cure():
-    assert blame([["a", "b"]], lambda without: True) == []
+    assert fewest_steps([["a", "b"]], lambda without: True) == []

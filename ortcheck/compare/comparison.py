@@ -1,0 +1,97 @@
+"""The one question, a `Comparison`, and its answer, a `Judgement`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from ortcheck.compare import evidence
+from ortcheck.compare.measurement import Measurement
+from ortcheck.compare.memo import Memo
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.compare.tolerance import Tolerance
+from ortcheck.graph.model import Model
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Outcome, Sample
+from ortcheck.variants.variant import Variant
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Does the candidate give what the reference gives, on these samples?
+
+    Derive a related comparison with the methods here: it then shares what has been measured.
+    """
+
+    reference: Variant
+    candidate: Variant
+    samples: Sequence[Sample]
+    """Those that the reference does not accept are passed over."""
+    tolerance: Tolerance | None = None
+    """With one, outputs decide. Without, each rewritten region is held against its own noise."""
+    timeout: float | None = None
+    """For the candidate's trials, in place of the runtime's."""
+    memo: Memo = field(default_factory=Memo)
+
+    @property
+    def runtime(self) -> Runtime:
+        """The one that runs the reference, and the judge's own trials."""
+        return self.reference.runtime
+
+    def against(self, candidate: Variant) -> "Comparison":
+        """With another candidate."""
+        return replace(self, candidate=candidate)
+
+    def against_each(self, candidates: Iterable[Variant]) -> list["Comparison"]:
+        """One for each candidate, as `compare_all` and `find_faults` take them."""
+        return [self.against(candidate) for candidate in candidates]
+
+    def with_samples(self, samples: Iterable[Sample]) -> "Comparison":
+        """On other samples."""
+        return replace(self, samples=tuple(samples))
+
+    def on(self, model: Model) -> "Comparison":
+        """The same question about another model, such as a piece of this one."""
+        return replace(self, reference=self.reference.on(model), candidate=self.candidate.on(model))
+
+    def run_reference(self) -> Outcome:
+        """The reference's run alone, with nothing judged."""
+        return self.reference.run(self.samples)
+
+    def run_candidate(self) -> Outcome:
+        """The candidate's run alone, with nothing judged."""
+        return self.candidate.run(self.samples, self.timeout)
+
+
+class Agreement(StrEnum):
+    """How a candidate stands to its reference."""
+
+    SAME = "same"
+    DIFFERENT = "different"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass(frozen=True, eq=False)
+class Judgement:
+    """The answer to a comparison, with the two runs that it rests on."""
+
+    comparison: Comparison
+    reference: Outcome
+    candidate: Outcome
+    mismatches: list[Mismatch]
+    """Where and by how much they differ."""
+    doubts: dict[Sample, str]
+    """The samples that are neither right nor wrong, each with the reason."""
+    measurements: list[Measurement]
+    """Of each rewritten region, on the first sample whose regions were judged."""
+
+    @property
+    def why_inconclusive(self) -> str | None:
+        """Set if the doubts are enough to keep a comparison without mismatches from passing."""
+        return evidence.decisive_doubt(self.doubts, self.reference.accepted(self.comparison.samples))
+
+    @property
+    def agreement(self) -> Agreement:
+        """A mismatch outweighs any doubt."""
+        if self.mismatches:
+            return Agreement.DIFFERENT
+        return Agreement.INCONCLUSIVE if self.why_inconclusive else Agreement.SAME

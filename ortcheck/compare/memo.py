@@ -1,0 +1,28 @@
+"""What has been measured, so that related comparisons do not measure it again."""
+
+from dataclasses import dataclass, field
+
+from ortcheck.compare.by_output import OutputJudge
+from ortcheck.compare.by_region import RegionResults
+from ortcheck.compare.measurement import Measurement
+from ortcheck.compare.regions import Regions
+from ortcheck.graph.model import Model
+from ortcheck.runtime.trial import Sample
+
+
+@dataclass
+class Memo:
+    """The keys are saved graphs, the reference's first. A runtime makes equal ones the same object."""
+
+    regions: dict[tuple[Model, Model], Regions] = field(default_factory=dict)
+    results: dict[tuple[Model, Model, Sample], RegionResults | None] = field(default_factory=dict)
+    """None where the regions cannot be run apart."""
+    measurements: dict[tuple[Model, Sample], dict[bytes, Measurement]] = field(default_factory=dict)
+    """By the digest of a rewrite, which several levels may share."""
+    output_judges: dict[tuple[Model, Sample], OutputJudge] = field(default_factory=dict)
+
+    def regions_of(self, reference: Model, candidate: Model) -> Regions:
+        """Splitting a large graph takes a while."""
+        if (reference, candidate) not in self.regions:
+            self.regions[reference, candidate] = Regions(reference, candidate)
+        return self.regions[reference, candidate]

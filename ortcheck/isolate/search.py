@@ -1,0 +1,265 @@
+"""Finds every fault of some candidates: compare, isolate one mismatch, switch its culprits off, and compare again."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ortcheck.compare import evidence
+from ortcheck.compare.comparison import Comparison, Judgement
+from ortcheck.compare.difference import GROSS
+from ortcheck.compare.judge import compare_all, why_untested
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.compare.noise import NEGLIGIBLE
+from ortcheck.errors import OutOfTimeError, UncheckedError
+from ortcheck.graph.model import Model
+from ortcheck.isolate.blame import blame
+from ortcheck.isolate.case import Case
+from ortcheck.isolate.fault import Fault, UnsoundReferenceError, V
+from ortcheck.isolate.oracle import Oracle
+from ortcheck.isolate.severity import Policy, isolate_and_weigh
+from ortcheck.results import Level, Stage
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.variant import Variant
+
+logger = logging.getLogger(__name__)
+
+Progress = Callable[[str], None]
+_MOST_ROUNDS = 12
+
+
+@dataclass(frozen=True)
+class Search:
+    """What `find_faults` found."""
+
+    judgements: list[Judgement]
+    """Of each candidate as the user would run it, the lowest level first."""
+    policy: Policy
+    faults: list[Fault]
+    mismatches: list[Mismatch]
+    """Those of `judgements`, less the ones that rest on a reference which does not repeat."""
+    harmless: list[Mismatch]
+    """Wrong regions that turned out to move no output."""
+    doubts: dict[Sample, str]
+    """The samples on which some run was neither right nor wrong, with the reason."""
+    interruption: str | None
+    """Why the search could not go on to its end."""
+
+    @property
+    def comparison(self) -> Comparison:
+        """The one with the highest candidate."""
+        return self.judgements[-1].comparison
+
+    @property
+    def candidates(self) -> list[Variant]:
+        """The lowest level first."""
+        return [judgement.comparison.candidate for judgement in self.judgements]
+
+    @property
+    def model(self) -> Model:
+        """The one that the candidates run."""
+        return self.comparison.candidate.model
+
+    @property
+    def errors(self) -> list[Fault]:
+        """The faults that fail the check."""
+        return [fault for fault in self.faults if fault.is_error]
+
+    @property
+    def tolerated(self) -> list[Fault]:
+        """The trade-offs that are only warnings. Proofs remove them, so that they hide nothing."""
+        return [fault for fault in self.faults if fault.is_trade_off and not fault.is_error]
+
+    def candidate_at(self, level: Level) -> Variant:
+        """A fault's candidate is the one at its mismatch's level."""
+        return next(candidate for candidate in self.candidates if candidate.level is level)
+
+    def cured(self, variant: V) -> V:
+        """Without the errors and the tolerated trade-offs."""
+        return without_faults(variant, [*self.tolerated, *self.errors])
+
+    def why_inconclusive(self) -> str | None:
+        """Why finding no error is no pass. It may take trials."""
+        if self.interruption:
+            return self.interruption
+        if doubt := evidence.decisive_doubt(self.doubts, [*self.comparison.samples, *self.doubts]):
+            return doubt
+        return next(filter(None, map(why_untested, self.judgements)), None)
+
+
+def without_faults(variant: V, faults: Iterable[Fault]) -> V:
+    """The variant with each fault's setting, or else without its culprits."""
+    for fault in faults:
+        variant = fault.removed_from(variant)
+    return variant
+
+
+def find_faults(
+    comparisons: Sequence[Comparison],
+    policy: Policy,
+    progress: Progress = lambda _: None,
+    doubts: Mapping[Sample, str] | None = None,
+) -> Search:
+    """The comparisons differ only in their candidate's level, the lowest first. `doubts` are those known already."""
+    return _Searcher(comparisons, policy, progress, dict(doubts or {})).run()
+
+
+class _Searcher:
+    """The state of one search, as its rounds go by."""
+
+    def __init__(
+        self, comparisons: Sequence[Comparison], policy: Policy, progress: Progress, doubts: dict[Sample, str]
+    ) -> None:
+        self._policy = policy
+        self._progress = progress
+        self._doubts = doubts
+        self._comparison = comparisons[-1]
+        self._as_given = {comparison.candidate.level: comparison.candidate for comparison in comparisons}
+        self._candidates = self._as_given
+        """With the faults found so far switched off."""
+        self._judgements = self._compare(self._candidates.values(), self._comparison.samples)
+        self._first_mismatches = _mismatches_of(self._judgements)
+        self._open = self._first_mismatches
+        """What the present candidates still get wrong, and is not yet explained."""
+        self._unavoidable: list[Mismatch] = []
+        self._harmless: list[Mismatch] = []
+        self._faults: list[Fault] = []
+        self._interruption: str | None = None
+
+    def run(self) -> Search:
+        try:
+            for _ in range(_MOST_ROUNDS):
+                self._open = [mismatch for mismatch in self._open if not self._is_explained(mismatch)]
+                if not self._open or self._interruption:
+                    break
+                self._explain(min(self._open, key=_priority))
+            self._give_up(self._open)
+        except OutOfTimeError:
+            if not self._first_mismatches:
+                raise
+            self._give_up([] if self._faults else self._first_mismatches)
+        return Search(
+            self._judgements,
+            self._policy,
+            self._faults,
+            self._first_mismatches,
+            self._harmless,
+            self._doubts,
+            self._interruption,
+        )
+
+    def _compare(self, candidates: Iterable[Variant], samples: Sequence[Sample]) -> list[Judgement]:
+        judgements = compare_all(self._comparison.with_samples(samples).against_each(candidates))
+        for judgement in judgements:
+            self._doubts |= judgement.doubts
+        return judgements
+
+    def _is_explained(self, mismatch: Mismatch) -> bool:
+        """What was settled on an edge sample does not settle the same on an ordinary one."""
+
+        def covering(settled: list[Mismatch]) -> list[Mismatch]:
+            return [old for old in settled if mismatch.is_on_edge_sample or not old.is_on_edge_sample]
+
+        return mismatch.is_among(covering(self._harmless)) or any(map(mismatch.resembles, covering(self._unavoidable)))
+
+    def _explain(self, mismatch: Mismatch) -> None:
+        """One round."""
+        candidate = self._candidates[mismatch.level]
+        highest = self._candidates[self._comparison.candidate.level]
+        where = candidate.level if candidate.stage is Stage.SESSION else candidate.stage
+        self._progress(f"finding what goes wrong at {where}")
+        fault = None
+        try:
+            fault = isolate_and_weigh(self._comparison.against(candidate), mismatch, highest, self._policy)
+            if fault is None:
+                self._harmless.append(mismatch)
+                return
+            if fault.is_avoidable:
+                fault = self._switch_off(fault)
+            else:
+                self._unavoidable.append(mismatch)
+            self._record(fault)
+        except UnsoundReferenceError as error:
+            self._doubt(mismatch, str(error))
+        except UncheckedError as error:
+            self._interruption = str(error)
+            if fault:
+                self._faults.append(fault)
+                self._open = []
+
+    def _doubt(self, mismatch: Mismatch, reason: str) -> None:
+        """Turn all that rests on the same unsound part of the reference from mismatches into doubts."""
+        alike = [
+            other for other in self._open if other.resembles(mismatch) and bool(other.nodes) == bool(mismatch.nodes)
+        ]
+        for other in alike:
+            if other.sample and other.effect.size > NEGLIGIBLE:
+                self._doubts[other.sample] = reason
+        self._first_mismatches = [other for other in self._first_mismatches if other not in alike]
+        self._open = [other for other in self._open if other not in alike]
+
+    def _switch_off(self, fault: Fault) -> Fault:
+        """Go on without the fault. What goes with it was the same fault at other sites, and joins its nodes."""
+        mismatch = fault.mismatch
+        samples = self._comparison.samples
+        if mismatch.is_on_edge_sample:  # these come last, so the samples that are right have nothing more to tell
+            troubled = {other.sample for other in self._open}
+            samples = [sample for sample in samples if sample in troubled]
+
+        left = self._left_without(fault, samples)
+        if not fault.setting and any(_is_the_very_same(mismatch, other) for other in left):
+            # The small model had a cure that the whole one does not.
+            candidate = self._candidates[mismatch.level]
+            oracle = Oracle(self._comparison.against(candidate), mismatch)
+            if culprits := blame(oracle, Case.of(candidate.model, mismatch)):
+                fault = replace(fault, culprits=tuple(culprits))
+                left = self._left_without(fault, samples)
+
+        gone = [old for old in self._open if old.level is mismatch.level and not any(map(old.resembles, left))]
+        other_sites = [old.nodes for old in gone if old.nodes.isdisjoint(fault.nodes | mismatch.nodes)]
+        self._candidates = {level: fault.removed_from(candidate) for level, candidate in self._candidates.items()}
+        self._open = left
+        return replace(fault, nodes=fault.nodes.union(*other_sites))
+
+    def _left_without(self, fault: Fault, samples: Sequence[Sample]) -> list[Mismatch]:
+        """The highest candidate alone tells whether anything is left, unless a lower one showed what it did not."""
+        candidates = [fault.removed_from(candidate) for candidate in self._candidates.values()]
+        at_highest = [mismatch for mismatch in self._open if mismatch.level is candidates[-1].level]
+        highest_shows_all = all(any(map(mismatch.resembles, at_highest)) for mismatch in self._open)
+        if highest_shows_all and not _mismatches_of(self._compare(candidates[-1:], samples)):
+            return []
+        return _mismatches_of(self._compare(candidates, samples))
+
+    def _record(self, fault: Fault) -> None:
+        """A fault that has the culprits of an earlier one, or shows only once that is switched off, belongs to it."""
+        as_given = Oracle(self._comparison.against(self._as_given[fault.mismatch.level]), fault.mismatch)
+        for place, old in enumerate(self._faults):
+            if (old.is_error, old.setting) != (fault.is_error, fault.setting):
+                continue
+            if old.culprits == fault.culprits or (old.nodes & fault.nodes and not as_given.shows(fault.case)):
+                more_culprits = fault.culprits if fault.can_switch_off else ()
+                culprits = tuple(dict.fromkeys(old.culprits + more_culprits))
+                self._faults[place] = replace(old, culprits=culprits, nodes=old.nodes | fault.nodes)
+                return
+        self._faults.append(fault)
+
+    def _give_up(self, unexplained: Sequence[Mismatch]) -> None:
+        """What was seen is a fault even without an explanation."""
+        if unexplained:
+            mismatch = min(unexplained, key=_priority)
+            logger.debug("left unexplained: %s", mismatch)
+            case = Case.of(self._comparison.candidate.model, mismatch)
+            is_error = self._policy.is_error(mismatch)
+            self._faults.append(Fault(mismatch, case, mismatch.nodes, can_switch_off=False, is_error=is_error))
+
+
+def _mismatches_of(judgements: Iterable[Judgement]) -> list[Mismatch]:
+    return [mismatch for judgement in judgements for mismatch in judgement.mismatches]
+
+
+def _priority(mismatch: Mismatch) -> tuple[bool, int, float]:
+    """Ordinary samples, low levels and large errors come first."""
+    return mismatch.is_on_edge_sample, list(Level).index(mismatch.level), -min(mismatch.effect.size, GROSS)
+
+
+def _is_the_very_same(mismatch: Mismatch, other: Mismatch) -> bool:
+    return other.sample is mismatch.sample and other.failure == mismatch.failure and other.resembles(mismatch)

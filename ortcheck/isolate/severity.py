@@ -1,0 +1,89 @@
+"""Decides whether a fault is an error or a warning, and whether it is a trade-off."""
+
+from dataclasses import dataclass, replace
+
+from ortcheck.compare import trade_offs
+from ortcheck.compare.comparison import Comparison
+from ortcheck.compare.difference import Difference
+from ortcheck.compare.judge import compare
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.isolate.fault import Fault, isolate
+from ortcheck.results import Kind
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.variant import Setting, Variant
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the user holds against a candidate."""
+
+    strict: bool = False
+    """Every fault is an error."""
+    only_warns: bool = False
+    """Unless `strict`, every fault is a warning: the user did not ask for this comparison."""
+
+    def is_error(self, mismatch: Mismatch) -> bool:
+        """Trade-offs aside."""
+        return self.strict or not (self.only_warns or mismatch.is_on_edge_sample)
+
+
+def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Variant, policy: Policy) -> Fault | None:
+    """Like `isolate`, with the fault's setting and severity."""
+    candidate = comparison.candidate
+    allows_trade_offs = not policy.strict and comparison.tolerance is None  # else the user has said how much
+
+    def is_error(*, is_trade_off: bool) -> bool:
+        return policy.is_error(mismatch) and not (is_trade_off and allows_trade_offs)
+
+    # This is settled first, since a mere warning needs no reproducer.
+    setting = _curing_setting(comparison, mismatch)
+    is_trade_off, too_far = False, None
+    if setting and setting.ends_trade_off:
+        too_far = _goes_too_far(comparison, _with(candidate, setting), trade_offs.is_gross)
+        is_trade_off = too_far is None
+
+    fault = isolate(comparison, mismatch, highest, for_sharing=is_error(is_trade_off=is_trade_off))
+    if fault is None:
+        return None
+    if not is_trade_off and _is_slight_loss(fault, candidate):
+        too_far = _goes_too_far(comparison, candidate.without(fault.culprits), trade_offs.is_visible)
+        is_trade_off = too_far is None
+
+    fault = replace(fault, setting=setting, is_trade_off=is_trade_off, is_error=is_error(is_trade_off=is_trade_off))
+    if too_far:  # the report must show the sample that makes it a fault
+        alike = filter(mismatch.resembles, compare(comparison.with_samples([too_far])).mismatches)
+        fault = replace(fault, mismatch=next(alike, mismatch))
+    return fault
+
+
+def _with(candidate: Variant, setting: Setting) -> Variant:
+    return candidate.with_settings([*candidate.settings(), setting])
+
+
+def _curing_setting(comparison: Comparison, mismatch: Mismatch) -> Setting | None:
+    candidate = comparison.candidate
+    if mismatch.kind is not Kind.VALUES or mismatch.sample is None:
+        return None
+    for setting in candidate.offered_settings():
+        if setting not in candidate.settings():
+            judgement = compare(comparison.against(_with(candidate, setting)).with_samples([mismatch.sample]))
+            if not any(map(mismatch.resembles, judgement.mismatches)):
+                return setting
+    return None
+
+
+def _is_slight_loss(fault: Fault, candidate: Variant) -> bool:
+    """Whether only lossy steps are to blame, and the loss is small on the sample that showed it."""
+    if fault.mismatch.kind is not Kind.VALUES or not fault.culprits:
+        return False
+    is_lossy = all(map(candidate.is_lossy, fault.culprits))
+    return is_lossy and not trade_offs.is_visible(fault.mismatch.effect, Difference())
+
+
+def _goes_too_far(comparison: Comparison, precise: Variant, limit: trade_offs.Limit) -> Sample | None:
+    trade_off = trade_offs.TradeOff(
+        reference=comparison.run_reference(),
+        lossy=comparison.run_candidate(),
+        precise=comparison.against(precise).run_candidate(),
+    )
+    return trade_off.goes_too_far(comparison.samples, limit)

@@ -1,0 +1,80 @@
+"""Runs each fault's small model once more, for its reproducer and its drawings."""
+
+from ortcheck.errors import OutOfTimeError, UncheckedError
+from ortcheck.graph.model import Model
+from ortcheck.isolate.case import Case
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.oracle import Oracle
+from ortcheck.isolate.search import Search, without_faults
+from ortcheck.repair.edits import Edit, Rewrite, edited
+from ortcheck.repair.repair import Repair
+from ortcheck.report import sketch
+from ortcheck.report.checked import Exhibit, Shapes, Snapshot
+from ortcheck.results import Kind
+from ortcheck.rules import Evidence
+from ortcheck.runtime.trial import Outcome
+
+
+def exhibit_of(fault: Fault, search: Search, repair: Repair | None) -> Exhibit | None:
+    """None if the runs cannot be made. The finding stands without them."""
+    try:
+        oracle = _showing(fault, search)
+        candidate = oracle.candidate.on(fault.case.model)
+        is_fixed = repair is not None and bool(repair.model or repair.session) and fault.is_error
+        return Exhibit(
+            candidate,
+            product=candidate.product(),
+            reference=oracle.run_reference(fault.case),
+            shapes=_shapes(oracle, fault, fault.case.model),
+            faulty=_snapshot("After the optimizer", oracle.run(fault.case), oracle, fault),
+            cured=_cured(fault, oracle, repair) if repair and is_fixed else None,
+        )
+    except (OutOfTimeError, UncheckedError):
+        return None
+
+
+def _showing(fault: Fault, search: Search) -> Oracle:
+    """With the options that show the fault: the user's, or else with the faults found before it switched off."""
+    candidate = search.candidate_at(fault.mismatch.level)
+    oracle = Oracle(search.comparison.against(candidate), fault.mismatch)
+    if fault.real_values is not None and oracle.shows(fault.case):
+        return oracle
+    earlier = search.faults[: search.faults.index(fault)] if fault in search.faults else []
+    return oracle.against(without_faults(candidate, earlier or search.tolerated))
+
+
+def _cured(fault: Fault, oracle: Oracle, repair: Repair) -> Snapshot | None:
+    """The small model with the edits of the fixed model, or else with the culprits left out."""
+    case = fault.case
+    mended = edited(case.model, _edits_for(case, oracle, repair))
+    if mended.path != case.model.path:
+        return _snapshot("After the fix", oracle.run(Case(mended, case.samples)), oracle, fault)
+    if not fault.is_avoidable:
+        return None
+    title = f"With {fault.setting.key}" if fault.setting else f"Without {' + '.join(fault.culprits)}"
+    cured = repair.search.cured(repair.search.candidate_at(fault.mismatch.level))
+    return _snapshot(title, oracle.against(cured).run(case), oracle, fault)
+
+
+def _edits_for(case: Case, oracle: Oracle, repair: Repair) -> list[Edit]:
+    """A fence skips a model that lacks its node, but a rule must find its sites anew."""
+    if not repair.model or repair.draft is not repair.search.model:
+        return []
+    edits = [edit for edit in repair.plan.edits if not isinstance(edit, Rewrite)]
+    rules = dict.fromkeys(edit.rule for edit in repair.plan.edits if isinstance(edit, Rewrite))
+    evidence = Evidence(oracle.runtime, case.samples)
+    return [*edits, *(Rewrite(rule, site) for rule in rules for site in rule.pattern(case.model, evidence))]
+
+
+def _snapshot(title: str, outcome: Outcome, oracle: Oracle, fault: Fault) -> Snapshot:
+    return Snapshot(title, outcome, _shapes(oracle, fault, outcome.graph) if outcome.graph else {})
+
+
+def _shapes(oracle: Oracle, fault: Fault, model: Model) -> Shapes:
+    """A warning's drawings are seldom written, so they cost no trial."""
+    samples = fault.case.samples
+    if not samples or not fault.is_error or fault.mismatch.kind is Kind.HANG:
+        return {}
+    sequences = {name for node in model.index.nodes if node.op_type == "SequenceConstruct" for name in node.output}
+    tensors = [name for name in sketch.tensors(model, model.index.working) if name not in sequences]
+    return oracle.runtime.probe_shapes(model, samples, tensors).get(samples[0], {}) if tensors else {}

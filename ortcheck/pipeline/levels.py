@@ -1,0 +1,55 @@
+"""Checks ONNX Runtime's optimization levels, or the session options that the user ships."""
+
+import contextlib
+from dataclasses import replace
+
+from ortcheck.compare.branches import branches_not_taken
+from ortcheck.errors import UncheckedError
+from ortcheck.isolate.search import Search, find_faults
+from ortcheck.isolate.severity import Policy
+from ortcheck.pipeline.samples import levels_to_check, unrepeatable, why_no_evidence
+from ortcheck.pipeline.stage import conclude
+from ortcheck.pipeline.task import Task
+from ortcheck.report.checked import StageCheck
+from ortcheck.results import Stage
+from ortcheck.variants import optimizers
+
+
+def notes_on_options(task: Task) -> list[str]:
+    """ONNX Runtime silently ignores a misspelt optimizer."""
+    return optimizers.notes_on_unknown(task.runtime, task.shipped.disabled) if task.shipped else []
+
+
+def check_levels(task: Task, *, may_repair: bool) -> StageCheck:
+    """A model that is broken unoptimized is no reference for a repair."""
+    try:
+        search = _search(task)
+    except UncheckedError as error:
+        return StageCheck(Stage.SESSION, unchecked=str(error))
+
+    checked = conclude(task, search, may_repair=may_repair)
+    samples = search.comparison.samples
+    notes, untested = [], []
+    with contextlib.suppress(UncheckedError):  # no verdict rests on it
+        inlined = search.judgements[-1].reference.graph or search.model
+        untested = branches_not_taken(
+            task.runtime, search.model, inlined, (checked.search or search).comparison.samples
+        )
+    if task.sampling.is_thinned:
+        notes.append("This model is costly to run, so it got fewer samples; --samples gives it more.")
+    return replace(
+        checked,
+        notes=notes + checked.notes,
+        unchecked=checked.unchecked or why_no_evidence(task.sampling.drawn, samples),
+        branches_not_taken=untested,
+    )
+
+
+def _search(task: Task) -> Search:
+    task.runtime.require_provider(task.subject.model)
+    task.progress("running each optimization level")
+    doubts = unrepeatable(task.sampling)
+    samples = [sample for sample in task.sampling.drawn.accepted if sample not in doubts]
+    candidates = levels_to_check(task)
+    comparisons = task.comparison(candidates[-1], samples).against_each(candidates)
+    return find_faults(comparisons, Policy(task.settings.strict), task.progress, doubts)

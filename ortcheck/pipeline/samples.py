@@ -1,0 +1,79 @@
+"""Runs the samples on the unoptimized model, and decides which of them can serve as evidence."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ortcheck.compare import repeatable
+from ortcheck.errors import UncheckedError
+from ortcheck.inputs.drawn import Drawn
+from ortcheck.inputs.sampling import Sampling
+from ortcheck.pipeline.task import Task
+from ortcheck.results import CPU, Kind, Origin
+from ortcheck.runtime.trial import Outcome, Sample
+from ortcheck.variants import session
+from ortcheck.variants.session import Session
+
+
+def levels_to_check(task: Task) -> list[Session]:
+    """Every optimization level, or else the options of `--session` alone."""
+    if task.shipped:
+        return [session.shipped(task.runtime, task.subject.model, task.shipped)]
+    return session.levels(task.runtime, task.subject.model)
+
+
+def run_unoptimized(task: Task) -> Drawn:
+    """While one core runs the samples, the other loads the highest level, which is wanted whatever those show."""
+    task.progress("running it unoptimized")
+    highest = levels_to_check(task)[-1]
+    work: list[Callable[[], Outcome]] = [lambda: _run_again(task.sampling)]
+    if task.runtime.provider.name == CPU:
+        work.append(lambda: highest.run(task.sampling.given.samples))
+    task.runtime.map(lambda job: job(), work)
+    return task.sampling.drawn
+
+
+def unrepeatable(sampling: Sampling) -> dict[Sample, str]:
+    """The samples on which two unoptimized runs disagree, with the reason. Raises `UncheckedError` if all do."""
+    first, model = sampling.drawn.accepted, sampling.model
+    if not first or not repeatable.unrepeated(first, _run_again(sampling)):
+        return {}
+    # That was the working copy, so ask the user's very file too.
+    again = sampling.runtime.run_afresh(model.source or model, list(first), dirty_memory=True)
+    samples = repeatable.unrepeated(first, again)
+    if not samples:
+        return {}
+    reason = repeatable.why_not(sampling.runtime, model, samples[0])
+    if len(samples) == len(first):
+        raise UncheckedError(f"{reason}. So no optimizer can be judged; try another release.")
+    return dict.fromkeys(samples, reason)
+
+
+def why_no_evidence(drawn: Drawn, samples: Sequence[Sample]) -> str | None:
+    """That nothing differed says nothing without an ordinary sample, or where NaN was held against NaN."""
+    runs = [drawn.accepted[sample] for sample in samples if sample.origin is not Origin.EDGE]
+    if not runs:
+        return _why_no_sample(drawn)
+    arrays = [value for outputs in runs for value in outputs.values() if isinstance(value, np.ndarray)]
+    floats = [array for array in arrays if array.dtype.kind == "f" and array.size]
+    if floats and not any(np.isfinite(array).any() for array in floats):
+        return "even unoptimized, every sample gives only NaN or infinity; give --inputs that do not."
+    return None
+
+
+def _why_no_sample(drawn: Drawn) -> str:
+    if drawn.failure:
+        return f"the model does not load ({drawn.failure.summary}); run ortcheck check on it."
+    failure = next(iter(drawn.rejected.values()), None)
+    cause = failure.summary[:300] if failure else "it gave nothing to try"
+    has_hung = failure is not None and failure.kind is Kind.HANG
+    advice = "raise --timeout, or give --inputs" if has_hung else "give --inputs, or sizes with --shape"
+    return f"the model accepted none of the samples ({cause}); {advice}."
+
+
+def _run_again(sampling: Sampling) -> Outcome:
+    """A second unoptimized run, in the load that saves the reference graph. Of a costly model, on one sample only."""
+    samples = list(sampling.drawn.accepted)
+    if sampling.is_costly:
+        samples = samples[:1]
+    return sampling.runtime.run(sampling.model, samples, save=True, dirty_memory=True)

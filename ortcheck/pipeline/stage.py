@@ -1,0 +1,64 @@
+"""What follows a search, for the levels and a tool alike: the repair, the exhibits, and whether it is conclusive."""
+
+from ortcheck.errors import OutOfTimeError, UncheckedError
+from ortcheck.graph.save import discard
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.search import Search
+from ortcheck.pipeline.exhibits import exhibit_of
+from ortcheck.pipeline.task import Task
+from ortcheck.repair.repair import Repair, repair
+from ortcheck.report.checked import StageCheck
+from ortcheck.report.fixes import fixed_model_name
+
+
+def conclude(task: Task, search: Search, levels: Search | None = None, *, may_repair: bool = True) -> StageCheck:
+    """For a tool's search, `levels` is that of the levels. Trouble from here on never loses a fault that was seen."""
+    stage = search.comparison.candidate.stage
+    path = task.folder / fixed_model_name(stage)
+    repaired, notes = None, []
+    if search.errors and may_repair and not task.settings.no_fix:
+        task.progress("repairing, and proving the repair")
+        try:
+            repaired = repair(search, task.sampling.unseen, path, levels, task.progress)
+        except (UncheckedError, OutOfTimeError) as error:
+            discard(path)
+            notes.append(f"No fix was proved: {error}")
+    if repaired:
+        search = repaired.search
+        if not repaired.model and not (repaired.session and task.shipped):
+            notes.append("No edit of the model could be proved to cure it.")
+
+    exhibits = {fault: exhibit_of(fault, search, repaired) for fault in _faults_to_report(search, repaired)}
+    unchecked = None if search.errors or search.policy.only_warns else _why_inconclusive(search)
+    if unchecked is None:
+        notes += _caveats(search)
+    return StageCheck(stage, search, repaired, exhibits, notes, unchecked)
+
+
+def _faults_to_report(search: Search, repaired: Repair | None) -> list[Fault]:
+    """Errors first. With them, those of the user's model that only its repair brought to light."""
+    faults = list(search.faults)
+    if repaired and repaired.draft is search.model:
+        known = {culprit for fault in faults for culprit in fault.culprits}
+        faults += [fault for fault in repaired.plan.later_faults if not known.issuperset(fault.culprits)]
+    return sorted(faults, key=lambda fault: not fault.is_error)
+
+
+def _why_inconclusive(search: Search) -> str | None:
+    try:
+        return search.why_inconclusive()
+    except UncheckedError as error:
+        return str(error)
+
+
+def _caveats(search: Search) -> list[str]:
+    """What could not be told, but does not decide the verdict."""
+    notes = []
+    if search.harmless and not search.policy.only_warns:
+        notes.append("An inner tensor changed, but no output did, nor any piece of the model run by itself.")
+    if search.interruption:
+        notes.append(f"The search stopped early, so there may be more faults: {search.interruption}")
+    if search.doubts:
+        sample, doubt = next(iter(search.doubts.items()))
+        notes.append(f"Of the samples, {len(search.doubts)} could not be judged. On {sample.name}, {doubt}.")
+    return notes

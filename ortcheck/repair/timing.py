@@ -1,0 +1,35 @@
+"""How fast a fix runs, beside what it replaces."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ortcheck.compare.comparison import Judgement
+from ortcheck.config.session_options import SessionOptions
+from ortcheck.repair.proof import Proof
+from ortcheck.results import Level
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.variant import Variant
+
+_TIMED_RUNS = 7
+
+
+def of_fixes(faulty: Judgement, proofs: Mapping[str, Proof], sample: Sample) -> dict[str, float]:
+    """Milliseconds for each fix, and for the original: as `default`, or as `unoptimized` where that fails."""
+    if not proofs:
+        return {}
+    original = faulty.comparison.candidate
+    options = SessionOptions(original.level, provider=original.options.provider)
+    if faulty.candidate.outputs(sample):
+        variants = {"default": replace(original, options=options)}
+    else:
+        variants = {"unoptimized": replace(original, options=replace(options, level=Level.DISABLE))}
+    variants |= {name: proof.fix for name, proof in proofs.items()}
+    times = {name: _milliseconds(variant, sample) for name, variant in variants.items()}
+    return {name: time for name, time in times.items() if time is not None}
+
+
+def _milliseconds(variant: Variant, sample: Sample) -> float | None:
+    """The best of a few runs; None if the model does not run."""
+    repeats = [Sample(sample.name, sample.values) for _ in range(_TIMED_RUNS)]
+    seconds = variant.runtime.run_afresh(variant.model, repeats, variant.options).seconds
+    return round(1000 * min(seconds.values()), 3) if seconds else None

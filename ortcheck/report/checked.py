@@ -1,0 +1,87 @@
+"""All that a check hands to the report. Whatever takes a trial has been run, and is here as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ortcheck.diagnose.defects import Diagnosis
+from ortcheck.errors import UncheckedError
+from ortcheck.graph.model import Model
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.search import Search
+from ortcheck.repair.repair import Repair
+from ortcheck.results import Fix, RuntimeInfo, Stage, ToolRun
+from ortcheck.runtime.trial import Failure, Outcome
+from ortcheck.variants.variant import Variant
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A fault's small model after an optimizer, to be drawn."""
+
+    title: str
+    outcome: Outcome
+    shapes: Shapes
+    """The real ones of its tensors; empty if they are not known."""
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """The runs of a fault's small model that its reproducer and its drawings show."""
+
+    candidate: Variant
+    """One that shows the fault, on the small model."""
+    product: Model | Failure
+    reference: Outcome
+    shapes: Shapes
+    faulty: Snapshot
+    cured: Snapshot | None
+
+
+@dataclass(frozen=True)
+class StageCheck:
+    """What came of checking the optimization levels, or one tool."""
+
+    stage: Stage
+    search: Search | None = None
+    """None if it could not be done."""
+    repair: Repair | None = None
+    exhibits: dict[Fault, Exhibit | None] = field(default_factory=dict)
+    """An entry for each fault to report, in order."""
+    notes: list[str] = field(default_factory=list)
+    unchecked: str | None = None
+    """Why it is no pass, though no error may have been found."""
+    branches_not_taken: list[str] = field(default_factory=list)
+    """For the levels."""
+    tool: ToolRun | None = None
+    """For a tool."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was checked."""
+
+    path: Path
+    sha256: str
+    model: Model
+    runtime: RuntimeInfo
+    custom_ops: Path | None
+    threads: int
+    """As the user's own session options have it, or 0."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One model on one runtime."""
+
+    subject: Subject
+    notes: list[str]
+    diagnosis: Diagnosis | None = None
+    export_fix: Fix | None = None
+    """For a model that is broken with optimization off."""
+    stages: list[StageCheck] = field(default_factory=list)
+    """The levels, then the tools."""
+    stopped: UncheckedError | None = None
+    """Why there is not even a diagnosis."""

@@ -1,0 +1,53 @@
+"""What a check tested, and what it did not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ortcheck.compare.difference import EPS, difference_of
+from ortcheck.graph.diff import Diff
+from ortcheck.isolate.search import Search
+from ortcheck.results import Coverage, Origin, SampleInfo
+from ortcheck.runtime.trial import Sample, Values
+from ortcheck.variants.optimizers import ALWAYS_ON
+
+_FLAT = 8 * EPS
+
+
+def of_search(search: Search, branches_not_taken: list[str]) -> Coverage:
+    """From the search of the optimization levels."""
+    reference = search.judgements[-1].reference
+    samples = reference.accepted(search.comparison.samples)
+    outcomes = [judgement.candidate for judgement in search.judgements]
+    fired = [name for outcome in outcomes for name in outcome.fired if name not in ALWAYS_ON]
+    graphs = [outcome.graph for outcome in outcomes if outcome.graph]
+    usual_outputs = [reference.outputs(sample) or {} for sample in samples if sample.origin is not Origin.EDGE]
+    return Coverage(
+        samples=[_described(sample) for sample in samples],
+        fired=list(dict.fromkeys(fired)),
+        fused=Diff(reference.graph or search.model, graphs[-1]).fusions() if graphs else {},
+        branches_not_taken=branches_not_taken,
+        constant_outputs=_constant_outputs(usual_outputs),
+    )
+
+
+def _described(sample: Sample) -> SampleInfo:
+    shapes = {name: list(np.shape(value)) for name, value in sample.values.items()}
+    return SampleInfo(sample.name, sample.origin, shapes)
+
+
+def _constant_outputs(runs: Sequence[Values]) -> list[str]:
+    """Those that are the same for every sample, or hold one value throughout."""
+    constant = []
+    for name in runs[0] if runs else ():
+        first, *others = values = [run[name] for run in runs]
+        never_changes = bool(others) and not any(difference_of(first, other) for other in others)
+        if never_changes or all(map(_is_flat, values)):
+            constant.append(name)
+    return constant
+
+
+def _is_flat(value: object) -> bool:
+    if not isinstance(value, np.ndarray) or value.size < 2 or value.dtype.kind not in "fiub":
+        return False
+    return not np.isfinite(value).any() or float(value.max()) - float(value.min()) <= _FLAT

@@ -1,0 +1,145 @@
+"""What the HTML report draws: the nodes of each finding, and each region's error."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from onnx import NodeProto
+
+from ortcheck.compare.measurement import Measurement
+from ortcheck.graph import shapes, walk
+from ortcheck.graph.diff import Diff
+from ortcheck.graph.model import Model
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.search import Search
+from ortcheck.repair import fences
+from ortcheck.report import sketch
+from ortcheck.report.checked import Exhibit, Shapes, Snapshot
+from ortcheck.results import Drawing, Finding, Point, Profile, Stage
+
+_MOST_POINTS = 200
+_MOST_SITES = 2
+
+
+def of_fault(fault: Fault, exhibit: Exhibit) -> list[Drawing]:
+    """The small model, then what became of it: first under the optimizer, then with the cure."""
+    model = fault.case.model
+    guilty = model.index.holding(fault.nodes)
+    nodes = sketch.window(model, guilty)
+    tensors = sketch.tensors(model, nodes)
+    sizes = _sizes(model, tensors, exhibit.shapes)
+    input_sizes = {name: size for name, size in sizes.items() if name in model.index.inputs}
+
+    def after(snapshot: Snapshot, role: str) -> Drawing:
+        outcome = snapshot.outcome
+        if outcome.graph is None:
+            why = outcome.failure.summary if outcome.failure else "This runtime or provider does not save its graph."
+            return Drawing(snapshot.title, [], [], why)
+        graph = outcome.graph
+        roles = _roles_of_changes(model, graph, role)
+        near = {i for i, node in enumerate(graph.index.nodes) if not _edges(node).isdisjoint(tensors)}
+        shown = sketch.window(graph, near & roles.keys() or near)
+        known = _sizes(graph, sketch.tensors(graph, shown), snapshot.shapes) | input_sizes
+        drawing = sketch.draw(snapshot.title, graph, shown, roles, known)
+        if len(outcome.accepted(fault.case.samples)) < len(fault.case.samples):
+            return replace(drawing, note=f"It does not run, so shapes are as declared. {drawing.note}")
+        return drawing
+
+    drawings = [sketch.draw("Before the optimizer", model, nodes, dict.fromkeys(guilty, "guilty"), sizes)]
+    drawings.append(after(exhibit.faulty, "wrong"))
+    if exhibit.cured:
+        drawings.append(after(exhibit.cured, "cured"))
+    return drawings
+
+
+def of_defect(finding: Finding, model: Model, repaired: Model | None) -> list[Drawing]:
+    """No optimizer has a part in this, and the model may not run: the shapes are those that the file implies."""
+    labels = set(finding.nodes[:_MOST_SITES])
+    guilty = _holding_labels(model, labels)
+    if not guilty:
+        return []
+    drawings = [_as_declared("As exported", model, dict.fromkeys(guilty, "guilty"))]
+    if repaired:
+        site = {name for i in guilty for name in _edges(model.index.nodes[i])}
+        roles = dict.fromkeys(_holding_labels(repaired, labels), "plain")
+        for i, role in _roles_of_changes(model, repaired, "cured").items():
+            if not site.isdisjoint(_edges(repaired.index.nodes[i])):
+                roles[i] = role
+        drawings.append(_as_declared("After the fix", repaired, roles))
+    return drawings
+
+
+def profile(search: Search) -> list[Profile]:
+    """Of the highest candidate whose regions were judged, if there is one."""
+    for judgement in reversed(search.judgements):
+        candidate = judgement.comparison.candidate
+        mismatches = [mismatch for mismatch in search.mismatches if mismatch.level is candidate.level]
+        by_tensor = {measurement.tensor: measurement for measurement in judgement.measurements}
+        for mismatch in mismatches:  # those are of the first sample, and a fault may need another
+            if mismatch.nodes and mismatch.tensor:
+                by_tensor[mismatch.tensor] = Measurement(mismatch.tensor, mismatch.error, mismatch.noise, is_wrong=True)
+        if not by_tensor:
+            continue
+        title = f"level {candidate.level}" if candidate.stage is Stage.SESSION else str(candidate.stage)
+        if any(mismatch.failure for mismatch in mismatches):
+            title += ", on a sample that it can run"
+        points = [
+            Point(place, str(found.tensor), found.error.size, found.noise, found.is_wrong)
+            for place, found in enumerate(by_tensor.values())
+        ]
+        return [Profile(title, len(points), sum(point.is_wrong for point in points), _thinned(points))]
+    return []
+
+
+def _thinned(points: Sequence[Point]) -> list[Point]:
+    """The worst of each stretch."""
+    step = math.ceil(len(points) / _MOST_POINTS)
+    stretches = (points[start : start + step] for start in range(0, len(points), step))
+    return [max(stretch, key=lambda point: (point.is_wrong, point.error)) for stretch in stretches]
+
+
+def _holding_labels(model: Model, labels: set[str]) -> list[int]:
+    """The nodes of the main graph that have one of these labels, or hold a node that has."""
+    nodes = enumerate(model.index.nodes)
+    return [i for i, node in nodes if not labels.isdisjoint(map(walk.label, walk.with_inner([node])))]
+
+
+def _as_declared(title: str, model: Model, roles: Mapping[int, str]) -> Drawing:
+    nodes = sketch.window(model, roles)
+    return sketch.draw(title, model, nodes, roles, _sizes(model, sketch.tensors(model, nodes), {}))
+
+
+def _edges(node: NodeProto) -> set[str]:
+    return {*node.input, *node.output} - {""}
+
+
+def _roles_of_changes(before: Model, after: Model, role: str) -> dict[int, str]:
+    """`role` for each node of `after` that is new or has other operands, and `fence` for the fences."""
+    diff = Diff(before, after)
+    working = set(after.index.working)
+    roles = {}
+    for i, node in enumerate(after.index.nodes):
+        earlier = diff.counterpart(node)
+        if str(node.name).startswith(fences.PREFIX):
+            roles[i] = "fence"
+        elif (earlier is None or _is_rewired(before, earlier, node)) and (i in working or role == "cured"):
+            roles[i] = role
+    return roles
+
+
+def _is_rewired(before: Model, old: NodeProto, new: NodeProto) -> bool:
+    """A constant that only got another name does not count, nor does a fence."""
+    if len(old.input) != len(new.input):
+        return True
+    changed = [(was, now) for was, now in zip(old.input, new.input, strict=True) if was != now]
+    return any(was not in before.index.constant and fences.PREFIX not in str(now) for was, now in changed)
+
+
+def _sizes(model: Model, names: Iterable[str], real: Shapes) -> dict[str, str]:
+    """The shapes as text: the real ones if the model ran, and else what inference knows."""
+    sizes = {}
+    for name in names:
+        dims = real.get(name) if real else shapes.dims(model.type_of(name))
+        if dims is not None:
+            sizes[name] = shapes.text(dims)
+    return sizes

@@ -1,0 +1,81 @@
+"""Builds the `Result` of one check, and writes the reproducers and `session.json` that it refers to."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ortcheck.errors import UnsupportedError
+from ortcheck.repair.edits import edited
+from ortcheck.report import bug_report, coverage, figures, findings, fixes
+from ortcheck.report.checked import Checked, StageCheck
+from ortcheck.results import Finding, Result, Severity, Stage, Verdict
+
+
+def build_result(checked: Checked, folder: Path) -> Result:
+    """It runs no model."""
+    subject = checked.subject
+    found = _defects(checked)
+    for stage in checked.stages:
+        found += _faults(stage, checked, folder, first_number=len(found) + 1)
+    reason = str(checked.stopped) if checked.stopped else _why_unchecked(checked.stages)
+    offered = [checked.export_fix, *(fixes.of_stage(stage, subject, folder) for stage in checked.stages)]
+    result = Result(
+        model=str(subject.path),
+        sha256=subject.sha256,
+        runtime=subject.runtime,
+        verdict=_verdict(found, reason),
+        reason=reason,
+        lacks=checked.stopped.lack if isinstance(checked.stopped, UnsupportedError) else None,
+        findings=found,
+        fixes=[fix for fix in offered if fix],
+        tools=[stage.tool for stage in checked.stages if stage.tool],
+        notes=checked.notes + [note for stage in checked.stages for note in stage.notes],
+        profiles=[profile for stage in checked.stages if stage.search for profile in figures.profile(stage.search)],
+    )
+    for stage in checked.stages:
+        if stage.stage is Stage.SESSION and stage.search:
+            tested = coverage.of_search(stage.search, stage.branches_not_taken)
+            result = replace(result, levels=findings.level_states(stage.search), coverage=tested)
+    return result
+
+
+def _verdict(found: list[Finding], why_unchecked: str | None) -> Verdict:
+    """An error that was seen stands, whatever else went unchecked."""
+    stages = {finding.stage for finding in found if finding.severity is Severity.ERROR}
+    if Stage.MODEL in stages:
+        return Verdict.BROKEN
+    if stages:
+        return Verdict.FAULT
+    return Verdict.UNCHECKED if why_unchecked else Verdict.PASS
+
+
+def _why_unchecked(stages: list[StageCheck]) -> str | None:
+    """What kept the levels unchecked mostly did the same to the tools."""
+    reasons = {stage.stage: stage.unchecked for stage in stages if stage.unchecked}
+    return reasons.get(Stage.SESSION) or " ".join(reasons.values()) or None
+
+
+def _defects(checked: Checked) -> list[Finding]:
+    if checked.diagnosis is None:
+        return []
+    model = checked.subject.model
+    repaired = edited(model, checked.diagnosis.edits) if checked.export_fix else None
+    found = []
+    for finding in checked.diagnosis.findings:
+        drawings = figures.of_defect(finding, model, repaired) if finding.severity is Severity.ERROR else []
+        found.append(replace(finding, drawings=drawings))
+    return found
+
+
+def _faults(stage: StageCheck, checked: Checked, folder: Path, first_number: int) -> list[Finding]:
+    rules = stage.repair.plan.rules if stage.repair else {}
+    found = []
+    for number, (fault, exhibit) in enumerate(stage.exhibits.items(), first_number):
+        finding = findings.of_fault(fault, stage.stage, checked.subject.model, rules.get(fault))
+        if exhibit and fault.real_values is not None:
+            reproducer = f"findings/{number}"
+            real_values = bug_report.write(folder / reproducer, fault, exhibit, finding)
+            finding = replace(finding, reproducer=reproducer, real_values=real_values)
+        if exhibit:
+            finding = replace(finding, drawings=figures.of_fault(fault, exhibit))
+        found.append(finding)
+    return found

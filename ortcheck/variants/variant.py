@@ -1,0 +1,94 @@
+"""One way to run a model. Every question that ortcheck asks is a comparison of two of these."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
+
+from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
+from ortcheck.graph.model import Model
+from ortcheck.results import Level, Stage
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Failure, Outcome, Sample
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A switch that can remove a difference while every step stays on."""
+
+    key: str
+    value: str
+    ends_trade_off: bool = field(default=False, compare=False)
+    """Whether the default that it overrides gives up accuracy for speed on purpose."""
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}"
+
+
+@dataclass(frozen=True)
+class Variant(ABC):
+    """A model, what is done to it, the runtime that runs it, and the session options.
+
+    A subclass needs only `run` in order to be compared. To be blamed too, it has steps that can be left out
+    (`suspects`, `without`), and perhaps settings. A variant never changes: these methods return another.
+    """
+
+    runtime: Runtime
+    model: Model
+    options: SessionOptions = UNOPTIMIZED
+
+    most_reductions: ClassVar[int] = 500
+    """How many smaller models it is worth trying on the way to a reproducer."""
+
+    @abstractmethod
+    def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
+        """The outputs for each sample and, if it can be had, the graph that ran. Asking again costs no trial."""
+
+    @property
+    def stage(self) -> Stage:
+        """Whose doing a fault of this variant is."""
+        return Stage.SESSION
+
+    @property
+    def level(self) -> Level:
+        """The optimization level that the runtime applies."""
+        return self.options.level
+
+    def on(self, model: Model) -> Self:
+        """The same treatment of another model, such as a piece or an edited copy of this one."""
+        return replace(self, model=model)
+
+    def product(self) -> Model | Failure:
+        """The file that the runtime is given."""
+        return self.model
+
+    def script(self) -> str | None:
+        """Python that makes the product, from the file `source` into the file `target`, if it has to be made."""
+        return None
+
+    def suspects(self, outcome: Outcome) -> list[list[str]]:
+        """Steps to leave out, in running order: first the likely ones for this outcome, then ever wider lists."""
+        return []
+
+    def without(self, steps: Iterable[str]) -> Self:
+        """With these steps left out too."""
+        return self
+
+    def is_lossy(self, step: str) -> bool:
+        """Whether a step gives up accuracy on purpose."""
+        return False
+
+    def offered_settings(self) -> list[Setting]:
+        """Those that can matter to this model."""
+        return []
+
+    def settings(self) -> list[Setting]:
+        """Those that are in force."""
+        return []
+
+    def with_settings(self, settings: Iterable[Setting]) -> Self:
+        """With exactly these in force. Of two with one key, the later counts."""
+        return self
+
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
