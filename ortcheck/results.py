@@ -13,7 +13,7 @@ FIXED_MODEL = "model.fixed.onnx"
 SESSION = "session.json"
 REDUCED_MODEL = "model.onnx"
 OPTIMIZED_MODEL = "optimized.onnx"
-_DISPLAY_ONLY = ("drawings", "profiles", "title")  # fields that report.json leaves out
+_DISPLAY_ONLY = ("drawings", "profiles", "title", "counts_sites")  # fields that report.json leaves out
 
 
 class _Word(StrEnum):
@@ -199,6 +199,8 @@ class ToolRun:
     """Whether the user asked for this tool."""
     title: str = ""
     """What to call the tool in a sentence. Without one, its name serves."""
+    counts_sites: bool = True
+    """If not, the `sites` of its steps say only whether each changed anything."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """The one question, a `Comparison`, and its answer, a `Judgement`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from ortcheck.compare import evidence
+from ortcheck.compare.difference import worst_output
 from ortcheck.compare.measurement import Measurement
 from ortcheck.compare.memo import Memo
 from ortcheck.compare.mismatch import Mismatch
@@ -95,3 +97,12 @@ class Judgement:
         if self.mismatches:
             return Agreement.DIFFERENT
         return Agreement.INCONCLUSIVE if self.why_inconclusive else Agreement.SAME
+
+    def worst_output_error(self) -> float:
+        """As a share of that output's peak, over the samples that both variants ran. Infinite if there is none."""
+        errors = []
+        for sample in self.comparison.samples:
+            want, got = self.reference.outputs(sample), self.candidate.outputs(sample)
+            if want and got:
+                errors.append(worst_output(want, got)[1].size)
+        return max(errors, default=math.inf)

@@ -11,7 +11,7 @@ from ortcheck.compare.comparison import Comparison, Judgement
 from ortcheck.compare.difference import VISIBLE, Difference, compare_outputs, worst_of, worst_output
 from ortcheck.compare.measurement import Activity, Measurement
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.noise import NEGLIGIBLE
+from ortcheck.compare.noise import MARGIN, NEGLIGIBLE
 from ortcheck.errors import UncheckedError
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
@@ -57,8 +57,14 @@ class _Run:
     comparison: Comparison
     outcome: Outcome
     mismatches: dict[Sample, list[Mismatch]] = field(default_factory=dict)
-    """A sample that has been judged has an entry, even if it is empty."""
+    """For each sample that is settled. One that is right has an empty list."""
     doubts: dict[Sample, str] = field(default_factory=dict)
+
+    def is_settled(self, sample: Sample) -> bool:
+        return sample in self.mismatches
+
+    def mark_right(self, sample: Sample) -> None:
+        self.mismatches[sample] = []
 
     @property
     def is_visibly_wrong(self) -> bool:
@@ -81,13 +87,13 @@ class _Judge:
         loaded = [run for run in runs if not run.outcome.failure]
         for run in loaded:
             self._settle_by_outputs(run)
-        pending = [sample for sample in self._samples if any(sample not in run.mismatches for run in loaded)]
+        pending = [sample for sample in self._samples if not all(run.is_settled(sample) for run in loaded)]
         first, rest = pending[:1], pending[1:]  # a visible fault on the first sample spares the others
         for batch in [first, *_batches_of(rest, _BATCH_SIZE)]:
             self._settle_batch(batch, [run for run in loaded if not run.is_visibly_wrong])
 
     def judgement(self, run: _Run) -> Judgement:
-        """After `examine`."""
+        """Gather what `examine` found of one run."""
         if run.outcome.failure:
             mismatches = [self._failed(run, run.outcome.failure, next(iter(self._samples), None))]
         else:
@@ -103,24 +109,28 @@ class _Judge:
         idle_activities = {Activity.NAN}
         if evidence.ignores_its_inputs(self._reference, samples):
             idle_activities.add(Activity.FLAT)
-        idle: list[Measurement] = []
-        for number, sample in enumerate(samples):
+        still_idle: list[Measurement] = []
+        for sample in samples:
             self._judge_regions(sample, [outcome])
             results = self._region_results(outcome, sample)
             if results is None:
                 return evidence.why_no_numbers([self._want(other) for other in samples])
             idle_here = {found.tensor: found for found in results.measurements if found.activity in idle_activities}
-            candidates = idle if number else idle_here.values()
-            idle = [found for found in candidates if found.tensor in idle_here]
-            if not idle:
+            if sample is samples[0]:
+                still_idle = list(idle_here.values())
+            still_idle = [found for found in still_idle if found.tensor in idle_here]
+            if not still_idle:
                 break
-        return evidence.why_idle(idle[0]) if idle else None
+        return evidence.why_idle(still_idle[0]) if still_idle else None
 
     def _want(self, sample: Sample) -> Values:
         return self._reference.outputs(sample) or {}
 
     def _settle_by_outputs(self, run: _Run) -> None:
-        """Failures are wrong, and outputs that are close enough are right."""
+        """Settle what needs no look at the regions: a failure is wrong, and outputs that are close enough are right.
+
+        Without a tolerance the first sample stays open in any case, to show the faults that move no output.
+        """
         first_that_ran = run.outcome.accepted(self._samples)[:1]
         for sample in self._samples:
             got = run.outcome.result(sample)
@@ -128,11 +138,11 @@ class _Judge:
                 run.mismatches[sample] = [self._failed(run, got, sample)]
             elif self._tolerance:
                 if not self._beyond_tolerance(sample, got):
-                    run.mismatches[sample] = []
-            elif sample not in first_that_ran:  # regions are always judged once, for faults that move no output
+                    run.mark_right(sample)
+            elif sample not in first_that_ran:
                 _, effect = worst_output(self._want(sample), got)
                 if effect.size <= NEGLIGIBLE:
-                    run.mismatches[sample] = []
+                    run.mark_right(sample)
 
     def _beyond_tolerance(self, sample: Sample, got: Values) -> dict[str, Difference]:
         assert self._tolerance
@@ -144,7 +154,7 @@ class _Judge:
 
     def _settle_batch(self, samples: list[Sample], runs: list[_Run]) -> None:
         def settle(sample: Sample) -> None:
-            open_runs = [run for run in runs if sample not in run.mismatches]
+            open_runs = [run for run in runs if not run.is_settled(sample)]
             try:
                 self._judge_regions(sample, [run.outcome for run in open_runs])
                 for run in open_runs:
@@ -156,7 +166,7 @@ class _Judge:
         self._runtime.map(settle, samples)
 
     def _judge_regions(self, sample: Sample, outcomes: Iterable[Outcome]) -> None:
-        """The results go to the memo."""
+        """Measure the rewritten regions of these outcomes on one sample, and keep the results in the memo."""
         # The graph that ran, not the file: ONNX Runtime inlines functions and widens float16 at every level.
         reference = self._reference.graph
         if reference is None:
@@ -185,7 +195,7 @@ class _Judge:
         return self._memo.results.get((self._reference.graph, outcome.graph, sample))
 
     def _mismatches(self, run: _Run, sample: Sample) -> list[Mismatch]:
-        """Of a sample whose regions have been judged. A doubt goes to `run`."""
+        """Decide a sample whose regions have been measured. If it cannot be decided, add a doubt to `run`."""
         want = self._want(sample)
         got = run.outcome.outputs(sample) or {}
         results = self._region_results(run.outcome, sample)
@@ -229,13 +239,23 @@ def _batches_of(samples: list[Sample], size: int) -> list[list[Sample]]:
 
 
 def _log(judgement: Judgement) -> None:
+    """One line: what was compared, the answer, and the figures that it rests on."""
     comparison = judgement.comparison
-    details = [f"{len(comparison.samples)} samples", f"{len(judgement.measurements)} rewritten regions"]
+    details = [f"samples: {len(comparison.samples)}", f"rewritten regions: {len(judgement.measurements)}"]
     if judgement.measurements:
         worst = max(judgement.measurements, key=lambda found: found.error.peak / found.noise)
-        details.append(f"the worst, {worst.tensor}, off by {worst.error.peak:.1g} with noise {worst.noise:.1g}")
+        ratio = worst.error.peak / worst.noise
+        details.append(f"the worst, {worst.tensor}, has {ratio:.2g} times its noise, where float32 may have {MARGIN}")
+    details.append(f"outputs are off by at most {judgement.worst_output_error():.2g} of their peak")
     for mismatch in judgement.mismatches[:1]:
         details.append(f"on {mismatch.sample.name if mismatch.sample else 'loading'}: {mismatch}")
     details += [f"doubt on {sample.name}: {reason}" for sample, reason in judgement.doubts.items()]
-    agreement = judgement.agreement
-    logger.debug("%s against %s: %s (%s)", comparison.candidate, comparison.reference, agreement, "; ".join(details))
+    logger.debug(
+        "%s: %s of %s, against %s of %s (%s)",
+        judgement.agreement.upper(),
+        comparison.candidate,
+        comparison.candidate.model,
+        comparison.reference,
+        comparison.reference.model,
+        "; ".join(details),
+    )

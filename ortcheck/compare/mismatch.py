@@ -49,8 +49,12 @@ class Mismatch:
             return not self.nodes.isdisjoint(other.nodes)
         return True
 
+    def recurs_as(self, other: "Mismatch") -> bool:
+        """Stricter than `resembles`: on the same sample, and if a failure then with the very same message."""
+        return other.sample is self.sample and other.failure == self.failure and self.resembles(other)
+
     def is_among(self, harmless: Iterable["Mismatch"]) -> bool:
-        """Those moved no output. One that visibly does is not excused by looking like them."""
+        """Whether it resembles one that moved no output. One that visibly does is not excused by that."""
         return self.effect.size <= VISIBLE and any(map(self.resembles, harmless))
 
     def __str__(self) -> str:

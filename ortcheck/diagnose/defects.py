@@ -1,5 +1,6 @@
 """Finds what is wrong with a model before any optimizer touches it, and the edits that rules offer."""
 
+import logging
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,8 @@ from ortcheck.repair.edits import Rewrite, edited
 from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage
 from ortcheck.rules import Evidence, Rule, Site, rules_for
 from ortcheck.runtime.trial import Failure, Sample
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,14 @@ def diagnose(sampling: Sampling) -> Diagnosis:
     matches = {}
     for rule in rules_for(Stage.MODEL):
         if sites := list(rule.pattern(sampling.model, evidence)):
+            logger.debug("rule %s matches at %d sites", rule.name, len(sites))
             matches[rule] = sites
     unsupported = _unsupported(sampling, evidence, matches)
     if None in unsupported:
         raise unsupported[None]
 
     diagnosis = _explained(sampling, evidence, matches, _evident_defect(sampling, evidence, unsupported))
+    logger.debug("with optimization off, the model is %s", "broken" if diagnosis.is_broken else "sound")
     if diagnosis.is_broken:
         return diagnosis
     if unsupported:

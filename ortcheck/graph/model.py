@@ -76,3 +76,9 @@ class Model:
     def is_random(self) -> bool:
         """Whether any node draws random numbers."""
         return any(map(tags.is_random, all_nodes(self.proto)))
+
+    def __str__(self) -> str:
+        """For the log: its size, and the start of its content's hash."""
+        count = len(self.proto.graph.node)
+        text = f"{count} {'node' if count == 1 else 'nodes'} #{self.path.stem[:8]}"
+        return f"{text} (copy of {self.source.name})" if self.source else text

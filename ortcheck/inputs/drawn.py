@@ -42,7 +42,7 @@ class Drawn:
 
     def reject(self, sample: Sample, failure: Failure) -> None:
         """File a sample as one that the model does not take."""
-        logger.debug("rejected %s: %s: %s", sample.name, _shapes_of(sample), failure.message)
+        logger.debug("rejected %s: %s: %s", sample.name, _shapes_of(sample), failure.summary)
         self.rejected[sample] = failure
 
 

@@ -103,8 +103,8 @@ class Generator:
         listed = [len(sizes) for sizes in settings.dim.values()]
         self._count = settings.samples or max([self._budget.ordinary, *listed])
         for name, role in self.roles.items():
-            logger.debug("input %s: %s", name, role)
-        logger.debug("inventing %d ordinary samples at a cost of %d each", self._count, self.cost)
+            logger.debug("the role of input %s: %s", name, role)
+        logger.debug("inventing %d ordinary samples, as one trial weighs about %.1f MB", self._count, self.cost / 1e6)
 
     def draw(self) -> Drawn:
         """Invent and run the samples of a check: ordinary ones, then edge ones."""

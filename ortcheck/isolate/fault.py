@@ -73,8 +73,9 @@ def isolate(
     `highest` is the candidate at the highest level, where the culprits must be enough too.
     """
     oracle = Oracle(comparison, mismatch)
+    logger.debug("locating, on pieces of the model: %s", mismatch)
     site = locate(oracle, Case.of(comparison.candidate.model, mismatch))
-    logger.debug("located in %d nodes: %s", len(site.model.index.working), mismatch)
+    logger.debug("located in %s", site.model)
     if not mismatch.failure:
         if max(oracle.output_error(site), mismatch.effect.size) <= NEGLIGIBLE and not comparison.tolerance:
             logger.debug("harmless, as it moves no output")
@@ -83,9 +84,10 @@ def isolate(
             raise UnsoundReferenceError(repeatable.why_not(oracle.runtime, site.model, site.samples[0]))
 
     fault = Fault(mismatch, site, mismatch.nodes, tuple(blame(oracle, site)))
+    logger.debug("blamed %s", " + ".join(fault.culprits) or "no step")
     with contextlib.suppress(UncheckedError):  # a smaller model is a convenience, and the fault stands without it
         fault = _reduced(oracle, fault, highest or comparison.candidate, for_sharing=for_sharing)
-    logger.debug("blamed %s, and reduced to %d nodes", fault.culprits or "no step", len(fault.case.model.index.working))
+    logger.debug("reduced to %s", fault.case.model)
 
     if len(fault.case.model.index.working) <= _FEW_NODES or not fault.nodes:
         fault = replace(fault, nodes=_touched_nodes(oracle, fault.case))

@@ -113,12 +113,12 @@ class _Searcher:
         self._progress = progress
         self._doubts = doubts
         self._comparison = comparisons[-1]
-        self._as_given = {comparison.candidate.level: comparison.candidate for comparison in comparisons}
-        self._candidates = self._as_given
+        self._given_by_level = {comparison.candidate.level: comparison.candidate for comparison in comparisons}
+        self._cured_by_level = self._given_by_level
         """With the faults found so far switched off."""
-        self._judgements = self._compare(self._candidates.values(), self._comparison.samples)
-        self._first_mismatches = _mismatches_of(self._judgements)
-        self._open = self._first_mismatches
+        self._unsound: list[Mismatch] = []
+        """Mismatches that rest on a reference which does not repeat."""
+        self._open: list[Mismatch] = []
         """What the present candidates still get wrong, and is not yet explained."""
         self._unavoidable: list[Mismatch] = []
         self._harmless: list[Mismatch] = []
@@ -126,6 +126,8 @@ class _Searcher:
         self._interruption: str | None = None
 
     def run(self) -> Search:
+        judgements = self._compare(self._given_by_level.values(), self._comparison.samples)
+        self._open = first_mismatches = _mismatches_of(judgements)
         try:
             for _ in range(_MOST_ROUNDS):
                 self._open = [mismatch for mismatch in self._open if not self._is_explained(mismatch)]
@@ -134,14 +136,12 @@ class _Searcher:
                 self._explain(min(self._open, key=_priority))
             self._give_up(self._open)
         except OutOfTimeError:
-            if not self._first_mismatches:
-                raise
-            self._give_up([] if self._faults else self._first_mismatches)
+            self._give_up([] if self._faults else self._open)
         return Search(
-            self._judgements,
+            judgements,
             self._policy,
             self._faults,
-            self._first_mismatches,
+            [mismatch for mismatch in first_mismatches if mismatch not in self._unsound],
             self._harmless,
             self._doubts,
             self._interruption,
@@ -162,29 +162,32 @@ class _Searcher:
         return mismatch.is_among(covering(self._harmless)) or any(map(mismatch.resembles, covering(self._unavoidable)))
 
     def _explain(self, mismatch: Mismatch) -> None:
-        """One round."""
-        candidate = self._candidates[mismatch.level]
-        highest = self._candidates[self._comparison.candidate.level]
+        """One round: isolate a mismatch, record its fault, and go on without that fault if it can be avoided."""
+        candidate = self._cured_by_level[mismatch.level]
+        highest = self._cured_by_level[self._comparison.candidate.level]
         where = candidate.level if candidate.stage is Stage.SESSION else candidate.stage
         self._progress(f"finding what goes wrong at {where}")
-        fault = None
         try:
             fault = isolate_and_weigh(self._comparison.against(candidate), mismatch, highest, self._policy)
-            if fault is None:
-                self._harmless.append(mismatch)
-                return
+        except UnsoundReferenceError as error:
+            self._doubt(mismatch, str(error))
+            return
+        except UncheckedError as error:
+            self._interruption = str(error)
+            return
+        if fault is None:
+            self._harmless.append(mismatch)
+            return
+        try:
             if fault.is_avoidable:
                 fault = self._switch_off(fault)
             else:
                 self._unavoidable.append(mismatch)
             self._record(fault)
-        except UnsoundReferenceError as error:
-            self._doubt(mismatch, str(error))
         except UncheckedError as error:
             self._interruption = str(error)
-            if fault:
-                self._faults.append(fault)
-                self._open = []
+            self._faults.append(fault)
+            self._open = []  # most of them are this very fault, so none is reported beside it
 
     def _doubt(self, mismatch: Mismatch, reason: str) -> None:
         """Turn all that rests on the same unsound part of the reference from mismatches into doubts."""
@@ -194,7 +197,7 @@ class _Searcher:
         for other in alike:
             if other.sample and other.effect.size > NEGLIGIBLE:
                 self._doubts[other.sample] = reason
-        self._first_mismatches = [other for other in self._first_mismatches if other not in alike]
+        self._unsound += alike
         self._open = [other for other in self._open if other not in alike]
 
     def _switch_off(self, fault: Fault) -> Fault:
@@ -206,9 +209,9 @@ class _Searcher:
             samples = [sample for sample in samples if sample in troubled]
 
         left = self._left_without(fault, samples)
-        if not fault.setting and any(_is_the_very_same(mismatch, other) for other in left):
+        if not fault.setting and any(map(mismatch.recurs_as, left)):
             # The small model had a cure that the whole one does not.
-            candidate = self._candidates[mismatch.level]
+            candidate = self._cured_by_level[mismatch.level]
             oracle = Oracle(self._comparison.against(candidate), mismatch)
             if culprits := blame(oracle, Case.of(candidate.model, mismatch)):
                 fault = replace(fault, culprits=tuple(culprits))
@@ -216,13 +219,15 @@ class _Searcher:
 
         gone = [old for old in self._open if old.level is mismatch.level and not any(map(old.resembles, left))]
         other_sites = [old.nodes for old in gone if old.nodes.isdisjoint(fault.nodes | mismatch.nodes)]
-        self._candidates = {level: fault.removed_from(candidate) for level, candidate in self._candidates.items()}
+        self._cured_by_level = {
+            level: fault.removed_from(candidate) for level, candidate in self._cured_by_level.items()
+        }
         self._open = left
         return replace(fault, nodes=fault.nodes.union(*other_sites))
 
     def _left_without(self, fault: Fault, samples: Sequence[Sample]) -> list[Mismatch]:
         """The highest candidate alone tells whether anything is left, unless a lower one showed what it did not."""
-        candidates = [fault.removed_from(candidate) for candidate in self._candidates.values()]
+        candidates = [fault.removed_from(candidate) for candidate in self._cured_by_level.values()]
         at_highest = [mismatch for mismatch in self._open if mismatch.level is candidates[-1].level]
         highest_shows_all = all(any(map(mismatch.resembles, at_highest)) for mismatch in self._open)
         if highest_shows_all and not _mismatches_of(self._compare(candidates[-1:], samples)):
@@ -230,17 +235,23 @@ class _Searcher:
         return _mismatches_of(self._compare(candidates, samples))
 
     def _record(self, fault: Fault) -> None:
-        """A fault that has the culprits of an earlier one, or shows only once that is switched off, belongs to it."""
-        as_given = Oracle(self._comparison.against(self._as_given[fault.mismatch.level]), fault.mismatch)
+        """Add a fault to the list, or merge it into the earlier one that it belongs to."""
         for place, old in enumerate(self._faults):
-            if (old.is_error, old.setting) != (fault.is_error, fault.setting):
-                continue
-            if old.culprits == fault.culprits or (old.nodes & fault.nodes and not as_given.shows(fault.case)):
+            if self._belongs_to(old, fault):
                 more_culprits = fault.culprits if fault.can_switch_off else ()
                 culprits = tuple(dict.fromkeys(old.culprits + more_culprits))
                 self._faults[place] = replace(old, culprits=culprits, nodes=old.nodes | fault.nodes)
                 return
         self._faults.append(fault)
+
+    def _belongs_to(self, old: Fault, new: Fault) -> bool:
+        """Whether a fault has the culprits of an earlier one, or shows at its nodes only once that is switched off."""
+        if (old.is_error, old.setting) != (new.is_error, new.setting):
+            return False
+        if old.culprits == new.culprits:
+            return True
+        as_given = Oracle(self._comparison.against(self._given_by_level[new.mismatch.level]), new.mismatch)
+        return not old.nodes.isdisjoint(new.nodes) and not as_given.shows(new.case)
 
     def _give_up(self, unexplained: Sequence[Mismatch]) -> None:
         """What was seen is a fault even without an explanation."""
@@ -259,7 +270,3 @@ def _mismatches_of(judgements: Iterable[Judgement]) -> list[Mismatch]:
 def _priority(mismatch: Mismatch) -> tuple[bool, int, float]:
     """Ordinary samples, low levels and large errors come first."""
     return mismatch.is_on_edge_sample, list(Level).index(mismatch.level), -min(mismatch.effect.size, GROSS)
-
-
-def _is_the_very_same(mismatch: Mismatch, other: Mismatch) -> bool:
-    return other.sample is mismatch.sample and other.failure == mismatch.failure and other.resembles(mismatch)

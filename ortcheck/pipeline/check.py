@@ -3,7 +3,7 @@
 from ortcheck.diagnose.defects import diagnose
 from ortcheck.errors import UncheckedError
 from ortcheck.pipeline.levels import check_levels, notes_on_options
-from ortcheck.pipeline.own_files import repair_export
+from ortcheck.pipeline.own_files import repair_defects
 from ortcheck.pipeline.samples import run_unoptimized
 from ortcheck.pipeline.task import Task
 from ortcheck.pipeline.tools import check_tool, start_tools
@@ -18,23 +18,25 @@ def check(task: Task) -> Result:
 
 
 def run_steps(task: Task) -> Checked:
-    """All that takes trials."""
+    """Do all that takes trials, and return it as data."""
     tools = start_tools(task)  # their imports take seconds, which the levels can use
     notes = task.sampling.given.notes + notes_on_options(task)
     try:
-        drawn = run_unoptimized(task)
+        samples = run_unoptimized(task)
         diagnosis = diagnose(task.sampling)
     except UncheckedError as error:
         return Checked(task.subject, notes, stopped=error)
 
-    export_fix = None
+    defect_fix = None
     if diagnosis.edits and not task.settings.no_fix:
-        export_fix = repair_export(task, diagnosis.edits)
-        if export_fix is None:
+        defect_fix = repair_defects(task, diagnosis.edits)
+        if defect_fix is None:
             notes.append("A rule's edit was tried, but the model did not pass with it; export it again.")
-    if diagnosis.is_broken and not drawn.accepted:
-        return Checked(task.subject, notes, diagnosis, export_fix)
+    if diagnosis.is_broken and not samples.accepted:
+        return Checked(task.subject, notes, diagnosis, defect_fix)
 
     levels = check_levels(task, may_repair=not diagnosis.is_broken)
-    tool_checks = [check_tool(task, tool, levels.search) for tool in tools if levels.search]
-    return Checked(task.subject, notes, diagnosis, export_fix, [levels, *tool_checks])
+    stages = [levels]
+    if levels.search:  # without it there is no sound reference for a tool either
+        stages += [check_tool(task, tool, levels.search) for tool in tools]
+    return Checked(task.subject, notes, diagnosis, defect_fix, stages)

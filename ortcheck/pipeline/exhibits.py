@@ -1,5 +1,7 @@
 """Runs each fault's small model once more, for its reproducer and its drawings."""
 
+import logging
+
 from ortcheck.errors import OutOfTimeError, UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.isolate.case import Case
@@ -14,13 +16,16 @@ from ortcheck.results import Kind
 from ortcheck.rules import Evidence
 from ortcheck.runtime.trial import Outcome
 
+logger = logging.getLogger(__name__)
+
 
 def exhibit_of(fault: Fault, search: Search, repair: Repair | None) -> Exhibit | None:
     """None if the runs cannot be made. The finding stands without them."""
+    logger.debug("running %s for the report", fault.case.model)
     try:
         oracle = _showing(fault, search)
         candidate = oracle.candidate.on(fault.case.model)
-        is_fixed = repair is not None and bool(repair.model or repair.session) and fault.is_error
+        is_fixed = repair is not None and bool(repair.proofs) and fault.is_error
         return Exhibit(
             candidate,
             product=candidate.product(),
@@ -58,7 +63,7 @@ def _cured(fault: Fault, oracle: Oracle, repair: Repair) -> Snapshot | None:
 
 def _edits_for(case: Case, oracle: Oracle, repair: Repair) -> list[Edit]:
     """A fence skips a model that lacks its node, but a rule must find its sites anew."""
-    if not repair.model or repair.draft is not repair.search.model:
+    if not repair.model_proof or repair.draft is not repair.search.model:
         return []
     edits = [edit for edit in repair.plan.edits if not isinstance(edit, Rewrite)]
     rules = dict.fromkeys(edit.rule for edit in repair.plan.edits if isinstance(edit, Rewrite))

@@ -23,7 +23,7 @@ _MOST_ROUNDS = 3  # one rule's edit may uncover the next defect
 _NEW_SAMPLES = 4
 
 
-def repair_export(task: Task, edits: list[Rewrite]) -> Fix | None:
+def repair_defects(task: Task, edits: list[Rewrite]) -> Fix | None:
     """Write the edited model. The original is no reference here, so that file must pass a whole check of its own."""
     task.progress("repairing the export, and checking the result")
     path = task.folder / FIXED_MODEL
@@ -76,7 +76,7 @@ def _right_at_every_level(task: Task, path: Path) -> Fix | None:
     """If a level breaks the file, its own fixed model takes its place."""
     with tempfile.TemporaryDirectory(dir=task.runtime.folder) as folder:
         levels = check_levels(replace(task, folder=Path(folder)), may_repair=True)
-        if levels.repair and levels.repair.model:
+        if levels.repair and levels.repair.model_proof:
             for part in Path(folder).glob(f"{FIXED_MODEL}*"):
                 shutil.move(part, path.with_name(part.name))
             return fixes.of_repair(levels.repair)

@@ -1,6 +1,6 @@
 """What follows a search, for the levels and a tool alike: the repair, the exhibits, and whether it is conclusive."""
 
-from ortcheck.errors import OutOfTimeError, UncheckedError
+from ortcheck.errors import UncheckedError
 from ortcheck.graph.save import discard
 from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search
@@ -11,21 +11,23 @@ from ortcheck.report.checked import StageCheck
 from ortcheck.report.fixes import fixed_model_name
 
 
-def conclude(task: Task, search: Search, levels: Search | None = None, *, may_repair: bool = True) -> StageCheck:
-    """For a tool's search, `levels` is that of the levels. Trouble from here on never loses a fault that was seen."""
+def conclude(
+    task: Task, search: Search, session_search: Search | None = None, *, may_repair: bool = True
+) -> StageCheck:
+    """For a tool's search, `session_search` is that of the levels. Trouble from here on loses no fault."""
     stage = search.comparison.candidate.stage
     path = task.folder / fixed_model_name(stage)
     repaired, notes = None, []
     if search.errors and may_repair and not task.settings.no_fix:
         task.progress("repairing, and proving the repair")
         try:
-            repaired = repair(search, task.sampling.unseen, path, levels, task.progress)
-        except (UncheckedError, OutOfTimeError) as error:
+            repaired = repair(search, task.sampling.unseen, path, session_search, task.progress)
+        except UncheckedError as error:
             discard(path)
             notes.append(f"No fix was proved: {error}")
     if repaired:
         search = repaired.search
-        if not repaired.model and not (repaired.session and task.shipped):
+        if not repaired.model_proof and not (repaired.session_proof and task.shipped):
             notes.append("No edit of the model could be proved to cure it.")
 
     exhibits = {fault: exhibit_of(fault, search, repaired) for fault in _faults_to_report(search, repaired)}

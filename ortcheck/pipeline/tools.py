@@ -36,34 +36,38 @@ def start_tools(task: Task) -> list[type[Tool]]:
     return tools
 
 
-def check_tool(task: Task, tool_class: type[Tool], levels: Search) -> StageCheck:
+def check_tool(task: Task, tool_class: type[Tool], session_search: Search) -> StageCheck:
     """A tool that the user did not name only warns, and that it could not be checked is only a note."""
     name = tool_class.name()
     is_named = name in task.settings.tool
     task.progress(f"running {name}")
     try:
-        tool, search = _search(task, tool_class, levels, is_named=is_named)
+        tool, search = _search(task, tool_class, session_search, is_named=is_named)
     except UncheckedError as error:
         if is_named:
             return StageCheck(Stage(name), unchecked=f"--tool {name} was not checked: {error}")
         return StageCheck(Stage(name), notes=[f"{name} was not checked: {error}"])
 
+    unhurried = replace(tool, budget=math.inf)
+    if search.errors:  # the repair of an error gets all the time that it needs
+        (judgement,) = search.judgements
+        search = replace(search, judgements=[replace(judgement, comparison=judgement.comparison.against(unhurried))])
     summary = None
     with contextlib.suppress(UncheckedError):  # the faults stand without it
-        summary = _summary(replace(tool, budget=math.inf), search, is_named=is_named)
-    checked = conclude(task, search, levels)
+        summary = _summary(unhurried, search, is_named=is_named)
+    checked = conclude(task, search, session_search)
     unchecked = f"--tool {name} was not checked: {checked.unchecked}" if checked.unchecked else None
     return replace(checked, tool=summary, unchecked=unchecked)
 
 
-def _search(task: Task, tool_class: type[Tool], levels: Search, *, is_named: bool) -> tuple[Tool, Search]:
+def _search(task: Task, tool_class: type[Tool], session_search: Search, *, is_named: bool) -> tuple[Tool, Search]:
     """Raises `UncheckedError` where the tool cannot run, or its result cannot."""
-    samples = levels.comparison.samples
-    tool = tool_class.for_model(task.runtime, levels.model, samples, task.settings)
+    samples = session_search.comparison.samples
+    tool = tool_class.for_model(task.runtime, session_search.model, samples, task.settings)
     if not is_named:
         tool = replace(tool, budget=_UNASKED_SECONDS)
         samples = [sample for sample in samples if sample.origin is not Origin.EDGE]
-    comparison = levels.comparison.against(tool).with_samples(samples)
+    comparison = session_search.comparison.against(tool).with_samples(samples)
     try:
         failure = comparison.run_candidate().failure
         if failure and isinstance(tool.product(), Model) and (lack := support.lack(failure)):
@@ -77,25 +81,27 @@ def _search(task: Task, tool_class: type[Tool], levels: Search, *, is_named: boo
 
 def _summary(tool: Tool, search: Search, *, is_named: bool) -> ToolRun:
     """For each step: at how many sites it fired, and whether it is right."""
+    blamed = [fault for fault in search.faults if fault.can_switch_off]  # the others' culprits are no steps
     guilty: dict[str, str] = {}
     for on_edge_sample, state in ((True, "warning"), (False, "wrong")):
-        faults = [fault for fault in search.faults if fault.mismatch.is_on_edge_sample == on_edge_sample]
+        faults = [fault for fault in blamed if fault.mismatch.is_on_edge_sample == on_edge_sample]
         guilty |= {step: state for fault in faults for step in fault.culprits}
     by_default = tool.convert()
     # A tool that raises shows its other steps only once the guilty ones are left out.
     finished = by_default if isinstance(by_default.result, Model) else tool.without(guilty).convert()
     sites = finished.sites | {step: by_default.sites.get(step, 1) for step in guilty}
-    if tool.site_counter() is None and isinstance(finished.result, Model):
+    counts_sites = tool.site_counter() is not None
+    if not counts_sites and isinstance(finished.result, Model):
         removed_nodes = len(tool.model.proto.graph.node) - len(finished.result.proto.graph.node)
         sites["other passes"] = max(removed_nodes, 0)
 
-    otherwise = "right" if all(fault.can_switch_off for fault in search.faults) else "unknown"
+    otherwise = "right" if len(blamed) == len(search.faults) else "unknown"
     fusions = []
     for step, count in sites.items():
         state = guilty.get(step, otherwise if count else "not fired")
         fusions.append(Fusion(tool.title_of(step), step, count, state))
     retyped = _retyped_inputs(tool.model, finished.result)
-    return ToolRun(tool.name(), tool.arguments(), fusions, retyped, is_named, tool.title)
+    return ToolRun(tool.name(), tool.arguments(), fusions, retyped, is_named, tool.title, counts_sites)
 
 
 def _retyped_inputs(original: Model, result: Model | Failure) -> dict[str, str]:

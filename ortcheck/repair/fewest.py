@@ -42,7 +42,8 @@ def fewest_edits(search: Search) -> EditPlan:
     plan = _Planner(search, rules_for("session")).plan()
     if plan.model is None and plan.rules:  # a rule can be wrong where a fence cannot
         plan = _Planner(search, ()).plan()
-    logger.debug("%s", f"{len(plan.edits)} edits cure it" if plan.model else "no edits cure it")
+    descriptions = [edit.describe(search.model) for edit in plan.edits] if logger.isEnabledFor(logging.DEBUG) else []
+    logger.debug("the fewest edits: %s", "; ".join(descriptions) or "none cures it")
     return plan
 
 
@@ -77,6 +78,7 @@ class _Planner:
             left = self._left_after(edits)
             if not left:
                 return edits
+            logger.debug("left after %d edits: %s", len(edits), left[0])
             fault = self._isolate_in(self._with(edits), left[0])
             new = [edit for edit in self._cure(fault) if edit not in edits] if fault else []
             if not new:
@@ -139,6 +141,8 @@ class _Planner:
                 sites = rule.pattern(self._model, Evidence(self._comparison.runtime, self._comparison.samples))
                 rewrites: list[Edit] = [Rewrite(rule, site) for site in sites]
                 if rewrites:
+                    logger.debug("rule %s cures the small model, and has %d sites", rule.name, len(rewrites))
                     self._rule_of[fault] = rule
                     return rewrites
+        logger.debug("no rule cures %s, so fences are tried", " + ".join(fault.culprits) or "it")
         return cures.fences()

@@ -1,5 +1,6 @@
 """Runs a fix as the user will, before it is offered. A proof is one more comparison with the original."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from ortcheck.graph.model import Model
 from ortcheck.results import Kind, Level
 from ortcheck.variants import session
 from ortcheck.variants.variant import Variant
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,14 @@ def prove(comparison: Comparison, fixes: Sequence[Variant], harmless: Sequence[M
     found = [mismatch for judgement in judgements for mismatch in judgement.mismatches]
     model = fixes[0].model
     unoptimized = reference if model is comparison.reference.model else judgements[0].candidate
-    return Proof(
+    proof = Proof(
         judgements[-1],
         mismatches=[mismatch for mismatch in found if not mismatch.is_among(harmless)],
         is_conclusive=not any(judgement.why_inconclusive for judgement in judgements),
         unoptimized=unoptimized.graph or model,
     )
+    logger.debug("the proof of %s of %s %s", fixes[-1], model, "holds" if proof.holds else "fails")
+    return proof
 
 
 def prove_file(

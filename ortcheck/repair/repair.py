@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ortcheck.compare.comparison import Comparison
-from ortcheck.graph.load import load
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import discard, save
 from ortcheck.isolate.search import Progress, Search, find_faults, without_faults
@@ -32,34 +32,42 @@ class Repair:
     """The fixes that were proved, and what was learnt on the way."""
 
     search: Search
-    """The one that they answer. It has more samples than the first if a proof found a new fault."""
-    plan: EditPlan = field(default_factory=EditPlan)
+    """The search whose errors they cure. It has more samples than the first one if a proof found a new fault."""
     draft: Model | None = None
-    """What the plan's edits were made to: the user's model, or a tool's result without the guilty steps."""
-    model: Proof | None = None
-    session: Proof | None = None
+    """What the edits were made to: the user's model, or a tool's result without the guilty steps."""
+    plan: EditPlan = field(default_factory=EditPlan)
+    model_proof: Proof | None = None
+    """Of the fixed model; None if there is none."""
+    session_proof: Proof | None = None
+    """Of the session options; None if there are none."""
     failed_samples: frozenset[Sample | None] = frozenset()
     """Those on which a proof did not hold."""
     new_samples: int = 0
     """How many samples the proofs used that the search had not seen."""
     milliseconds: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def proofs(self) -> dict[str, Proof]:
+        """Those that hold, under the names that the report gives the two fixes."""
+        named = {"model": self.model_proof, "session": self.session_proof}
+        return {name: proof for name, proof in named.items() if proof}
+
 
 def repair(
     search: Search,
     unseen: Callable[[int], list[Sample]],
     path: Path,
-    levels: Search | None = None,
+    session_search: Search | None = None,
     progress: Progress = lambda _: None,
 ) -> Repair:
-    """A fixed model goes to `path`, and stays there only if it is proved. `unseen` gives new samples for each attempt.
+    """Write a fixed model to `path`, where it stays only if it is proved. `unseen` gives each attempt new samples.
 
-    For a tool's search, `levels` is that of the levels, whose options and trade-offs the tool's result will meet too.
+    A tool's repair takes the `session_search` too, as its result will meet the same options and trade-offs.
     """
     for attempt in range(1, MAX_ATTEMPTS + 1):
         discard(path)
         new_samples = unseen(attempt)
-        found = _attempt(search, levels or search, new_samples, path)
+        found = _attempt(search, session_search or search, new_samples, path)
         new_failures = [sample for sample in new_samples if sample in found.failed_samples]
         if not new_failures or attempt == MAX_ATTEMPTS:
             break
@@ -69,60 +77,77 @@ def repair(
     return found
 
 
-def _attempt(search: Search, levels: Search, new_samples: list[Sample], path: Path) -> Repair:
+def _attempt(search: Search, session_search: Search, new_samples: list[Sample], path: Path) -> Repair:
+    """Find each fix, and prove it on the samples that showed the errors and on the new ones."""
     if not search.comparison.samples:
         return Repair(search)
     failing = dict.fromkeys(fault.mismatch.sample for fault in search.errors if fault.mismatch.sample)
     test = search.comparison.with_samples([*failing, *new_samples])
     candidate = search.comparison.candidate
 
-    # With options that the user ships, the model is not meant to run under the defaults.
-    is_shipped = isinstance(candidate, Session) and candidate.is_exact
-    found = Repair(search) if is_shipped else _fix_model(search, levels, test, path)
+    has_users_options = isinstance(candidate, Session) and candidate.is_exact
+    if has_users_options:  # then the model is not meant to run under the defaults
+        found = Repair(search)
+    else:
+        found = _ModelFixer(search, session_search, test, path).fix()
     if isinstance(candidate, Session):
         found = _with_session_fix(found, candidate, test)
-        proofs = {name: proof for name, proof in (("model", found.model), ("session", found.session)) if proof}
-        found = replace(found, milliseconds=timing.of_fixes(search.judgements[-1], proofs, test.samples[0]))
-    if found.model or found.session:
+        found = replace(found, milliseconds=timing.of_fixes(search.judgements[-1], found.proofs, test.samples[0]))
+    if found.proofs:
         found = replace(found, new_samples=len(test.run_reference().accepted(new_samples)))
     return found
 
 
-def _fix_model(search: Search, levels: Search, test: Comparison, path: Path) -> Repair:
-    """Take the candidate's product without the guilty steps, and edit it wherever a level breaks it."""
-    draft = search.cured(search.comparison.candidate).product()
-    if not isinstance(draft, Model):
-        return Repair(search)
-    shipped = levels.comparison.candidate
-    precise = without_faults(shipped, levels.tolerated)
+@dataclass(frozen=True)
+class _ModelFixer:
+    """Takes the candidate's product without the guilty steps, and edits it wherever a level breaks it."""
 
-    def write_and_prove(model: Model) -> Proof:
-        save(model, path)
-        return prove_file(test, path, shipped.options, precise.options, search.harmless)
+    search: Search
+    session_search: Search
+    test: Comparison
+    path: Path
 
-    is_original = draft is search.model
-    proof, plan = None, EditPlan()
-    if is_original:  # what the levels do to it is known
-        plan = fewest_edits(search)
-    elif (proof := write_and_prove(draft)).mismatches:
-        draft = load(path, test.runtime.folder)
-        of_draft = test.with_samples(proof.judgement.comparison.samples).on(draft)
-        candidates = session.levels(test.runtime, draft, like=precise.options)
-        at_levels = find_faults(of_draft.against_each(candidates), Policy(strict=True))
-        plan = fewest_edits(at_levels) if at_levels.errors else plan
-    if plan.model:
-        proof = write_and_prove(plan.model)
+    def fix(self) -> Repair:
+        draft = self.search.cured(self.search.comparison.candidate).product()
+        if not isinstance(draft, Model):
+            return Repair(self.search)
+        if draft is self.search.model:  # what the levels do to it is known
+            return self._edit(draft, self.search)
+        proof = self._write_and_prove(draft)
+        if not proof.mismatches:
+            return self._keep_if_proved(Repair(self.search, draft), proof)
+        written = proof.fix.model
+        on_written = self.test.with_samples(proof.judgement.comparison.samples).on(written)
+        levels = session.levels(self.test.runtime, written, like=self._precise_options())
+        search = find_faults(on_written.against_each(levels), Policy(strict=True))
+        if not search.errors:  # so it is the tool that is still wrong
+            return self._keep_if_proved(Repair(self.search, draft), proof)
+        return self._edit(written, search)
 
-    found = Repair(search, plan, draft, failed_samples=_failed_samples(proof))
-    # A tool may change the interface on purpose, as when it retypes token ids.
-    if proof and proof.holds and (not is_original or has_same_interface(draft, proof.fix.model)):
-        return replace(found, model=proof)
-    discard(path)
-    return found
+    def _edit(self, draft: Model, search_of_draft: Search) -> Repair:
+        plan = fewest_edits(search_of_draft)
+        proof = self._write_and_prove(plan.model) if plan.model else None
+        return self._keep_if_proved(Repair(self.search, draft, plan), proof)
+
+    def _write_and_prove(self, model: Model) -> Proof:
+        save(model, self.path)
+        shipped = self.session_search.comparison.candidate.options
+        return prove_file(self.test, self.path, shipped, self._precise_options(), self.search.harmless)
+
+    def _precise_options(self) -> SessionOptions:
+        """The shipped ones, without the trade-offs."""
+        return without_faults(self.session_search.comparison.candidate, self.session_search.tolerated).options
+
+    def _keep_if_proved(self, found: Repair, proof: Proof | None) -> Repair:
+        """Edits must leave the draft's interface alone. A tool may change it, as when it retypes token ids."""
+        if proof and proof.holds and found.draft and has_same_interface(found.draft, proof.fix.model):
+            return replace(found, model_proof=proof)
+        discard(self.path)
+        return replace(found, failed_samples=_failed_samples(proof))
 
 
 def _with_session_fix(found: Repair, candidate: Session, test: Comparison) -> Repair:
-    """The highest level at which leaving out the culprits is enough."""
+    """Add the options of the highest level at which leaving out the culprits is enough."""
     search = found.search
     must_pass = binding_samples(search)
     ascending = [Level.DISABLE, *test.runtime.levels]
@@ -133,7 +158,7 @@ def _with_session_fix(found: Repair, candidate: Session, test: Comparison) -> Re
             proof = prove(test, [fix], search.harmless)
             found = replace(found, failed_samples=found.failed_samples | _failed_samples(proof))
             if proof.holds:
-                return replace(found, session=proof)
+                return replace(found, session_proof=proof)
     return found
 
 

@@ -79,7 +79,7 @@ class Checked:
     subject: Subject
     notes: list[str]
     diagnosis: Diagnosis | None = None
-    export_fix: Fix | None = None
+    defect_fix: Fix | None = None
     """For a model that is broken with optimization off."""
     stages: list[StageCheck] = field(default_factory=list)
     """The levels, then the tools."""

@@ -21,12 +21,12 @@ def fixed_model_name(stage: Stage) -> str:
 def of_stage(stage: StageCheck, subject: Subject, folder: Path) -> Fix | None:
     """None if nothing was proved."""
     repair = stage.repair
-    if repair is None or not (repair.model or repair.session):
+    if repair is None or not repair.proofs:
         return None
     fix = of_repair(repair)
-    if repair.session is None:
+    if repair.session_proof is None:
         return fix
-    options = replace(repair.session.fix.options, threads=subject.threads)
+    options = replace(repair.session_proof.fix.options, threads=subject.threads)
     session, code = write_session(folder, options, subject)
     return replace(fix, session=session, session_file=SESSION, snippets=code)
 
@@ -40,7 +40,7 @@ def of_repair(repair: Repair) -> Fix:
         milliseconds=repair.milliseconds,
         proved_on=[candidate.runtime.version],
     )
-    if repair.model and repair.draft:
+    if repair.model_proof and repair.draft:
         edits = [edit.describe(repair.draft) for edit in repair.plan.edits]
         fix = replace(fix, model=fixed_model_name(candidate.stage), edits=edits)
     if not isinstance(candidate, Tool):
@@ -69,9 +69,8 @@ def write_session(folder: Path, options: SessionOptions, subject: Subject) -> tu
 def _fusions(repair: Repair) -> dict[str, dict[str, int]]:
     """Under each fix, and under default options."""
     graphs = {}
-    for name, proof in (("model", repair.model), ("session", repair.session)):
-        if proof:
-            graphs[name] = proof.unoptimized, proof.judgement.candidate.graph
+    for name, proof in repair.proofs.items():
+        graphs[name] = proof.unoptimized, proof.judgement.candidate.graph
     faulty = repair.search.judgements[-1]
     graphs["default"] = faulty.reference.graph or repair.search.model, faulty.candidate.graph
     return {name: Diff(before, after).fusions() for name, (before, after) in graphs.items() if after}

@@ -17,7 +17,7 @@ def build_result(checked: Checked, folder: Path) -> Result:
     for stage in checked.stages:
         found += _faults(stage, checked, folder, first_number=len(found) + 1)
     reason = str(checked.stopped) if checked.stopped else _why_unchecked(checked.stages)
-    offered = [checked.export_fix, *(fixes.of_stage(stage, subject, folder) for stage in checked.stages)]
+    offered = [checked.defect_fix, *(fixes.of_stage(stage, subject, folder) for stage in checked.stages)]
     result = Result(
         model=str(subject.path),
         sha256=subject.sha256,
@@ -58,7 +58,7 @@ def _defects(checked: Checked) -> list[Finding]:
     if checked.diagnosis is None:
         return []
     model = checked.subject.model
-    repaired = edited(model, checked.diagnosis.edits) if checked.export_fix else None
+    repaired = edited(model, checked.diagnosis.edits) if checked.defect_fix else None
     found = []
     for finding in checked.diagnosis.findings:
         drawings = figures.of_defect(finding, model, repaired) if finding.severity is Severity.ERROR else []

@@ -33,7 +33,7 @@ def convert(request: worker.Message) -> Iterator[worker.Message]:
 
 def _describe() -> worker.Message:
     exec(sys.argv[2], _setup_names)
-    return {"steps": _setup_names["steps"]}
+    return {"steps": _setup_names.get("steps")}
 
 
 if __name__ == "__main__":

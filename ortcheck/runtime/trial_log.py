@@ -5,6 +5,7 @@ trial of 2 nodes #4be0a7c1: level basic, 2 samples: 1 ok, run-error on 'zeros' (
 """
 
 import logging
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,8 +18,7 @@ from ortcheck.runtime.trial import Failure, Sample
 
 logger = logging.getLogger(__name__)
 
-_HASH_DIGITS = 8
-_LONGEST_REASON = 160  # characters
+_LONGEST_REASON = 240  # characters
 
 
 def log_trial(
@@ -39,17 +39,8 @@ def log_trial(
         details.append("dirty memory")
     details.append(_counted(len(samples), "sample"))
     outcome = _describe_events(samples, events)
-    logger.debug("trial of %s: %s: %s in %.3f s", _describe_model(model), ", ".join(details), outcome, seconds)
-
-
-def _describe_model(model: Model | Path) -> str:
-    if isinstance(model, Path):
-        return model.name
-    nodes = _counted(len(model.proto.graph.node), "node")
-    short_hash = model.path.stem[:_HASH_DIGITS]  # the file is named after its content
-    if model.source:
-        return f"{nodes} #{short_hash} (copy of {model.source.name})"
-    return f"{nodes} #{short_hash}"
+    name = model.name if isinstance(model, Path) else model
+    logger.debug("trial of %s: %s: %s in %.3f s", name, ", ".join(details), outcome, seconds)
 
 
 def _describe_options(options: SessionOptions) -> list[str]:
@@ -93,7 +84,7 @@ def _kind_and_reason(event: Message, kind_of_error: Kind) -> tuple[str, str]:
     """Unlike `failure_of` this never raises, as a full disk belongs in the log too."""
     kind = kind_of_error if event["failure"] == "error" else event["failure"]
     one_line = " ".join(event["message"].split())
-    return kind, Failure(kind_of_error, one_line).summary[:_LONGEST_REASON]
+    return kind, textwrap.shorten(Failure(kind_of_error, one_line).summary, _LONGEST_REASON, placeholder=" ...")
 
 
 def _counted(count: int, noun: str) -> str:

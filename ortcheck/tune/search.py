@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from ortcheck.compare.comparison import Agreement, Comparison, Judgement
-from ortcheck.compare.difference import worst_output
+from ortcheck.compare.comparison import Agreement, Comparison
 from ortcheck.compare.judge import compare
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
@@ -149,16 +148,7 @@ def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[Change
     if only_loses_accuracy and any(change.is_lossy for change in made):
         is_accepted = comparison.tolerance and compare(within_tolerance).agreement is Agreement.SAME
         state = State.ACCEPTED if is_accepted else State.LOSSY
-    return Entry(tuple(made), options, state, _worst_error(measured))
-
-
-def _worst_error(judgement: Judgement) -> float:
-    errors = []
-    for sample in judgement.comparison.samples:
-        want, got = judgement.reference.outputs(sample), judgement.candidate.outputs(sample)
-        if want and got:
-            errors.append(worst_output(want, got)[1].size)
-    return max(errors, default=math.inf)
+    return Entry(tuple(made), options, state, measured.worst_output_error())
 
 
 def _race(task: Task, comparison: Comparison, entries: Sequence[Entry]) -> dict[SessionOptions, Timing]:

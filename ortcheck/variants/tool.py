@@ -131,6 +131,8 @@ class Tool(Variant):
         if "steps" not in greeting:
             reason = " ".join(greeting["message"].split())[:200]
             raise UncheckedError(cls.why_not_started(runtime, reason, greeting.get("module") or ""))
+        if greeting["steps"] is None:
+            raise UncheckedError(f"the `setup` of {cls.name()} does not bind `steps`; correct its file.")
         return greeting["steps"]
 
     @property

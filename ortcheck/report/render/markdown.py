@@ -58,7 +58,7 @@ def _verdict_table(report: Report) -> str:
 def _tool_table(tool: ToolRun) -> str:
     rows = []
     for fusion in tools.listed_fusions(tool):
-        rows.append([code(fusion.name), str(fusion.sites), tools.FUSION_STATES[fusion.state]])
+        rows.append([code(fusion.name), tools.sites(tool, fusion), tools.FUSION_STATES[fusion.state]])
     return _table([code(tools.title(tool)), "Sites", "Result"], rows)
 
 

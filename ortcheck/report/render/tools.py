@@ -41,7 +41,7 @@ def _judgement(tool: ToolRun, result: Result) -> str:
     if result.verdict == Verdict.UNCHECKED:  # the doubt may be about this tool
         return "no error seen"
     if all(fusion.state == _NOT_FIRED for fusion in tool.fusions):
-        return "right, but it found nothing to fuse"
+        return "right, but it found nothing to fuse" if tool.counts_sites else "right"
     return "right"
 
 
@@ -75,6 +75,11 @@ def listed_fusions(tool: ToolRun) -> list[Fusion]:
     return [*doubtful, *right, *not_fired]
 
 
+def sites(tool: ToolRun, fusion: Fusion) -> str:
+    """For a table: at how many sites a step fired, where the tool tells."""
+    return str(fusion.sites) if tool.counts_sites else "not told"
+
+
 def step_lines(tool: ToolRun) -> list[str]:
     """The model type that the tool was given, a line for each step that fired, and one for the others."""
     lines = []
@@ -84,8 +89,10 @@ def step_lines(tool: ToolRun) -> list[str]:
     for fusion in listed_fusions(tool):
         if fusion.state == _NOT_FIRED:
             not_fired.append(fusion.name)
-        else:
+        elif tool.counts_sites:
             lines.append(f"{fusion.name}: {words.count(fusion.sites, 'site')}, {FUSION_STATES[fusion.state]}")
+        else:
+            lines.append(f"{fusion.name}: {FUSION_STATES[fusion.state]}")
     if not_fired:
         lines.append(f"Fused nowhere: {', '.join(not_fired)}")
     return lines

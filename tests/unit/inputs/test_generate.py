@@ -125,7 +125,7 @@ def test_the_log_gives_each_role_and_why_a_sample_was_rejected(ort, caplog):
         {{ h = Gather(table, t) y = Add(h, table) }}"""
     with caplog.at_level("DEBUG", "ortcheck"):
         generator(ort, source).draw()
-    assert "input t: ids below 5" in caplog.messages
+    assert "the role of input t: ids below 5" in caplog.messages
     assert "accepted sample 1: t [5]" in caplog.messages
     assert any(line.startswith("rejected sample 2: t [8]: ") and "Add" in line for line in caplog.messages)
 

@@ -37,8 +37,8 @@ def test_the_fewest_edits_are_one_fence_for_each_site(search):
 
 def test_the_levels_get_a_model_and_session_options_both_proved_on_new_samples(search):
     repaired = repair(search, unseen, FIXED)
-    assert (repaired.model.holds, FIXED.exists(), repaired.new_samples) == (True, True, 2)
-    assert repaired.session.fix.options.disabled == {"sin_of_neg", "cos_of_abs"}
+    assert (repaired.model_proof.holds, FIXED.exists(), repaired.new_samples) == (True, True, 2)
+    assert repaired.session_proof.fix.options.disabled == {"sin_of_neg", "cos_of_abs"}
 
 
 def test_a_tool_gets_its_result_without_the_guilty_step(ort):
@@ -46,8 +46,8 @@ def test_a_tool_gets_its_result_without_the_guilty_step(ort):
     comparison = against(Swapper(ort, model), sample())
     levels = find_faults(comparison.against_each(session.levels(ort, model)), Policy())
     repaired = repair(find_faults([comparison], Policy()), unseen, FIXED, levels)
-    assert (repaired.session, repaired.plan.edits) == (None, [])
-    assert "Sin" in repaired.model.fix.model.operators
+    assert (repaired.session_proof, repaired.plan.edits) == (None, [])
+    assert "Sin" in repaired.model_proof.fix.model.operators
 
 
 def test_a_fix_that_is_not_proved_is_not_kept(ort):
@@ -57,7 +57,7 @@ def test_a_fix_that_is_not_proved_is_not_kept(ort):
     search = find_faults([comparison], Policy())
     misjudged = replace(search, faults=[replace(search.faults[0], culprits=("Exp",))])
     repaired = repair(misjudged, lambda attempt: [], FIXED, levels)
-    assert (repaired.model, FIXED.exists()) == (None, False)
+    assert (repaired.model_proof, FIXED.exists()) == (None, False)
 
 
 @pytest.mark.parametrize(("source", "holds"), [(TWO_FAULTS, True), (TWO_FAULTS.replace("Exp(", "Abs("), False)])

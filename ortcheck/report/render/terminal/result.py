@@ -30,6 +30,7 @@ def result_lines(result: Result, folder: Path | None, detail: Detail) -> Iterato
         yield from wrap(words.capitalized(result.reason), indent=2, max_lines=9)
     errors_first = sorted(result.findings, key=lambda finding: finding.severity != Severity.ERROR)
     yield from finding_lines(errors_first, detail)
+    yield from _reproducers(result, folder)
     yield from fix_lines(result.fixes, folder, detail)
     yield BLANK
     yield from _what_was_tested(result, detail)
@@ -73,6 +74,12 @@ def fix_lines(fixes: Iterable[Fix], folder: Path | None, detail: Detail) -> Iter
             yield from wrap(words.clauses(change, words.speed(fix, "session")), indent=4)
 
 
+def _reproducers(result: Result, folder: Path | None) -> Iterator[Line]:
+    found = [str(folder / finding.reproducer) for finding in result.findings if folder and finding.reproducer]
+    if found:
+        yield from wrap(f"A small model to file a bug with: {words.some(found, 1)}", indent=2, style="dim")
+
+
 def _fix_heading(fix: Fix) -> str:
     verified = f"verified on {words.count(fix.new_samples, 'new sample')}"
     if fix.tool:
@@ -88,7 +95,7 @@ def _recipe(fix: Fix, detail: Detail) -> Iterator[Line]:
         return
     code = [f"    {line}" for line in fix.recipe.splitlines()]
     if not detail.shows_recipes or max(map(len, code)) > WIDTH:
-        yield Line("    The report has the lines that make it again.")
+        yield Line("    The lines that make it again are in report.html, under In your code.")
         return
     if any("fence" in edit for edit in fix.edits):
         yield Line("  To make it again, before the fences:")
