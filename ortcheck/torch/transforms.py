@@ -120,7 +120,7 @@ def _kernel(waves: np.ndarray[Any, Any], window: Tensor) -> Tensor:
 def _frame_window(window: Tensor | None, win_length: int | None, n_fft: int, like: Tensor) -> Tensor:
     """The window in the middle of `n_fft` samples."""
     width = n_fft if win_length is None else int(win_length)
-    if window is not None:  # noqa: SIM108
+    if window is not None:
         window = window.to(like.dtype)
     else:  # torch's default is a rectangle
         window = torch.ones(width, dtype=like.dtype, device=like.device)
