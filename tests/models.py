@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+import ortcheck
+
 SAMPLES = Path(__file__).parent.parent / "samples"
 TODAY = "1.32.0"
 """A release that has the faults of `FAULTS` which name no other."""
@@ -20,6 +22,15 @@ def write(source, name="model.onnx"):
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(onnx.parser.parse_model(source) if isinstance(source, str) else source, path)
     return path
+
+
+def check_text(source, python, inputs=None, **options):
+    """The result for a model in text, without the offline tool or a fix unless `options` ask for them."""
+    if inputs:
+        np.savez("in.npz", **inputs)
+        options["inputs"] = "in.npz"
+    options = {"tool": "none", "no_fix": True, **options}
+    return ortcheck.check(write(source), python=python, **options).results[0]
 
 
 def numbers(count, seed=0, scale=1.0):

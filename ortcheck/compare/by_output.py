@@ -5,10 +5,11 @@ A difference is accepted only by an account of that very difference. Otherwise i
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from ortcheck.compare import noise, precision, propagation
+from ortcheck.compare import envelope, noise, precision, propagation
 from ortcheck.compare.branches import take_all_branches
 from ortcheck.compare.by_region import RegionResults
 from ortcheck.compare.difference import (
@@ -32,6 +33,7 @@ from ortcheck.runtime.trial import Sample, Values
 
 _BOOSTS = (4, 16)
 _MARGIN_ON_PROPAGATION = 4
+_SHARE_LEFT_TO_LUCK = 0.25  # a model may scatter each draw's errors quite differently
 _FLOORS = {Precision.HALF: noise.HALF.floor, Precision.QUANTIZED: VISIBLE_IF_QUANTIZED}
 
 
@@ -71,8 +73,8 @@ class OutputJudge:
         if results and graph:
             errors = {name: error for name, error in errors.items() if not _is_just_the_sum(error, results, name)}
             if errors and self._is_what_ran(graph, got, errors):
-                return self._by_rounding_upstream(errors, results)
-        return self._by_own_noise(errors) if errors else OutputAccount()
+                return self._by_rounding_upstream(got, errors, results)
+        return self._by_own_noise(got, errors) if errors else OutputAccount()
 
     def _is_what_ran(self, graph: Model, got: Values, errors: dict[str, Difference]) -> bool:
         """The regions were cut from a saved copy. A session option that acts on the kernels leaves no trace in that."""
@@ -83,24 +85,30 @@ class OutputJudge:
         _, departure = worst_output(got, again)
         return departure.size <= min(error.size, 1) / MARGIN
 
-    def _by_rounding_upstream(self, errors: dict[str, Difference], results: RegionResults) -> OutputAccount:
-        """Put errors of the measured size into the reference, and see whether its outputs move as far."""
+    def _by_rounding_upstream(
+        self, got: Values, errors: dict[str, Difference], results: RegionResults
+    ) -> OutputAccount:
+        """Put errors of the measured size into the reference, and see whether its outputs move in the same way."""
         upstream = {name: results.rounding_upstream(name) for name in errors}
         own = {measurement.tensor: measurement.error for measurement in results.measurements}
+        remaining = {
+            name: error for name, error in errors.items() if not _is_within(error, own.get(name, Difference()))
+        }
         runs: list[Values] = []
 
-        def unexplained() -> dict[str, Difference]:
-            moved = noise.deviations(self._want, runs, errors)
-            limits = {name: worst([moved[name], own.get(name, Difference())]) for name in errors}
-            return {name: error for name, error in errors.items() if not _is_within(error, limits[name])}
+        def is_explained(name: str) -> bool:
+            want, error = self._want[name], errors[name]
+            moved = [run.get(name) for run in runs]
+            if not _is_within(error, worst([noise.deviation(want, moved), own.get(name, Difference())])):
+                return False
+            return envelope.is_inside(want, got[name], error, moved, _MARGIN_ON_PROPAGATION, _SHARE_LEFT_TO_LUCK)
 
-        remaining = unexplained()
-        for boost in _BOOSTS:
+        attempts = [partial(self._with_random_errors, results, boost) for boost in _BOOSTS]
+        for attempt in [*attempts, partial(self._with_actual_errors, results)]:
             if not any(propagation.can_disturb(measurement) for name in remaining for measurement in upstream[name]):
                 break
-            disturbed = propagation.with_rounding(results.regions.reference, results.measurements, boost)
-            runs += self._runtime.run(disturbed, self._directions).successes()
-            remaining = unexplained()
+            runs += attempt()
+            remaining = {name: error for name, error in remaining.items() if not is_explained(name)}
 
         found = OutputAccount()
         for name, error in remaining.items():
@@ -109,6 +117,28 @@ class OutputJudge:
             else:
                 found.unexplained[name] = error
         return found
+
+    def _with_random_errors(self, results: RegionResults, boost: int) -> list[Values]:
+        disturbed = propagation.with_rounding(results.regions.reference, results.measurements, boost)
+        return self._runtime.run(disturbed, self._directions).successes()
+
+    def _with_actual_errors(self, results: RegionResults) -> list[Values]:
+        """The reference, with the candidate's own values wherever those are off by no more than rounding adds up to.
+
+        A few random draws can miss a rare tie. This cannot.
+        """
+        regions, sample = results.regions, self._sample
+        names = [found.tensor for found in results.measurements if found.dtype is not None and found.dtype.kind == "f"]
+        names = [name for name in names if name not in self._want]
+        ours = self._runtime.probe(regions.reference, [sample], names).get(sample, {})
+        theirs = self._runtime.probe(regions.candidate, [sample], names).get(sample, {})
+        rounded = {}
+        for name in filter(ours.__contains__, names):
+            error = difference_of(ours[name], theirs.get(name))
+            if error and _is_just_the_sum(error, results, name):
+                rounded[name] = np.where(ours[name] == theirs[name], ours[name], theirs[name])  # our signs of zero
+        replay = propagation.with_values(regions.reference, rounded)
+        return self._runtime.run_afresh(replay, [Sample("", {**sample.values, **rounded})]).successes()
 
     def _doubt(self, name: str, error: Difference, upstream: list[Measurement], runs: list[Values]) -> str | None:
         """Why an output that rounding does not explain may yet be no fault."""
@@ -120,13 +150,13 @@ class OutputJudge:
                 return f"{name} {error}, after a tie in {measurement.tensor} fell the other way"
         return None
 
-    def _by_own_noise(self, errors: Mapping[str, Difference]) -> OutputAccount:
+    def _by_own_noise(self, got: Values, errors: Mapping[str, Difference]) -> OutputAccount:
         """The last resort: hold each output against how far it moves when inputs and weights do, by one bit."""
         subject = noise.Subject(self._runtime, self._model, self._sample.values, self._want)
         path_taken = take_all_branches(self._runtime, self._model, self._sample)
         allowances = {name: self._allowance(path_taken, name) for name in errors}
         found = OutputAccount()
-        for name, account in noise.account(subject, errors, allowances).items():
+        for name, account in noise.account(subject, got, errors, allowances).items():
             error = errors[name]
             if not account.is_explained:
                 found.unexplained[name] = error

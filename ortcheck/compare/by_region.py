@@ -38,7 +38,7 @@ class RegionResults:
 
 
 class RegionJudge:
-    """Judges optimized forms of one graph on one sample. It holds inner tensors, so do not keep it."""
+    """Judges candidates against one reference graph on one sample. It holds inner tensors, so do not keep it."""
 
     def __init__(
         self,
@@ -144,41 +144,49 @@ class RegionJudge:
                 measurements[name] = replace(measurements[name], noise=wrong.get(name, measurements[name].error.peak))
             doubtful = [name for name in doubtful if name not in rounded or name in wrong]
 
-        accounts = self._account(regions, {name: measurements[name].error for name in doubtful}) if doubtful else {}
-        for name, account in accounts.items():
+        errors = {name: measurements[name].error for name in doubtful}
+        for name, account in self._account(regions, results, errors).items():
             explained = max(measurements[name].noise, account.noise)
             measurements[name] = replace(measurements[name], noise=explained, is_wrong=not account.is_explained)
         return measurements
 
     def _first_measurement(self, regions: Regions, target: str, result: object) -> Measurement:
         want = self._values[target]
-        sources = [self._values.get(name) for name in regions.sources(regions.reference, [target])]
+        sources = {name: self._values.get(name) for name in regions.sources(regions.reference, [target])}
         error = difference_of(want, result)
         if error.peak > _OF_A_ZERO_REFERENCE:
-            error = difference_of(want, result, _largest(sources))
-        return describe(target, error, want, sources)
+            error = difference_of(want, result, _largest(sources.values()))
+        data = [value for name, value in sources.items() if name in self._reference.index.value_dependent]
+        return describe(target, error, want, result, data)
 
-    def _account(self, regions: Regions, errors: dict[str, Difference]) -> dict[str, noise.Account]:
+    def _account(self, regions: Regions, results: Values, errors: dict[str, Difference]) -> dict[str, noise.Account]:
         """Hold each region's error against its noise, in the precision that this region computes in."""
         values = self._values
-        halves = [name for name in errors if precision.rounds_to_half(regions, name, values, self._cast_readers)]
+        halves = [name for name in errors if self._computes_in_half(regions, name)]
         singles = [name for name in errors if name not in halves]
         found: dict[str, noise.Account] = {}
         if halves:
-            found |= self._account_with(regions, errors, dict.fromkeys(halves, noise.HALF))
+            found |= self._account_with(regions, results, errors, dict.fromkeys(halves, noise.HALF))
         if singles:
             candidate = regions.apart(regions.candidate, singles, values)
             folded = noise.of_folded_halves(self._subject(regions, singles), candidate)
             floors = {name: noise.MARGIN_16 * folded.get(result_name(name), 0) for name in singles}
             allowances = {name: noise.Allowance(floor=max(floor, noise.NEGLIGIBLE)) for name, floor in floors.items()}
-            found |= self._account_with(regions, errors, allowances)
+            found |= self._account_with(regions, results, errors, allowances)
         return found
 
+    def _computes_in_half(self, regions: Regions, target: str) -> bool:
+        if precision.has_half_operands(regions, target, self._values, self._cast_readers):
+            return True
+        sides = (regions.reference, regions.candidate)
+        return any(precision.casts_to_half(self._runtime, regions, side, target, self._values) for side in sides)
+
     def _account_with(
-        self, regions: Regions, errors: dict[str, Difference], allowances: dict[str, noise.Allowance]
+        self, regions: Regions, results: Values, errors: dict[str, Difference], allowances: dict[str, noise.Allowance]
     ) -> dict[str, noise.Account]:
         accounts = noise.account(
             self._subject(regions, allowances),
+            {result_name(name): results[name] for name in allowances},
             {result_name(name): errors[name] for name in allowances},
             {result_name(name): allowance for name, allowance in allowances.items()},
         )
@@ -190,19 +198,18 @@ class RegionJudge:
         return noise.Subject(self._runtime, model, feeds(model, self._values), results)
 
     def _inside_branches(self, results: RegionResults, *, reshaped: bool) -> RegionResults:
-        """Where a region with an If is not plainly right, judge the branch taken, region by region.
+        """Where a rewritten region holds an If, judge the branch taken, region by region.
 
-        A whole network may sit in that If, and what the other branch holds must excuse nothing.
+        A whole network may sit in that If, its result may hide NaN, and the other branch must excuse nothing.
         """
         regions, index = results.regions, self._reference.index
-        suspects = [found.tensor for found in results.measurements if found.is_wrong or _is_doubtful(found.error)]
-        if not any(index.nodes[i].op_type == "If" for i in regions.nodes(self._reference, suspects)):
+        if not any(index.nodes[i].op_type == "If" for i in regions.nodes(self._reference, regions.changed)):
             return results
         reference = take_branches(self._runtime, self._reference, self._sample)
-        optimized = take_branches(self._runtime, regions.candidate, self._sample)
+        candidate = take_branches(self._runtime, regions.candidate, self._sample)
         if reference is self._reference:
             return results
-        inner = Regions(reference, optimized)
+        inner = Regions(reference, candidate)
         inside = RegionJudge(
             self._runtime, reference, self._sample, {}, cast_readers=self._cast_readers, seconds=self._seconds
         )

@@ -1,26 +1,12 @@
 """Says when finding no fault is no pass. A sample that exercises nothing, or cannot be judged, is no evidence."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from ortcheck.compare.measurement import Activity, Measurement
 from ortcheck.results import Origin
-from ortcheck.runtime.trial import Outcome, Sample, Values
-
-
-def ignores_its_inputs(baseline: Outcome, samples: Sequence[Sample]) -> bool:
-    """Whether invented samples all give the same outputs, whatever their sizes."""
-    if len(samples) < 2 or any(sample.origin == Origin.GIVEN for sample in samples):
-        return False
-    first, *others = (baseline.outputs(sample) or {} for sample in samples)
-    return all(_has_same_values(value, other.get(name)) for other in others for name, value in first.items())
-
-
-def _has_same_values(one: object, other: object) -> bool:
-    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and one.size and other.size):
-        return False
-    return bool(one.flat[0] == other.flat[0]) and np.array_equal(np.unique(one), np.unique(other))
+from ortcheck.runtime.trial import Sample, Values
 
 
 def why_idle(measurement: Measurement) -> str:

@@ -107,21 +107,23 @@ class _Judge:
         """Regions are judged on one sample after another, until each has had something to work on."""
         samples = [sample for sample in outcome.accepted(self._samples) if sample.origin is not Origin.EDGE]
         idle_activities = {Activity.NAN}
-        if evidence.ignores_its_inputs(self._reference, samples):
+        if not any(sample.origin is Origin.GIVEN for sample in samples):  # real data may well be flat somewhere
             idle_activities.add(Activity.FLAT)
-        still_idle: list[Measurement] = []
+        idle: dict[str, Measurement] = {}
+        tested: set[str] = set()
         for sample in samples:
             self._judge_regions(sample, [outcome])
             results = self._region_results(outcome, sample)
             if results is None:
                 return evidence.why_no_numbers([self._want(other) for other in samples])
-            idle_here = {found.tensor: found for found in results.measurements if found.activity in idle_activities}
-            if sample is samples[0]:
-                still_idle = list(idle_here.values())
-            still_idle = [found for found in still_idle if found.tensor in idle_here]
-            if not still_idle:
-                break
-        return evidence.why_idle(still_idle[0]) if still_idle else None
+            for measurement in results.measurements:
+                if measurement.activity in idle_activities:
+                    idle.setdefault(measurement.tensor, measurement)
+                else:
+                    tested.add(measurement.tensor)
+            if tested.issuperset(idle):
+                return None
+        return next((evidence.why_idle(found) for tensor, found in idle.items() if tensor not in tested), None)
 
     def _want(self, sample: Sample) -> Values:
         return self._reference.outputs(sample) or {}

@@ -32,12 +32,17 @@ class Measurement:
     dtype: np.dtype[Any] | None = None
     """None for a sequence or a map."""
     has_negatives: bool = True
+    moves_zeros: bool = False
+    """Whether the candidate has another number where the reference has an exact zero."""
 
 
-def describe(tensor: str, error: Difference, result: Any, sources: Iterable[Any]) -> Measurement:
-    """A measurement that is not yet held against noise. `result` and `sources` are the reference's values."""
+def describe(tensor: str, error: Difference, result: Any, got: Any, sources: Iterable[Any]) -> Measurement:
+    """A measurement that is not yet held against noise. `got` is the candidate's form of `result`.
+
+    `sources` are those of the region's inputs that a sample's values can change.
+    """
     is_array = isinstance(result, np.ndarray)
-    is_disturbed = bool(error) and _is_float(result)
+    is_disturbed = bool(error) and not error.structural and _is_float(result)
     return Measurement(
         tensor,
         error,
@@ -45,6 +50,7 @@ def describe(tensor: str, error: Difference, result: Any, sources: Iterable[Any]
         activity=_activity(result, [source for source in sources if _is_float(source)]),
         dtype=result.dtype if is_array else None,
         has_negatives=not is_disturbed or not result.min() >= 0,
+        moves_zeros=is_disturbed and bool(np.any((result == 0) & (got != 0))),
     )
 
 

@@ -1,16 +1,17 @@
 """Tells where a model computes in less than float32. Only what a tensor is computed from counts for it."""
 
-from collections.abc import Iterable
 from enum import Enum, auto
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from ortcheck.compare.difference import QUANTIZERS
-from ortcheck.compare.regions import Regions
+from ortcheck.compare.difference import QUANTIZERS, worst_output
+from ortcheck.compare.regions import Regions, feeds
 from ortcheck.graph import cut, shapes, tags, walk
+from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
-from ortcheck.runtime.trial import Values
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Sample, Values
 
 _QUANTIZED_OPERANDS = frozenset({"DequantizeLinear", "MatMulNBits", "MatMulInteger"})
 
@@ -66,20 +67,41 @@ def readers_of_cast_constants(model: Model) -> frozenset[int]:
     return frozenset(readers)
 
 
-def rounds_to_half(regions: Regions, target: str, values: Values, cast_readers: frozenset[int]) -> bool:
-    """Whether either form of a region holds a tensor in float16 that the other may hold in float32."""
+def has_half_operands(regions: Regions, target: str, values: Values, cast_readers: frozenset[int]) -> bool:
+    """Whether either form of a region starts or ends in float16, or reads a constant that was cast to it."""
     for side in (regions.reference, regions.candidate):
         ends = [target, *regions.sources(side, [target])]
         if any(getattr(values.get(name), "dtype", None) == np.float16 for name in ends):
             return True
-        nodes = side.index.contents(regions.nodes(side, [target]))
-        if cast_readers & tags.within(nodes) or _casts_computed_tensor(side, nodes):
+        if cast_readers & tags.within(side.index.contents(regions.nodes(side, [target]))):
             return True
     return False
 
 
-def _casts_computed_tensor(model: Model, nodes: Iterable[NodeProto]) -> bool:
-    return any(_is_cast_to_half(node) and node.output[0] not in model.index.constant for node in nodes)
+def casts_to_half(runtime: Runtime, regions: Regions, side: Model, target: str, values: Values) -> bool:
+    """Whether one form of a region rounds a computed tensor to float16, on these values."""
+    nodes = side.index.contents(regions.nodes(side, [target]))
+    casts = {node.output[0] for node in nodes if _is_cast_to_half(node) and node.output[0] not in side.index.constant}
+    if not casts or not any(node.op_type in ("Loop", "Scan") for node in nodes):
+        return bool(casts)
+    # The branches in a loop cannot be opened one by one. But a Cast that does not run can be spoilt to no effect.
+    region = regions.apart(side, [target], values)
+    sample = Sample("", feeds(region, values))
+    want, got = (runtime.run_afresh(one, [sample]).outputs(sample) for one in (region, _negating(region, casts)))
+    return want is None or got is None or bool(worst_output(want, got)[1])
+
+
+def _negating(model: Model, casts: set[str]) -> Model:
+    """With a Neg before each Cast that has one of these outputs."""
+    proto = walk.copy(model.proto)
+    for body in list(walk.bodies(proto)):
+        for position in reversed(range(len(body.node))):
+            node = body.node[position]
+            if _is_cast_to_half(node) and not casts.isdisjoint(node.output):
+                build = Builder(f"{node.output[0]}#negated", 0)
+                node.input[0] = build.add("Neg", build.add("Cast", node.input[0], to=TensorProto.FLOAT))
+                walk.insert(body, position, build.nodes)
+    return model.derive(proto)
 
 
 def _is_cast_to_half(node: NodeProto) -> bool:

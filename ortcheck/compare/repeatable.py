@@ -12,6 +12,8 @@ from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
 
+_MOST_EXPOSED = 200  # tensors at one time
+
 
 def unrepeated(first: Mapping[Sample, Values], again: Outcome) -> list[Sample]:
     """The samples on which `again` does not give what the first run gave."""
@@ -19,10 +21,24 @@ def unrepeated(first: Mapping[Sample, Values], again: Outcome) -> list[Sample]:
     return [sample for sample in tried if worst_output(first[sample], again.outputs(sample) or {})[1]]
 
 
-def repeats(runtime: Runtime, model: Model, samples: Sequence[Sample], first: Outcome) -> bool:
-    """Whether a model gives the outputs of `first` in other memory too."""
+def repeats_inside(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> bool:
+    """Whether a model computes the same in other memory: in its outputs and, unless it is large, in every tensor.
+
+    A threshold or an ArgMax can give the same for two kinds of stray bytes, and something else for a third.
+    """
+    index = model.index
+    names = list(index.outputs)
+    if len(index.working) <= _MOST_EXPOSED:
+        names += [name for i in index.working for name in index.nodes[i].output if index.consumers.get(name)]
+    return _repeats(runtime, cut.exposing(model, list(dict.fromkeys(names))), samples)
+
+
+def _repeats(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> bool:
+    first, again = runtime.map(
+        lambda is_dirty: runtime.run_afresh(model, samples, dirty_memory=is_dirty), [False, True]
+    )
     outputs = {sample: values for sample in samples if (values := first.outputs(sample)) is not None}
-    return not outputs or not unrepeated(outputs, runtime.run_afresh(model, list(outputs), dirty_memory=True))
+    return not unrepeated(outputs, again)
 
 
 def why_not(runtime: Runtime, model: Model, sample: Sample) -> str:
@@ -31,9 +47,10 @@ def why_not(runtime: Runtime, model: Model, sample: Sample) -> str:
     right, wrong = 0, len(nodes)  # how many of the first nodes are known to repeat, and not to
     while wrong - right > 1:
         middle = (right + wrong) // 2
-        _, ends = cut.boundary(model, range(middle))
-        head = cut.exposing(model, ends)
-        if not ends or repeats(runtime, head, [sample], runtime.run_afresh(head, [sample])):
+        ends = [name for node in nodes[:middle] for name in node.output if model.index.consumers.get(name)]
+        if len(ends) > _MOST_EXPOSED:
+            _, ends = cut.boundary(model, range(middle))
+        if not ends or _repeats(runtime, cut.exposing(model, ends), [sample]):
             right = middle
         else:
             wrong = middle

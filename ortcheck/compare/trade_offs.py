@@ -1,9 +1,13 @@
 """Tells a trade-off, which gives up a little accuracy on purpose, from one that goes too far."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from ortcheck.compare.difference import GROSS, VISIBLE_IF_QUANTIZED, Difference, difference_of
+from ortcheck.compare.labels import label_outputs
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Outcome, Sample
 
@@ -47,7 +51,16 @@ class TradeOff:
         want = self.reference.outputs(sample) or {}
         lossy = self.lossy.outputs(sample) or {}
         precise = self.precise.outputs(sample) or {}
-        return any(
-            limit(difference_of(want[name], lossy.get(name)), difference_of(want[name], precise.get(name)))
-            for name in want
-        )
+        labels = label_outputs(self.reference.graph) if self.reference.graph else frozenset()
+        for name in want:
+            errors = [_error(want[name], run.get(name), holds_labels=name in labels) for run in (lossy, precise)]
+            if limit(*errors):
+                return True
+        return False
+
+
+def _error(want: Any, got: Any, *, holds_labels: bool) -> Difference:
+    error = difference_of(want, got)
+    if holds_labels and error and not error.structural:
+        return replace(error, is_discrete=True, share=float(np.mean(want != got)))
+    return error

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 from onnx import ModelProto, NodeProto
@@ -39,6 +40,16 @@ class Index:
                 self.constant.update(filter(None, node.output))
             else:
                 self.working.append(i)
+
+    @cached_property
+    def value_dependent(self) -> set[str]:
+        """The tensors that the inputs' values can change, and not only their shapes."""
+        found = set(self.inputs)
+        for i in self.working:
+            node = self.nodes[i]
+            if node.op_type not in ("Shape", "Size") and not found.isdisjoint(self.reads[i]):
+                found.update(node.output)
+        return found
 
     def ancestors(self, names: Iterable[str], stop: Collection[str] = ()) -> set[int]:
         """The nodes that compute `names` from the tensors in `stop` and the graph's inputs."""

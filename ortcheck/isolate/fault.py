@@ -80,7 +80,7 @@ def isolate(
         if max(oracle.output_error(site), mismatch.effect.size) <= NEGLIGIBLE and not comparison.tolerance:
             logger.debug("harmless, as it moves no output")
             return None
-        if not repeatable.repeats(oracle.runtime, site.model, site.samples, oracle.run_reference(site)):
+        if not repeatable.repeats_inside(oracle.runtime, site.model, site.samples):
             raise UnsoundReferenceError(repeatable.why_not(oracle.runtime, site.model, site.samples[0]))
 
     fault = Fault(mismatch, site, mismatch.nodes, tuple(blame(oracle, site)))

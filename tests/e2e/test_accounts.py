@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from models import LOSSY, LOSSY_CONSTANTS, NORM_CONSTANTS, ONE_BAD_NORM, TODAY, norm, numbers, text, write
+from models import LOSSY, LOSSY_CONSTANTS, NORM_CONSTANTS, ONE_BAD_NORM, TODAY, check_text, norm, numbers, text, write
 
 import ortcheck
 from ortcheck.api import check_paths
@@ -19,18 +19,10 @@ RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((64, 32), "f4")
 
 
-def check(source, python, inputs=None, **options):
-    if inputs:
-        np.savez("in.npz", **inputs)
-        options["inputs"] = "in.npz"
-    options = {"tool": "none", "no_fix": True, **options}
-    return ortcheck.check(write(source), python=python, **options).results[0]
-
-
 def test_the_reproducer_of_a_fault_beside_a_huge_column_fails(runtime):
     source = text(f"""g (float[4,8] x) => (float[4,8] y) <{NORM_CONSTANTS}, float[8] far = {{0,0,0,0,0,0,0,1e7}}>
         {{ {norm("x", "y", "four").replace("shift", "far")} }}""")
-    (finding,) = check(source, runtime(TODAY), out="out").findings
+    (finding,) = check_text(source, runtime(TODAY), out="out").findings
     assert "huge values aside" in finding.message
     done = subprocess.run([runtime(TODAY), f"out/{finding.reproducer}/repro.py"], capture_output=True)
     assert b"Not equal to tolerance" in done.stderr
@@ -48,14 +40,14 @@ def test_float16_elsewhere_does_not_loosen_a_region(runtime, narrow):
     source = text(f"""g (float[4,8] x, bool yes) => (float[4,8] y, float[4,8] other)
         <{NORM_CONSTANTS}, float tenth = {{0.1}}, float tiny = {{1e-12}}> {{ {body} }}""")
     inputs = {"x": X[:4, :8], "yes": np.array(True)}
-    assert check(source, runtime("1.27.0"), inputs).verdict == "fault"
-    assert check(source, runtime(TODAY), inputs).verdict == "pass"
+    assert check_text(source, runtime("1.27.0"), inputs).verdict == "fault"
+    assert check_text(source, runtime(TODAY), inputs).verdict == "pass"
 
 
 def test_rounding_that_the_model_magnifies_is_no_fault(runtime):
     source = text(f"""g (float[N,8] x) => (float[N,8] y) <{NORM_CONSTANTS}, float far = {{1e7}}>
         {{ {norm("x", "h")} t = Tanh(h) m = Mul(t, far) y = Sin(m) }}""")
-    result = check(source, runtime(TODAY))
+    result = check_text(source, runtime(TODAY))
     assert (result.verdict, result.findings) == ("pass", [])
 
 
@@ -69,10 +61,10 @@ def test_rounding_that_the_model_magnifies_is_no_fault(runtime):
 )
 def test_a_trade_off_that_flips_many_labels_or_makes_nan_is_a_fault(runtime, element, ending):
     source = text(f"g (float[N,32] x) => ({element}[N,M] y) <{LOSSY_CONSTANTS}> {{ {LOSSY} {ending} }}")
-    assert check(source, runtime(TODAY), {"x": X}).verdict == "pass"
+    assert check_text(source, runtime(TODAY), {"x": X}).verdict == "pass"
     spoilt = X.copy()
     spoilt[: 1 if element == "float" else None, 0] = 1e4  # the rest of such a row is rounded to zero
-    assert check(source, runtime(TODAY), {"x": spoilt}).verdict == "fault"
+    assert check_text(source, runtime(TODAY), {"x": spoilt}).verdict == "fault"
 
 
 @pytest.mark.parametrize(
@@ -82,19 +74,20 @@ def test_a_trade_off_that_flips_many_labels_or_makes_nan_is_a_fault(runtime, ele
 def test_samples_that_exercise_nothing_are_no_evidence(runtime, start, word, options):
     source = text(f"""g (float[N,8] x) => (int64[N,1] y) <{NORM_CONSTANTS}, float epoch = {{1e6}}>
         {{ early = Sub(x, epoch) {start} {norm("u", "h")} y = ArgMax<axis=1>(h) }}""")
-    result = check(source, runtime(TODAY), **options)
+    result = check_text(source, runtime(TODAY), **options)
     assert (result.verdict, word in result.reason) == ("unchecked", True)
-    assert check(source, runtime(TODAY), {"x": 1e6 + 100 * np.abs(X[:, :8])}, **options).verdict == "pass"
+    assert check_text(source, runtime(TODAY), {"x": 1e6 + 100 * np.abs(X[:, :8])}, **options).verdict == "pass"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only glibc can fill new memory")
-def test_a_reference_that_reads_stray_memory_blames_no_optimizer(runtime):
+@pytest.mark.parametrize("ending", ["y = Tanh(p)", "c = Greater(p, half) y = Cast<to=1>(c)"], ids=["bare", "threshold"])
+def test_a_reference_that_reads_stray_memory_blames_no_optimizer(runtime, ending):
     """This release writes nothing for an edge Pad that has cropped its whole axis."""
     source = text(f"""g (float[4,8] x) => (float[4,8] y)
         <float half = {{0.5}}, float[8,2] w = {numbers(16)}, int64[4] pads = {{0,-2,0,8}}> {{
         t = Tanh(x) h = Mul(t, half) m = MatMul(h, w) s = Sigmoid(m)
-        [unwritten] p = Pad<mode="edge">(s, pads) y = Tanh(p) }}""")
-    result = check(source, runtime("1.23.2"), {"x": X[:4, :8]}, no_fix=False)
+        [unwritten] p = Pad<mode="edge">(s, pads) {ending} }}""")
+    result = check_text(source, runtime("1.23.2"), {"x": X[:4, :8]}, no_fix=False)
     assert (result.verdict, result.findings, result.fixes) == ("unchecked", [], [])
     assert "from unwritten on" in result.reason
 
@@ -104,7 +97,7 @@ def test_a_session_option_that_only_the_first_session_obeys_is_obeyed(runtime, t
         { s = Sigmoid(x) a = Mul(s, faint) b = Mul(a, faint) total = ReduceSum(b) y = Div(b, total) }""")
     for value, culprits in (("0", []), ("1", ["session.set_denormal_as_zero=1"])):
         (tmp_path / "session.json").write_text(json.dumps({"config": {"session.set_denormal_as_zero": value}}))
-        result = check(source, runtime(TODAY), {"x": X[0, :4]}, session="session.json")
+        result = check_text(source, runtime(TODAY), {"x": X[0, :4]}, session="session.json")
         assert [name for finding in result.findings for name in finding.culprits] == culprits
 
 
@@ -114,7 +107,7 @@ def test_a_fault_that_was_seen_outlasts_trouble_in_the_search(runtime, monkeypat
         raise UncheckedError("a trial ran out of memory; try --jobs 1 or smaller inputs.")
 
     monkeypatch.setattr(fault, step, run_out_of_memory)
-    result = check(ONE_BAD_NORM, runtime(TODAY))
+    result = check_text(ONE_BAD_NORM, runtime(TODAY))
     assert result.verdict == "fault"
     assert bool(result.findings[0].culprits) == (step in ("reduce", "disguise"))
 
@@ -131,7 +124,7 @@ def test_inputs_of_types_that_numpy_lacks_reach_the_runtime_with_their_values(ru
 
 
 def test_a_release_that_cannot_be_fed_a_type_is_unchecked(runtime):
-    result = check(text("g (bfloat16[3] x) => (float[3] y) { y = Cast<to=1>(x) }"), runtime("1.17.3"))
+    result = check_text(text("g (bfloat16[3] x) => (float[3] y) { y = Cast<to=1>(x) }"), runtime("1.17.3"))
     assert (result.verdict, "bfloat16" in result.reason) == ("unchecked", True)
 
 
