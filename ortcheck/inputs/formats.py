@@ -23,7 +23,7 @@ Arrays = dict[str, Array]
 """One sample. Arrays that came without names are `arr_0`, `arr_1` and so on."""
 
 _NUMPY_STARTS = (b"PK", b"\x93NUMPY", b"\x80")  # .npz, .npy, and a pickle, which numpy is left to refuse
-_FORMATS = "an .npz or .npy file, a folder of them, test_data_set_N folders, or a JSON list with an object a sample"
+_FORMATS = "an .npz or .npy file, a folder of them, test_data_set_N folders, or JSON with an object a sample"
 _DAMAGED = (
     OSError,
     ValueError,
@@ -44,6 +44,10 @@ class Untyped(np.ndarray[Any, np.dtype[Any]]):
     """An array that was written as plain JSON lists, where 1 and 1.0 are the same number."""
 
 
+class _NoArrayError(Exception):
+    """A JSON value that is no array of numbers or text. The argument is its key."""
+
+
 def read(path: Path, side: Side) -> dict[str, Arrays]:
     """The samples at `path`, each under the name of its file."""
     try:
@@ -56,7 +60,11 @@ def read(path: Path, side: Side) -> dict[str, Arrays]:
         raise UsageError(f"{path} is damaged or does not fit in memory; give smaller samples.") from None
     except UsageError:
         raise
+    except _NoArrayError as error:
+        raise UsageError(f"{path}: {error} holds a null, or rows of unequal length; give every number.") from None
     except _DAMAGED as error:
+        if isinstance(error, json.JSONDecodeError) and path.suffix.lower() == ".json":
+            raise UsageError(f"{path} is not valid JSON ({error}); correct it.") from None
         if "allow_pickle" in str(error):
             raise UsageError(f"{path} holds pickled objects, which are never loaded; save plain arrays.") from None
         raise UsageError(f"{path} is damaged or in an unknown format; give {_FORMATS}.") from None
@@ -128,21 +136,25 @@ def _file(path: Path, names: list[str]) -> dict[str, Arrays]:
 
 
 def _json_samples(document: Any) -> list[Arrays]:
-    """A list of samples, as Polygraphy's `--save-inputs` writes, or the first runner's part of `--save-outputs`."""
+    """One sample, a list of them as Polygraphy's `--save-inputs` writes, or the first runner's `--save-outputs`."""
     if isinstance(document, dict):
-        document = [run["outputs"] for run in document["lst"][0][1]]
+        is_run_results = "lst" in document
+        document = [run["outputs"] for run in document["lst"][0][1]] if is_run_results else [document]
     samples = []
     for run in document:
-        samples.append({name: _json_array(entry) for name, entry in run.items()})
+        samples.append({name: _json_array(name, entry) for name, entry in run.items()})
     return samples
 
 
-def _json_array(entry: Any) -> Array:
+def _json_array(name: str, entry: Any) -> Array:
     if isinstance(entry, dict):
         return _polygraphy_array(entry)
-    array = np.array(entry)
+    try:
+        array = np.array(entry)
+    except ValueError:
+        raise _NoArrayError(repr(name)) from None
     if array.dtype.kind == "O":
-        raise ValueError("neither numbers nor text")
+        raise _NoArrayError(repr(name))
     return array.view(Untyped)
 
 

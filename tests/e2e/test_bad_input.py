@@ -75,13 +75,13 @@ def test_inputs_that_do_not_fit(arrays, cause):
 
 def test_data_files_that_cannot_be_read():
     Path("cut.npz").write_bytes(b"PK\x03\x04 and no more")
-    Path("words.json").write_text('{"x": [1, 2]}')
+    Path("words.txt").write_text("x = 1, 2")
     with zipfile.ZipFile("tensors.pt", "w") as archive:
         archive.writestr("data.pkl", pickle.dumps([1]))
     for name, cause in (
         ("no.npz", "does not exist"),
         ("cut.npz", "damaged"),
-        ("words.json", "unknown"),
+        ("words.txt", "unknown"),
         ("tensors.pt", "PyTorch"),
     ):
         assert cause in refused(write(HEALTHY), "--inputs", name)
@@ -112,8 +112,9 @@ DEEP = "[" * 100_000 + "]" * 100_000
     [
         pytest.param("--session", DEEP, "nested too deeply", id="deep session"),
         pytest.param("--inputs", DEEP, "damaged", id="deep inputs"),
-        ("--inputs", '[{"x": [[1, 2], [3]]}]', "damaged"),
-        ("--inputs", '[{"x": null}]', "damaged"),
+        ("--inputs", '[{"x": [[1, 2], [3]]}]', "'x' holds a null, or rows of unequal length"),
+        ("--inputs", '[{"x": null}]', "'x' holds a null"),
+        ("--inputs", '[{"x": [1, 2],}]', "line 1 column"),
         ("--inputs", '[{"x": {"values": 3}}]', "damaged"),
         ("--inputs", "[[1, 2, 3, 4]]", "damaged"),
         ("--inputs", '{"lst": []}', "damaged"),
@@ -124,6 +125,15 @@ DEEP = "[" * 100_000 + "]" * 100_000
 def test_json_that_cannot_be_used(option, content, cause):
     Path("given.json").write_text(content)
     assert cause in refused(write(HEALTHY), option, "given.json")
+
+
+@pytest.mark.parametrize("form", ["%s", "[%s]"], ids=["object", "list"])
+@pytest.mark.parametrize(("y", "verdict"), [("[-1, 2.5]", "pass"), ("[1, 2.5]", "broken")])
+def test_json_as_people_type_it(form, y, verdict):
+    Path("x.json").write_text(form % '{"x": [1, -2.5]}')
+    Path("y.json").write_text(form % f'{{"y": {y}}}')
+    path = write(text("g (float[2] x) => (float[2] y) { y = Neg(x) }"))
+    assert ortcheck.check(path, inputs="x.json", expected="y.json").results[0].verdict == verdict
 
 
 @pytest.mark.parametrize("array", [np.array([[b"a", b"b", b"c"]]), np.zeros((2, 3), "f4,f4")])
