@@ -63,7 +63,7 @@ def test_a_precision_trade_off_is_a_warning_that_hides_no_fault(runtime):
     assert result.fixes[0].session.config == {"session.qdq_matmulnbits_accuracy_level": "1"}
 
 
-def test_a_baseline_that_does_not_repeat_blames_no_optimizer(monkeypatch):
+def test_a_reference_that_does_not_repeat_blames_no_optimizer(monkeypatch):
     """The seed is an argument that the call leaves out, so each new process draws from the clock."""
     monkeypatch.setattr(pool, "START_METHOD", "spawn")
     source = """g (float[8] x) => (float[8] y) { y = local.Noise(x) }

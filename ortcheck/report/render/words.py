@@ -169,10 +169,10 @@ def headline(finding: Finding) -> str:
     where = f" at {_place(finding.nodes)}" if finding.nodes else ""
     if finding.stage != Stage.MODEL:
         return f"{_culprit(finding)} {DOES[finding.kind]}{where}"
-    symptom = f"The model {_MODEL_DOES.get(finding.kind, 'is wrong')}{where}"
+    what_happens = f"The model {_MODEL_DOES.get(finding.kind, 'is wrong')}{where}"
     if finding.severity == Severity.WARNING:
-        return f"{symptom} for some inputs, with optimization off too"
-    return f"{symptom} with optimization off: no optimizer is to blame"
+        return f"{what_happens} for some inputs, with optimization off too"
+    return f"{what_happens} with optimization off: no optimizer is to blame"
 
 
 def _culprit(finding: Finding) -> str:

@@ -142,7 +142,7 @@ def test_an_output_that_is_all_noise_cannot_be_judged(ort):
     assert (mismatches, "a fault would not show" in doubt) == ([], True)
 
 
-def test_a_harmless_symptom_excuses_none_that_moves_an_output():
+def test_a_harmless_mismatch_excuses_none_that_moves_an_output():
     harmless = Mismatch("values", None, nodes=frozenset([1]))
     assert Mismatch("values", None, nodes=frozenset([1, 2]), effect=Difference(peak=1e-6)).is_among([harmless])
     assert not Mismatch("values", None, effect=Difference(peak=0.5)).is_among([harmless])
