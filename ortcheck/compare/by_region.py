@@ -156,7 +156,8 @@ class RegionJudge:
         error = difference_of(want, result)
         if error.peak > _OF_A_ZERO_REFERENCE:
             error = difference_of(want, result, _largest(sources.values()))
-        data = [value for name, value in sources.items() if name in self._reference.index.value_dependent]
+        dependent = self._reference.index.value_dependent
+        data = [value for name, value in sources.items() if name in dependent and target in dependent]
         return describe(target, error, want, result, data)
 
     def _account(self, regions: Regions, results: Values, errors: dict[str, Difference]) -> dict[str, noise.Account]:

@@ -1,6 +1,6 @@
 """Says when finding no fault is no pass. A sample that exercises nothing, or cannot be judged, is no evidence."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -9,13 +9,56 @@ from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample, Values
 
 
-def why_idle(measurement: Measurement) -> str:
-    """The reason for `unchecked`, where no sample reached a rewritten region."""
-    what = "NaN" if measurement.activity is Activity.NAN else "one value throughout"
+class Tested:
+    """Keeps track of the rewritten regions that some sample has given something to work on."""
+
+    def __init__(self, samples: Sequence[Sample], outputs: Sequence[Values]) -> None:
+        """`outputs` are the reference's, for each sample."""
+        self._is_real = any(sample.origin == Origin.GIVEN for sample in samples)
+        self._ignores_inputs = _are_all_alike(outputs)
+        self._activities: dict[str, Activity] = {}
+
+    def add(self, measurements: Iterable[Measurement]) -> None:
+        """Take in one sample. Each region keeps the most that it has had."""
+        for measurement in measurements:
+            before = self._activities.get(measurement.tensor, Activity.NAN)
+            self._activities[measurement.tensor] = max(before, measurement.activity)
+
+    def why_too_little(self) -> str | None:
+        """The reason for `unchecked`, if there is one so far."""
+        if only_nan := self._regions_with(Activity.NAN):
+            return _why_idle(only_nan[0], "NaN")
+        flat = self._regions_with(Activity.FLAT)
+        if not flat or self._is_real:
+            return None
+        # A trained network may have a few layers that are dead for every input. Those are like branches not taken.
+        if self._ignores_inputs or len(flat) >= len(self._regions_with(Activity.VARIED)):
+            return _why_idle(flat[0], "one value throughout")
+        return None
+
+    def _regions_with(self, activity: Activity) -> list[str]:
+        return [tensor for tensor, most in self._activities.items() if most is activity]
+
+
+def _why_idle(tensor: str, what: str) -> str:
     return (
-        f"even unoptimized, every sample brings only {what} to {measurement.tensor}, so its rewrite was never tested; "
+        f"even unoptimized, every sample brings only {what} to {tensor}, so its rewrite was never tested; "
         "give --inputs that are real."
     )
+
+
+def _are_all_alike(runs: Sequence[Values]) -> bool:
+    """Whether several samples give the same outputs, whatever their sizes."""
+    if len(runs) < 2:
+        return False
+    first, *others = runs
+    return all(_has_same_values(value, other.get(name)) for other in others for name, value in first.items())
+
+
+def _has_same_values(one: object, other: object) -> bool:
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and one.size and other.size):
+        return False
+    return bool(one.flat[0] == other.flat[0]) and np.array_equal(np.unique(one), np.unique(other))
 
 
 def why_no_numbers(runs: Collection[Values]) -> str | None:

@@ -9,7 +9,7 @@ from ortcheck.compare.by_output import OutputJudge
 from ortcheck.compare.by_region import RegionJudge, RegionResults
 from ortcheck.compare.comparison import Comparison, Judgement
 from ortcheck.compare.difference import VISIBLE, Difference, compare_outputs, worst_of, worst_output
-from ortcheck.compare.measurement import Activity, Measurement
+from ortcheck.compare.measurement import Measurement
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import MARGIN, NEGLIGIBLE
 from ortcheck.errors import UncheckedError
@@ -104,26 +104,18 @@ class _Judge:
         return Judgement(run.comparison, self._reference, run.outcome, mismatches, doubts, measurements)
 
     def why_untested(self, outcome: Outcome) -> str | None:
-        """Regions are judged on one sample after another, until each has had something to work on."""
+        """Regions are judged on one sample after another, until they have had something to work on."""
         samples = [sample for sample in outcome.accepted(self._samples) if sample.origin is not Origin.EDGE]
-        idle_activities = {Activity.NAN}
-        if not any(sample.origin is Origin.GIVEN for sample in samples):  # real data may well be flat somewhere
-            idle_activities.add(Activity.FLAT)
-        idle: dict[str, Measurement] = {}
-        tested: set[str] = set()
+        tested = evidence.Tested(samples, [self._want(sample) for sample in samples])
         for sample in samples:
             self._judge_regions(sample, [outcome])
             results = self._region_results(outcome, sample)
             if results is None:
                 return evidence.why_no_numbers([self._want(other) for other in samples])
-            for measurement in results.measurements:
-                if measurement.activity in idle_activities:
-                    idle.setdefault(measurement.tensor, measurement)
-                else:
-                    tested.add(measurement.tensor)
-            if tested.issuperset(idle):
-                return None
-        return next((evidence.why_idle(found) for tensor, found in idle.items() if tensor not in tested), None)
+            tested.add(results.measurements)
+            if tested.why_too_little() is None:
+                break
+        return tested.why_too_little()
 
     def _want(self, sample: Sample) -> Values:
         return self._reference.outputs(sample) or {}

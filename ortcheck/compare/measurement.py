@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,13 @@ from ortcheck.compare.difference import EPS, Difference
 from ortcheck.graph.walk import Array
 
 
-class Activity(Enum):
-    """What a sample gave a region to work on."""
+class Activity(IntEnum):
+    """What a sample gave a region to work on, from the least to the most."""
 
-    VARIED = auto()
+    NAN = auto()
     FLAT = auto()
     """One value throughout, such as the zeros behind a Relu that never opens."""
-    NAN = auto()
+    VARIED = auto()
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,13 @@ def test_a_rewrite_that_no_sample_reaches_is_untested_though_the_outputs_vary(ru
     assert (result.verdict, "never tested" in result.reason) == ("unchecked", True)
 
 
+def test_one_dead_layer_among_living_ones_is_no_reason_for_doubt(runtime):
+    source = text(f"""g (float[N,8] x) => (float[N,8] y) <{NORM_CONSTANTS}, float far = {{1e6}}> {{
+        {norm("x", "a")} below = Sub(a, far) dead = Relu(below) {norm("dead", "b")}
+        t = Tanh(b) sum = Mul(a, t) {norm("sum", "y")} }}""")
+    assert check_text(source, runtime(TODAY)).verdict == "pass"
+
+
 @pytest.mark.parametrize(
     ("element", "ending"),
     [("uint8", "s = Add(i, first) y = Cast<to=2>(s)"), ("float", "s = Add(i, first) y = Cast<to=1>(s)")],
