@@ -101,6 +101,8 @@ class OutputJudge:
             moved = [run.get(name) for run in runs]
             if not _is_within(error, worst([noise.deviation(want, moved), own.get(name, Difference())])):
                 return False
+            if any(map(_is_coarse, upstream[name])):
+                return True
             return envelope.is_inside(want, got[name], error, moved, _MARGIN_ON_PROPAGATION, _SHARE_LEFT_TO_LUCK)
 
         attempts = [partial(self._with_random_errors, results, boost) for boost in _BOOSTS]
@@ -175,6 +177,11 @@ def _is_just_the_sum(error: Difference, results: RegionResults, output: str) -> 
     """Whether an output's error is faint, and no more than the rounding before it adds up to. That takes no trial."""
     rounding = sum(measurement.error.peak for measurement in results.rounding_upstream(output))
     return error.size <= min(MARGIN * rounding, VISIBLE)
+
+
+def _is_coarse(measurement: Measurement) -> bool:
+    """Whether its rounding goes in whole steps, as a quantizer's does. A random draw then hits other elements."""
+    return propagation.can_disturb(measurement) and measurement.error.peak > envelope.FAINT
 
 
 def _is_within(error: Difference, limit: Difference) -> bool:
