@@ -207,9 +207,9 @@ class RegionJudge:
         if not any(index.nodes[i].op_type == "If" for i in regions.nodes(self._reference, regions.changed)):
             return results
         reference = take_branches(self._runtime, self._reference, self._sample)
-        candidate = take_branches(self._runtime, regions.candidate, self._sample)
         if reference is self._reference:
             return results
+        candidate = take_branches(self._runtime, regions.candidate, self._sample)
         inner = Regions(reference, candidate)
         inside = RegionJudge(
             self._runtime, reference, self._sample, {}, cast_readers=self._cast_readers, seconds=self._seconds

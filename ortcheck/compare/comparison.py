@@ -106,3 +106,8 @@ class Judgement:
             if want and got:
                 errors.append(worst_output(want, got)[1].size)
         return max(errors, default=math.inf)
+
+
+def mismatches_of(judgements: Iterable[Judgement]) -> list[Mismatch]:
+    """Those of several candidates, in order."""
+    return [mismatch for judgement in judgements for mismatch in judgement.mismatches]

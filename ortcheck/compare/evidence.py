@@ -15,7 +15,7 @@ class Tested:
     def __init__(self, samples: Sequence[Sample], outputs: Sequence[Values]) -> None:
         """`outputs` are the reference's, for each sample."""
         self._is_real = any(sample.origin == Origin.GIVEN for sample in samples)
-        self._ignores_inputs = _are_all_alike(outputs)
+        self._outputs = outputs
         self._activities: dict[str, Activity] = {}
 
     def add(self, measurements: Iterable[Measurement]) -> None:
@@ -32,7 +32,7 @@ class Tested:
         if not flat or self._is_real:
             return None
         # A trained network may have a few layers that are dead for every input. Those are like branches not taken.
-        if self._ignores_inputs or len(flat) >= len(self._regions_with(Activity.VARIED)):
+        if len(flat) >= len(self._regions_with(Activity.VARIED)) or _are_all_alike(self._outputs):
             return _why_idle(flat[0], "one value throughout")
         return None
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ortcheck.compare import evidence, failures, precision
 from ortcheck.compare.by_output import OutputJudge
@@ -117,6 +118,10 @@ class _Judge:
                 break
         return tested.why_too_little()
 
+    @cached_property
+    def _cast_readers(self) -> frozenset[int]:
+        return precision.readers_of_cast_constants(self._model)
+
     def _want(self, sample: Sample) -> Values:
         return self._reference.outputs(sample) or {}
 
@@ -174,7 +179,7 @@ class _Judge:
             reference,
             sample,
             self._memo.measurements.setdefault((reference, sample), {}),
-            cast_readers=precision.readers_of_cast_constants(self._model),
+            cast_readers=self._cast_readers,
             seconds=self._reference.seconds.get(sample, 0),
         )
         regions = {graph: self._memo.regions_of(reference, graph) for graph in unknown}

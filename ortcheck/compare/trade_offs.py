@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,13 +48,16 @@ class TradeOff:
         too_far = [sample for sample in invented if self._exceeds(sample, limit)]
         return too_far[0] if 2 * len(too_far) > len(invented) else None
 
+    @cached_property
+    def _labels(self) -> frozenset[str]:
+        return label_outputs(self.reference.graph) if self.reference.graph else frozenset()
+
     def _exceeds(self, sample: Sample, limit: Limit) -> bool:
         want = self.reference.outputs(sample) or {}
         lossy = self.lossy.outputs(sample) or {}
         precise = self.precise.outputs(sample) or {}
-        labels = label_outputs(self.reference.graph) if self.reference.graph else frozenset()
         for name in want:
-            errors = [_error(want[name], run.get(name), holds_labels=name in labels) for run in (lossy, precise)]
+            errors = [_error(want[name], run.get(name), holds_labels=name in self._labels) for run in (lossy, precise)]
             if limit(*errors):
                 return True
         return False

@@ -30,7 +30,7 @@ def failing_node(model: Model, evidence: Evidence, failure: Failure, sample: Sam
     nodes = model.index.nodes
 
     def head_fails(length: int) -> bool:
-        head = cut.exposing(model, [name for node in nodes[:length] for name in node.output if name])
+        head = cut.exposing(model, walk.outputs_of(nodes[:length]))
         outcome = evidence.runtime.run_afresh(head, [sample] if sample else [])
         return outcome.outputs(sample) is None if sample else outcome.failure is not None
 
@@ -69,7 +69,7 @@ def shapes_and_cause(model: Model, evidence: Evidence, node: NodeProto, sample: 
     if not any(name in index.producer for name in node.output):  # it is not in the main graph
         return []
     operands = [name for name in node.input if name and name not in index.constant]
-    computed = [name for i in sorted(index.ancestors(operands)) for name in index.nodes[i].output if name]
+    computed = walk.outputs_of(index.nodes[i] for i in sorted(index.ancestors(operands)))
     upstream = [name for name in dict.fromkeys([*index.inputs, *computed]) if name not in index.constant]
     seen = evidence.runtime.probe_shapes(model, [sample, *evidence.samples[:1]], upstream)
     failing = seen.pop(sample, {})

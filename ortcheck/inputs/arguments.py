@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -101,6 +102,10 @@ class Arguments:
                 best = attempt
         self._failures += 1
         return best
+
+    @cached_property
+    def _annotations(self) -> shapes.Types:
+        return shapes.annotations(self._usage.model.proto)
 
     def _budget(self) -> int:
         if self._failures >= _FULL_FAILURES:
@@ -268,13 +273,12 @@ class Arguments:
         for (output, _), demand in forecast.demands.items():
             if output in self._affected and not demand.is_met and demand.relation is not Relation.SLICE:
                 attempt.clashes.append(demand)
-        annotations = shapes.annotations(self._usage.model.proto)
         results = chain.from_iterable(node.output for node in forecast.visited)
         for name in results:
             shape = forecast.shape(name)
             if name not in self._affected or shape is None:
                 continue
-            declared = self._declared(name, values, annotations)
+            declared = self._declared(name, values, self._annotations)
             if declared is not None:
                 attempt.misfits += _misfits(shape, declared)
             if 0 in shape and 0 not in (declared or ()):

@@ -57,7 +57,7 @@ class Fault:
     def removed_from(self, variant: V) -> V:
         """The variant with this fault's setting, or else without its culprits."""
         if self.setting:
-            return variant.with_settings([*variant.settings(), self.setting])
+            return variant.with_setting(self.setting)
         return variant.without(self.culprits) if self.can_switch_off else variant
 
 

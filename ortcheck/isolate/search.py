@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ortcheck.compare import evidence
-from ortcheck.compare.comparison import Comparison, Judgement
+from ortcheck.compare.comparison import Comparison, Judgement, mismatches_of
 from ortcheck.compare.difference import GROSS
 from ortcheck.compare.judge import compare_all, why_untested
 from ortcheck.compare.mismatch import Mismatch
@@ -127,7 +127,7 @@ class _Searcher:
 
     def run(self) -> Search:
         judgements = self._compare(self._given_by_level.values(), self._comparison.samples)
-        self._open = first_mismatches = _mismatches_of(judgements)
+        self._open = first_mismatches = mismatches_of(judgements)
         try:
             for _ in range(_MOST_ROUNDS):
                 self._open = [mismatch for mismatch in self._open if not self._is_explained(mismatch)]
@@ -230,9 +230,9 @@ class _Searcher:
         candidates = [fault.removed_from(candidate) for candidate in self._cured_by_level.values()]
         at_highest = [mismatch for mismatch in self._open if mismatch.level is candidates[-1].level]
         highest_shows_all = all(any(map(mismatch.resembles, at_highest)) for mismatch in self._open)
-        if highest_shows_all and not _mismatches_of(self._compare(candidates[-1:], samples)):
+        if highest_shows_all and not mismatches_of(self._compare(candidates[-1:], samples)):
             return []
-        return _mismatches_of(self._compare(candidates, samples))
+        return mismatches_of(self._compare(candidates, samples))
 
     def _record(self, fault: Fault) -> None:
         """Add a fault to the list, or merge it into the earlier one that it belongs to."""
@@ -261,10 +261,6 @@ class _Searcher:
             case = Case.of(self._comparison.candidate.model, mismatch)
             is_error = self._policy.is_error(mismatch)
             self._faults.append(Fault(mismatch, case, mismatch.nodes, can_switch_off=False, is_error=is_error))
-
-
-def _mismatches_of(judgements: Iterable[Judgement]) -> list[Mismatch]:
-    return [mismatch for judgement in judgements for mismatch in judgement.mismatches]
 
 
 def _priority(mismatch: Mismatch) -> tuple[bool, int, float]:

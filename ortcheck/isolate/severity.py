@@ -39,7 +39,7 @@ def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Varia
     setting = _curing_setting(comparison, mismatch)
     is_trade_off, too_far = False, None
     if setting and setting.ends_trade_off:
-        too_far = _goes_too_far(comparison, _with(candidate, setting), trade_offs.is_gross)
+        too_far = _goes_too_far(comparison, candidate.with_setting(setting), trade_offs.is_gross)
         is_trade_off = too_far is None
 
     fault = isolate(comparison, mismatch, highest, for_sharing=is_error(is_trade_off=is_trade_off))
@@ -56,17 +56,13 @@ def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Varia
     return fault
 
 
-def _with(candidate: Variant, setting: Setting) -> Variant:
-    return candidate.with_settings([*candidate.settings(), setting])
-
-
 def _curing_setting(comparison: Comparison, mismatch: Mismatch) -> Setting | None:
     candidate = comparison.candidate
     if mismatch.kind is not Kind.VALUES or mismatch.sample is None:
         return None
     for setting in candidate.offered_settings():
         if setting not in candidate.settings():
-            judgement = compare(comparison.against(_with(candidate, setting)).with_samples([mismatch.sample]))
+            judgement = compare(comparison.against(candidate.with_setting(setting)).with_samples([mismatch.sample]))
             if not any(map(mismatch.resembles, judgement.mismatches)):
                 return setting
     return None

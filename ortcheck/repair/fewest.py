@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ortcheck.compare.comparison import mismatches_of
 from ortcheck.compare.judge import compare_all
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.graph.model import Model
@@ -112,7 +113,7 @@ class _Planner:
         *lower, highest = [level.on(model) for level in self._levels]
         for candidates in filter(None, ([highest], lower)):
             judgements = compare_all(self._comparison.against_each(candidates))
-            found = [mismatch for judgement in judgements for mismatch in judgement.mismatches]
+            found = mismatches_of(judgements)
             if left := [mismatch for mismatch in found if not mismatch.is_among(self._search.harmless)]:
                 return left
         return []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ortcheck.compare import trade_offs
-from ortcheck.compare.comparison import Comparison, Judgement
+from ortcheck.compare.comparison import Comparison, Judgement, mismatches_of
 from ortcheck.compare.judge import compare_all
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.config.session_options import SessionOptions
@@ -47,7 +47,7 @@ def prove(comparison: Comparison, fixes: Sequence[Variant], harmless: Sequence[M
     """`fixes` are one fix at one or more levels, the lowest first. They replace the candidate."""
     reference = comparison.run_reference()
     judgements = compare_all(comparison.with_samples(reference.accepted(comparison.samples)).against_each(fixes))
-    found = [mismatch for judgement in judgements for mismatch in judgement.mismatches]
+    found = mismatches_of(judgements)
     model = fixes[0].model
     unoptimized = reference if model is comparison.reference.model else judgements[0].candidate
     proof = Proof(

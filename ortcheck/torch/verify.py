@@ -127,10 +127,7 @@ def _first_fixed_model(report: Report) -> tuple[Result, Fix] | None:
 
 def _without_files(report: Report) -> Report:
     """For a report whose results folder was temporary."""
-    results = []
-    for result in report.results:
-        findings = [replace(finding, reproducer=None) for finding in result.findings]
-        results.append(replace(result, findings=findings, fixes=[]))
+    results = [replace(result.without_files(), fixes=[]) for result in report.results]
     return replace(report, results=results, files=[], digests={}, seal=None)
 
 

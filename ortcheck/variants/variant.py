@@ -90,5 +90,9 @@ class Variant(ABC):
         """With exactly these in force. Of two with one key, the later counts."""
         return self
 
+    def with_setting(self, setting: Setting) -> Self:
+        """With this one in force too."""
+        return self.with_settings([*self.settings(), setting])
+
     def __str__(self) -> str:
         return type(self).__name__.lower()

@@ -8,23 +8,24 @@ from typing import NamedTuple
 
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.results import Level
+from ortcheck.runtime import worker
 
 DISABLE_KEY = "optimization.disable_specified_optimizers"
 
 
 class _LevelNames(NamedTuple):
-    native: str
-    """In C++, C# and Python."""
+    """C++, C# and Python all use those of `worker.LEVELS`."""
+
     java: str
     javascript: str
 
 
 _LEVELS = {
-    Level.DISABLE: _LevelNames("ORT_DISABLE_ALL", "NO_OPT", "disabled"),
-    Level.BASIC: _LevelNames("ORT_ENABLE_BASIC", "BASIC_OPT", "basic"),
-    Level.EXTENDED: _LevelNames("ORT_ENABLE_EXTENDED", "EXTENDED_OPT", "extended"),
-    Level.LAYOUT: _LevelNames("ORT_ENABLE_LAYOUT", "LAYOUT_OPT", "layout"),
-    Level.ALL: _LevelNames("ORT_ENABLE_ALL", "ALL_OPT", "all"),
+    Level.DISABLE: _LevelNames("NO_OPT", "disabled"),
+    Level.BASIC: _LevelNames("BASIC_OPT", "basic"),
+    Level.EXTENDED: _LevelNames("EXTENDED_OPT", "extended"),
+    Level.LAYOUT: _LevelNames("LAYOUT_OPT", "layout"),
+    Level.ALL: _LevelNames("ALL_OPT", "all"),
 }
 
 
@@ -38,7 +39,7 @@ def python(options: SessionOptions, model: str, library: str | None) -> list[str
     lines = [
         "import onnxruntime as ort",
         "options = ort.SessionOptions()",
-        f"options.graph_optimization_level = ort.GraphOptimizationLevel.{_LEVELS[options.level].native}",
+        f"options.graph_optimization_level = ort.GraphOptimizationLevel.{worker.LEVELS[options.level]}",
     ]
     if options.threads:
         lines.append(f"options.intra_op_num_threads = {options.threads}")
@@ -63,7 +64,7 @@ def cpp(options: SessionOptions, model: str, library: str | None) -> list[str]:
     """For `onnxruntime_cxx_api.h`."""
     lines = [
         "Ort::SessionOptions options;",
-        f"options.SetGraphOptimizationLevel({_LEVELS[options.level].native});",
+        f"options.SetGraphOptimizationLevel({worker.LEVELS[options.level]});",
     ]
     if options.threads:
         lines.append(f"options.SetIntraOpNumThreads({options.threads});")
@@ -79,7 +80,7 @@ def csharp(options: SessionOptions, model: str, library: str | None) -> list[str
     """For `Microsoft.ML.OnnxRuntime`."""
     lines = [
         "using var options = new SessionOptions();",
-        f"options.GraphOptimizationLevel = GraphOptimizationLevel.{_LEVELS[options.level].native};",
+        f"options.GraphOptimizationLevel = GraphOptimizationLevel.{worker.LEVELS[options.level]};",
     ]
     if options.threads:
         lines.append(f"options.IntraOpNumThreads = {options.threads};")
