@@ -4,7 +4,7 @@ import logging
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
-from ortcheck.diagnose import advice, expected, trace
+from ortcheck.diagnose import advice, expected, shared_failure, trace
 from ortcheck.errors import UncheckedError, UnsupportedError
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
@@ -49,7 +49,8 @@ def diagnose(sampling: Sampling) -> Diagnosis:
         return diagnosis
     if unsupported:
         raise next(iter(unsupported.values()))
-    return replace(diagnosis, findings=[*diagnosis.findings, *_size_limits(sampling, evidence)])
+    warnings = [*_where_all_fail(sampling, evidence), *_size_limits(sampling, evidence)]
+    return replace(diagnosis, findings=[*diagnosis.findings, *warnings])
 
 
 def _require_no_hang(sampling: Sampling) -> None:
@@ -104,13 +105,17 @@ def _runs(model: Model, evidence: Evidence, sample: Sample | None) -> bool:
 
 
 def _evident_defect(sampling: Sampling, evidence: Evidence, unsupported: Container[Sample | None]) -> Finding | None:
-    """What takes no rule to see: the model does not load, fails on a given sample, or is not as expected."""
+    """What takes no rule to see: the model does not load, fails where it must run, or is not as expected."""
     model, drawn = sampling.model, sampling.drawn
     if drawn.failure:
         return _of_failure(model, evidence, drawn.failure, None)
     for sample in sampling.given.samples:
         if sample in drawn.rejected and sample not in unsupported:
             return _of_failure(model, evidence, drawn.rejected[sample], sample)
+    shared = shared_failure.find(sampling)
+    if shared and shared.sample not in unsupported and shared.is_certain(model):
+        finding = _of_failure(model, evidence, shared.failure, shared.sample)
+        return replace(finding, explanation=shared_failure.CERTAIN)
     if mismatch := expected.first_mismatch(sampling):
         return _finding(mismatch.kind, f"{mismatch}, compared with --expected", mismatch.sample)
     return None
@@ -129,7 +134,7 @@ def _explained(
             edits += [Rewrite(rule, site) for site in sites]
     if evident and not any(found.kind is evident.kind and found.severity is Severity.ERROR for found in findings):
         cure = _cure_by_session_rule(sampling, evidence)
-        findings.insert(0, replace(evident, explanation=cure[0].rule.explanation if cure else None))
+        findings.insert(0, replace(evident, explanation=cure[0].rule.explanation) if cure else evident)
         edits += cure
     return Diagnosis(findings, edits)
 
@@ -179,6 +184,17 @@ def _of_rule(model: Model, evidence: Evidence, rule: Rule, sites: list[Site], ev
         explanation=rule.explanation,
         source=next(filter(None, sources), seen.source),
     )
+
+
+def _where_all_fail(sampling: Sampling, evidence: Evidence) -> list[Finding]:
+    """Other inputs than the invented ones may get past that node, so this is only a warning."""
+    shared = shared_failure.find(sampling)
+    if shared is None:
+        return []
+    finding = _of_failure(sampling.model, evidence, shared.failure, shared.sample)
+    if not finding.nodes:
+        return []
+    return [replace(finding, severity=Severity.WARNING, explanation=shared_failure.UNCERTAIN)]
 
 
 def _size_limits(sampling: Sampling, evidence: Evidence) -> list[Finding]:

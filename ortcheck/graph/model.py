@@ -63,6 +63,17 @@ class Model:
         return shapes.for_annotation(self.types.get(name))
 
     @cached_property
+    def fixed_input_shapes(self) -> dict[str, list[int]] | None:
+        """The shape of each input, unless the model leaves any size open."""
+        found = {}
+        for name, value in self.index.inputs.items():
+            dims = shapes.dims(value.type)
+            if dims is None or not all(isinstance(dim, int) for dim in dims):
+                return None
+            found[name] = [int(dim or 0) for dim in dims]
+        return found
+
+    @cached_property
     def weight_bytes(self) -> int:
         """The size of all the stored tensors."""
         return weights.total_bytes(self.proto)

@@ -101,7 +101,8 @@ class Generator:
             self._budget = _USUAL_BUDGET
         # Each size that the user listed gets a sample.
         listed = [len(sizes) for sizes in settings.dim.values()]
-        self._count = settings.samples or max([self._budget.ordinary, *listed])
+        self._is_text = bool(self.sizer.token_axes())
+        self._count = settings.samples or max([self._budget.ordinary, *listed]) + self._is_text
         for name, role in self.roles.items():
             logger.debug("the role of input %s: %s", name, role)
         logger.debug("inventing %d ordinary samples, as one trial weighs about %.1f MB", self._count, self.cost / 1e6)
@@ -193,7 +194,10 @@ class Generator:
     def _draw_preferred(self) -> tuple[list[Sample], Drawn]:
         """The ordinary samples at the preferred sizes, and how they and the edge samples fared."""
         drawn = Drawn()
-        ordinary = [self._ordinary(k, self._preferred(k)) for k in range(self._count)]
+        layouts = [self._preferred(number) for number in range(self._count)]
+        if self._is_text and len(layouts) > 1:
+            layouts[-1] = self._limits.fit(self.sizer.with_long_text(layouts[-1], heavy=self.is_heavy))
+        ordinary = [self._ordinary(number, layout) for number, layout in enumerate(layouts)]
         edges = list(self._edges(self._recipes[ordinary[0]]))
         self._attempt(drawn, ordinary + edges)
         return ordinary, drawn

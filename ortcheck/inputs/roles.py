@@ -39,6 +39,11 @@ class Role:
     choices: tuple[object, ...] = ()
     """The values of a switch, or the keys that the input is looked up in."""
 
+    @property
+    def is_vocabulary(self) -> bool:
+        """Whether it holds ids into a table whose size the model fixes, as the tokens of a text are."""
+        return self.purpose is Purpose.IDS and (self.limit or 0) > _ROWS_OF_UNKNOWN_TABLE
+
     def __str__(self) -> str:
         text = self.purpose.name.lower()
         if self.limit:

@@ -10,6 +10,7 @@ from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.shapes import Dims
+from ortcheck.inputs import strides
 from ortcheck.inputs.roles import Purpose, Role
 from ortcheck.inputs.usage import Usage
 
@@ -19,6 +20,8 @@ _SMALL_SIZES = (5, 8, 17, 1, 3, 4, 12, 2, 9, 33, 6, 7)
 _HEAVY_SIZES = (5, 8, 3, 4, 12, 2, 9, 33, 6, 7)  # a heavy model gets few samples, and none is spent on 17 or 1
 _EQUAL_SIZES = (1, 4)  # samples at these keep their axes equal
 _BATCHES = (2, 3, 1, 1, 2, 4)
+_MORE_TOKENS = 128
+_MORE_TOKENS_IF_HEAVY = 64
 _FALLBACK_SIZES = (4, 1, 2, 3, 6, 8, 16, 32, 48, 64, 80, 96, 128, 160, 224, 256, 384, 512, 640, 1024, 2048, 4000, 16000)
 _MOST_ELEMENTS = 1 << 22
 _MOST_FALLBACK_BATCH = 8
@@ -28,12 +31,12 @@ _SHAPE_WITHOUT_RANK = (2, 3, 4, 5)
 _LEAST_AUDIO_UNIT = 256
 _MOST_UNIT_BY_RANK = {4: 64, 5: 16}  # images and volumes
 _MOST_UNIT = 4096
-_USUAL_WINDOW = 3  # one this small is mostly padded
+_MOST_WORK = 1 << 28  # the elements of a sample times the nodes of the model; a few seconds for each check
+_ALWAYS_AFFORDABLE_STRIDE = 32
 _CACHE = re.compile(r"past|cache")
 _STATE = re.compile(r"state|hidden|^[hc]\d?$")
 _AUDIO = re.compile(r"audio|wav|sample|speech|signal")
 _MEANINGLESS = re.compile(r"\?|\*|-1|None|unk__\d+")
-_WINDOWS = frozenset({"Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool"})
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,22 @@ class Sizer:
         inputs = usage.model.index.inputs
         self.declared = {name: shapes.dims(shapes.element(value.type)) for name, value in inputs.items()}
         _check_size_options(self.declared, settings)
-        self.stride = _least_input_size(usage)
-        self._dims = {name: self._axes_of(name) for name in inputs}
-        self.axes = self._distinct_axes()
         self.pinned = self._pinned_sizes()
+        self._assume_stride(strides.least_input_size(usage))
+        # A model that needs more than is affordable rejects the samples, and gets the least that it takes.
+        while self.stride > _ALWAYS_AFFORDABLE_STRIDE and self._work() > _MOST_WORK:
+            self._assume_stride(self.stride // 2)
+
+    def _assume_stride(self, stride: int) -> None:
+        self.stride = stride
+        self._dims = {name: self._axes_of(name) for name in self.declared}
+        self.axes = self._distinct_axes()
+
+    def _work(self) -> int:
+        """A stand-in for what the first sample costs, beyond the sizes that the model or the user fixes."""
+        layout = self.preferred(0, heavy=False)
+        smallest = layout.with_sizes({axis.name: 1 for axis in self.axes if axis.name not in self.pinned})
+        return (self.elements(layout) - self.elements(smallest)) * len(self._usage.model.index.working)
 
     def _distinct_axes(self) -> list[Axis]:
         """One for each name. Where inputs share a name, its last mention decides the order and its first the rest."""
@@ -109,6 +124,32 @@ class Sizer:
             pinned = self.pinned.get(axis.name, (size,))
             sizes[axis.name] = pinned[number % len(pinned)]
         return Layout(sizes, rank=2 + number % 3)
+
+    def token_axes(self) -> list[str]:
+        """The axes that grow with the length of a text, as far as the user left them open.
+
+        A model that upsamples its tokens to sound or an image has none: a sentence would take it gigabytes.
+        """
+        ids = [name for name, role in self._roles.items() if role.is_vocabulary]
+        after_ids = self._usage.downstream(ids)
+        for node in walk.all_nodes(self._usage.model.proto):
+            if node.op_type in strides.UPSAMPLING and after_ids.intersection(node.output):
+                return []
+        if not self._open_lengths(ids):
+            return []
+        per_token = (Purpose.IDS, Purpose.MASK, Purpose.POSITIONS)
+        return self._open_lengths([name for name, role in self._roles.items() if role.purpose in per_token])
+
+    def _open_lengths(self, inputs: list[str]) -> list[str]:
+        axes = [dim for name in inputs for dim in self._dims[name] or () if isinstance(dim, Axis)]
+        return [axis.name for axis in axes if not axis.is_batch and axis.name not in self.pinned]
+
+    def with_long_text(self, layout: Layout, *, heavy: bool) -> Layout:
+        """One row of a realistic length. Every axis gains the same, so that those which agreed still do."""
+        more = _MORE_TOKENS_IF_HEAVY if heavy else _MORE_TOKENS
+        lengths = {name: layout.sizes[name] + more for name in self.token_axes()}
+        batches = {axis.name: 1 for axis in self.axes if axis.is_batch and axis.name not in self.pinned}
+        return layout.with_sizes(lengths | batches)
 
     def fallbacks(self) -> Iterator[Layout]:
         """For a model that rejects the preferred sizes: equal axes, or one long axis, at many sizes."""
@@ -277,23 +318,6 @@ def _factors(term: str) -> list[str]:
 
 def _product(factors: list[str], sizes: Mapping[str, int]) -> int:
     return math.prod(int(factor) if factor.isdigit() else sizes[factor] for factor in factors)
-
-
-def _least_input_size(usage: Usage) -> int:
-    """The input size that leaves one position after the strides, or fills the widest window."""
-    stride: dict[str, int] = {}
-    widest = 1
-    for node in walk.with_inner(usage.model.index.nodes):
-        here = max((stride.get(name, 1) for name in node.input), default=1)
-        if node.op_type in _WINDOWS:
-            window = max(walk.attribute(node, "kernel_shape", [1]))
-            if window > _USUAL_WINDOW:
-                widest = max(widest, window)
-            here *= max(walk.attribute(node, "strides", [1]))
-        elif node.op_type in ("ConvTranspose", "Resize", "Upsample", "Shape"):
-            here = 1
-        stride |= dict.fromkeys(node.output, here)
-    return max(widest, *stride.values(), 1)
 
 
 def _check_size_options(declared: Mapping[str, Dims | None], settings: Settings) -> None:

@@ -40,7 +40,7 @@ def check_levels(task: Task, *, may_repair: bool) -> StageCheck:
     return replace(
         checked,
         notes=notes + checked.notes,
-        unchecked=checked.unchecked or why_no_evidence(task.sampling.drawn, samples),
+        unchecked=checked.unchecked or why_no_evidence(task.sampling, samples),
         branches_not_taken=untested,
     )
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ortcheck.compare import repeatable
 from ortcheck.errors import UncheckedError
+from ortcheck.graph.model import Model
 from ortcheck.inputs.drawn import Drawn
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.pipeline.task import Task
@@ -49,11 +50,11 @@ def unrepeatable(sampling: Sampling) -> dict[Sample, str]:
     return dict.fromkeys(samples, reason)
 
 
-def why_no_evidence(drawn: Drawn, samples: Sequence[Sample]) -> str | None:
+def why_no_evidence(sampling: Sampling, samples: Sequence[Sample]) -> str | None:
     """That nothing differed says nothing without an ordinary sample, or where NaN was held against NaN."""
-    runs = [drawn.accepted[sample] for sample in samples if sample.origin is not Origin.EDGE]
+    runs = [sampling.drawn.accepted[sample] for sample in samples if sample.origin is not Origin.EDGE]
     if not runs:
-        return _why_no_sample(drawn)
+        return _why_no_sample(sampling.drawn, sampling.model)
     arrays = [value for outputs in runs for value in outputs.values() if isinstance(value, np.ndarray)]
     floats = [array for array in arrays if array.dtype.kind == "f" and array.size]
     if floats and not any(np.isfinite(array).any() for array in floats):
@@ -61,13 +62,17 @@ def why_no_evidence(drawn: Drawn, samples: Sequence[Sample]) -> str | None:
     return None
 
 
-def _why_no_sample(drawn: Drawn) -> str:
+def _why_no_sample(drawn: Drawn, model: Model) -> str:
     if drawn.failure:
         return f"the model does not load ({drawn.failure.summary}); run ortcheck check on it."
     failure = next(iter(drawn.rejected.values()), None)
     cause = failure.summary[:300] if failure else "it gave nothing to try"
-    has_hung = failure is not None and failure.kind is Kind.HANG
-    advice = "raise --timeout, or give --inputs" if has_hung else "give --inputs, or sizes with --shape"
+    if failure and failure.kind is Kind.HANG:
+        advice = "raise --timeout, or give --inputs"
+    elif model.fixed_input_shapes is None:
+        advice = "give --inputs, or sizes with --shape"
+    else:
+        advice = "give --inputs with values that it takes"
     return f"the model accepted none of the samples ({cause}); {advice}."
 
 

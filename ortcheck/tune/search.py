@@ -86,9 +86,8 @@ def tune(task: Task) -> Tuning:
 
 def _comparison(task: Task) -> Comparison:
     """On the ordinary samples and some more, since what is chosen gets no other proof."""
-    drawn = task.sampling.drawn
-    samples = [sample for sample in drawn.accepted if sample.origin is not Origin.EDGE]
-    if reason := why_no_evidence(drawn, samples):
+    samples = [sample for sample in task.sampling.drawn.accepted if sample.origin is not Origin.EDGE]
+    if reason := why_no_evidence(task.sampling, samples):
         raise UncheckedError(reason)
     task.runtime.require_provider(task.subject.model)
     highest = session.levels(task.runtime, task.subject.model)[-1]

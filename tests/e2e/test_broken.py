@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import outside
+import pytest
 from models import HEALTHY, TODAY, numbers, text, write
 
 import ortcheck
@@ -86,3 +87,48 @@ def test_a_maximum_length_is_no_fault_unless_strict():
     assert "T runs at 1, 2, 3, 5, 6, and fails at 10" in result.findings[0].message
     assert check(source, strict=True).verdict == "broken"
     assert not check(HEALTHY, strict=True).findings
+
+
+def filterbank(shape, after):
+    """Mono gives rank 2 and several channels rank 3, but the file admits no mono."""
+    return text(f"""g (float[{shape}] x) => (float[] y) <int64 one = {{1}}, int64[2] odd = {{77,13}}> {{
+        shape = Shape(x) channels = Gather(shape, one) mono = Equal(channels, one)
+        [helper] features = If(mono) <
+            then_branch = single () => (float[?,?] a) {{ a = ReduceMean<axes=[1], keepdims=0>(x) }},
+            else_branch = several () => (float[?,?,?] b) {{ b = Relu(x) }}>
+        [later] y = {after} }}""")
+
+
+@pytest.mark.parametrize("shape", ["3,2,50", "B,2,T"])
+def test_an_if_of_two_ranks_is_named_though_no_sample_runs(shape):
+    result = check(filterbank(shape, "Transpose<perm=[1,0]>(features)"))
+    (finding,) = result.findings
+    assert (result.verdict, finding.nodes) == ("broken", ["helper", "later"])
+    assert "different rank" in finding.explanation
+
+
+def test_an_if_of_two_ranks_is_not_blamed_for_a_size_that_was_not_guessed():
+    result = check(filterbank("B,7,T", "Reshape(features, odd)"))
+    (finding,) = result.findings
+    assert (result.verdict, finding.severity, finding.nodes) == ("unchecked", "warning", ["later"])
+    assert result.reason.endswith("sizes with --shape.")
+    assert check(filterbank("B,7,T", "Reshape(features, odd)"), shape={"x": [1, 7, 143]}).verdict == "pass"
+
+
+def test_fixed_sizes_that_clash_are_broken():
+    result = check(
+        text("""g (float[2,6] x) => (float[] y) <int64[1] five = {5}>
+        { rows = Shape<end=1>(x) target = Concat<axis=0>(rows, five) [fold] y = Reshape(x, target) }""")
+    )
+    assert (result.verdict, result.findings[0].nodes) == ("broken", ["fold"])
+    assert "whatever the inputs' values" in result.findings[0].explanation
+
+
+def test_fixed_sizes_that_other_values_would_fit_are_unchecked_and_no_sizes_are_asked_for():
+    source = text("""g (float[4] x) => (float[] y) <float level = {1e9}, int64[1] four = {4}>
+        { loud = Greater(x, level) kept = Compress(x, loud) [fold] y = Reshape(kept, four) }""")
+    result = check(source)
+    assert (result.verdict, result.findings[0].nodes) == ("unchecked", ["fold"])
+    assert "--shape" not in result.reason
+    np.savez("in.npz", x=np.arange(2, 6, dtype="f4") * 1e9)
+    assert check(source, inputs="in.npz").verdict == "pass"

@@ -84,7 +84,7 @@ def _result(result: Result) -> Iterator[str]:
             yield block(words.printable(sentence))
     for fix in result.fixes:
         if fix.model:
-            yield f"Fixed model: {code(fix.model)} ({code(words.some(fix.edits, 3))})"
+            yield f"Fixed model: {code(fix.model)} ({code(words.edits(fix, 3))})"
         if fix.recipe:
             yield block(fix.recipe)
         if fix.session and fix.session_file:

@@ -89,6 +89,14 @@ def some(names: Iterable[str], most: int) -> str:
     return text
 
 
+def edits(fix: Fix, most: int) -> str:
+    """The first `most` edits and a count of the rest. An edit is a whole phrase, so `and 3 more` would read into it."""
+    text = ", ".join(fix.edits[:most])
+    if len(fix.edits) > most:
+        text += f", and made {count(len(fix.edits) - most, 'more edit')}"
+    return text
+
+
 def clauses(*texts: str) -> str:
     """Those that are not empty, joined by semicolons."""
     return "; ".join(text for text in texts if text)

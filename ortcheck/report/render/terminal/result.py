@@ -66,7 +66,7 @@ def fix_lines(fixes: Iterable[Fix], folder: Path | None, detail: Detail) -> Iter
             if len(fix.proved_on) > 1:
                 path += f" (proved on all {len(fix.proved_on)} runtimes)"
             yield from wrap(path, indent=2, style="green")
-            yield from wrap(words.clauses(words.some(fix.edits, 1), words.speed(fix, "model")), indent=4)
+            yield from wrap(words.clauses(words.edits(fix, 1), words.speed(fix, "model")), indent=4)
         yield from _recipe(fix, detail)
         if fix.session:
             change = words.what_session_does(fix.session)
