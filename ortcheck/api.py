@@ -11,6 +11,7 @@ from typing import Any, cast
 from ortcheck import results
 from ortcheck.batch import run
 from ortcheck.config import session_file
+from ortcheck.config.settings import ExportTerms
 from ortcheck.report.render import snippets, terminal
 from ortcheck.runtime import worker
 
@@ -73,7 +74,7 @@ def check(
     return check_paths(list(map(Path, paths)), options)
 
 
-def check_paths(paths: Sequence[Path], keywords: Mapping[str, Any], *, exact_shapes: bool = False) -> Report:
+def check_paths(paths: Sequence[Path], keywords: Mapping[str, Any], *, export: ExportTerms | None = None) -> Report:
     """`check`, for the export helper too. It is not public."""
     options = dict(keywords)
     destinations = {}
@@ -82,7 +83,7 @@ def check_paths(paths: Sequence[Path], keywords: Mapping[str, Any], *, exact_sha
             destinations[name] = Path(path)
     to = run.Destinations(**destinations)
     scheduler = options.pop("scheduler", None)
-    finished = run.check(paths, options, to, scheduler, lambda _: None, exact_shapes=exact_shapes)
+    finished = run.check(paths, options, to, scheduler, lambda _: None, export=export)
     report = Report(**vars(finished.report))
     if to.out and finished.refusal:
         finished.refusal.add_note(str(report))

@@ -1,7 +1,7 @@
-"""Small stand-ins for five published models whose exports fail, each with the code that causes the failure.
+"""Small stand-ins for published models whose exports fail, each with the code that causes the failure.
 
-`python samples/torch_models.py FOLDER` exports them all. The weights are random. `filterbank` needs the
-asteroid-filterbanks package.
+`python samples/torch_models.py FOLDER` exports them all. The weights are random. `filterbank` and `decoder` need
+the asteroid-filterbanks package.
 """
 
 import sys
@@ -62,6 +62,14 @@ def filterbank_encoder() -> nn.Module:
     from asteroid_filterbanks.torch_stft_fb import TorchSTFTFB
 
     return Encoder(TorchSTFTFB(n_filters=512, kernel_size=512, stride=256, center=True, window=torch.hann_window(512)))
+
+
+def filterbank_decoder() -> nn.Module:
+    """The real thing too: it folds to a dynamic length, and a scripted helper writes through a mask."""
+    from asteroid_filterbanks import Decoder
+    from asteroid_filterbanks.torch_stft_fb import TorchSTFTFB
+
+    return Decoder(TorchSTFTFB(n_filters=512, kernel_size=512, stride=256, center=True, window=torch.hann_window(512)))
 
 
 class MelEmbedder(nn.Module):
@@ -152,6 +160,7 @@ STAND_INS = {
         ConvNextV2, [(1, 3, 32, 32), (3, 3, 40, 57), (2, 3, 64, 24)], {0: "batch", 2: "height", 3: "width"}
     ),
     "filterbank": StandIn(filterbank_encoder, [(1, 2, 11111), (3, 2, 5003), (2, 2, 16001)], {0: "batch", 2: "length"}),
+    "decoder": StandIn(filterbank_decoder, [(1, 514, 44), (3, 514, 19), (2, 514, 63)], {0: "batch", 2: "frames"}),
     "mel": StandIn(MelEmbedder, _AUDIO, {0: "batch", 1: "length"}),
     "band_split": StandIn(BandSplitSeparator, _AUDIO, {0: "batch", 1: "length"}),
     "segment_pooling": StandIn(SegmentPooler, [(1, 200, 20), (3, 202, 20), (2, 345, 20)], {0: "batch", 1: "length"}),

@@ -11,7 +11,7 @@ from typing import Any
 from ortcheck.batch import across, executors, jobs, log
 from ortcheck.batch.jobs import Job, Progress
 from ortcheck.config import project
-from ortcheck.config.settings import Settings
+from ortcheck.config.settings import ExportTerms, Settings
 from ortcheck.errors import UsageError
 from ortcheck.report import folder, record, summaries
 from ortcheck.results import Refusal, Report, Result
@@ -53,7 +53,7 @@ def check(
     scheduler: str | None,
     progress: Progress,
     *,
-    exact_shapes: bool = False,
+    export: ExportTerms | None = None,
 ) -> Finished:
     """Checks every model in `paths` on every runtime, and writes the results.
 
@@ -63,7 +63,7 @@ def check(
     results_folder = to.out or _default_folder(paths)
     models: dict[Path, Settings] = {}
     for model in jobs.find_models(paths, results_folder):
-        models[model] = replace(stored.settings(model, options), exact_shapes=exact_shapes)
+        models[model] = replace(stored.settings(model, options), export=export)
     if not models:
         raise UsageError("no model was given; name an .onnx file or a folder.")
 

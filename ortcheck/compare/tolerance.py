@@ -1,5 +1,6 @@
 """Limits on outputs, which take the place of measured noise."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,6 +25,19 @@ class AllClose:
 
     def accepts(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
         return close(want, got, self.atol, self.rtol)
+
+
+@dataclass(frozen=True)
+class WithMargins:
+    """A tolerance that is wider for some outputs of some samples."""
+
+    usual: Tolerance
+    margins: Mapping[str, Mapping[str, float]]
+    """Absolute distances, by the name of the sample and then of the output."""
+
+    def accepts(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
+        margin = self.margins.get(sample.name, {}).get(output, 0)
+        return self.usual.accepts(sample, output, want, got) or close(want, got, margin, 0)
 
 
 def given_in(settings: Settings) -> AllClose | None:

@@ -31,6 +31,14 @@ def cores() -> int:
 
 
 @dataclass(frozen=True)
+class ExportTerms:
+    """Marks a check as the export helper's: expected outputs have their exact shapes, and the runtime is a given."""
+
+    margins: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """By the name of a sample and of an output, a distance from the expected value that is accepted in any case."""
+
+
+@dataclass(frozen=True)
 class Settings:
     """The options of one model's check, under the names that the command line gives them."""
 
@@ -54,8 +62,8 @@ class Settings:
     jobs: int = field(default_factory=lambda: min(cores(), 4))
     timeout: float = 120
     verbose: bool = False
-    exact_shapes: bool = False
-    """Whether `expected` must have its batch axis too. It is no option: the export helper sets it."""
+    export: ExportTerms | None = None
+    """It is no option: the export helper sets it."""
 
     def __post_init__(self) -> None:
         if self.expected and not self.inputs:

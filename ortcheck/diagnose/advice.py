@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ortcheck.diagnose import support
 from ortcheck.diagnose.support import Gap, Lack
 from ortcheck.errors import UncheckedError, UnsupportedError, UsageError
+from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin
 from ortcheck.runtime.pool import trial_pool
@@ -39,23 +40,28 @@ class _SecondOpinion:
     failure: Failure | None
 
 
-def unsupported(model: Model, runtime: Runtime, failure: Failure, sample: Sample | None) -> UnsupportedError | None:
+def unsupported(
+    model: Model, runtime: Runtime, failure: Failure, sample: Sample | None, *, may_upgrade: bool = True
+) -> UnsupportedError | None:
     """The error to end the check with, or None if the failure is the model's own. `sample` is None in loading."""
     gap = support.gap(model, failure)
     if gap is None:
         return None
-    if gap.is_certain and (remedy := _whatever_the_release(gap)):
+    if gap.is_certain and (remedy := _whatever_the_release(gap) or _lower_opset(gap, model, runtime)):
         return UnsupportedError(gap.lack.value, failure.summary, remedy)
     newer = _ask_own_release(model, runtime, sample)
-    if newer and newer.failure is None:
+    is_in_newer = newer is not None and newer.failure is None
+    if not gap.is_certain and not is_in_newer:
+        return None
+    if not may_upgrade:
+        remedy = _WITHOUT_UPGRADE[gap.lack]
+    elif newer and is_in_newer:
         verb = "runs" if sample else "loads"
         remedy = f"ONNX Runtime {newer.version} {verb} it, so test a newer release with --ort or --python"
-        return UnsupportedError(gap.lack.value, failure.summary, remedy)
-    if not gap.is_certain:
-        return None
-    remedy = _without_proof(gap, model, runtime, newer)
-    if sample and sample.origin != Origin.GIVEN:
-        remedy += ", or give --inputs if the invented ones are the cause"
+    else:
+        remedy = _without_proof(gap, model, runtime, newer)
+        if sample and sample.origin != Origin.GIVEN:
+            remedy += ", or give --inputs if the invented ones are the cause"
     return UnsupportedError(gap.lack.value, failure.summary, remedy)
 
 
@@ -70,6 +76,17 @@ def _whatever_the_release(gap: Gap) -> str | None:
     if gap.lack is Lack.CUSTOM_OPERATOR:
         return "name its library with --custom-ops"
     return None
+
+
+def _lower_opset(gap: Gap, model: Model, runtime: Runtime) -> str | None:
+    """The remedy where the opset is too new. Such a model mostly has too new an IR version as well."""
+    if gap.lack not in (Lack.IR_VERSION, Lack.OPSET):
+        return None
+    opset = walk.opset(model.proto)
+    newest = support.newest_opset(runtime, opset)
+    if newest is None or newest == opset:
+        return None
+    return f"export the model at opset {newest}, the newest that this release loads"
 
 
 def _is_for_gpus(gap: Gap) -> bool:

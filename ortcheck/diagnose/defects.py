@@ -75,11 +75,12 @@ def _unsupported(
     """The failures that are for want of something in the runtime, and that no rule cures. None stands for loading."""
     model = sampling.model
     edits = [Rewrite(rule, site) for rule, sites in matches.items() for site in sites if rule.rewrite]
+    may_upgrade = sampling.settings.export is None  # an export is made for its runtime
     by_signature: dict[str, UnsupportedError | None] = {}
     found = {}
     for sample, failure in _telling_failures(sampling, evidence).items():
         if failure.signature not in by_signature:
-            error = advice.unsupported(model, evidence.runtime, failure, sample)
+            error = advice.unsupported(model, evidence.runtime, failure, sample, may_upgrade=may_upgrade)
             is_cured = error and edits and _runs(edited(model, edits), evidence, sample)
             by_signature[failure.signature] = None if is_cured else error
         if error := by_signature[failure.signature]:

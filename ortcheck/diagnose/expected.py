@@ -13,7 +13,7 @@ from ortcheck.compare.difference import GROSS, VISIBLE, difference_of
 from ortcheck.compare.judge import compare
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.precision import Precision
-from ortcheck.compare.tolerance import given_in
+from ortcheck.compare.tolerance import Tolerance, WithMargins, given_in
 from ortcheck.inputs.given import fit_expected
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.runtime.trial import Sample
@@ -43,19 +43,22 @@ class FrameworkTolerance:
 
 def first_mismatch(sampling: Sampling) -> Mismatch | None:
     """None if every sample that runs gives what is expected of it."""
+    export = sampling.settings.export
     actual = sampling.drawn.accepted
     expected = {}
     for sample, outputs in sampling.given.expected.items():
         if sample in actual:
             expected[sample] = {
-                name: _fitted(want, actual[sample].get(name), exact_shape=sampling.settings.exact_shapes)
+                name: _fitted(want, actual[sample].get(name), exact_shape=export is not None)
                 for name, want in outputs.items()
             }
     if not expected:
         return None
     framework = Recorded(sampling.runtime, sampling.model, outputs=expected)
     exported = unoptimized(sampling.runtime, sampling.model)
-    tolerance = given_in(sampling.settings) or FrameworkTolerance(exported)
+    tolerance: Tolerance = given_in(sampling.settings) or FrameworkTolerance(exported)
+    if export:
+        tolerance = WithMargins(tolerance, export.margins)
     judgement = compare(Comparison(framework, exported, list(expected), tolerance))
     return next(iter(judgement.mismatches), None)
 

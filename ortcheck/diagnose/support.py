@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
-from onnx import AttributeProto, NodeProto, defs
+from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind
+from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure
 
 
@@ -69,6 +70,7 @@ _NODE_REJECTED = re.compile(
 _TRAINING_DOMAINS = ("ai.onnx.preview.training", "ai.onnx.training")
 _TRAINING_OPERATORS = re.compile(r"\w+(Grad|Grad_\w+|Optimizer|OptimizerV2)|YieldOp|PythonOp|InPlaceAccumulator\w*")
 _UNLISTED_OPERATORS = ("LayerNormalization", "SimplifiedLayerNormalization")  # ONNX Runtime has them at every opset
+_OLDEST_OPSET = 7  # that ONNX Runtime loads
 _CHOICES = ("mode", "reduction", "direction", "auto_pad", "approximate")
 
 
@@ -99,6 +101,17 @@ def gap(model: Model, failure: Failure) -> Gap | None:
         return Gap(Lack.FEATURE, node, is_certain=False)
     if failure.kind == Kind.RUN_ERROR and node and is_contributed(node):
         return Gap(Lack.FEATURE, node, is_certain=False)
+    return None
+
+
+def newest_opset(runtime: Runtime, up_to: int) -> int | None:
+    """The newest opset at which the runtime loads a model of one node. None if it loads none."""
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
+    for opset in range(min(up_to, defs.onnx_opset_version()), _OLDEST_OPSET - 1, -1):
+        proto = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
+        if runtime.run(Model(proto, runtime.folder), ()).failure is None:
+            return opset
     return None
 
 

@@ -1,15 +1,17 @@
 """The strategies of exporting, in the order in which they are tried, and one attempt with a strategy."""
 
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
 
 from ortcheck.graph.load import load
 from ortcheck.graph.save import save
-from ortcheck.torch import culprit, portable
+from ortcheck.torch import culprit, portable, replay
 from ortcheck.torch.call import Axes, Call, Flat
 from ortcheck.torch.reference import Sample
 from ortcheck.torch.workarounds import TorchPatches, Workaround
@@ -34,14 +36,16 @@ class Strategy:
         return f"{exporter}, with {' and '.join(descriptions)}"
 
 
-# TorchScript leads because it takes a fraction of the time, and keeps an LSTM's length dynamic. Real arithmetic changes
+# TorchScript leads because it takes a fraction of the time, and keeps an LSTM's length dynamic. A workaround changes
 # nothing in a model that has no use for it. A helper stays scripted if it can, as its branches may depend on the data.
 STRATEGIES = (
-    Strategy(dynamo=False, workarounds=frozenset({Workaround.REAL_ARITHMETIC})),
-    Strategy(dynamo=False, workarounds=frozenset({Workaround.REAL_ARITHMETIC, Workaround.TRACE_HELPERS})),
-    Strategy(dynamo=False),
-    Strategy(dynamo=True, workarounds=frozenset({Workaround.REAL_ARITHMETIC})),
-    Strategy(dynamo=True),
+    Strategy(False, frozenset({Workaround.FOLD, Workaround.REAL_ARITHMETIC})),
+    Strategy(False, frozenset({Workaround.FOLD, Workaround.REAL_ARITHMETIC, Workaround.TRACE_HELPERS})),
+    Strategy(False, frozenset({Workaround.FOLD})),
+    Strategy(True, frozenset({Workaround.REAL_ARITHMETIC})),
+    Strategy(True, frozenset({Workaround.REAL_ARITHMETIC, Workaround.NO_OPTIMIZER})),
+    Strategy(True),
+    Strategy(True, frozenset({Workaround.NO_OPTIMIZER})),
 )
 
 
@@ -65,6 +69,8 @@ class Exporter:
     samples: list[Sample]
     axes: Axes
     opset: int
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    """The user's further ones for `torch.onnx.export`."""
 
     def attempt(self, strategy: Strategy, path: Path) -> Attempt:
         """Write the model to `path`. This changes the module and torch, so it belongs in a child process."""
@@ -72,10 +78,13 @@ class Exporter:
         try:
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 raw = Path(folder) / "raw.onnx"
-                self._export(strategy, patches, raw)
+                if strategy.dynamo:
+                    self._export_by_dynamo(patches, raw)
+                else:
+                    self._export_by_torchscript(patches, raw)
                 proto = onnx.load(raw, load_external_data=False)
                 if failure := self._ignored_request(proto):
-                    return Attempt(patches.needed, failure)
+                    return Attempt(patches.needed - {Workaround.NO_OPTIMIZER}, failure)
                 notes = portable.adapt(proto)
                 raw.write_bytes(proto.SerializeToString())
                 save(load(raw, Path(folder)), path)  # gathers the many files of a large model into two
@@ -83,34 +92,37 @@ class Exporter:
             return Attempt(patches.needed, culprit.describe(error, self.call.module))
         return Attempt(patches.needed, notes=notes)
 
-    def _export(self, strategy: Strategy, patches: TorchPatches, path: Path) -> None:
-        module = self.call.module.eval()
-        if not isinstance(module, torch.jit.ScriptModule):
-            module = Flat(self.call, patches).eval()
+    def _export_by_torchscript(self, patches: TorchPatches, path: Path) -> None:
+        patches.register_translations()
+        self._call_torch(patches, self.samples[0], f=path, dynamo=False, dynamic_axes=self.axes)
 
-        # The two exporters are told of dynamic axes in different forms.
-        dynamic_axes = None
-        dynamic_shapes = None
-        if strategy.dynamo:
-            sample = self._sample_for_dynamo()
-            if self.axes:
-                dynamic_shapes = {"tensors": tuple(self.axes.get(name) for name in sample.inputs)}
-        else:
-            sample = self.samples[0]
-            dynamic_axes = self.axes
+    def _export_by_dynamo(self, patches: TorchPatches, path: Path) -> None:
+        sample = self._sample_for_dynamo()
+        shapes = {"tensors": tuple(self.axes.get(name) for name in sample.inputs)} if self.axes else None
+        program = self._call_torch(patches, sample, dynamo=True, dynamic_shapes=shapes, optimize=False)
+        patches.needed.add(Workaround.NO_OPTIMIZER)  # whatever goes wrong from here on may be the optimizer's doing
+        if Workaround.NO_OPTIMIZER not in patches.enabled:
+            program.optimize()
+        as_inputs = self.keywords.get("keep_initializers_as_inputs", False)
+        program.save(path, keep_initializers_as_inputs=as_inputs, external_data=True)
+
+    def _call_torch(self, patches: TorchPatches, sample: Sample, **options: Any) -> Any:
+        module = self.call.module.eval()
+        if Workaround.REAL_ARITHMETIC in patches.enabled:
+            module = replay.replayed(module)
+        if not isinstance(module, torch.jit.ScriptModule):
+            module = Flat(replace(self.call, module=module), patches).eval()
 
         # With gradients on, attention layers keep off their fused paths, which no exporter knows.
         with torch.enable_grad():
-            torch.onnx.export(
+            return torch.onnx.export(
                 module,
                 tuple(sample.inputs.values()),
-                path,
                 input_names=list(sample.inputs),
                 output_names=list(sample.outputs),
                 opset_version=self.opset,
-                dynamo=strategy.dynamo,
-                dynamic_axes=dynamic_axes,
-                dynamic_shapes=dynamic_shapes,
+                **self.keywords,
+                **options,
             )
 
     def _sample_for_dynamo(self) -> Sample:

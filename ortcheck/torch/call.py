@@ -28,8 +28,18 @@ class Call:
 
     def example(self, names: Sequence[str]) -> dict[str, Tensor]:
         """The inputs of the ONNX model. Arguments that are not tensors are not inputs: they stay constant."""
-        positional = zip(self._positional_names(), self.args, strict=False)
-        return _named_tensors([*positional, *self.kwargs.items()], names, "input")
+        return _named_tensors(self.arguments().items(), names, "input")
+
+    def arguments(self) -> dict[str, Any]:
+        """Every argument, by the name of its parameter."""
+        return dict(zip(self._positional_names(), self.args, strict=False)) | self.kwargs
+
+    def scripted_names(self) -> list[str]:
+        """The names that a traced or scripted module has for its parameters. Empty for any other."""
+        if not isinstance(self.module, torch.jit.ScriptModule):
+            return []
+        _self, *parameters = self.module.forward.schema.arguments  # type: ignore[attr-defined]
+        return [parameter.name for parameter in parameters[: len(self.args)]]
 
     def outputs(self, inputs: Sequence[Tensor], names: Sequence[str] = ()) -> dict[str, Tensor]:
         """Run the module with these tensors in place of the example's, and give the outputs of the ONNX model."""
@@ -49,7 +59,7 @@ class Call:
         """A name for each of `args`: that of its parameter of `forward`, or else a number."""
         try:
             parameters = list(inspect.signature(self.module.forward).parameters.values())
-        except ValueError:  # a scripted module has no signature
+        except ValueError:  # a traced module has no signature
             parameters = []
         names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
         for position in range(len(names), len(self.args)):
@@ -108,7 +118,7 @@ def _named_tensors(entries: Iterable[tuple[Any, Any]], names: Sequence[str], sid
     """The tensors in some arguments or results. The first take the user's `names`, and the rest their entry's."""
     found = []
     for entry_name, value in entries:
-        found += _real_tensors(str(entry_name), value)
+        found += _numbered(str(entry_name), real_tensors(value))
     if not found:
         raise UsageError(f"the module has no {side} that is a tensor, or a tuple, list or dict of them; give it one.")
     if isinstance(names, str) or len(names) > len(found):
@@ -123,8 +133,8 @@ def _named_tensors(entries: Iterable[tuple[Any, Any]], names: Sequence[str], sid
     return named
 
 
-def _real_tensors(name: str, value: Any) -> list[tuple[str, Tensor]]:
-    """The tensors in a nested value, numbered if there are several. A complex one gets a last axis of two."""
+def real_tensors(value: Any) -> list[Tensor]:
+    """The tensors in a nested value. A complex one gets a last axis of two."""
     tensors = []
     for leaf in pytree.tree_leaves(value):
         if not isinstance(leaf, Tensor):
@@ -132,6 +142,11 @@ def _real_tensors(name: str, value: Any) -> list[tuple[str, Tensor]]:
         if leaf.is_complex():
             leaf = torch.view_as_real(leaf.resolve_conj())
         tensors.append(leaf)
+    return tensors
+
+
+def _numbered(name: str, tensors: list[Tensor]) -> list[tuple[str, Tensor]]:
+    """One tensor takes the name, and several take a number as well."""
     if len(tensors) == 1:
         return [(name, tensors[0])]
     return [(f"{name}_{number}", tensor) for number, tensor in enumerate(tensors)]

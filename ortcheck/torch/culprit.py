@@ -1,9 +1,8 @@
-"""Turns the traceback of a failed export into one line that names the operation and the module."""
+"""Names the module and the line of the user's model that a traceback or a stack is at."""
 
 import re
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
@@ -13,6 +12,7 @@ from torch import nn
 from ortcheck.torch.pairs import NoRealFormError
 
 _NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent)
+_PATH_IN_FLAT = "_call.module"  # what dynamo calls the top module, which it finds inside `call.Flat`
 _LONGEST_MESSAGE = 300
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _TORCHSCRIPT_LINE = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
@@ -22,14 +22,50 @@ _Frames = list[tuple[FrameType, int]]
 """Frames with their line numbers, the outermost first."""
 
 
-@dataclass(frozen=True)
-class _Location:
-    """Where in the user's model an error arose. What is not known is empty."""
+class Locator:
+    """Puts a place in one model into words, such as `in module 'head' (Head) at model.py:12`."""
 
-    operation: str
-    module_path: str
-    """As in `named_modules`, so empty for the top module."""
-    source_line: str
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = dict(root.named_modules())
+        self._paths_by_id = {id(module): path for path, module in self._modules.items()}
+
+    def running(self, frames: _Frames) -> str | None:
+        """While the model runs: the innermost of its modules that has a method on the stack."""
+        lines = [(frame.f_code.co_filename, str(number)) for frame, number in reversed(frames)]
+        for frame, _ in reversed(frames):
+            owner_id = id(frame.f_locals.get("self"))
+            if owner_id in self._paths_by_id:
+                return self._place(self._paths_by_id[owner_id], lines)
+        return None
+
+    def of_node(self, node: torch._C.Node | torch.fx.Node) -> str:
+        """After the trace: where a node of either exporter's graph came from."""
+        if isinstance(node, torch._C.Node):
+            scopes = [scope.rpartition("::")[2] for scope in node.scopeName().split("/")]
+            return self._place(self._path_of(scopes), _TORCHSCRIPT_LINE.findall(str(node.sourceRange())))
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        lines = _TRACEBACK_LINE.findall(node.meta.get("stack_trace") or "")
+        path = paths[-1] if paths else ""
+        return self._place(path.removeprefix(_PATH_IN_FLAT).lstrip("."), lines[::-1])
+
+    def _place(self, path: str, innermost_first: list[tuple[str, str]]) -> str:
+        place = f"in module {path!r}" if path else "in the top module"
+        if path in self._modules:
+            place += f" ({type(self._modules[path]).__name__})"
+        if line := _users_line(innermost_first):
+            place += f" at {line}"
+        return place
+
+    def _path_of(self, scopes: list[str]) -> str:
+        """A TorchScript scope is the end of a module's path, and may overlap the one before it, as in stem/stem.0."""
+        path = ""
+        for scope in scopes:
+            if not scope:
+                continue
+            inside = [other for other in self._modules if not path or other.startswith(f"{path}.")]
+            matching = [other for other in inside if other == scope or other.endswith(f".{scope}")]
+            path = min(matching, key=len, default=scope)
+        return path
 
 
 def describe(error: BaseException, root: nn.Module) -> str:
@@ -39,18 +75,16 @@ def describe(error: BaseException, root: nn.Module) -> str:
     for cause in chain:
         frames += traceback.walk_tb(cause.__traceback__)
     message = _first_line(chain[-1])
-    location = _exported_node(frames, root) or _running_module(frames, root)
-    if location is None:
+    locator = Locator(root)
+    node = _node_in_translation(frames)
+    place = locator.running(frames) if node is None else locator.of_node(node)
+    if place is None:
         return message
 
-    refused = [cause.operation for cause in chain if isinstance(cause, NoRealFormError)]
-    operation = refused[0] if refused else location.operation
-    place = f"in {_describe_module(location.module_path, root)}"
-    if operation:
-        place = f"{operation} {place}"
-    if location.source_line:
-        place += f" at {location.source_line}"
-    return f"{place}: {message}"
+    operations = [cause.operation for cause in chain if isinstance(cause, NoRealFormError)]
+    if node is not None:
+        operations.append(node.kind() if isinstance(node, torch._C.Node) else str(node.target))
+    return " ".join([*operations[:1], f"{place}: {message}"])
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -59,51 +93,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _describe_module(path: str, root: nn.Module) -> str:
-    name = f"module {path!r}" if path else "the top module"
-    module = dict(root.named_modules()).get(path)
-    if module is None:
-        return name
-    return f"{name} ({type(module).__name__})"
-
-
-def _exported_node(frames: _Frames, root: nn.Module) -> _Location | None:
-    """For an error after the trace. Both exporters hold the node that they translate in a variable of that name."""
+def _node_in_translation(frames: _Frames) -> torch._C.Node | torch.fx.Node | None:
+    """Both exporters hold the node that they translate in a variable of that name."""
     for frame, _ in reversed(frames):
         node = frame.f_locals.get("node")
-        if isinstance(node, torch._C.Node):
-            scopes = [scope.rpartition("::")[2] for scope in node.scopeName().split("/")]
-            lines = _TORCHSCRIPT_LINE.findall(str(node.sourceRange()))
-            return _Location(node.kind(), _path_of(scopes, root), _users_line(lines))
-        if isinstance(node, torch.fx.Node) and node.op == "call_function":
-            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-            innermost_path = paths[-1] if paths else ""
-            lines = _TRACEBACK_LINE.findall(node.meta.get("stack_trace") or "")
-            return _Location(str(node.target), innermost_path, _users_line(lines[::-1]))
-    return None
-
-
-def _path_of(scopes: list[str], root: nn.Module) -> str:
-    """A TorchScript scope is the end of a module's path, and may overlap the one before it, as in stem/stem.0."""
-    all_paths = [path for path, _ in root.named_modules()]
-    path = ""
-    for scope in scopes:
-        if not scope:
-            continue
-        inside = [other for other in all_paths if not path or other.startswith(f"{path}.")]
-        matching = [other for other in inside if other == scope or other.endswith(f".{scope}")]
-        path = min(matching, key=len, default=scope)
-    return path
-
-
-def _running_module(frames: _Frames, root: nn.Module) -> _Location | None:
-    """For an error during the trace: the innermost module of the user's that has a method on the stack."""
-    paths_by_id = {id(module): path for path, module in root.named_modules()}
-    lines = [(frame.f_code.co_filename, str(number)) for frame, number in reversed(frames)]
-    for frame, _ in reversed(frames):
-        owner_id = id(frame.f_locals.get("self"))
-        if owner_id in paths_by_id:
-            return _Location("", paths_by_id[owner_id], _users_line(lines))
+        if isinstance(node, torch._C.Node) or (isinstance(node, torch.fx.Node) and node.op == "call_function"):
+            return node
     return None
 
 

@@ -1,5 +1,6 @@
 """PyTorch's own answers, at the example's size and at other sizes of each dynamic axis."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from ortcheck.torch.call import Axes, Call, default_label
 Sizes = dict[str, int]
 """The size of each dynamic axis, by its label."""
 _LARGEST_BATCH = 8  # an axis up to this size is taken for a batch
+_MOST_SHRINKING = 0.01
 _COMMON_STEPS = (1, 8, 16, 32, 64)  # a model may need a multiple of one of these
 
 
@@ -23,11 +25,16 @@ class Sample:
     sizes: Sizes
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
+    edge: str = ""
+    """What is unusual about its values, if anything is."""
+    margins: dict[str, float] = field(default_factory=dict)
+    """For an edge sample, how far each output of a file may be from PyTorch's."""
 
     @property
     def name(self) -> str:
-        """Such as `batch=2, length=31`."""
-        return ", ".join(f"{label}={size}" for label, size in self.sizes.items()) or "the example"
+        """Such as `batch=2, length=31`, or `silence`."""
+        sizes = ", ".join(f"{label}={size}" for label, size in self.sizes.items())
+        return self.edge or sizes or "the example"
 
 
 @dataclass
@@ -38,6 +45,8 @@ class Reference:
     example: dict[str, Tensor]
     axes: Axes
     output_names: Sequence[str]
+    ranges: Mapping[str, range] = field(default_factory=dict)
+    """The sizes that the user allows some axes."""
     samples: list[Sample] = field(default_factory=list)
 
     def collect(self, wanted: Mapping[str, Sequence[int]]) -> list[Sample]:
@@ -58,11 +67,28 @@ class Reference:
             if label in wanted:
                 changes = [self._add_wanted_size(label, other) for other in wanted[label]]
             else:
-                changes = [self._add_other_size(label, candidates) for candidates in _candidate_sizes(size)]
+                choices = [self._allowed(label, candidates) for candidates in _candidate_sizes(size)]
+                changes = [self._add_other_size(label, candidates) for candidates in choices]
             for change in changes:
                 all_at_once = change | all_at_once
         self._add_first_accepted([all_at_once])
         return self.samples
+
+    def outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Run the module once."""
+        with torch.no_grad():  # on copies, as a module may write to its inputs
+            return _copies(self.call.outputs([tensor.clone() for tensor in inputs.values()], self.output_names))
+
+    def _allowed(self, label: str, candidates: list[int]) -> list[int]:
+        """For each candidate the next size in the axis's range, unless that is the example's."""
+        if label not in self.ranges:
+            return candidates
+        allowed = self.ranges[label]
+        sizes = []
+        for candidate in candidates:
+            steps = math.ceil((candidate - allowed.start) / allowed.step)
+            sizes.append(allowed[min(max(steps, 0), len(allowed) - 1)])
+        return [size for size in sizes if size != self.samples[0].sizes[label]]
 
     def _add_wanted_size(self, label: str, size: int) -> Sizes:
         change = self._add_other_size(label, [size])
@@ -116,9 +142,7 @@ class Reference:
         return {}
 
     def _run(self, sizes: Sizes, inputs: dict[str, Tensor]) -> Sample:
-        with torch.no_grad():  # on copies, as a module may write to its inputs
-            outputs = self.call.outputs([tensor.clone() for tensor in inputs.values()], self.output_names)
-            return Sample(sizes, _copies(inputs), _copies(outputs))
+        return Sample(sizes, _copies(inputs), self.outputs(inputs))
 
     def _resized(self, sizes: Sizes) -> dict[str, Tensor]:
         """Values come from the example, so that ids and masks stay valid."""
@@ -187,8 +211,11 @@ def _varied(tensor: Tensor, random: torch.Generator) -> Tensor:
     """Repeated rows, or an example of zeros, would hide most faults."""
     if tensor.numel() and tensor.min() == tensor.max():
         return tensor + torch.randn(tensor.shape, generator=random).to(tensor)
-    shuffled = torch.randperm(tensor.numel(), generator=random)
-    return tensor.flatten()[shuffled].reshape(tensor.shape)
+    order = torch.randperm(tensor.numel(), generator=random)
+    shuffled = tensor.flatten()[order].reshape(tensor.shape)
+    # Repeated values would be ties, which a sort may break either way. Whole numbers may be labels, and stay.
+    shrunk = shuffled * (1 - _MOST_SHRINKING * torch.rand(tensor.shape, generator=random).to(tensor))
+    return torch.where(shuffled == shuffled.round(), shuffled, shrunk)
 
 
 def _is_like(sample: Sample, example: Sample) -> bool:

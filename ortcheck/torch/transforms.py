@@ -29,10 +29,10 @@ def stft(
     """The spectrum of a real signal. Each bin is a convolution with its windowed wave."""
     n_fft = int(n_fft)
     bins = n_fft if onesided is False else n_fft // 2 + 1
-    waves = _waves(n_fft, bins)
+    matrix = waves(n_fft, bins)
     if normalized:
-        waves = waves / math.sqrt(n_fft)
-    kernel = _kernel(waves, _frame_window(window, win_length, n_fft, signal))
+        matrix = matrix / math.sqrt(n_fft)
+    kernel = _kernel(matrix, _frame_window(window, win_length, n_fft, signal))
 
     is_batch = signal.dim() == 2
     batch = signal.unsqueeze(1) if is_batch else signal.reshape(1, 1, -1)
@@ -73,12 +73,9 @@ def istft(
     both_parts = torch.cat(channels, 1)
 
     divisor = math.sqrt(n_fft) if normalized else n_fft
-    bin_weights = np.full(bins, 1 / divisor)
-    if not every_bin:
-        bin_weights[1 : (n_fft + 1) // 2] *= 2  # each stands for its mirror image too
-    weighted_waves = _waves(n_fft, bins) * np.tile(bin_weights, 2)[:, None]
+    matrix = waves(n_fft, bins) if every_bin else mirrored_waves(n_fft)
     window = _frame_window(window, win_length, n_fft, both_parts)
-    summed = functional.conv_transpose1d(both_parts, _kernel(weighted_waves, window), stride=hop)
+    summed = functional.conv_transpose1d(both_parts, _kernel(matrix / divisor, window), stride=hop)
 
     # Each frame was windowed twice, on the way in and just now, so the sum is divided by that of the squared windows.
     squares = (window * window).reshape(1, 1, n_fft)
@@ -102,7 +99,7 @@ def _hop(hop_length: int | None, n_fft: int) -> int:
     return n_fft // 4 if hop_length is None else int(hop_length)
 
 
-def _waves(n_fft: int, bins: int) -> np.ndarray[Any, Any]:
+def waves(n_fft: int, bins: int) -> np.ndarray[Any, Any]:
     """The DFT matrix: its real rows, then its imaginary rows."""
     steps = np.outer(np.arange(bins), np.arange(n_fft)) % n_fft
     angles = 2 * np.pi / n_fft * steps
@@ -112,9 +109,17 @@ def _waves(n_fft: int, bins: int) -> np.ndarray[Any, Any]:
     return np.concatenate([np.cos(angles), imaginary_rows])
 
 
-def _kernel(waves: np.ndarray[Any, Any], window: Tensor) -> Tensor:
-    weighted = torch.tensor(waves, dtype=window.dtype, device=window.device) * window
-    return weighted.reshape(len(waves), 1, waves.shape[1])  # the exporter refuses a kernel of unknown shape
+def mirrored_waves(n_fft: int) -> np.ndarray[Any, Any]:
+    """The rows of the lower bins, to make a real signal of. Each stands for its mirror image too, if it has one."""
+    bins = n_fft // 2 + 1
+    weights = np.ones(bins)
+    weights[1 : (n_fft + 1) // 2] = 2
+    return np.asarray(waves(n_fft, bins) * np.tile(weights, 2)[:, None])
+
+
+def _kernel(matrix: np.ndarray[Any, Any], window: Tensor) -> Tensor:
+    weighted = torch.tensor(matrix, dtype=window.dtype, device=window.device) * window
+    return weighted.reshape(len(matrix), 1, matrix.shape[1])  # the exporter refuses a kernel of unknown shape
 
 
 def _frame_window(window: Tensor | None, win_length: int | None, n_fft: int, like: Tensor) -> Tensor:

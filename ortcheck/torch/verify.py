@@ -14,10 +14,11 @@ import onnx
 from torch import Tensor
 
 from ortcheck.api import Report, check_paths
+from ortcheck.config.settings import ExportTerms
 from ortcheck.errors import UsageError
 from ortcheck.graph.load import load
 from ortcheck.graph.save import save
-from ortcheck.results import Fix, Result, Severity, Verdict
+from ortcheck.results import Finding, Fix, Result, Severity, Verdict
 from ortcheck.torch.reference import Sample
 
 logger = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class Verifier:
         input_files = []
         expected_files = []
         better_names = {}
+        margins = {}
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             for number, sample in enumerate(self.samples):
                 stem = re.sub(r"[^\w=]+", "_", f"{number:03} {sample.name}")[:_LONGEST_FILE_STEM]
@@ -75,28 +77,36 @@ class Verifier:
                 input_files.append(input_file)
                 expected_files.append(_write_npz(Path(folder) / f"{stem}.expected.npz", sample.outputs))
                 better_names[input_file.name] = sample.name
+                margins[input_file.name] = sample.margins
             keywords = {"inputs": input_files, "expected": expected_files, **self.options, **overrides}
-            report = check_paths([path], keywords, exact_shapes=True)
+            report = check_paths([path], keywords, export=ExportTerms(margins))
         if report.errors:  # such as one of several interpreters that does not start
             raise UsageError(report.errors[0].message)
         better_names["--expected"] = "PyTorch"
         return renamed(report, better_names)  # type: ignore[no-any-return]
 
 
+def first_error(report: Report) -> tuple[Result, Finding | None]:
+    """The first result that is no pass, and its first error. One that is only unchecked has none."""
+    result = next(result for result in report.results if result.verdict != Verdict.PASS)
+    errors = (finding for finding in result.findings if finding.severity == Severity.ERROR)
+    return result, next(errors, None)
+
+
 def why_not(report: Report) -> str:
     """What is wrong with a file that did not pass, on one line."""
-    result = next(result for result in report.results if result.verdict != Verdict.PASS)
+    result, finding = first_error(report)
     summary = f"the verdict is {result.verdict} on onnxruntime {result.runtime.version}"
-    errors = [finding for finding in result.findings if finding.severity == Severity.ERROR]
-    if not errors:
+    if finding is None:
         return f"{summary}: {result.reason}".rstrip(".")
 
-    finding = errors[0]
     if finding.sample:
         summary += f" with {finding.sample}"
     if finding.nodes:
         summary += f" at {', '.join(finding.nodes[:_NODES_NAMED])}"
-    sentences = [text.rstrip(".") for text in (finding.message, finding.source, finding.explanation) if text]
+    # An explanation starts with the cause. What follows is for those who have only the file, such as to come here.
+    cause = (finding.explanation or "").partition(". ")[0]
+    sentences = [text.rstrip(".") for text in (finding.message, finding.source, cause) if text]
     return f"{summary}: {'. '.join(sentences)}"
 
 

@@ -9,15 +9,16 @@ from typing import Any
 from unittest import mock
 
 import torch
+from onnx import defs
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from ortcheck.torch import structure  # noqa: F401  # it registers the handlers
+from ortcheck.torch import fold, fourier, structure  # noqa: F401  # the last two register their handlers
 from ortcheck.torch.pairs import NoRealFormError, Pair, dispatch, is_complex, name_of, untraced
 
-_MAKE_COMPLEX = {"stft", "istft", "complex", "polar", "view_as_complex", "cfloat", "cdouble"}
+_MAKE_COMPLEX = {"stft", "istft", "complex", "polar", "view_as_complex", "cfloat", "cdouble", *fourier.NAMES}
 _MAKE_CONSTANTS = {"tensor", "as_tensor", "from_numpy"}
 _WINDOWS = {f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")}
 
@@ -27,6 +28,8 @@ class Workaround(Enum):
 
     REAL_ARITHMETIC = "complex tensors and STFTs in real arithmetic"
     TRACE_HELPERS = "script_if_tracing helpers traced instead of scripted"
+    FOLD = "ortcheck's translation of fold"
+    NO_OPTIMIZER = "its optimizer off"
 
 
 @dataclass
@@ -46,6 +49,17 @@ class TorchPatches:
             if torch._C._get_tracing_state():
                 stack.enter_context(self._watching_script())
             yield
+
+    def register_translations(self) -> None:
+        """Replace the TorchScript exporter's faulty translations, for the rest of this process."""
+
+        def translate_fold(*arguments: Any) -> Any:
+            self.needed.add(Workaround.FOLD)
+            return fold.translate(*arguments)
+
+        if Workaround.FOLD in self.enabled:
+            for opset in range(fold.OLDEST_OPSET, defs.onnx_opset_version() + 1):
+                torch.onnx.register_custom_op_symbolic("aten::col2im", translate_fold, opset)  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
     def _watching_script(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from models import LOSSY, LOSSY_CONSTANTS, NORM_CONSTANTS, ONE_BAD_NORM, TODAY, 
 
 import ortcheck
 from ortcheck.api import check_paths
+from ortcheck.config.settings import ExportTerms
 from ortcheck.errors import UncheckedError
 from ortcheck.isolate import fault
 
@@ -144,4 +145,4 @@ def test_an_export_that_adds_a_batch_axis_is_not_as_expected():
     path = write(text("g (float[1,3] x) => (float[1,3] y) { y = Neg(x) }"))
     np.save("x.npy", X[:1, :3])
     np.save("y.npy", -X[0, :3])
-    assert check_paths([path], {"inputs": "x.npy", "expected": "y.npy"}, exact_shapes=True).exit_status == 1
+    assert check_paths([path], {"inputs": "x.npy", "expected": "y.npy"}, export=ExportTerms()).exit_status == 1

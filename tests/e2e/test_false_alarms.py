@@ -255,7 +255,7 @@ def test_an_invalid_model_stays_broken(runtime, source):
 
 def test_a_failure_that_a_rule_cures_is_broken_whatever_the_runtime_calls_it(monkeypatch):
     lack = ortcheck.errors.UnsupportedError("a feature", "int32 is not supported", "do without")
-    monkeypatch.setattr(advice, "unsupported", lambda *_: lack)
+    monkeypatch.setattr(advice, "unsupported", lambda *_, **__: lack)
     result = check(RULES["scatter_nd_int32_indices"].example)
     assert (result.verdict, result.lacks, result.fixes[0].model) == ("broken", None, "model.fixed.onnx")
 

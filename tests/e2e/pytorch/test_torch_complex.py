@@ -94,7 +94,7 @@ def test_every_operation_survives_the_export():
 
 @pytest.mark.parametrize(
     ("operation", "name"),
-    [(lambda x: torch.fft.rfft(x), "fft_rfft"), (lambda x: torch.linalg.inv(torch.complex(x, x)), "linalg_inv")],
+    [(lambda x: torch.fft.rfft2(x), "fft_rfft2"), (lambda x: torch.linalg.inv(torch.complex(x, x)), "linalg_inv")],
 )
 def test_an_operation_with_no_real_form_is_refused_by_name(operation, name):
     with TorchPatches(frozenset({Workaround.REAL_ARITHMETIC})).applied(), pytest.raises(NoRealFormError, match=name):

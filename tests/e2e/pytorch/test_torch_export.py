@@ -1,6 +1,7 @@
 """What `export` promises, whatever the model."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -16,32 +17,11 @@ from ortcheck import check
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 
+from modules import AXES, Function, assert_matches  # noqa: E402
+
 from ortcheck.torch import child_process, export  # noqa: E402
 
 nn = torch.nn
-AXES = {"x": {0: "batch", 1: "length"}}
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def without_dynamo(monkeypatch):
-    """For tests in which it would only fail the same way, slowly."""
-    from ortcheck.torch import api
-
-    monkeypatch.setattr(api, "STRATEGIES", [strategy for strategy in api.STRATEGIES if not strategy.dynamo])
 
 
 def lengths(report):
@@ -60,7 +40,8 @@ def test_the_report_describes_the_file_and_nothing_else_is_left():
     (result,) = report.results
     assert (result.verdict, Path(result.model)) == ("pass", Path("deep/m.onnx"))
     assert result.sha256 == hashlib.sha256(Path("deep/m.onnx").read_bytes()).hexdigest()
-    assert [sample.name for sample in result.coverage.samples] == ["input_0=2", "input_0=4", "input_0=1"]
+    names = [sample.name for sample in result.coverage.samples]
+    assert names == ["input_0=2", "input_0=4", "input_0=1", "silence", "half silence"]
     assert sorted(map(str, Path().rglob("*"))) == ["deep", str(Path("deep/m.onnx"))]
     graph = onnx.load("deep/m.onnx").graph
     assert [weight.name for weight in graph.initializer] == ["0.weight", "0.bias"]
@@ -141,7 +122,8 @@ def test_unnamed_axes_in_the_same_position_change_together():
             return x.sum(1) + y.sum(1)
 
     report = export(Lenient(), (torch.randn(2, 12), torch.randn(2, 12)), "m.onnx", dynamic_axes={"x": [1], "y": [1]})
-    assert [sample.shapes["y"][1] for sample in report.results[0].coverage.samples] == lengths(report) == [12, 19, 9]
+    assert [sample.shapes["y"][1] for sample in report.results[0].coverage.samples] == lengths(report)
+    assert set(lengths(report)) == {12, 19, 9}
 
 
 def test_a_proved_fix_is_applied_and_the_report_is_of_the_fixed_file(runtime):
@@ -203,7 +185,7 @@ def test_when_nothing_works_the_error_names_operation_and_module_and_the_old_fil
         export(module, torch.eye(3), "m.onnx")
 
     _, torchscript, dynamo = str(raised.value).splitlines()
-    assert "aten::linalg_eigvalsh in module '1.0' (Function) at test_torch_export.py:" in torchscript
+    assert "aten::linalg_eigvalsh in module '1.0' (Function) at modules.py:" in torchscript
     assert "linalg_eig" in dynamo
     assert "in module '1.0' (Function)" in dynamo
     assert list(Path().iterdir()) == [Path("m.onnx")]
@@ -231,10 +213,10 @@ def test_it_works_where_processes_cannot_be_forked(monkeypatch):
     assert "real arithmetic" in report.results[0].notes[0]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_scripted_module():
-    export(torch.jit.script(nn.Linear(4, 3)), torch.randn(2, 4), "m.onnx", input_names=["x"])
-    assert [value.name for value in onnx.load("m.onnx").graph.input] == ["x"]
+def test_a_fourier_transform_of_a_fixed_size_leaves_the_other_axes_dynamic(without_dynamo):
+    module = Function(lambda x: torch.fft.irfft(torch.fft.rfft(x, 32) * 2j, dim=1))
+    export(module, torch.randn(1, 30), "m.onnx", dynamic_axes=AXES, opset=13)
+    assert_matches(module, "m.onnx", torch.randn(4, 11), torch.randn(2, 99))
 
 
 @pytest.mark.parametrize(
@@ -252,7 +234,14 @@ def test_a_scripted_module():
         ({"dynamic_axes": {"input": {0: "n", 1: "n"}}}, "'n' is both 2 and 4"),
         ({"dim": {"batch": 3}}, "no input has a dynamic axis 'batch'"),
         ({"dynamic_axes": {"input": {1: "n"}}, "dim": {"n": 3}}, "PyTorch itself rejects n=3"),
-        ({"opset_version": 17}, "call it 'opset'"),
+        ({"opset_version": 17, "opset": 18}, "mean the same"),
+        ({"opset_verison": 17}, "did you mean 'opset"),
+        ({"path": io.BytesIO()}, "give the name of a file"),
+        ({"export_params": False}, "without its weights"),
+        ({"dynamic_shapes": {"inptu": {0: "n"}}}, "did you mean 'input'"),
+        ({"dynamic_shapes": ({0: "n"}, None)}, "does not mirror args"),
+        ({"dynamic_shapes": ({2: "n"},)}, "no axis 2"),
+        ({"dynamic_shapes": ({0: 1.5},)}, "an axis cannot be 1.5"),
         ({"timeout": 0}, "timeout cannot be 0"),
     ],
 )

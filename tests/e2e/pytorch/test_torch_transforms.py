@@ -1,4 +1,4 @@
-"""The real forms of stft and istft against torch's own, over their arguments."""
+"""The real forms of stft, istft and torch.fft against torch's own, over their arguments."""
 
 import pytest
 from hypothesis import assume, given, settings
@@ -102,3 +102,23 @@ def test_the_phase_of_the_real_bins_is_torchs(n_fft):
     torch.manual_seed(0)
     signal = torch.randn(3, 4 * n_fft, dtype=torch.float64)
     assert_agrees(lambda: torch.stft(signal, n_fft, center=False, return_complex=True).angle())
+
+
+@many
+@given(
+    name=st.sampled_from(["rfft", "irfft", "fft", "ifft"]),
+    shape=st.lists(st.integers(1, 9), min_size=1, max_size=3),
+    n=st.none() | st.integers(1, 12),
+    dim=st.integers(-3, 2),
+    norm=st.sampled_from([None, "forward", "backward", "ortho"]),
+    is_complex=st.booleans(),
+)
+def test_fourier_transforms(name, shape, n, dim, norm, is_complex):
+    assume(-len(shape) <= dim < len(shape))
+    re, im = torch.randn(2, *shape, dtype=torch.float64)
+
+    def transform():
+        result = getattr(torch.fft, name)(torch.complex(re, im) if is_complex else re, n, dim=dim, norm=norm)
+        return torch.view_as_real(result) if result.is_complex() else result
+
+    assert_agrees(transform)

@@ -1,0 +1,111 @@
+"""Runs the graph of a traced module operation by operation in Python, where real arithmetic can reach it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_MAKES_COMPLEX = re.compile(r"aten::(stft|istft|complex|polar|view_as_complex|fft_\w+)\(")
+_NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, Tensor)  # type: ignore[attr-defined]
+_DTYPES = (  # a graph gives a type by its place here
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
+    *(torch.complex32, torch.complex64, torch.complex128, torch.bool),
+)
+_ABOUT_MEMORY = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
+
+
+class Replay(nn.Module):
+    """Computes what a traced module does. It takes no branches or loops, which only a scripted one has."""
+
+    def __init__(self, traced: torch.jit.ScriptModule) -> None:
+        super().__init__()
+        self.traced = traced
+
+    def forward(self, *args: Any) -> Any:
+        """Run each node of the traced graph in turn."""
+        graph = self.traced.inlined_graph
+        values = dict(zip(graph.inputs(), (self.traced, *args), strict=True))
+        for node in graph.nodes():
+            outputs = list(node.outputs())
+            result = _run(node, [values[value] for value in node.inputs()])
+            is_several = len(outputs) > 1 or node.kind().endswith("Unpack")
+            values.update(zip(outputs, result if is_several else [result], strict=False))
+        return values[next(graph.outputs())]
+
+
+def replayed(module: nn.Module) -> nn.Module:
+    """The module, with a `Replay` for each traced part that makes complex tensors. Its members are changed in place."""
+    if isinstance(module, torch.jit.ScriptModule):
+        is_complex = hasattr(module, "forward") and _MAKES_COMPLEX.search(str(module.inlined_graph))
+        return Replay(module) if is_complex else module
+    for name, child in list(module.named_children()):
+        module._modules[name] = replayed(child)
+    return module
+
+
+def _run(node: torch._C.Node, inputs: list[Any]) -> Any:
+    kind = node.kind()
+    if kind == "prim::Constant":
+        return node.output().toIValue()
+    if kind == "prim::GetAttr":
+        return getattr(inputs[0], node.s("name"))
+    if kind in _SPELT_OTHERWISE:
+        return _SPELT_OTHERWISE[kind](*inputs)
+    name = kind.removeprefix("aten::")
+    for namespace in _NAMESPACES:
+        if hasattr(namespace, name):
+            args, kwargs = _arguments(node, inputs)
+            return getattr(namespace, name)(*args, **kwargs)
+    raise NotImplementedError(f"ortcheck cannot follow {kind} in a module that is already traced or scripted")
+
+
+def _arguments(node: torch._C.Node, inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A node's inputs as torch's Python function takes them."""
+    args = []
+    kwargs = {}
+    for parameter, value in zip(torch._C.parse_schema(node.schema()).arguments, inputs, strict=True):
+        if parameter.name in _ABOUT_MEMORY or (parameter.kwarg_only and value == parameter.default_value):
+            continue
+        if parameter.name == "dtype" and value is not None:
+            value = _DTYPES[value]
+        if parameter.kwarg_only:
+            kwargs[parameter.name] = value
+        else:
+            args.append(value)
+    return args, kwargs
+
+
+def _slice(tensor: Tensor, axis: int, start: Any, end: Any, step: int) -> Tensor:
+    before = (slice(None),) * (axis % tensor.dim())
+    return tensor[(*before, slice(start, end, step))]
+
+
+def _index(tensor: Tensor, indices: list[Tensor | None]) -> Tensor:
+    return tensor[tuple(slice(None) if index is None else index for index in indices)]
+
+
+def _stft(
+    signal: Tensor, n_fft: int, hop: int, width: int, window: Tensor, normalized: bool, onesided: bool, *rest: bool
+) -> Tensor:
+    """The trace has done the padding already."""
+    options = {"center": False, "normalized": normalized, "onesided": onesided, "return_complex": rest[0]}
+    return torch.stft(signal, n_fft, hop, width, window, **options)  # type: ignore[arg-type]
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+_SPELT_OTHERWISE: dict[str, Callable[..., Any]] = {
+    # A size stays a tensor throughout, or the new trace would take it for a constant.
+    **dict.fromkeys(("prim::NumToTensor", "aten::Int", "aten::ScalarImplicit"), _same),
+    **dict.fromkeys(("prim::ListUnpack", "prim::TupleUnpack"), _same),
+    "prim::ListConstruct": lambda *items: list(items),
+    "prim::TupleConstruct": lambda *items: items,
+    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    "aten::index": _index,
+    "aten::slice": _slice,
+    "aten::stft": _stft,
+}
