@@ -50,6 +50,7 @@ def check(
     tool: str | Iterable[str] | None = None,
     model_type: str | None = None,
     session: AnyPath | None = None,
+    require_fusion: str | Iterable[str] | None = None,
     strict: bool | None = None,
     no_fix: bool | None = None,
     jobs: int | None = None,

@@ -11,6 +11,7 @@ SCHEMA = 1
 CPU = "CPUExecutionProvider"
 FIXED_MODEL = "model.fixed.onnx"
 SESSION = "session.json"
+FIXED_SESSION = "session.fixed.json"
 REDUCED_MODEL = "model.onnx"
 OPTIMIZED_MODEL = "optimized.onnx"
 _DISPLAY_ONLY = ("drawings", "profiles", "title", "counts_sites")  # fields that report.json leaves out
@@ -39,6 +40,7 @@ class Stage(_Word):
 
     MODEL = "model"
     SESSION = "session"
+    FUSION = "fusion"
 
     @classmethod
     def _missing_(cls, value: object) -> "Stage":
@@ -66,6 +68,8 @@ class Kind(_Word):
     VALUES = "values"
     PRECISION = "precision"
     """Wrong values that are a trade-off."""
+    UNFUSED = "unfused"
+    """Right values, but a required fusion did not fire."""
 
 
 class Level(_Word):
@@ -226,6 +230,27 @@ class SampleInfo:
 
 
 @dataclass(frozen=True)
+class Missed:
+    """The sites of a pattern that were not fused for one reason."""
+
+    nodes: list[str]
+    reason: str
+    sites: int
+
+
+@dataclass(frozen=True)
+class PatternCount:
+    """At how many sites a model computes a pattern, such as LayerNorm, and how many of those ended up fused."""
+
+    name: str
+    sites: int
+    fused: int
+    missed: list[Missed]
+    fused_by_tool: dict[str, int]
+    """The same count in the result of each offline tool that ran."""
+
+
+@dataclass(frozen=True)
 class Coverage:
     """What a check exercised and what it did not, which says how much a pass is worth."""
 
@@ -234,6 +259,7 @@ class Coverage:
     fused: dict[str, int] = field(default_factory=dict)
     branches_not_taken: list[str] = field(default_factory=list)
     constant_outputs: list[str] = field(default_factory=list)
+    patterns: list[PatternCount] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -334,6 +360,39 @@ class Candidate:
     error: float | None
     milliseconds: list[float]
     is_chosen: bool
+    absolute_error: float | None = None
+    """`error` is the same as a share of the output's peak."""
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    """What the nodes of one operator take together in a run."""
+
+    name: str
+    nodes: int
+    milliseconds: float
+
+
+@dataclass(frozen=True)
+class SlowNode:
+    """What one node of the optimized graph takes in a run."""
+
+    name: str
+    operator: str
+    milliseconds: float
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A proved model in which more sites fuse, raced against the original. It has files only if it won."""
+
+    edits: list[str]
+    notes: list[str]
+    milliseconds: dict[str, list[float]]
+    """The time of each round, for the `original` and the `rewritten` model."""
+    is_faster: bool = False
+    model: str | None = None
+    session_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -351,3 +410,14 @@ class Tuning(_Document):
     digests: dict[str, str] = field(default_factory=dict)
     seal: str | None = None
     """As in a `Report`."""
+    is_conclusive: bool = True
+    """False if the timings varied so much that a faster candidate may have gone unseen."""
+    given_samples: int = 0
+    invented_samples: int = 0
+    """The candidates were judged on both. Their errors are those on the given ones, if there are any."""
+    atol: float | None = None
+    operators: list[OperatorTime] = field(default_factory=list)
+    slowest_nodes: list[SlowNode] = field(default_factory=list)
+    rewrite: Rewrite | None = None
+    page: str | None = None
+    """The name of the HTML report, if it was written."""

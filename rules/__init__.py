@@ -1,5 +1,7 @@
 """Known faults, one file each. A file here is a rule; nothing else has to list it.
 
+The patterns that should be fused have a folder of their own, `fusions`.
+
 A rule's module has:
 
 - a docstring, whose first paragraph is the explanation that users see;
@@ -88,7 +90,7 @@ class Rule:
 @cache
 def rules_for(stage: str) -> tuple[Rule, ...]:
     """The rules for faults of one `Stage`, in the order of their names."""
-    names = sorted(found.name for found in pkgutil.iter_modules(__path__))
+    names = sorted(found.name for found in pkgutil.iter_modules(__path__) if not found.ispkg)
     return tuple(rule for rule in map(_load, names) if rule.stage == stage)
 
 

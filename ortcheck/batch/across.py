@@ -106,7 +106,7 @@ def _with_unshared_note(result: Result) -> Result:
 
 def _with_shared_fix(result: Result, root: Path, name: str, edits: list[str], versions: list[str]) -> Result:
     """With the model `name` in place of this runtime's own fixed model. The fixes of tools stay."""
-    is_about_the_file = any(finding.stage in (Stage.SESSION, Stage.MODEL) for finding in result.findings)
+    is_about_the_file = any(finding.stage in (Stage.SESSION, Stage.MODEL, Stage.FUSION) for finding in result.findings)
     if result.verdict not in _FAILING or not is_about_the_file:
         return result
     own = next((fix for fix in result.fixes if fix.tool is None), Fix())

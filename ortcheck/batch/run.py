@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ortcheck.batch import across, executors, jobs, log
+from ortcheck.batch import across, executors, jobs, log, required
 from ortcheck.batch.jobs import Job, Progress
 from ortcheck.config import project
 from ortcheck.config.settings import ExportTerms, Settings
@@ -80,6 +80,7 @@ def check(
         staging_parent = results_folder.absolute().parent  # a cluster sees our files, but not our temporary folder
 
     with log.logged_run(models, progress) as step, staging(staging_parent) as staged:
+        required.refuse_idle_names(models)
         work = jobs.plan(models, staged)
         summaries.require_room(to.summaries, results_folder, [job.subfolder for job in work], named)
         report = _gather(work, executor.run(work, step), step)

@@ -35,6 +35,7 @@ _OPTIONS = {
     "tool": _value("NAME", str, f"{', '.join(tool_names())} or none.", repeats=True),
     "model-type": _value("T", str, "The transformer optimizer's model type."),
     "session": _value("FILE", Path, "Check exactly the options of this session.json."),
+    "require-fusion": _value("NAME", str, "Every site of this pattern must be fused.", repeats=True),
     "strict": _flag("Warnings become errors."),
     "no-fix": _flag("Stop after blame."),
     "out": _value("DIR", Path, "Always write the results, and here."),

@@ -36,6 +36,8 @@ class Difference:
     """The largest error, relative to the peak of the reference. Huge values have a peak of their own: see `scales`."""
     overall: float = 0
     """The largest error, relative to the very largest value. This is what a simple comparison sees."""
+    absolute: float = 0
+    """The largest error itself."""
     scale: float = 0
     """The peak of the reference, huge values aside."""
     flips: int = 0
@@ -150,8 +152,9 @@ def _distance(want: Array, got: Array, least_scale: float) -> Difference:
         l2 = max(l2, _norm(error) / _norm_at_scale(want[tier.members], scale))
         if tier_peak > VISIBLE:
             visibly_off += int(np.count_nonzero(np.abs(error) > VISIBLE * scale))
-    overall = _peak(errors) / overall_peak
-    return Difference(l2=l2, peak=peak, overall=overall, scale=scale, visibly_off=visibly_off)
+    absolute = _peak(errors)
+    overall = absolute / overall_peak
+    return Difference(l2=l2, peak=peak, overall=overall, absolute=absolute, scale=scale, visibly_off=visibly_off)
 
 
 def _peak(array: Array) -> float:
@@ -181,6 +184,7 @@ def worst(differences: Iterable[Difference]) -> Difference:
     return replace(
         max(found, key=lambda difference: difference.peak),
         l2=max(difference.l2 for difference in found),
+        absolute=max(difference.absolute for difference in found),
         flips=max(difference.flips for difference in found),
         visibly_off=max(difference.visibly_off for difference in found),
         share=max(difference.share for difference in found),

@@ -57,6 +57,7 @@ class Settings:
     tool: tuple[str, ...] = ()
     model_type: str | None = None
     session: Path | None = None
+    require_fusion: tuple[str, ...] = ()
     strict: bool = False
     no_fix: bool = False
     jobs: int = field(default_factory=lambda: min(cores(), 4))
@@ -114,6 +115,7 @@ def _readers(base: Path | None) -> dict[str, Callable[[Any], Any]]:
         "tool": _tools,
         "model_type": _name,
         "session": partial(_path, base=base),
+        "require_fusion": _fusions,
         "strict": _switch,
         "no_fix": _switch,
         "jobs": partial(_whole, least=1),
@@ -234,6 +236,14 @@ def _releases(value: Any) -> tuple[str, ...]:
         if not re.fullmatch(rf"{_RELEASE}(\.\.{_RELEASE})?", release):
             raise UsageError("give releases from 1.2 on, as in 1.17.3,1.23,latest or 1.17..latest.")
     return tuple(releases)
+
+
+def _fusions(value: Any) -> tuple[str, ...]:
+    """Whether they are known is asked once the models are, so that a refusal can say which they hold."""
+    names: list[str] = []
+    for item in _several(value):
+        names += (part.strip() for part in _of_type(item, str, "a name, such as LayerNorm").split(","))
+    return tuple(dict.fromkeys(names))
 
 
 def _tools(value: Any) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
 _FIRST_WITH_AXES_AS_INPUT = 13  # the opset
+_FIRST_WITH_REDUCED_AXES_AS_INPUT = 18
 
 
 class Builder:
@@ -28,6 +29,16 @@ class Builder:
     def ints(self, value: int | list[int]) -> str:
         """Append an int64 constant, and return its name."""
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, np.int64)))
+
+    def floats(self, value: Any, dtype: np.dtype[Any]) -> str:
+        """Append a constant of this type, and return its name."""
+        return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+    def mean(self, source: str, axes: list[int]) -> str:
+        """Append a ReduceMean that keeps its axes, in the form that the opset wants."""
+        if self.opset >= _FIRST_WITH_REDUCED_AXES_AS_INPUT:
+            return self.add("ReduceMean", source, self.ints(axes))
+        return self.add("ReduceMean", source, axes=axes)
 
     def on_first_axis(self, op: str, source: str) -> str:
         """Append a Squeeze or an Unsqueeze of axis 0, in the form that the opset wants."""

@@ -56,6 +56,12 @@ def remove(model: ModelProto, *, keep_seeds: bool = False) -> None:
                     node.attribute.remove(seed)
 
 
+def renew(model: ModelProto) -> None:
+    """Number the nodes afresh, so that those of an edit have tags too. The old tags then mean nothing."""
+    remove(model)
+    add(model)
+
+
 def of(node: NodeProto) -> int | None:
     """The node's tag. None for a node that is not the user's."""
     match = _TAG.match(node.doc_string)

@@ -2,6 +2,7 @@
 
 from ortcheck.diagnose.defects import diagnose
 from ortcheck.errors import UncheckedError
+from ortcheck.pipeline.fusions import check_fusions
 from ortcheck.pipeline.levels import check_levels, notes_on_options
 from ortcheck.pipeline.own_files import repair_defects
 from ortcheck.pipeline.samples import run_unoptimized
@@ -39,4 +40,5 @@ def run_steps(task: Task) -> Checked:
     stages = [levels]
     if levels.search:  # without it there is no sound reference for a tool either
         stages += [check_tool(task, tool, levels.search) for tool in tools]
-    return Checked(task.subject, notes, diagnosis, defect_fix, stages)
+    fusions = check_fusions(task, stages, may_repair=not diagnosis.is_broken)
+    return Checked(task.subject, notes, diagnosis, defect_fix, stages, fusions)

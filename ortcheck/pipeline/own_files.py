@@ -9,6 +9,7 @@ from ortcheck.config.settings import Settings
 from ortcheck.diagnose.defects import diagnose
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.save import discard, save
+from ortcheck.pipeline.fusions import has_required_fusions
 from ortcheck.pipeline.levels import check_levels
 from ortcheck.pipeline.samples import run_unoptimized
 from ortcheck.pipeline.task import Task
@@ -38,6 +39,8 @@ def adopt(fixed: Path, original: Path, is_broken: bool, runtime: Runtime, settin
     task = Task.open(fixed, runtime, replace(settings, session=None), fixed.parent)
     fix = _made_right(task, [], fixed)
     if fix is None:
+        return None
+    if settings.require_fusion and not has_required_fusions(Task.open(fixed, runtime, task.settings, fixed.parent)):
         return None
     if fix.edits or is_broken:  # a broken original is no reference
         return fix.edits

@@ -52,12 +52,13 @@ def check_tool(task: Task, tool_class: type[Tool], session_search: Search) -> St
     if search.errors:  # the repair of an error gets all the time that it needs
         (judgement,) = search.judgements
         search = replace(search, judgements=[replace(judgement, comparison=judgement.comparison.against(unhurried))])
-    summary = None
+    summary, product = None, None
     with contextlib.suppress(UncheckedError):  # the faults stand without it
         summary = _summary(unhurried, search, is_named=is_named)
+        product = unhurried.product()
     checked = conclude(task, search, session_search)
     unchecked = f"--tool {name} was not checked: {checked.unchecked}" if checked.unchecked else None
-    return replace(checked, tool=summary, unchecked=unchecked)
+    return replace(checked, tool=summary, product=product if isinstance(product, Model) else None, unchecked=unchecked)
 
 
 def _search(task: Task, tool_class: type[Tool], session_search: Search, *, is_named: bool) -> tuple[Tool, Search]:

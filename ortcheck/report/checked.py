@@ -6,11 +6,12 @@ from pathlib import Path
 
 from ortcheck.diagnose.defects import Diagnosis
 from ortcheck.errors import UncheckedError
+from ortcheck.fusion.reasons import Miss
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search
 from ortcheck.repair.repair import Repair
-from ortcheck.results import Fix, RuntimeInfo, Stage, ToolRun
+from ortcheck.results import Fix, Level, RuntimeInfo, Stage, ToolRun
 from ortcheck.runtime.trial import Failure, Outcome
 from ortcheck.variants.variant import Variant
 
@@ -57,6 +58,26 @@ class StageCheck:
     """For the levels."""
     tool: ToolRun | None = None
     """For a tool."""
+    product: Model | None = None
+    """What a tool makes of the model."""
+
+
+@dataclass(frozen=True)
+class FusionCheck:
+    """What came of counting the fusions. It is empty if they could not be counted."""
+
+    sites: dict[str, int] = field(default_factory=dict)
+    """For each pattern that the model holds, by its name."""
+    misses: list[Miss] = field(default_factory=list)
+    errors: list[Miss] = field(default_factory=list)
+    """The misses of required patterns."""
+    level: Level = Level.ALL
+    fused_by_tool: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By the name of the tool, and then of the pattern."""
+    fix: Fix | None = None
+    notes: list[str] = field(default_factory=list)
+    unchecked: str | None = None
+    """Why a required pattern could not be counted."""
 
 
 @dataclass(frozen=True)
@@ -83,5 +104,6 @@ class Checked:
     """For a model that is broken with optimization off."""
     stages: list[StageCheck] = field(default_factory=list)
     """The levels, then the tools."""
+    fusions: FusionCheck = field(default_factory=FusionCheck)
     stopped: UncheckedError | None = None
     """Why there is not even a diagnosis."""

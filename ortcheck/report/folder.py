@@ -14,7 +14,7 @@ from ortcheck.errors import UsageError
 from ortcheck.report import record, writing
 from ortcheck.report.record import PAGE, REPORT, TUNING
 from ortcheck.report.render import html
-from ortcheck.results import Report, Result, Tuning
+from ortcheck.results import SESSION, Report, Result, Tuning
 
 
 def require_room(folder: Path, names: Iterable[str], named: Collection[Path]) -> None:
@@ -45,12 +45,29 @@ def publish_report(report: Report, staged: Path, folder: Path, named: Collection
 
 
 def publish_tuning(tuning: Tuning, staged: Path, folder: Path, named: Collection[Path]) -> Tuning:
-    """Moves the files in `staged` to `folder`, with tuning.json. Returns the tuning as written."""
+    """Moves the files in `staged` to `folder`, with report.html and tuning.json. Returns the tuning as written."""
     with writing.partial_in(folder) as partial:
+        ours = _replaceable(folder, named)
+        tuning = _without_blocked_rewrite(tuning, staged, folder, ours)
+        if not _obstacle(folder, PAGE, ours):
+            tuning = replace(tuning, page=PAGE)
+            (staged / PAGE).write_bytes(record.sealed_page(html.render_tuning(tuning).encode()))
         tuning = record.sealed(tuning, staged)
         (staged / TUNING).write_text(tuning.to_json(), "utf-8")
-        _move_in(staged, partial, folder, _replaceable(folder, named))
+        _move_in(staged, partial, folder, ours)
     return tuning
+
+
+def _without_blocked_rewrite(tuning: Tuning, staged: Path, folder: Path, ours: Collection[Path]) -> Tuning:
+    """The options are what was asked for, so a file of the user's in the way of the rewritten model stops only that."""
+    names = [name for name in record.listing(staged) if name != SESSION]
+    blocking = next(filter(None, (_obstacle(folder, name, ours) for name in names)), None)
+    if tuning.rewrite is None or blocking is None:
+        return tuning
+    for name in names:
+        (staged / name).unlink()
+    note = f"It was not written, as {blocking} is not ortcheck's to replace; choose another folder with --out."
+    return replace(tuning, rewrite=replace(tuning.rewrite, model=None, session_file=None, notes=[note]))
 
 
 def withdraw_if_outdated(folder: Path, models: Collection[Path], named: Collection[Path]) -> None:

@@ -106,7 +106,11 @@ def read_all(folder: Path) -> list[Record]:
     """The records in a folder: that of a tuning, that of a check, both or none."""
     records = []
     with contextlib.suppress(*_UNREADABLE):
-        records.append(Record(folder / TUNING, _read(folder / TUNING, _TUNING_FIELDS), [SESSION]))
+        content = _read(folder / TUNING, _TUNING_FIELDS)
+        names = {SESSION, *content.get("digests", ())}
+        if content.get("page"):
+            names.add(PAGE)
+        records.append(Record(folder / TUNING, content, sorted(names)))
     if report := read_report(folder):
         records.append(report)
     return records

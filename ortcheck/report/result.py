@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ortcheck.errors import UnsupportedError
 from ortcheck.repair.edits import edited
-from ortcheck.report import bug_report, coverage, figures, findings, fixes
+from ortcheck.report import bug_report, coverage, figures, findings, fixes, fusions
 from ortcheck.report.checked import Checked, StageCheck
 from ortcheck.results import Finding, Result, Severity, Stage, Verdict
 
@@ -16,8 +16,13 @@ def build_result(checked: Checked, folder: Path) -> Result:
     found = _defects(checked)
     for stage in checked.stages:
         found += _faults(stage, checked, folder, first_number=len(found) + 1)
-    reason = str(checked.stopped) if checked.stopped else _why_unchecked(checked.stages)
-    offered = [checked.defect_fix, *(fixes.of_stage(stage, subject, folder) for stage in checked.stages)]
+    found += fusions.findings(checked.fusions)
+    reason = str(checked.stopped) if checked.stopped else _why_unchecked(checked.stages) or checked.fusions.unchecked
+    offered = [
+        checked.defect_fix,
+        checked.fusions.fix,
+        *(fixes.of_stage(stage, subject, folder) for stage in checked.stages),
+    ]
     result = Result(
         model=str(subject.path),
         sha256=subject.sha256,
@@ -28,12 +33,13 @@ def build_result(checked: Checked, folder: Path) -> Result:
         findings=found,
         fixes=[fix for fix in offered if fix],
         tools=[stage.tool for stage in checked.stages if stage.tool],
-        notes=checked.notes + [note for stage in checked.stages for note in stage.notes],
+        notes=checked.notes + [note for stage in checked.stages for note in stage.notes] + checked.fusions.notes,
         profiles=[profile for stage in checked.stages if stage.search for profile in figures.profile(stage.search)],
     )
     for stage in checked.stages:
         if stage.stage is Stage.SESSION and stage.search:
             tested = coverage.of_search(stage.search, stage.branches_not_taken)
+            tested = replace(tested, patterns=fusions.patterns(checked.fusions))
             result = replace(result, levels=findings.level_states(stage.search), coverage=tested)
     return result
 

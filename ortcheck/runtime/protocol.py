@@ -79,10 +79,14 @@ class WorkerClient:
         timeout: float,
         *,
         save_to: Path | None = None,
+        profile_to: Path | None = None,
         log_level: int | None = None,
         dirty_memory: bool = False,
     ) -> Reply:
-        """Run one trial. `timeout` limits the load and each sample, and `save_to` receives the optimized graph."""
+        """Run one trial. `timeout` limits the load and each sample.
+
+        `save_to` receives the optimized graph, and `profile_to` what the profiler saw of the runs.
+        """
         scratch = self._folder / uuid.uuid4().hex  # the stem of the files that the worker writes
         request = {
             "model": str(model if isinstance(model, Path) else model.path),
@@ -96,6 +100,8 @@ class WorkerClient:
         }
         if save_to is not None:
             request["save"] = str(save_to)
+        if profile_to is not None:
+            request["profile"] = str(profile_to)
         if log_level is not None:
             request["log_level"] = log_level
 

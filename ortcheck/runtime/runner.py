@@ -20,8 +20,9 @@ from ortcheck.graph import weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import copy
 from ortcheck.results import CPU, Kind, Level, Origin, RuntimeInfo
-from ortcheck.runtime import probes
+from ortcheck.runtime import probes, profile
 from ortcheck.runtime.pool import Message, Pool
+from ortcheck.runtime.profile import NodeTime
 from ortcheck.runtime.protocol import (
     LOG_INFO,
     LOG_VERBOSE,
@@ -209,6 +210,12 @@ class Runtime:
     ) -> dict[Sample, probes.Shapes]:
         """The real shapes of tensors, whatever the file's annotations say, for each sample that runs."""
         return probes.shapes_of(self.run_afresh, model, samples, names)
+
+    def profile(self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions) -> list[NodeTime]:
+        """How long each node takes, by ONNX Runtime's profiler. Empty if the samples do not run."""
+        path = self.folder / f"{uuid.uuid4().hex}.json"
+        self._client.ask(model, samples, options, self.timeout, profile_to=path)
+        return profile.read(path) if path.exists() else []
 
     def run_afresh(
         self,

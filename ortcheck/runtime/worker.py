@@ -70,6 +70,9 @@ def open_session(request: Message) -> Any:
     options.intra_op_num_threads = request["threads"]
     options.log_severity_level = request.get("log_level", _LOG_WARNINGS)
     options.optimized_model_filepath = request.get("save") or ""
+    if request.get("profile"):
+        options.enable_profiling = True
+        options.profile_file_prefix = request["profile"]
     if request.get("dirty_memory"):  # each tensor then gets memory of its own, from malloc
         options.enable_cpu_mem_arena = False
         options.enable_mem_pattern = False
@@ -103,7 +106,7 @@ def trial(request: Message) -> Iterator[Message]:
         LIBC.mallopt(_M_PERTURB, 0xFF ^ _DIRTY_BYTE)
 
     # A seeded operator cannot be rewound, so each sample needs a session that has not run: a forked one, or a new one.
-    is_random = request["random"]
+    is_random = request["random"] and not request.get("profile")
     for number, inputs in enumerate(request["samples"]):
         # It has no time limit, as the worker already holds this whole process to one.
         sample_request = {**request, "inputs": inputs, "number": number, "timeout": None}
@@ -114,7 +117,10 @@ def trial(request: Message) -> Iterator[Message]:
             continue
         if is_random and number > 0:
             session = open_session({**request, "save": None})
-        yield from _run_sample(session, output_names, sample_request)
+        events = list(_run_sample(session, output_names, sample_request))
+        if request.get("profile") and number == len(request["samples"]) - 1:  # the last event ends the trial
+            Path(session.end_profiling()).replace(request["profile"])
+        yield from events
 
 
 def _can_fork_session(request: Message) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from ortcheck.compare.comparison import Agreement, Comparison
+from ortcheck.compare.comparison import Agreement, Comparison, Judgement
+from ortcheck.compare.difference import compare_outputs
 from ortcheck.compare.judge import compare
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
@@ -16,8 +17,10 @@ from ortcheck.pipeline.task import Task
 from ortcheck.report.fixes import write_session
 from ortcheck.results import Candidate, Kind, Origin, Tuning
 from ortcheck.tune.candidates import Change, changes
-from ortcheck.tune.timing import Timing, race
+from ortcheck.tune.profile import profile
+from ortcheck.tune.rewritten import race_rewritten
 from ortcheck.variants import session
+from ortcheck.variants.race import Timing, race
 from ortcheck.variants.session import Session
 
 Timings = Mapping[SessionOptions, Timing]
@@ -41,6 +44,7 @@ class Entry:
     options: SessionOptions
     state: State
     error: float
+    absolute_error: float
 
     @property
     def is_eligible(self) -> bool:
@@ -56,22 +60,16 @@ def tune(task: Task) -> Tuning:
     start = _right_options(comparison, search)
     task.progress("judging each change")
     entries = [start, *_single_changes(comparison, start.options)]
-    timings = _race(task, comparison, [entry for entry in entries if entry.state is not State.WRONG])
+    best, timings = _fastest(task, comparison, entries)
+    if best is start and _undecided(entries, timings):  # the machine may have been busy for a moment only
+        best, retimed = _fastest(task, comparison, entries, among=[start, *_undecided(entries, timings)])
+        timings |= retimed
 
-    best = start
-    if winners := _winners(entries, timings):
-        finalists = winners[:1]
-        if len(winners) > 1:
-            together = _judged(comparison, start.options, [change for entry in winners for change in entry.changes])
-            entries.append(together)
-            if together.is_eligible:
-                finalists.append(together)
-        timings |= _race(task, comparison, [start, *finalists])  # the best of many may have been lucky
-        for entry in finalists:
-            if timings[entry.options].beats(timings[best.options]):
-                best = entry
-
+    chosen = _with_options(comparison, best.options)
+    task.progress("profiling it")
+    operators, slowest_nodes = profile(chosen.candidate, comparison.samples[0])
     options, snippets = write_session(task.folder, best.options, task.subject)
+    given = [sample for sample in comparison.samples if sample.origin is Origin.GIVEN]
     return Tuning(
         model=str(task.subject.path),
         sha256=task.subject.sha256,
@@ -81,7 +79,44 @@ def tune(task: Task) -> Tuning:
         candidates=[_candidate(entry, timings.get(entry.options), is_chosen=entry is best) for entry in entries],
         session=options,
         snippets=snippets,
+        is_conclusive=best is not start or not _undecided(entries, timings),
+        given_samples=len(given),
+        invented_samples=len(comparison.run_reference().accepted(comparison.samples)) - len(given),
+        atol=task.settings.atol,
+        operators=operators,
+        slowest_nodes=slowest_nodes,
+        rewrite=race_rewritten(task, _with_options(comparison, start.options), chosen),
     )
+
+
+def _fastest(
+    task: Task, comparison: Comparison, entries: list[Entry], among: Sequence[Entry] = ()
+) -> tuple[Entry, dict[SessionOptions, Timing]]:
+    """Race the entries, or only some. If several win, their combination is added to `entries` and raced too."""
+    start = entries[0]
+    rivals = among or [entry for entry in entries if entry.state is not State.WRONG]
+    timings = _race(task, comparison, rivals)
+    best = start
+    if winners := _winners(rivals, timings):
+        finalists = winners[:1]
+        if len(winners) > 1:
+            made = list(dict.fromkeys(change for entry in winners for change in entry.changes))
+            together = _judged(comparison, start.options, made)
+            entries.append(together)
+            if together.is_eligible:
+                finalists.append(together)
+        timings |= _race(task, comparison, [start, *finalists])  # the best of many may have been lucky
+        for entry in finalists:
+            if timings[entry.options].beats(timings[best.options]):
+                best = entry
+    return best, timings
+
+
+def _undecided(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
+    """Those that might be faster than the start, for all that the timings show."""
+    start, *changed = entries
+    timed = [entry for entry in changed if entry.is_eligible]
+    return [entry for entry in timed if timings[entry.options].is_too_noisy_beside(timings[start.options])]
 
 
 def _comparison(task: Task) -> Comparison:
@@ -147,12 +182,24 @@ def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[Change
     if only_loses_accuracy and any(change.is_lossy for change in made):
         is_accepted = comparison.tolerance and compare(within_tolerance).agreement is Agreement.SAME
         state = State.ACCEPTED if is_accepted else State.LOSSY
-    return Entry(tuple(made), options, state, measured.worst_output_error())
+    return Entry(tuple(made), options, state, *_errors(measured))
+
+
+def _errors(judgement: Judgement) -> tuple[float, float]:
+    """The largest as a share of the peak, and the largest absolute one: on the user's samples, if there are any."""
+    samples = judgement.reference.accepted(judgement.comparison.samples)
+    shares, distances = [], []
+    for sample in [sample for sample in samples if sample.origin is Origin.GIVEN] or samples:
+        outputs = judgement.reference.outputs(sample) or {}
+        for difference in compare_outputs(outputs, judgement.candidate.outputs(sample) or {}).values():
+            shares.append(difference.size)
+            distances.append(difference.absolute if difference.size < math.inf else math.inf)
+    return max(shares, default=math.inf), max(distances, default=math.inf)
 
 
 def _race(task: Task, comparison: Comparison, entries: Sequence[Entry]) -> dict[SessionOptions, Timing]:
-    options = [entry.options for entry in entries]
-    return race(task.runtime, task.subject.model, comparison.samples[0], options, task.progress)
+    rivals = {entry.options: _with_options(comparison, entry.options).candidate for entry in entries}
+    return race(rivals, comparison.samples[0], task.progress)
 
 
 def _winners(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
@@ -167,7 +214,5 @@ def _winners(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
 
 def _candidate(entry: Entry, timing: Timing | None, *, is_chosen: bool) -> Candidate:
     name = " + ".join(change.name for change in entry.changes) or f"level {entry.options.level} (the start)"
-    rounds = timing.rounds if timing else ()
-    milliseconds = [round(1000 * seconds, 4) for seconds in rounds if seconds < math.inf]
-    error = entry.error if entry.error < math.inf else None
-    return Candidate(name, entry.state.value, error, milliseconds, is_chosen)
+    error, absolute_error = (value if value < math.inf else None for value in (entry.error, entry.absolute_error))
+    return Candidate(name, entry.state.value, error, timing.each_round if timing else [], is_chosen, absolute_error)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ortcheck.report.render import words
-from ortcheck.results import Coverage, Origin
+from ortcheck.results import Coverage, Origin, Result
 
 _MAX_GROUPS = 3
 _MAX_NAMES = 3
@@ -68,7 +68,10 @@ def _names(names: Sequence[str]) -> str:
 
 
 def fused(coverage: Coverage) -> str:
-    """The operators that the optimizers made, the most frequent first."""
+    """How many sites of each pattern were fused. For a model with no known pattern, what the optimizers made."""
+    if coverage.patterns:
+        counts = [f"{pattern.name} {pattern.fused} of {pattern.sites}" for pattern in coverage.patterns]
+        return f"Fused: {', '.join(counts)}"
     if coverage.fused:
         most_first = sorted(coverage.fused.items(), key=lambda item: item[1], reverse=True)
         counts = [f"{number} {operator}" for operator, number in most_first]
@@ -76,6 +79,20 @@ def fused(coverage: Coverage) -> str:
     if coverage.fired:
         return "The optimizers changed the graph, but made no fused operator."
     return "No level changed the graph."
+
+
+def missed(result: Result) -> list[str]:
+    """A line for each reason why sites were not fused, unless a finding gives it already."""
+    in_findings = {finding.explanation for finding in result.findings}
+    sites_by_reason: dict[str, list[str]] = {}
+    for pattern in result.coverage.patterns:
+        for entry in pattern.missed:
+            sites_by_reason.setdefault(entry.reason, []).append(f"{entry.sites} {pattern.name}")
+    return [
+        f"{' and '.join(sites)} not fused: {reason}"
+        for reason, sites in sites_by_reason.items()
+        if reason not in in_findings
+    ]
 
 
 def gaps(coverage: Coverage) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ortcheck.report.render import layout, plot, templates, words
-from ortcheck.results import Finding, Fix, Report, Result
+from ortcheck.results import Finding, Fix, Report, Result, Tuning
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ def render(report: Report) -> str:
         lay_out=layout.lay_out,
         plot=plot.plot,
     )
+
+
+def render_tuning(tuned: Tuning) -> str:
+    """The text of the report.html that `tune` writes."""
+    return templates.html("tuning.html.jinja", tuned=tuned)
 
 
 def _subject(results: list[Result]) -> Subject:

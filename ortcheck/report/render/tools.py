@@ -22,8 +22,13 @@ def title(tool: ToolRun) -> str:
 
 
 def outcome(tool: ToolRun, result: Result) -> str:
-    """The answer for one tool, as `Offline transformer optimizer: right.`"""
-    return f"{tool.title or tool.name}: {_judgement(tool, result)}."
+    """The answer for one tool, as `Offline transformer optimizer: right. Attention fused at 0 of 6 sites.`"""
+    text = f"{tool.title or tool.name}: {_judgement(tool, result)}."
+    for pattern in result.coverage.patterns:
+        # A session hardly ever fuses attention, so that is what these tools are run for.
+        if pattern.name == "Attention" and tool.counts_sites and tool.name in pattern.fused_by_tool:
+            text += f" Attention fused at {pattern.fused_by_tool[tool.name]} of {words.count(pattern.sites, 'site')}."
+    return text
 
 
 def _judgement(tool: ToolRun, result: Result) -> str:

@@ -174,6 +174,8 @@ def level_cells(result: Result, levels: Sequence[Level], missing: str) -> list[s
 
 def headline(finding: Finding) -> str:
     """Who does what, and where."""
+    if finding.kind == Kind.UNFUSED:
+        return finding.message
     where = f" at {_place(finding.nodes)}" if finding.nodes else ""
     if finding.stage != Stage.MODEL:
         return f"{_culprit(finding)} {DOES[finding.kind]}{where}"
@@ -211,6 +213,8 @@ def titled(finding: Finding) -> str:
 
 def details(finding: Finding) -> list[str]:
     """The paragraphs below the headline."""
+    if finding.kind == Kind.UNFUSED:  # its message is the headline
+        return [finding.explanation or ""]
     message = finding.message
     if finding.sample:
         message += f" (on {finding.sample})"

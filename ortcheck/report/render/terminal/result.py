@@ -116,8 +116,12 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
         yield from wrap(f"Input sizes: {sizes}", indent=2, max_lines=2)
     if levels := _levels(result):
         yield from wrap(f"Optimization levels: {levels}", indent=2)
+    if result.verdict == Verdict.PASS or result.coverage.patterns:
+        yield from wrap(coverage.fused(result.coverage), indent=2)
     if result.verdict == Verdict.PASS:
-        for text in (coverage.fused(result.coverage), *coverage.gaps(result.coverage)):
+        for text in coverage.missed(result)[: 2 * detail.max_findings]:
+            yield from wrap(text, indent=4, style="dim", max_lines=detail.max_lines)
+        for text in coverage.gaps(result.coverage):
             yield from wrap(text, indent=2)
     for tool in result.tools:
         yield from _tool(tool, result, detail)

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
+from ortcheck.report.render import tuning as tuning_words
+from ortcheck.report.render import words
 from ortcheck.report.render.terminal.screen import BLANK, Line, wrap
 from ortcheck.results import SESSION, Candidate, Tuning
 
+_OPERATORS_SHOWN = 5
+_NODES_SHOWN = 3
+
 
 def tuning(tuned: Tuning, folder: Path) -> Iterator[Line]:
-    """The gain, then a table of all that was tried. `folder` is where the results were written."""
-    yield from wrap(f"TUNED  {tuned.model}: {_gain(tuned)}", style="bold green")
+    """The gain, a table of all that was tried, and where the time goes. `folder` is where the results were written."""
+    colour = "green" if tuned.is_conclusive else "yellow"
+    yield from wrap(f"TUNED  {tuned.model}: {tuning_words.gain(tuned)}", style=f"bold {colour}")
     yield from wrap(f"onnxruntime {tuned.runtime.version}, timed on {tuned.sample}", indent=2)
     if tuned.culprits:
         culprits = ", ".join(tuned.culprits)
@@ -18,29 +23,42 @@ def tuning(tuned: Tuning, folder: Path) -> Iterator[Line]:
     yield BLANK
     yield Line(f"  {'ms':>7} {'spread':>6}  {'error':>7}  options", "dim")
     for candidate in tuned.candidates:
-        yield _row(candidate)
+        yield _row(tuned, candidate)
+    yield from wrap(tuning_words.about_errors(tuned), indent=2, style="dim")
+    yield from _profile(tuned)
+    yield from _rewrite(tuned, folder)
     yield BLANK
     yield from wrap(f"Wrote {folder / SESSION}; {folder / 'tuning.json'} has it as code in five languages.")
+    if tuned.page:
+        yield Line(words.printable(f"Details: {folder / tuned.page}"))
 
 
-def _gain(tuned: Tuning) -> str:
-    start = tuned.candidates[0]
-    chosen = next(candidate for candidate in tuned.candidates if candidate.is_chosen)
-    if chosen is start:
-        return "no change is faster beyond the noise"
-    speedup = median(start.milliseconds) / median(chosen.milliseconds)
-    return f"{speedup:.2f} times as fast with {chosen.name}"
-
-
-def _row(candidate: Candidate) -> Line:
-    timing = ""
-    if times := candidate.milliseconds:  # wrong options are not timed
-        spread = (max(times) - min(times)) / median(times)
-        timing = f"{median(times):7.3g} {spread:6.0%}"
-    error = "" if candidate.error is None else f"{candidate.error:.1g}"
-    text = f"{timing:14}  {error:>7}  {candidate.name}"
+def _row(tuned: Tuning, candidate: Candidate) -> Line:
+    timing = f"{tuning_words.time(candidate):>7} {tuning_words.spread(candidate):>6}"
+    text = f"{timing}  {tuning_words.error(tuned, candidate):>7}  {candidate.name}"
     if candidate.state != "right":
         text += f" ({candidate.state})"
     if candidate.is_chosen:
         return Line(f"> {text}", "bold")
     return Line(f"  {text}")
+
+
+def _profile(tuned: Tuning) -> Iterator[Line]:
+    if not tuned.operators:
+        return
+    operators = [f"{one.name} {tuning_words.share(tuned, one.milliseconds):.0f}%" for one in tuned.operators]
+    nodes = [f"{one.name} {tuning_words.share(tuned, one.milliseconds):.0f}%" for one in tuned.slowest_nodes]
+    yield BLANK
+    yield from wrap(f"The time goes to {words.some(operators, _OPERATORS_SHOWN)}.")
+    yield from wrap(f"The slowest nodes: {', '.join(nodes[:_NODES_SHOWN])}", max_lines=3)
+
+
+def _rewrite(tuned: Tuning, folder: Path) -> Iterator[Line]:
+    if text := tuning_words.rewrite(tuned):
+        yield BLANK
+        yield from wrap(text)
+    if tuned.rewrite and tuned.rewrite.model:
+        yield from wrap(f"{folder / tuned.rewrite.model}, with {tuned.rewrite.session_file}", indent=2, style="green")
+    if tuned.rewrite and tuned.rewrite.is_faster:
+        for note in tuned.rewrite.notes:
+            yield from wrap(note, indent=2, style="dim")

@@ -1,6 +1,6 @@
 """When one timing beats another."""
 
-from ortcheck.tune.timing import Timing
+from ortcheck.variants.race import Timing
 
 
 def test_a_gain_within_the_noise_is_none():

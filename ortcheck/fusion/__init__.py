@@ -1,0 +1,1 @@
+"""Which of a model's patterns were fused, why the others were not, and the model in which they are."""

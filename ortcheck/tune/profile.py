@@ -1,0 +1,31 @@
+"""Where the time of a run goes."""
+
+from collections import defaultdict
+
+from ortcheck.results import OperatorTime, SlowNode
+from ortcheck.runtime.profile import NodeTime
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.variant import Variant
+
+_RUNS = 6
+_SLOWEST_NODES = 10
+
+
+def profile(variant: Variant, sample: Sample) -> tuple[list[OperatorTime], list[SlowNode]]:
+    """The time of each operator, and the slowest nodes, both the slowest first."""
+    model = variant.model
+    runs = [Sample(sample.name, sample.values) for _ in range(_RUNS)]
+    nodes = variant.runtime.profile(model.source or model, runs, variant.options)
+    by_operator: dict[str, list[NodeTime]] = defaultdict(list)
+    for node in nodes:
+        by_operator[node.operator].append(node)
+    operators = [OperatorTime(name, len(alike), _milliseconds(alike)) for name, alike in by_operator.items()]
+    slowest = sorted(nodes, key=lambda node: node.seconds, reverse=True)[:_SLOWEST_NODES]
+    return (
+        sorted(operators, key=lambda operator: operator.milliseconds, reverse=True),
+        [SlowNode(node.name, node.operator, _milliseconds([node])) for node in slowest],
+    )
+
+
+def _milliseconds(nodes: list[NodeTime]) -> float:
+    return round(1000 * sum(node.seconds for node in nodes), 4)

@@ -1,0 +1,107 @@
+"""A GELU of a sum with a stored bias that runs along the last axis, as after a linear layer.
+
+Gelu(x + bias)  ->  BiasGelu(x, bias)
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
+
+from ortcheck.graph import walk
+from ortcheck.graph.build import Builder
+from ortcheck.graph.model import Model
+from ortcheck.graph.walk import Array
+from ortcheck.patterns import editing
+from ortcheck.patterns.graph import Graph
+from ortcheck.patterns.site import Change, Site
+from ortcheck.rules.fusions import gelu
+
+NAME = "BiasGelu"
+FUSED_INTO = ("BiasGelu", "FastGelu")
+EXAMPLE = """
+<ir_version: 8, opset_import: ["": 17]>
+example (float[B,T,4] x) => (float[B,T,4] y)
+<float[4] bias = {0.5, -1, 2, 0.25}, float root_two = {1.4142135}, float one = {1}, float half = {0.5}>
+{
+    biased = Add(x, bias)
+    scaled = Div(biased, root_two)
+    erf = Erf(scaled)
+    gate = Add(erf, one)
+    gated = Mul(biased, gate)
+    gelu = Mul(gated, half)
+    y = Neg(gelu)
+}
+"""
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Of a site whose bias is a node of its own."""
+
+    add: NodeProto
+    bias: str
+    activation: Site
+
+
+def find(graph: Graph) -> Iterator[Site]:
+    """Each operator with a bias that the file has already, and each GELU after such a sum."""
+    for activation in gelu.find(graph):
+        first = activation.nodes[0]
+        if _takes_bias(first):
+            yield activation
+            continue
+        add = graph.producer(activation.details.source if activation.details else first.input[0])
+        if add is None or add.op_type not in ("Add", "Sub") or len(graph.variables(add)) != 1:
+            continue
+        bias = next(name for name in add.input if name in graph.constants)
+        is_negated = add.op_type == "Sub" and bias == add.input[0]
+        if not is_negated and _runs_along_last_axis(graph, bias):
+            yield Site((add, *activation.nodes), (add, *activation.essential), _Parts(add, bias, activation))
+
+
+def _takes_bias(node: NodeProto) -> bool:
+    return node.op_type in FUSED_INTO and len(node.input) > 1
+
+
+def _runs_along_last_axis(graph: Graph, bias: str) -> bool:
+    value = graph.value(bias)
+    dims = graph.dims(bias) if value is None else value.shape
+    return bool(dims and dims[-1] != 1 and all(size == 1 for size in dims[:-1]))
+
+
+def is_left(site: Site, optimized: Model) -> bool:
+    """A FastGelu may have formed without the bias, which went into the product before it."""
+    index = optimized.index
+    if site.result not in index.producer:
+        return False
+    node = index.nodes[index.producer[site.result]]
+    return node.op_type == "FastGelu" and not _takes_bias(node)
+
+
+def changes(graph: Graph, site: Site) -> Iterator[Change]:
+    """Those of the GELU, and a bias that is a plain vector."""
+    if not isinstance(site.details, _Parts):
+        return
+    add, bias = site.details.add, site.details.bias
+    yield from gelu.changes(graph, site.details.activation)
+
+    value, dtype = graph.value(bias), graph.dtype(add.output[0])
+    if value is None or dtype is None or (value.ndim == 1 and add.op_type == "Add"):
+        return
+    (x,) = graph.variables(add)
+    label = walk.label(add)
+    if add.op_type == "Sub":
+        reason = f"{label} subtracts the bias, and the fusion wants an Add."
+        value = -value
+    else:
+        reason = f"The bias of {label} has {value.ndim} axes, and the fusion wants a vector."
+    edit = partial(editing.rewrite, site=Site((add,)), write=partial(_write_sum, x=x, bias=value.ravel(), dtype=dtype))
+    yield Change(f"bias of {add.op_type}", reason, edit, f"made the bias of {label} a vector that is added")
+
+
+def _write_sum(build: Builder, x: str, bias: Array, dtype: np.dtype[Any]) -> None:
+    build.add("Add", x, build.floats(bias, dtype))
