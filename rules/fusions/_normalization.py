@@ -28,6 +28,7 @@ from ortcheck.patterns.spelling import respelling
 _AFFINE = ("Mul", "Div", "Add", "Sub", "Cast", "Identity")
 _FARTHEST_STATISTIC = 10  # nodes before the root
 _HUGE, _TINY = 1e6, 1e-4  # rows beside which any epsilon is negligible, and none is
+_LARGEST_EPSILON = 2
 _TEST_SCALES = (1, 1e-2, 1e-5)
 _FITTED_ROWS = 3
 _GUESSED_WIDTH = 8
@@ -205,6 +206,8 @@ def _fit(candidate: Formula) -> Normalization | None:
     if not 0 < shrinking < 1 + _EXACT:
         return None
     epsilon = max(_TINY**2 * (1 / shrinking**2 - 1), 0)
+    if epsilon > _LARGEST_EPSILON:  # the result grows with the row, so it is not normalized
+        return None
 
     tested = rows[_FITTED_ROWS:]
     for is_centred in (True, False):

@@ -1,0 +1,83 @@
+"""What `tune` says beside the options. Who wins a race is set here, so that no test depends on a clock."""
+
+from pathlib import Path
+
+import numpy as np
+import outside
+import pytest
+from models import TODAY, write
+from spellings import GELU, UNUSUAL, model
+from test_html import opened
+
+import ortcheck
+from ortcheck.batch.tuning import tune
+from ortcheck.report.render import tuning as words
+from ortcheck.tune import rewritten, search
+from ortcheck.variants.race import Timing
+
+X = {"x": np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)}
+MISSED_GELU = model(UNUSUAL["Gelu"]["the gate halved first"])
+STEADY, QUICK, BUSY = Timing((2.0,) * 5), Timing((1.0,) * 5), Timing((1.0, 7.0, 2.0, 8.0, 2.0))
+OUT = Path("out")
+
+
+@pytest.fixture
+def tuned(runtime, monkeypatch):
+    def run(source, *, options=STEADY, rewrite=STEADY, **given):
+        monkeypatch.setattr(search, "race", lambda rivals, *_: dict.fromkeys(rivals, options))
+        monkeypatch.setattr(rewritten, "race", lambda *_: {"original": STEADY, "rewritten": rewrite})
+        given = {"python": runtime(TODAY), "samples": 1, **given}
+        return tune(write(source), given, OUT, lambda _: None)[0]
+
+    return run
+
+
+def test_the_profile_is_of_the_optimized_graph_and_is_drawn(tuned):
+    result = tuned(model(GELU))
+    assert {operator.name: operator.nodes for operator in result.operators} == {"Sin": 1, "Gelu": 1, "Neg": 1}
+    assert (len(result.slowest_nodes), result.rewrite) == (3, None)
+    assert words.gain(result) == "no change is faster beyond the noise"
+    with opened() as page:
+        assert page.locator(".chart .bar rect").count() == 6
+
+
+def test_a_rewritten_model_is_offered_only_if_it_wins(tuned, runtime):
+    assert tuned(MISSED_GELU, rewrite=QUICK).rewrite.model == "model.fixed.onnx"
+    fixed = OUT / "model.fixed.onnx"
+    want = outside.run(runtime(TODAY), "model.onnx", X, level="disable")
+    assert outside.agree(want, outside.run(runtime(TODAY), fixed, X))
+    gate = {"session": OUT / "session.fixed.json", "require_fusion": "Gelu", "samples": 1}
+    assert ortcheck.check(fixed, python=runtime(TODAY), **gate).exit_status == 0
+
+    result = tuned(MISSED_GELU)
+    assert words.rewrite(result).endswith("100% of this speed: no gain beyond the noise.")
+    assert {path.name for path in OUT.iterdir()} == {"report.html", "session.json", "tuning.json"}
+
+
+def test_files_of_the_user_keep_only_the_page_and_the_rewrite_from_being_written(tuned):
+    OUT.mkdir()
+    for name in ("model.fixed.onnx", "report.html"):
+        (OUT / name).write_text("mine")
+    result = tuned(MISSED_GELU, rewrite=QUICK)
+    assert (result.page, result.rewrite.model) == (None, None)
+    assert "model.fixed.onnx" in result.rewrite.notes[0]
+    assert [(OUT / name).read_text() for name in ("model.fixed.onnx", "report.html")] == ["mine", "mine"]
+
+
+def test_a_busy_machine_gives_no_answer(tuned):
+    result = tuned(model(GELU), options=BUSY)
+    assert not result.is_conclusive
+    assert "vary too much" in words.gain(result)
+
+
+def test_errors_are_on_the_given_samples_and_in_the_unit_of_the_tolerance(tuned, runtime):
+    small = {"x": X["x"] / 20}  # where the approximation is far better than on an invented sample
+    np.savez("in.npz", **small)
+    source = model(GELU).replace("Sin(x)", "Abs(x)")
+    result = tuned(source, inputs="in.npz", samples=None, atol=0.01)
+    (lossy,) = (candidate for candidate in result.candidates if "gelu" in candidate.name)
+    (want,) = outside.run(runtime(TODAY), "model.onnx", small, level="disable")
+    (got,) = outside.run(runtime(TODAY), "model.onnx", small, config={"optimization.enable_gelu_approximation": "1"})
+    assert lossy.absolute_error == pytest.approx(np.abs(got - want).max(), rel=0.1)
+    assert words.error(result, lossy) == f"{lossy.absolute_error:.1g}"
+    assert "on 1 given sample, absolute" in words.about_errors(result)
