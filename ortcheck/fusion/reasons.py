@@ -1,21 +1,21 @@
 """Finds out why sites were not fused. A reason counts only if the fusion is seen to fire without it."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.fusion import excerpt, obstacles
+from ortcheck.fusion.experiment import Experiment
 from ortcheck.fusion.inventory import Inventory
-from ortcheck.graph import tags, walk
+from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.patterns.graph import Graph
 from ortcheck.patterns.site import Change, Site
 from ortcheck.results import Level
 from ortcheck.rules.fusions import Pattern
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Outcome
 from ortcheck.variants import optimizers
 
 logger = logging.getLogger(__name__)
@@ -39,8 +39,21 @@ class Miss:
     """Exact changes that were seen to make such a site fuse, for all of the sites."""
 
 
+def explain_misses(
+    runtime: Runtime, options: SessionOptions, inventory: Inventory, optimized: Model, thorough: Collection[Pattern]
+) -> list[Miss]:
+    """Why the sites that are not fused in `optimized` are not. For the `thorough` patterns a cure is sought too."""
+    missed = inventory.missed(optimized)
+
+    def explain(pattern: Pattern) -> list[Miss]:
+        investigation = _Investigation(runtime, options, inventory.graph, optimized, pattern in thorough)
+        return investigation.explain(pattern, missed[pattern])
+
+    return [miss for misses in runtime.map(explain, missed) for miss in misses]
+
+
 @dataclass(frozen=True)
-class Investigation:
+class _Investigation:
     """Explains the misses of one model on one runtime, under one set of options."""
 
     runtime: Runtime
@@ -58,10 +71,8 @@ class Investigation:
         by_reason: dict[object, Miss] = {}
         for number, sites in enumerate(sorted(kinds.values(), key=len, reverse=True)):
             is_tried = not pattern.advice and (self.is_thorough or number < _MOST_KINDS)
-            key, miss = (self._tried(pattern, sites) if is_tried else None) or (
-                None,
-                _unexplained(pattern, sites, pattern.advice),
-            )
+            explained = self._tried(pattern, sites) if is_tried else None
+            key, miss = explained or (None, _unexplained(pattern, sites, pattern.advice))
             logger.debug("%s at %d sites like %s: %s", pattern.name, len(sites), sites[0].labels[0], miss.reason)
             if earlier := by_reason.get(key):
                 miss = replace(earlier, sites=earlier.sites + sites, cure=earlier.cure + miss.cure)
@@ -90,13 +101,11 @@ class Investigation:
             return "options", Miss(pattern, sites, f"The session options keep {site.labels[0]} from being fused.")
         visible = self._visible(pattern, site)
         for hidden, optimizer in self._hypotheses(experiment, site):
-            # An optimizer is proved guilty by switching it off. The fence that goes with it is for the cure.
-            tried = (
-                replace(experiment, options=experiment.options.without(self._names_of(optimizer)))
-                if optimizer
-                else experiment
-            )
-            needed = tried.fewest(() if optimizer else hidden(site), visible)
+            if optimizer:  # it is proved guilty by switching it off; the fence that goes with it is for the cure
+                without = experiment.options.without(self._names_of(optimizer))
+                needed = replace(experiment, options=without).fewest((), visible)
+            else:
+                needed = experiment.fewest(hidden(site), visible)
             if needed is None:
                 continue
             causes = [*hidden(site), *needed]
@@ -105,21 +114,21 @@ class Investigation:
             return tuple(change.key for change in causes), Miss(pattern, sites, reason, optimizer, cure)
         return None
 
-    def _experiment(self, pattern: Pattern, site: Site) -> "_Experiment | None":
+    def _experiment(self, pattern: Pattern, site: Site) -> Experiment | None:
         """The smallest model on which the miss shows."""
         piece = excerpt.around(self.graph, site, self.optimized)
         for model in (piece, self.graph.model if self.is_thorough else None):
             if model:
-                experiment = _Experiment(self.runtime, self.options, pattern, model, site.result)
+                experiment = Experiment(self.runtime, self.options, pattern, model, site.result)
                 if experiment.state([]) is False:
                     return experiment
         return None
 
-    def _is_switched_off(self, experiment: "_Experiment") -> bool:
+    def _is_switched_off(self, experiment: Experiment) -> bool:
         defaults = SessionOptions(Level.ALL)
         return experiment.options != defaults and bool(replace(experiment, options=defaults).state([]))
 
-    def _hypotheses(self, experiment: "_Experiment", site: Site) -> Iterator[tuple[Offer, str | None]]:
+    def _hypotheses(self, experiment: Experiment, site: Site) -> Iterator[tuple[Offer, str | None]]:
         """What else may stand in the way, beside what is visible, the likeliest first. Each with its optimizer."""
         yield (lambda _: ()), None
         if optimizers.can_switch_off(self.runtime):
@@ -130,7 +139,7 @@ class Investigation:
         for change in obstacles.older_opsets(self.graph, site, self.runtime.version):
             yield partial(_for_any_site, change=change), None
 
-    def _suspects(self, experiment: "_Experiment") -> list[str]:
+    def _suspects(self, experiment: Experiment) -> list[str]:
         """The optimizers that changed the graph. Releases that do not say so have all tried."""
         outcome = experiment.outcome
         fired = outcome.fired if outcome.steps else optimizers.transformers(self.runtime, self.options.level)
@@ -144,7 +153,7 @@ class Investigation:
     def _optimizer_first(self, site: Site, optimizer: str) -> list[Change]:
         return [obstacles.optimizer_first(self.graph, site, optimizer)]
 
-    def _cure(self, experiment: "_Experiment", pattern: Pattern, sites: list[Site], hidden: Offer) -> list[Change]:
+    def _cure(self, experiment: Experiment, pattern: Pattern, sites: list[Site], hidden: Offer) -> list[Change]:
         """The fewest exact changes that make the first site fuse, made for every site."""
         first = hidden(sites[0])
         exact = [change for change in self._visible(pattern, sites[0]) if change.done]
@@ -168,63 +177,3 @@ def _unexplained(pattern: Pattern, sites: list[Site], advice: str | None) -> Mis
     node = (sites[0].essential or sites[0].nodes)[-1]
     reason = f"The reason at {walk.label(node)} is not known."
     return Miss(pattern, sites, f"{reason} {advice}" if advice else reason)
-
-
-def changed(model: Model, changes: Sequence[Change]) -> Model:
-    """A copy of a flat model with these changes, in which the new nodes have tags too."""
-    proto = walk.copy(model.proto)
-    for change in sorted(changes, key=lambda change: change.turn):
-        change.edit(proto)
-    tags.renew(proto)
-    return model.derive(proto)
-
-
-@dataclass(frozen=True)
-class _Experiment:
-    """A model that holds one site, on which changes are tried. It is only loaded, never run."""
-
-    runtime: Runtime
-    options: SessionOptions
-    pattern: Pattern
-    model: Model
-    result: str
-    """The tensor that the site computes."""
-
-    @property
-    def outcome(self) -> Outcome:
-        """Of loading the model as it is."""
-        return self._load(self.model)
-
-    def _load(self, model: Model) -> Outcome:
-        return self.runtime.run(model, (), self.options, save=True)
-
-    def state(self, changes: Sequence[Change]) -> bool | None:
-        """Whether the site fuses after these changes. None if the model does not load, or no longer holds it."""
-        model = changed(self.model, changes) if changes else self.model
-        optimized = self._load(model).graph
-        if optimized is None:
-            return None
-        inventory = Inventory.of(model, [self.pattern])
-        site = self._site_in(inventory)
-        return None if site is None else site not in inventory.missed(optimized)[self.pattern]
-
-    def _site_in(self, inventory: Inventory) -> Site | None:
-        """New nodes are named after the result. The last may follow the site, as a Transpose or a fence does."""
-        for site in inventory.sites.get(self.pattern, ()):
-            made = walk.outputs_of(site.nodes)
-            if any(name == self.result or name.startswith(f"{self.result}/f") for name in made):
-                return site
-        return None
-
-    def fewest(self, hidden: Sequence[Change], visible: Sequence[Change]) -> list[Change] | None:
-        """The fewest of the `visible` changes that make the site fuse, beside the `hidden`. None if all do not."""
-        if self.state(hidden):
-            return []
-        if not visible or not self.state([*hidden, *visible]):
-            return None
-        needed = list(visible)
-        for change in reversed(visible):
-            others = [other for other in needed if other is not change]
-            if others and self.state([*hidden, *others]):
-                needed = others
-        return needed

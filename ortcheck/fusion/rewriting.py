@@ -8,8 +8,9 @@ from pathlib import Path
 from ortcheck.compare.comparison import Comparison
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.fusion import obstacles
+from ortcheck.fusion.experiment import changed
 from ortcheck.fusion.inventory import Inventory
-from ortcheck.fusion.reasons import Miss, changed
+from ortcheck.fusion.reasons import Miss
 from ortcheck.graph.save import discard, save
 from ortcheck.patterns.site import Change
 from ortcheck.repair.proof import Proof, prove_file

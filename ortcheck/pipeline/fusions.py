@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ortcheck.errors import UncheckedError
 from ortcheck.fusion.inventory import Inventory
-from ortcheck.fusion.reasons import Investigation, Miss
+from ortcheck.fusion.reasons import explain_misses
 from ortcheck.fusion.rewriting import rewrite
 from ortcheck.graph.save import discard
 from ortcheck.isolate.search import Search, without_faults
@@ -31,10 +31,7 @@ def check_fusions(task: Task, stages: Sequence[StageCheck], *, may_repair: bool)
     inventory = Inventory.of(task.subject.model)
     required = [pattern for pattern in inventory.sites if is_among(pattern, task.settings.require_fusion)]
     options = replace(search.comparison.candidate.options, threads=1)
-    misses: list[Miss] = []
-    for pattern, missed in inventory.missed(optimized).items():
-        investigation = Investigation(task.runtime, options, inventory.graph, optimized, pattern in required)
-        misses += investigation.explain(pattern, missed)
+    misses = explain_misses(task.runtime, options, inventory, optimized, thorough=required)
     checked = FusionCheck(
         sites={pattern.name: len(sites) for pattern, sites in inventory.sites.items()},
         misses=misses,

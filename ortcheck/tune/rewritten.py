@@ -5,7 +5,7 @@ from dataclasses import replace
 from ortcheck.compare.comparison import Comparison
 from ortcheck.config.session_file import SessionFile
 from ortcheck.fusion.inventory import Inventory
-from ortcheck.fusion.reasons import Investigation
+from ortcheck.fusion.reasons import explain_misses
 from ortcheck.fusion.rewriting import rewrite
 from ortcheck.graph.load import sha256
 from ortcheck.graph.save import discard
@@ -26,8 +26,7 @@ def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> Rewrite
     task.progress("rewriting the sites that are not fused")
     inventory = Inventory.of(task.subject.model)
     precise = replace(right.candidate.options, threads=1)
-    investigation = Investigation(task.runtime, precise, inventory.graph, optimized, is_thorough=True)
-    misses = [miss for found in inventory.missed(optimized).items() for miss in investigation.explain(*found)]
+    misses = explain_misses(task.runtime, precise, inventory, optimized, thorough=inventory.sites)
     path = task.folder / FIXED_MODEL
     rewritten = rewrite(inventory, misses, replace(right, tolerance=None), precise, path)
     if rewritten is None:

@@ -55,12 +55,17 @@ def find(graph: Graph) -> Iterator[Site]:
             yield activation
             continue
         add = graph.producer(activation.details.source if activation.details else first.input[0])
+        casts = []
+        if add is not None and add.op_type == "Cast":
+            casts.append(add)
+            add = graph.producer(add.input[0])
         if add is None or add.op_type not in ("Add", "Sub") or len(graph.variables(add)) != 1:
             continue
         bias = next(name for name in add.input if name in graph.constants)
         is_negated = add.op_type == "Sub" and bias == add.input[0]
         if not is_negated and _runs_along_last_axis(graph, bias):
-            yield Site((add, *activation.nodes), (add, *activation.essential), _Parts(add, bias, activation))
+            nodes = (add, *casts, *activation.nodes)
+            yield Site(nodes, (add, *activation.essential), _Parts(add, bias, activation))
 
 
 def _takes_bias(node: NodeProto) -> bool:

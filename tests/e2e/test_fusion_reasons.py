@@ -23,8 +23,9 @@ from spellings import (
 )
 
 from ortcheck.config.session_options import DEFAULTS
+from ortcheck.fusion.experiment import changed
 from ortcheck.fusion.inventory import Inventory
-from ortcheck.fusion.reasons import Investigation, changed
+from ortcheck.fusion.reasons import explain_misses
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
 
@@ -51,9 +52,8 @@ def misses(ort, source, name, options=DEFAULTS):
     loaded = load(ort, source)
     inventory = Inventory.of(loaded)
     optimized = ort.run(loaded, (), options, save=True).graph
-    (pattern,) = (pattern for pattern in inventory.sites if pattern.name == name)
-    investigation = Investigation(ort, options, inventory.graph, optimized, is_thorough=True)
-    return inventory, investigation.explain(pattern, inventory.missed(optimized)[pattern])
+    found = explain_misses(ort, options, inventory, optimized, thorough=inventory.sites)
+    return inventory, [miss for miss in found if miss.pattern.name == name]
 
 
 def cured(ort, source, name, **inputs):

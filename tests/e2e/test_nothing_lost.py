@@ -150,6 +150,7 @@ def test_the_results_of_tune_are_replaced_unless_edited():
     for name in ("old", "edited"):
         shutil.copytree("new", name)
     remove_hashes(Path("old/tuning.json"))
+    Path("old/report.html").unlink()  # that release wrote none
     Path("edited/session.json").write_text("{}")
     for name, kept in (("new", set()), ("old", set()), ("edited", {"session.json"})):
         pass_into(name)
