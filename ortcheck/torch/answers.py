@@ -1,5 +1,6 @@
 """Gathers all that an exported file is held to: its dynamic axes, and PyTorch's answers on each sample."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +32,8 @@ class Interface:
 class Answers:
     """PyTorch's side of the comparison."""
 
+    call: Call
+    """As it was read."""
     axes: Axes
     at_each_size: list[Sample]
     """The example first."""
@@ -54,6 +57,13 @@ def ask_pytorch(
     call: Call, interface: Interface, dim: Mapping[str, int | Sequence[int]], settings: Settings
 ) -> Answers:
     """Run the module, in child processes. `dim` has the sizes that the user chose for some axes."""
+    if by_keywords := call.with_last_dict_as_keywords():
+        with contextlib.suppress(UsageError):  # the module may want the dict itself, whatever its keys
+            return _ask(by_keywords, interface, dim, settings)
+    return _ask(call, interface, dim, settings)
+
+
+def _ask(call: Call, interface: Interface, dim: Mapping[str, int | Sequence[int]], settings: Settings) -> Answers:
     example = call.example(_input_names(call, interface))
     shapes = dynamic_shapes.read(_by_position(call, interface.dynamic_shapes), call, example)
     declared = {**interface.dynamic_axes, **shapes.axes}
@@ -69,7 +79,7 @@ def ask_pytorch(
     static = shapes.optional & _unvaried(samples).keys()
     axes = {name: _without(labels, static) for name, labels in axes.items()}
     samples = [replace(sample, sizes=_without_keys(sample.sizes, static)) for sample in samples]
-    return Answers(axes, samples, _on_edges(reference, samples[0], settings))
+    return Answers(call, axes, samples, _on_edges(reference, samples[0], settings))
 
 
 def _input_names(call: Call, interface: Interface) -> Sequence[str]:

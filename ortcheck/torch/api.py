@@ -62,7 +62,7 @@ def export(
     call = Call(module, args if isinstance(args, tuple) else (args,), dict(kwargs or {}))
     interface = answers.Interface(input_names or (), output_names or (), dynamic_axes or {}, further.dynamic_shapes)
     pytorch = answers.ask_pytorch(call, interface, dim or {}, targets.settings)
-    exporter = Exporter(call, pytorch.at_each_size, pytorch.axes, targets.opset, further.for_exporter)
+    exporter = Exporter(pytorch.call, pytorch.at_each_size, pytorch.axes, targets.opset, further.for_exporter)
 
     with _staging(target) as scratch:
         verifier = Verifier(pytorch.samples, scratch, for_check)

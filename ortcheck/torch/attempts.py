@@ -11,7 +11,7 @@ import torch
 
 from ortcheck.graph.load import load
 from ortcheck.graph.save import save
-from ortcheck.torch import culprit, portable, replay
+from ortcheck.torch import culprit, lost_constants, portable, replay
 from ortcheck.torch.call import Axes, Call, Flat
 from ortcheck.torch.reference import Sample
 from ortcheck.torch.workarounds import TorchPatches, Workaround
@@ -88,6 +88,8 @@ class Exporter:
                 notes = portable.adapt(proto)
                 raw.write_bytes(proto.SerializeToString())
                 save(load(raw, Path(folder)), path)  # gathers the many files of a large model into two
+        except lost_constants.LostConstantError as error:
+            return Attempt(patches.needed, str(error))
         except Exception as error:
             return Attempt(patches.needed, culprit.describe(error, self.call.module))
         return Attempt(patches.needed, notes=notes)
@@ -102,7 +104,7 @@ class Exporter:
         program = self._call_torch(patches, sample, dynamo=True, dynamic_shapes=shapes, optimize=False)
         patches.needed.add(Workaround.NO_OPTIMIZER)  # whatever goes wrong from here on may be the optimizer's doing
         if Workaround.NO_OPTIMIZER not in patches.enabled:
-            program.optimize()
+            lost_constants.optimize(program)
         as_inputs = self.keywords.get("keep_initializers_as_inputs", False)
         program.save(path, keep_initializers_as_inputs=as_inputs, external_data=True)
 

@@ -34,6 +34,16 @@ class Call:
         """Every argument, by the name of its parameter."""
         return dict(zip(self._positional_names(), self.args, strict=False)) | self.kwargs
 
+    def with_last_dict_as_keywords(self) -> "Call | None":
+        """How `torch.onnx.export` reads a dict at the end of `args`. None unless its keys name further parameters."""
+        if not self.args or not isinstance(self.args[-1], dict):
+            return None
+        *positional, keywords = self.args
+        further = {parameter.name for parameter in self._parameters()[len(positional) :]}
+        if not further.difference(self.kwargs).issuperset(keywords):
+            return None
+        return Call(self.module, tuple(positional), keywords | self.kwargs)
+
     def scripted_names(self) -> list[str]:
         """The names that a traced or scripted module has for its parameters. Empty for any other."""
         if not isinstance(self.module, torch.jit.ScriptModule):
@@ -57,14 +67,16 @@ class Call:
 
     def _positional_names(self) -> list[str]:
         """A name for each of `args`: that of its parameter of `forward`, or else a number."""
-        try:
-            parameters = list(inspect.signature(self.module.forward).parameters.values())
-        except ValueError:  # a traced module has no signature
-            parameters = []
-        names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        names = [parameter.name for parameter in self._parameters() if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
         for position in range(len(names), len(self.args)):
             names.append(f"input_{position}")
         return names
+
+    def _parameters(self) -> list[inspect.Parameter]:
+        try:
+            return list(inspect.signature(self.module.forward).parameters.values())
+        except ValueError:  # a traced module has no signature
+            return []
 
 
 class Flat(nn.Module):

@@ -20,10 +20,18 @@ _FOR_EXPORTER = {
     "operator_export_type",
 }
 _READ_HERE = {"dynamic_shapes", "dynamo", "optimize"}
+# Every file is verified, and its weights go beside it only if they are too large for it.
+_WITHOUT_EFFECT = {"verify", "external_data"}
+_NO_OTHER_FILES = "the report's notes say how the export went, and no other file is written"
 # The one value that each may have, and why.
 _FIXED = {
     "export_params": (True, "a file without its weights cannot be compared with PyTorch"),
-    "external_data": (False, "the weights go beside the file only if they are too large for it"),
+    "export_modules_as_functions": (False, "a fault is traced to its line in a flat graph"),
+    "autograd_inlining": (True, "ONNX Runtime has no operator for an autograd function"),
+    "report": (False, _NO_OTHER_FILES),
+    "profile": (False, _NO_OTHER_FILES),
+    "dump_exported_program": (False, _NO_OTHER_FILES),
+    "artifacts_dir": (".", _NO_OTHER_FILES),
     "training": (torch.onnx.TrainingMode.EVAL, "only a model for inference can be compared with PyTorch"),
 }
 
@@ -45,7 +53,7 @@ class Keywords:
 def sort(options: Mapping[str, Any], named: Iterable[str]) -> Keywords:
     """Raises `UsageError` for a keyword that nobody reads. `named` are those of `export`, to suggest."""
     of_check = set(inspect.signature(check).parameters) - _NOT_FOR_CHECK
-    known = {*of_check, *_FOR_EXPORTER, *_READ_HERE, *_FIXED}
+    known = {*of_check, *_FOR_EXPORTER, *_READ_HERE, *_WITHOUT_EFFECT, *_FIXED}
     for name, value in options.items():
         if name not in known:
             raise UsageError(f"export has no keyword {name!r}; {suggest(name, sorted({*known, *named}))}")

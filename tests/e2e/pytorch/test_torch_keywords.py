@@ -1,5 +1,6 @@
 """A call of `torch.onnx.export` works with the function's name changed, and the opset fits the runtime."""
 
+import inspect
 from pathlib import Path
 
 import onnx
@@ -41,6 +42,37 @@ def test_the_usual_keywords(folds):
     )
     assert opset() == 13
     assert ("BatchNormalization" in {node.op_type for node in onnx.load("m.onnx").graph.node}) != folds
+
+
+def test_every_keyword_of_torch_is_taken_with_its_default():
+    parameters = inspect.signature(torch.onnx.export).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    export(nn.ReLU(), torch.randn(2, 4), "m.onnx", **defaults | {"dynamo": False})
+    assert input_shapes() == {"input": [2, 4]}
+
+
+class Masked(nn.Module):
+    def forward(self, x, mask=None, flip=False):
+        return x.flip(1) if flip else x if mask is None else x * mask
+
+
+class Keyed(nn.Module):
+    def forward(self, batch):
+        return batch["batch"].relu()
+
+
+@pytest.mark.parametrize(
+    ("module", "args", "inputs"),
+    [
+        (Masked(), (torch.randn(2, 4), {"mask": torch.ones(4), "flip": False}), ["x", "mask"]),
+        (Keyed(), ({"batch": torch.randn(2, 4)},), ["batch"]),
+        (Keyed(), ({"batch": torch.randn(2, 4)}, {}), ["batch"]),
+    ],
+    ids=["keywords", "an argument", "no keywords"],
+)
+def test_a_dict_at_the_end_of_the_arguments(module, args, inputs):
+    export(module, args, "m.onnx")
+    assert list(input_shapes()) == inputs
 
 
 class Nested(nn.Module):

@@ -13,15 +13,29 @@ from ortcheck.torch import export  # noqa: E402
 nn = torch.nn
 
 
-def test_an_epsilon_that_the_dynamo_optimizer_drops_is_kept_and_the_optimizer_is_named():
-    module = Function(lambda x: torch.log(x.square() + 1e-9))
+@pytest.mark.parametrize(
+    ("function", "constant"),
+    [
+        (lambda x: torch.log(x.square() + 1e-9), "1e-09"),
+        (lambda x: torch.log((x - 3).square() + 1e-9), "1e-09"),
+        (lambda x: torch.atanh(x.clamp(-1, 1) * 0.999999), "0.999999"),
+    ],
+    ids=["shown by silence", "shown by no sample", "a factor"],
+)
+def test_a_constant_that_the_dynamo_optimizer_drops_is_kept_and_the_optimizer_is_named(function, constant):
+    module = Function(function)
     notes = export(module, torch.randn(2, 30), "m.onnx", dynamic_axes=AXES, dynamo=True).results[0].notes
 
     assert notes[0] == "Exported by the dynamo exporter, with its optimizer off."
     assert "own optimizer was the cause" in notes[1]
-    assert "with silence" in notes[2]
-    assert "first departs from PyTorch in the top module (Function) at test_torch_silence.py:" in notes[2]
-    assert_matches(module, "m.onnx", torch.zeros(3, 7))
+    assert f"dropped the constant {constant} " in notes[2]
+    assert_matches(module, "m.onnx", torch.tensor([[0.0, 3.0, 0.5]]))
+
+
+def test_the_dynamo_optimizer_stays_on_where_it_keeps_the_epsilon():
+    module = Function(lambda x: torch.log(x.square() + 1e-6))
+    notes = export(module, torch.randn(2, 30), "m.onnx", dynamo=True).results[0].notes
+    assert notes[0] == "Exported by the dynamo exporter."
 
 
 def test_half_silence_tests_a_model_that_has_no_answer_to_silence(without_dynamo):
