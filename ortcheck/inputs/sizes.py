@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, product
+
+from onnx import NodeProto
 
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
@@ -185,11 +187,17 @@ class Sizer:
         for node in walk.all_nodes(self._usage.model.proto):
             if node.op_type != "Reshape":
                 continue
-            for name in node.input[1:]:
-                target = self._usage.value(name)
-                if target is not None:
-                    sizes.update(int(size) for size in target.flat if size > 0)
+            for name in self._parts_of_target(node):
+                part = self._usage.value(name)
+                if part is not None:
+                    sizes.update(int(size) for size in part.flat if size > 0)
         return sorted(sizes)[:_MOST_WRITTEN_SIZES]
+
+    def _parts_of_target(self, reshape: NodeProto) -> Sequence[str]:
+        """A target with one dynamic size is put together from single sizes."""
+        names = reshape.input[1:]
+        maker = self._usage.producer(names[0]) if names else None
+        return maker.input if maker and maker.op_type == "Concat" else names
 
     def shapes(self, layout: Layout) -> Shapes:
         """The shape of each input at these sizes."""

@@ -14,7 +14,7 @@ from ortcheck.pipeline.task import Task
 from ortcheck.report.checked import FusionCheck, StageCheck
 from ortcheck.results import FIXED_MODEL, Fix, Origin
 from ortcheck.rules.fusions import is_among
-from ortcheck.variants.race import race
+from ortcheck.variants.race import Timing, race
 
 
 def check_fusions(task: Task, stages: Sequence[StageCheck], *, may_repair: bool) -> FusionCheck:
@@ -74,7 +74,13 @@ def _with_fix(task: Task, checked: FusionCheck, inventory: Inventory, search: Se
         milliseconds={name: timing.milliseconds for name, timing in timings.items() if timing.is_finite},
         proved_on=[task.runtime.version],
     )
-    return replace(checked, fix=fix, notes=rewritten.notes)
+    return replace(checked, fix=fix, notes=[*rewritten.notes, *_notes_on_speed(timings["default"], timings["model"])])
+
+
+def _notes_on_speed(original: Timing, rewritten: Timing) -> list[str]:
+    if rewritten.beats(original) or original.beats(rewritten):
+        return []
+    return ["The rewritten model's speed is within the timing noise of the original's."]
 
 
 def has_required_fusions(task: Task) -> bool:

@@ -67,7 +67,9 @@ class Call:
 
     def _positional_names(self) -> list[str]:
         """A name for each of `args`: that of its parameter of `forward`, or else a number."""
-        names = [parameter.name for parameter in self._parameters() if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        names = [
+            parameter.name for parameter in self._parameters() if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        ]
         for position in range(len(names), len(self.args)):
             names.append(f"input_{position}")
         return names

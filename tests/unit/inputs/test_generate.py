@@ -86,6 +86,13 @@ def test_a_size_that_was_frozen_into_a_constant_is_still_reported_beside_a_tie(o
     assert failing_sizes(inventor) == {"C": [16, 9, 2, 3]}
 
 
+def test_a_size_that_was_frozen_into_a_part_of_a_target_is_found(ort):
+    source = """g (float[B,T] x) => (float[] y) <int64[1] frozen = {37}>
+        { batch = Shape<end=1>(x) target = Concat<axis=0>(batch, frozen) y = Reshape(x, target) }"""
+    accepted = generator(ort, source).draw().accepted
+    assert {outputs["y"].shape[1] for outputs in accepted.values()} == {37}
+
+
 def test_an_axis_on_one_side_of_a_reshape_alone_is_still_reported(ort):
     source = """g (float[B,C,T] x) => (float[] y) <int64[2] outer = {0,2}>
         { shape = Shape(x) target = Gather(shape, outer) y = Reshape(x, target) }"""

@@ -66,12 +66,19 @@ def fix_lines(fixes: Iterable[Fix], folder: Path | None, detail: Detail) -> Iter
             if len(fix.proved_on) > 1:
                 path += f" (proved on all {len(fix.proved_on)} runtimes)"
             yield from wrap(path, indent=2, style="green")
-            yield from wrap(words.clauses(words.edits(fix, 1), words.speed(fix, "model")), indent=4)
+            yield from _change(words.edits(fix, 1), words.speed(fix, "model"))
         yield from _recipe(fix, detail)
         if fix.session:
             change = words.what_session_does(fix.session)
             yield from wrap(str(folder / str(fix.session_file)), indent=2, style="green")
-            yield from wrap(words.clauses(change, words.speed(fix, "session")), indent=4)
+            yield from _change(change, words.speed(fix, "session"))
+
+
+def _change(what: str, speed: str) -> Iterator[Line]:
+    """A long description is cut, so the speed then gets a line of its own."""
+    paragraphs = [what, speed] if speed and len(what) > WIDTH else [words.clauses(what, speed)]
+    for text in paragraphs:
+        yield from wrap(text, indent=4)
 
 
 def _reproducers(result: Result, folder: Path | None) -> Iterator[Line]:
