@@ -14,7 +14,7 @@ SESSION = "session.json"
 FIXED_SESSION = "session.fixed.json"
 REDUCED_MODEL = "model.onnx"
 OPTIMIZED_MODEL = "optimized.onnx"
-_DISPLAY_ONLY = ("drawings", "profiles", "title", "counts_sites")  # fields that report.json leaves out
+_DISPLAY_ONLY = ("drawings", "profiles", "title", "counts_sites", "ranges")  # fields that report.json leaves out
 
 
 class _Word(StrEnum):
@@ -41,6 +41,7 @@ class Stage(_Word):
     MODEL = "model"
     SESSION = "session"
     FUSION = "fusion"
+    FLOAT16 = "float16"
 
     @classmethod
     def _missing_(cls, value: object) -> "Stage":
@@ -179,6 +180,7 @@ class Fix:
     session_file: str | None = None
     snippets: dict[str, str] = field(default_factory=dict)
     proved_on: list[str] = field(default_factory=list)
+    node_block_list: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,29 @@ class Fusion:
     step: str
     sites: int
     state: str
+
+
+@dataclass(frozen=True)
+class TensorRange:
+    """The largest and the least magnitude in a tensor, zeros aside."""
+
+    tensor: str
+    peak: float
+    least: float
+    is_faulty: bool = False
+
+
+@dataclass(frozen=True)
+class Float16Run:
+    """How a model did with every float16 tensor rounded. The figures are None unless it was right."""
+
+    was_converted: bool
+    """False for a model that is float16 already."""
+    error: float | None
+    largest_tensor: str | None
+    headroom: float | None
+    """How many times larger that tensor could be."""
+    ranges: list[TensorRange] = field(default_factory=list, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -205,6 +230,8 @@ class ToolRun:
     """What to call the tool in a sentence. Without one, its name serves."""
     counts_sites: bool = True
     """If not, the `sites` of its steps say only whether each changed anything."""
+    float16: Float16Run | None = None
+    """For that tool, which has no steps."""
 
 
 @dataclass(frozen=True)

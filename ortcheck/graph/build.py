@@ -35,10 +35,14 @@ class Builder:
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
 
     def mean(self, source: str, axes: list[int]) -> str:
-        """Append a ReduceMean that keeps its axes, in the form that the opset wants."""
+        """Append a ReduceMean that keeps its axes."""
+        return self.reduce("ReduceMean", source, axes)
+
+    def reduce(self, op: str, source: str, axes: list[int]) -> str:
+        """Append a reduction other than ReduceSum that keeps its axes, in the form that the opset wants."""
         if self.opset >= _FIRST_WITH_REDUCED_AXES_AS_INPUT:
-            return self.add("ReduceMean", source, self.ints(axes))
-        return self.add("ReduceMean", source, axes=axes)
+            return self.add(op, source, self.ints(axes))
+        return self.add(op, source, axes=axes)
 
     def on_first_axis(self, op: str, source: str) -> str:
         """Append a Squeeze or an Unsqueeze of axis 0, in the form that the opset wants."""

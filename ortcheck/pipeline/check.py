@@ -2,13 +2,14 @@
 
 from ortcheck.diagnose.defects import diagnose
 from ortcheck.errors import UncheckedError
+from ortcheck.pipeline.float16 import check_float16
 from ortcheck.pipeline.fusions import check_fusions
 from ortcheck.pipeline.levels import check_levels, notes_on_options
 from ortcheck.pipeline.own_files import repair_defects
 from ortcheck.pipeline.samples import run_unoptimized
 from ortcheck.pipeline.task import Task
 from ortcheck.pipeline.tools import check_tool, start_tools
-from ortcheck.report.checked import Checked
+from ortcheck.report.checked import Checked, Float16Check
 from ortcheck.report.result import build_result
 from ortcheck.results import Result
 
@@ -38,7 +39,10 @@ def run_steps(task: Task) -> Checked:
 
     levels = check_levels(task, may_repair=not diagnosis.is_broken)
     stages = [levels]
+    float16 = Float16Check()
     if levels.search:  # without it there is no sound reference for a tool either
-        stages += [check_tool(task, tool, levels.search) for tool in tools]
+        stages += [check_tool(task, tool, levels.search) for tool in tools if not tool.lowers_precision]
+        if any(tool.lowers_precision for tool in tools):
+            float16 = check_float16(task, levels.search)
     fusions = check_fusions(task, stages, may_repair=not diagnosis.is_broken)
-    return Checked(task.subject, notes, diagnosis, defect_fix, stages, fusions)
+    return Checked(task.subject, notes, diagnosis, defect_fix, stages, fusions, float16)

@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ortcheck.compare.mismatch import Mismatch
 from ortcheck.diagnose.defects import Diagnosis
 from ortcheck.errors import UncheckedError
+from ortcheck.float16.causes import Cause
+from ortcheck.float16.cure import Cure
 from ortcheck.fusion.reasons import Miss
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search
 from ortcheck.repair.repair import Repair
-from ortcheck.results import Fix, Level, RuntimeInfo, Stage, ToolRun
+from ortcheck.results import Fix, Level, RuntimeInfo, Stage, TensorRange, ToolRun
 from ortcheck.runtime.trial import Failure, Outcome
 from ortcheck.variants.variant import Variant
 
@@ -81,6 +84,26 @@ class FusionCheck:
 
 
 @dataclass(frozen=True)
+class Float16Check:
+    """What came of running the model in real float16. It is empty if that was not done."""
+
+    mismatches: list[Mismatch] = field(default_factory=list)
+    is_named: bool = False
+    was_converted: bool = False
+    """False for a model that is float16 already."""
+    ranges: list[TensorRange] = field(default_factory=list)
+    error: float | None = None
+    """Of a model that is right."""
+    tightest: TensorRange | None = None
+    """Its tensor with the least headroom."""
+    causes: list[Cause] = field(default_factory=list)
+    cure: Cure | None = None
+    new_samples: int = 0
+    notes: list[str] = field(default_factory=list)
+    unchecked: str | None = None
+
+
+@dataclass(frozen=True)
 class Subject:
     """What was checked."""
 
@@ -105,5 +128,6 @@ class Checked:
     stages: list[StageCheck] = field(default_factory=list)
     """The levels, then the tools."""
     fusions: FusionCheck = field(default_factory=FusionCheck)
+    float16: Float16Check = field(default_factory=Float16Check)
     stopped: UncheckedError | None = None
     """Why there is not even a diagnosis."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ortcheck.errors import UnsupportedError
 from ortcheck.repair.edits import edited
-from ortcheck.report import bug_report, coverage, figures, findings, fixes, fusions
+from ortcheck.report import bug_report, coverage, figures, findings, fixes, float16, fusions
 from ortcheck.report.checked import Checked, StageCheck
 from ortcheck.results import Finding, Result, Severity, Stage, Verdict
 
@@ -17,11 +17,15 @@ def build_result(checked: Checked, folder: Path) -> Result:
     for stage in checked.stages:
         found += _faults(stage, checked, folder, first_number=len(found) + 1)
     found += fusions.findings(checked.fusions)
-    reason = str(checked.stopped) if checked.stopped else _why_unchecked(checked.stages) or checked.fusions.unchecked
+    found += float16.findings(checked.float16)
+    reason = _why_unchecked(checked)
+    tools = [*(stage.tool for stage in checked.stages), float16.run(checked.float16)]
+    notes = checked.notes + [note for stage in checked.stages for note in stage.notes]
     offered = [
         checked.defect_fix,
         checked.fusions.fix,
         *(fixes.of_stage(stage, subject, folder) for stage in checked.stages),
+        float16.fix(checked.float16),
     ]
     result = Result(
         model=str(subject.path),
@@ -32,8 +36,8 @@ def build_result(checked: Checked, folder: Path) -> Result:
         lacks=checked.stopped.lack if isinstance(checked.stopped, UnsupportedError) else None,
         findings=found,
         fixes=[fix for fix in offered if fix],
-        tools=[stage.tool for stage in checked.stages if stage.tool],
-        notes=checked.notes + [note for stage in checked.stages for note in stage.notes] + checked.fusions.notes,
+        tools=[tool for tool in tools if tool],
+        notes=notes + checked.fusions.notes + float16.notes(checked.float16),
         profiles=[profile for stage in checked.stages if stage.search for profile in figures.profile(stage.search)],
     )
     for stage in checked.stages:
@@ -54,10 +58,13 @@ def _verdict(found: list[Finding], why_unchecked: str | None) -> Verdict:
     return Verdict.UNCHECKED if why_unchecked else Verdict.PASS
 
 
-def _why_unchecked(stages: list[StageCheck]) -> str | None:
-    """What kept the levels unchecked mostly did the same to the tools."""
-    reasons = {stage.stage: stage.unchecked for stage in stages if stage.unchecked}
-    return reasons.get(Stage.SESSION) or " ".join(reasons.values()) or None
+def _why_unchecked(checked: Checked) -> str | None:
+    """What kept the levels unchecked mostly did the same to all that follows."""
+    if checked.stopped:
+        return str(checked.stopped)
+    reasons = {stage.stage: stage.unchecked for stage in checked.stages}
+    reasons |= {Stage.FLOAT16: checked.float16.unchecked, Stage.FUSION: checked.fusions.unchecked}
+    return reasons.get(Stage.SESSION) or " ".join(filter(None, reasons.values())) or None
 
 
 def _defects(checked: Checked) -> list[Finding]:

@@ -100,6 +100,17 @@ class Session(Variant):
         return " ".join(words)
 
 
+@dataclass(frozen=True)
+class Outputs(Variant):
+    """A session that saves no graph, so only its outputs are judged."""
+
+    def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
+        return self.runtime.run(self.model, samples, self.options, timeout=timeout)
+
+    def __str__(self) -> str:
+        return f"the outputs at level {self.level}"
+
+
 def unoptimized(runtime: Runtime, model: Model) -> Session:
     """The usual reference: the model on the CPU, with optimization off."""
     return Session(runtime, model, UNOPTIMIZED, is_exact=True)

@@ -61,6 +61,8 @@ class Tool(Variant):
     """Python that the tool's own process runs once. It imports the tool, and binds `steps` to their names, in order."""
     remedy: ClassVar[str] = "install it beside ortcheck"
     """What to do if `setup` fails."""
+    lowers_precision: ClassVar[bool] = False
+    """If so, no region keeps its values, and `pipeline/float16.py` judges its result."""
     most_reductions = 30
 
     @abstractmethod

@@ -79,7 +79,7 @@ def _result(result: Result) -> Iterator[str]:
         lines = [words.titled(finding), *words.details(finding)]
         yield block("\n  ".join(map(words.printable, lines)))
     for tool in result.tools:
-        yield _tool_table(tool)
+        yield block(words.printable(tools.outcome(tool, result))) if tool.float16 else _tool_table(tool)
         for sentence in tools.retyped(tool):
             yield block(words.printable(sentence))
     for fix in result.fixes:

@@ -1,7 +1,7 @@
 """Sentences about what an offline tool did."""
 
 from ortcheck.report.render import words
-from ortcheck.results import Fusion, Result, Severity, ToolRun, Verdict
+from ortcheck.results import Float16Run, Fusion, Origin, Result, Severity, ToolRun, Verdict
 
 _NOT_FIRED = "not fired"
 FUSION_STATES = {
@@ -23,11 +23,28 @@ def title(tool: ToolRun) -> str:
 
 def outcome(tool: ToolRun, result: Result) -> str:
     """The answer for one tool, as `Offline transformer optimizer: right. Attention fused at 0 of 6 sites.`"""
+    if tool.float16:
+        return _in_float16(tool, tool.float16, result)
     text = f"{tool.title or tool.name}: {_judgement(tool, result)}."
     for pattern in result.coverage.patterns:
         # A session hardly ever fuses attention, so that is what these tools are run for.
         if pattern.name == "Attention" and tool.counts_sites and tool.name in pattern.fused_by_tool:
             text += f" Attention fused at {pattern.fused_by_tool[tool.name]} of {words.count(pattern.sites, 'site')}."
+    return text
+
+
+def _in_float16(tool: ToolRun, run: Float16Run, result: Result) -> str:
+    subject = "Converted to float16" if run.was_converted else "As it is in float16"
+    text = f"{subject}, with every tensor rounded: "
+    if run.error is None:
+        advice = "" if tool.is_named else " --tool float16 writes a fix."
+        return f"{text}WRONG.{advice}"
+    text += f"right, within {run.error:.1g} of the peak."
+    if run.headroom:
+        times = f"{run.headroom:.0f}" if run.headroom >= 10 else f"{run.headroom:.2g}"
+        text += f" Headroom: {times} times, at {run.largest_tensor}."
+    if not any(sample.origin is Origin.GIVEN for sample in result.coverage.samples):
+        text += " Real --inputs are better evidence than these invented ones."
     return text
 
 

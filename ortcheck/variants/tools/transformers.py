@@ -13,7 +13,7 @@ _FUSIBLE = ({"Erf"}, {"Gelu"}, {"LayerNormalization"}, {"ReduceMean", "Sqrt"}, {
 
 
 class Transformers(FusionOptimizer):
-    """The only tool that is tried unasked."""
+    """The only optimizer that is tried unasked."""
 
     title = "Offline transformer optimizer"
     # The optimizer itself would only miss onnx and sympy halfway through.

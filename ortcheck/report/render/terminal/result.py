@@ -142,7 +142,7 @@ def _levels(result: Result) -> str:
 
 
 def _tool(tool: ToolRun, result: Result, detail: Detail) -> Iterator[Line]:
-    yield from wrap(tools.outcome(tool, result), indent=2, max_lines=2)
+    yield from wrap(tools.outcome(tool, result), indent=2, max_lines=4 if tool.float16 else 2)
     if not tool.is_named:
         return
     if detail.shows_tool_steps and result.coverage.samples:

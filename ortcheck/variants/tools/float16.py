@@ -1,0 +1,87 @@
+"""ONNX Runtime's float16 converter. Its steps are the operators that it always leaves out, and it can skip any node."""
+
+import textwrap
+
+from onnx import TensorProto
+
+from ortcheck.config.settings import Settings
+from ortcheck.graph import walk
+from ortcheck.graph.model import Model
+from ortcheck.variants.tool import Tool
+
+_CONVERT = """\
+import onnx
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
+
+model = onnx.load(source)
+"""
+_NAME_NODES = """\
+for node in model.graph.node:
+    node.name = node.name or node.output[0]
+"""
+_UNDO_ROUNDING = """\
+# The converter rounds to float16 between two float32 nodes too. Undo that.
+casts = [node for node in model.graph.node if node.name not in names]
+wide = {cast.output[0]: cast.input[0] for cast in casts if cast.attribute[0].i == onnx.TensorProto.FLOAT16}
+for cast in casts:
+    if cast.input[0] in wide:
+        cast.CopyFrom(onnx.helper.make_node("Identity", [wide[cast.input[0]]], cast.output, cast.name))
+OnnxModel(model).prune_graph()
+"""
+
+
+class Float16(Tool):
+    """It comes from ortcheck's own ONNX Runtime, as the environment of another release mostly lacks onnx."""
+
+    title = "float16"
+    setup = (
+        "import onnxruntime.transformers.onnx_model\n"
+        "from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST as steps"
+    )
+    remedy = "pip install --upgrade onnxruntime sympy"
+    lowers_precision = True
+
+    @classmethod
+    def is_tried_unasked(cls, model: Model, settings: Settings) -> bool:
+        """Nothing is converted unasked. But a model that is float16 already is run with rounding forced."""
+        return computes_in_half(model)
+
+    def script(self) -> str:
+        saving = ", save_as_external_data=True" if self.needs_external_data else ""
+        return f"{self._conversion()}OnnxModel(model).topological_sort()\nonnx.save(model, target{saving})\n"
+
+    def _conversion(self) -> str:
+        if not self.skipped:
+            return f"{_CONVERT}model = convert_float_to_float16(model, keep_io_types=True)\n"
+        nodes = self.model.proto.graph.node
+        listed = "".join(f"{label!a},\n" for label in map(walk.label, nodes) if label in self.skipped)
+        return (
+            _CONVERT
+            + ("" if all(node.name for node in nodes) else _NAME_NODES)
+            + "names = {node.name for node in model.graph.node}\n"
+            + f"node_block_list = [\n{textwrap.indent(listed, '    ')}]\n"
+            + "model = convert_float_to_float16(model, keep_io_types=True, node_block_list=node_block_list)\n"
+            + _UNDO_ROUNDING
+        )
+
+    def __str__(self) -> str:
+        return f"the float16 converter, with {len(self.skipped)} nodes blocked"
+
+
+def computes_in_half(model: Model) -> bool:
+    """Whether any node does. Weights that are only stored in float16, and cast before use, do not count."""
+    if not _mentions_half(model):
+        return False
+    scopes = model.scopes
+    nodes = [node for node in walk.all_nodes(scopes.proto) if node.op_type not in ("Cast", "Constant")]
+    results = [name for name in walk.outputs_of(nodes) if name not in model.index.constant]
+    return any(scopes.element_type(name) == TensorProto.FLOAT16 for name in results)
+
+
+def _mentions_half(model: Model) -> bool:
+    """A quick look, which spares a float32 model the inference of its types."""
+    types = [value.type.tensor_type.elem_type for value in model.proto.graph.input]
+    types += [tensor.data_type for tensor in walk.all_tensors(model.proto)]
+    types += [attribute.i for attribute in walk.all_attributes(model.proto) if attribute.name in ("to", "dtype")]
+    return TensorProto.FLOAT16 in types
