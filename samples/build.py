@@ -50,8 +50,11 @@ class ConvNext:
         product = self.node(f"{scope}/Mul", x, self.node(f"{scope}/Add", erf, self.constant(f"{scope}.one", 1)))
         return self.node(f"{scope}/Mul_1", product, self.constant(f"{scope}.half", 0.5))
 
+    def energy(self, scope: str, x: str) -> str:
+        return self.node(f"{scope}/ReduceL2", x, axes=[1, 2])
+
     def response_norm(self, scope: str, x: str) -> str:
-        energy = self.node(f"{scope}/ReduceL2", x, axes=[1, 2])
+        energy = self.energy(scope, x)
         mean = self.node(f"{scope}/ReduceMean", energy, axes=[-1])
         share = self.node(f"{scope}/Div", energy, self.node(f"{scope}/Add", mean, self.constant(f"{scope}.eps", 1e-6)))
         gain = self.weight(f"{scope}.weight", 1, 1, 1, 4 * self.width)
@@ -80,6 +83,18 @@ class ConvNext:
         return helper.make_model(graph, ir_version=helper.find_min_ir_version_for(opsets), opset_imports=opsets)
 
 
+class LoudConvNext(ConvNext):
+    """Its activations reach the hundreds, as those of trained ones do, and its response norm is written out."""
+
+    def weight(self, name: str, *shape: int, mean: float = 0) -> str:
+        gain = 40 if name.endswith(("dwconv.weight", "pwconv1.weight")) else 1
+        return self.constant(name, gain * self.random.normal(mean, 0.2, shape))
+
+    def energy(self, scope: str, x: str) -> str:
+        squares = self.node(f"{scope}/Pow", x, self.constant(f"{scope}.exponent", 2))
+        return self.node(f"{scope}/Sqrt", self.node(f"{scope}/ReduceSum", squares, axes=[1, 2]))
+
+
 def with_batch_made_dynamic(model: ModelProto) -> ModelProto:
     """What people do to a model that was exported for one image. The inner annotations still say 1."""
     model = onnx.shape_inference.infer_shapes(model)
@@ -93,6 +108,7 @@ def build(folder: Path) -> None:
         "convnext": ConvNext(11).model("batch"),
         "convnext_dynamic_batch": with_batch_made_dynamic(ConvNext(17).model(1)),
         "convnext_fourth_power": ConvNext(17).model("batch", last_exponent=4),
+        "convnext_loud": LoudConvNext(12).model("batch"),
     }
     for name, model in models.items():
         onnx.checker.check_model(model)

@@ -1,6 +1,6 @@
 """Says why each stretch of nodes cannot be float16, with the numbers that show it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -10,6 +10,7 @@ from ortcheck.float16 import limits
 from ortcheck.float16.conversion import Conversion
 from ortcheck.float16.network import PRODUCTS, Key
 
+_MOST_ROLES = 12  # of nodes that one cause, such as a cancellation, can involve
 _LEAST_CANCELLATION = 8  # how many times smaller than its operands a difference is
 _COARSE = 64  # from here on, float16's step is a sixteenth or more
 _ENDS = f"float16 ends at {limits.LARGEST:.0f}"
@@ -50,10 +51,21 @@ class _Clue:
 
 
 def explain(conversion: Conversion, nodes: Sequence[Key]) -> list[Cause]:
-    """`nodes` are those that must be float32. Stretches that only lack headroom are left out, unless all do."""
+    """`nodes` are those that must be float32."""
+    network = conversion.network
+    in_range = [key for key in nodes if key not in conversion.out_of_range]
+    if len(set(map(network.role, in_range))) <= _MOST_ROLES:
+        return _by_stretch(conversion, nodes or _rounded_in_between(conversion))
+    reason = f"no node alone is at fault, but the rounding of {len(in_range)} adds up"
+    spread = Cause(Trouble.ROUNDING, [list(map(network.label, in_range))], [], reason)
+    return [*_by_stretch(conversion, conversion.out_of_range.intersection(nodes)), spread]
+
+
+def _by_stretch(conversion: Conversion, nodes: Collection[Key]) -> list[Cause]:
+    """Stretches that only lack headroom are left out, unless all do."""
     network = conversion.network
     alike: dict[object, list[tuple[_Clue, list[str]]]] = {}
-    for stretch in network.stretches(nodes or _rounded_in_between(conversion)):
+    for stretch in network.stretches(nodes):
         clue = next(_clues(conversion, stretch))
         kind = clue.trouble, network.nodes[clue.start].op_type
         labels = [network.label(key) for key in dict.fromkeys([clue.start, *stretch])]
@@ -77,7 +89,7 @@ def _rounded_in_between(conversion: Conversion) -> list[Key]:
 def _clues(conversion: Conversion, stretch: list[Key]) -> Iterator[_Clue]:
     """The most telling first. There is always one."""
     reader = _Reader(conversion)
-    for test in (reader.too_large, reader.too_small, reader.cancelling, reader.near_the_limit):
+    for test in (reader.too_large, reader.too_small, reader.cancelling, reader.near_the_limit, reader.faint_operand):
         yield from (clue for key in stretch for clue in test(key))
     yield max(map(reader.rounding, stretch), key=lambda clue: clue.severity)
 
@@ -110,7 +122,11 @@ class _Reader:
             elif found.peak < limits.SMALLEST_NORMAL:
                 reason = f"{self._noun(name)} stay under {_number(found.peak)}, and {_FADES}"
                 yield _Clue(Trouble.UNDERFLOW, key, name, reason, -found.peak)
-            elif found.least < limits.SMALLEST_NORMAL and name in _magnified(self._node(key)):
+
+    def faint_operand(self, key: Key) -> Iterator[_Clue]:
+        for name in _magnified(self._node(key)):
+            found = self.conversion.ranges.get(name)
+            if found and found.least < limits.SMALLEST_NORMAL:
                 reason = f"its operand falls to {_number(found.least)}, and {_FADES}"
                 yield _Clue(Trouble.UNDERFLOW, key, name, reason, -found.least)
 
@@ -178,7 +194,7 @@ def _magnified(node: NodeProto) -> Sequence[str]:
     """The operands whose smallest values weigh most in the result."""
     if node.op_type == "Div":
         return node.input[1:]
-    return node.input[:1] if node.op_type in ("Log", "Pow", "Reciprocal", "Sqrt") else ()
+    return node.input[:1] if node.op_type in ("Log", "Reciprocal", "Sqrt") else ()
 
 
 def _number(value: float) -> str:

@@ -76,10 +76,25 @@ class Conversion:
         peaks = {name: found.peak for name, found in self.ranges.items() if name not in fixed}
         return frozenset(name for name, peak in peaks.items() if peak <= limits.LARGEST < peak * HEADROOM)
 
+    @cached_property
+    def out_of_range(self) -> frozenset[Key]:
+        """The float16 nodes at a tensor that has no headroom, or whose every value has lost digits."""
+        nodes: set[Key] = set()
+        for name, found in self.ranges.items():
+            if name in self.near_the_limit or not limits.SMALLEST_NORMAL <= found.peak <= limits.LARGEST:
+                nodes.update(self.network.touching(name))
+        return self.half.intersection(nodes)
+
+    @cached_property
+    def cheap_to_keep(self) -> frozenset[Key]:
+        """All but the products with weights, and those too where they are out of range."""
+        return self.out_of_range.union(key for key in self.half if not self.network.holds_weights(key))
+
     def keeping(self, nodes: Collection[Key]) -> Model:
         """The mixed-precision model that keeps these nodes in float32."""
         return self.mixer.with_half(self.half.difference(nodes))
 
-    def under_stress(self, model: Model) -> Rounded:
-        """Rounded, and so that a tensor without headroom overflows. Then it shows whether that would do harm."""
-        return Rounded(self.runtime, model, tight=self.near_the_limit.union(map(name_in_half, self.near_the_limit)))
+    def under_stress(self, model: Model, only: str | None = None) -> Rounded:
+        """Rounded, and so that the tensors without headroom overflow. Then it shows whether that would do harm."""
+        tight = frozenset([only]) if only else self.near_the_limit
+        return Rounded(self.runtime, model, tight=tight.union(map(name_in_half, tight)))

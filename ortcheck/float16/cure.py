@@ -77,7 +77,7 @@ class Curer:
     def _prove(self, model: Model, samples: Sequence[Sample], limit: float) -> tuple[Model, list[Judgement]]:
         runtime, judge = self.conversion.runtime, self.conversion.judge
         discard(self.path)
-        save(model, self.path)
+        save(model.in_order(), self.path)
         written = load(self.path, runtime.folder)
         candidates = [self.conversion.under_stress(written), Outputs(runtime, written, self.shipped)]
         return written, [judge.judge(candidate, samples, limit) for candidate in candidates]

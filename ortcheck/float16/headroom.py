@@ -1,7 +1,5 @@
 """How close a model's float16 tensors come to the limits."""
 
-import math
-
 from ortcheck.float16 import limits
 from ortcheck.float16.conversion import Conversion
 from ortcheck.results import TensorRange
@@ -21,11 +19,19 @@ def along_the_model(conversion: Conversion) -> list[TensorRange]:
 
 def tightest(conversion: Conversion, limit: float) -> TensorRange | None:
     """In a model that is right: the largest tensor, but for those that are seen to overflow with no harm."""
-    most = limits.LARGEST
-    if conversion.near_the_limit:
-        stressed = conversion.under_stress(conversion.keeping(()))
-        if not conversion.judge.judge(stressed, conversion.samples, limit).mismatches:
-            most = math.nextafter(min(conversion.ranges[name].peak for name in conversion.near_the_limit), 0)
-    fixed = conversion.network.model.index.constant
-    fitting = [found for found in along_the_model(conversion) if found.peak <= most and found.tensor not in fixed]
-    return max(fitting, key=lambda found: found.peak, default=None)
+    network = conversion.network
+    fixed = network.model.index.constant
+    fitting = [found for found in along_the_model(conversion) if found.peak <= limits.LARGEST]
+    forgiven = set()
+    for found in sorted(fitting, key=lambda found: -found.peak):
+        maker = network.producer.get(found.tensor)
+        role = network.role(maker) if maker else found.tensor
+        if found.tensor in fixed or role in forgiven:
+            continue
+        if found.tensor not in conversion.near_the_limit:
+            return found
+        stressed = conversion.under_stress(conversion.keeping(()), only=found.tensor)
+        if conversion.judge.judge(stressed, conversion.samples, limit).mismatches:
+            return found
+        forgiven.add(role)
+    return None

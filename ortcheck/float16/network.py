@@ -48,14 +48,11 @@ class Network:
     @classmethod
     def of(cls, model: Model, runtime: Runtime, sample: Sample) -> "Network":
         """onnx knows no types for the runtime's own operators, so a run on `sample` supplies those."""
-        proto = walk.copy(model.scopes.proto)
-        in_order = list(model.derive(model.scopes.proto).index.nodes)
-        proto.graph.ClearField("node")
-        proto.graph.node.extend(in_order)
-
-        foreign = [node for node in in_order if not defs.has(node.op_type, node.domain)]
-        untyped = [name for name in walk.outputs_of(foreign) if not model.scopes.element_type(name)]
-        values = runtime.probe(model.derive(walk.copy(proto)), [sample], untyped).get(sample, {})
+        expanded = model.derive(model.scopes.proto).in_order()
+        foreign = [node for node in expanded.index.nodes if not defs.has(node.op_type, node.domain)]
+        untyped = [name for name in walk.outputs_of(foreign) if not expanded.scopes.element_type(name)]
+        values = runtime.probe(expanded, [sample], untyped).get(sample, {})
+        proto = walk.copy(expanded.proto)
         for name in untyped:
             if (dtype := getattr(values.get(name), "dtype", None)) is not None:
                 element = helper.np_dtype_to_tensor_dtype(dtype)

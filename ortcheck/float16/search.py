@@ -7,42 +7,15 @@ from dataclasses import dataclass, field
 from ortcheck.compare.comparison import Judgement
 from ortcheck.float16 import limits
 from ortcheck.float16.conversion import Conversion
-from ortcheck.float16.judge import HARMFUL, worst_error
+from ortcheck.float16.judge import worst_error
 from ortcheck.float16.network import Key
 from ortcheck.isolate.minimal import minimal
-from ortcheck.variants.rounded import HEADROOM, Rounded
+from ortcheck.variants.rounded import HEADROOM
 
 logger = logging.getLogger(__name__)
 
-FAINT = 0.005
-"""Up to this share of an output's peak, an error is taken for honest rounding without a look at its cause."""
-_CURED_BY = 4  # times less error, if a range is the cause
 _MOST_TRIALS, _MOST_TRIALS_IF_LARGE = 400, 80
-_LARGE = 10_000_000  # bytes of weights
-
-
-def out_of_range(conversion: Conversion) -> list[Key]:
-    """The float16 nodes at a tensor that has no headroom, or whose every value has lost digits."""
-    nodes: set[Key] = set()
-    for name, found in conversion.ranges.items():
-        is_too_large = found.peak > limits.LARGEST or name in conversion.near_the_limit
-        if is_too_large or found.peak < limits.SMALLEST_NORMAL:
-            nodes.update(conversion.network.touching(name))
-    return conversion.network.in_order(nodes & conversion.half)
-
-
-def limit_for(conversion: Conversion, judgement: Judgement) -> float:
-    """The error that is honest rounding in this model: no more than is harmless, nor far more than the ranges leave.
-
-    So an overflow is a fault even if it moves an output only a little. `judgement` is that of the converted model.
-    """
-    if conversion.tolerance or judgement.mismatches or worst_error(judgement) <= FAINT:
-        return HARMFUL
-    suspects = out_of_range(conversion)
-    if not suspects:
-        return HARMFUL
-    in_range = conversion.judge.judge(Rounded(conversion.runtime, conversion.keeping(suspects)), conversion.samples)
-    return min(max(_CURED_BY * worst_error(in_range), FAINT), HARMFUL)
+_MANY_BYTES, _MANY_NODES = 10_000_000, 100
 
 
 @dataclass(frozen=True)
@@ -75,7 +48,8 @@ class _Search:
 
     @property
     def most_trials(self) -> int:
-        return _MOST_TRIALS_IF_LARGE if self.conversion.wide.weight_bytes > _LARGE else _MOST_TRIALS
+        is_large = self.conversion.wide.weight_bytes > _MANY_BYTES or len(self.conversion.half) > _MANY_NODES
+        return _MOST_TRIALS_IF_LARGE if is_large else _MOST_TRIALS
 
     def first_cure(self) -> list[Key] | None:
         """The likeliest nodes, else all but the products with weights, else all. It tightens the limit to fit.
@@ -83,9 +57,7 @@ class _Search:
         A cure whose error is just within the limit would miss it on the next sample.
         """
         conversion = self.conversion
-        suspects = out_of_range(conversion)
-        cheap = {key for key in conversion.half if not conversion.network.holds_weights(key)}
-        for nodes in (suspects, cheap.union(suspects), conversion.half):
+        for nodes in (conversion.out_of_range, conversion.cheap_to_keep, conversion.half):
             judgement = self._judge(nodes)
             if not judgement.mismatches:
                 self.limit = min(max(2 * worst_error(judgement), self.limit / 3), self.limit)

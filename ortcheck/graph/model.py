@@ -9,7 +9,7 @@ from onnx import ModelProto, TypeProto, helper
 from ortcheck.graph import shapes, tags, weights
 from ortcheck.graph.index import Index
 from ortcheck.graph.scopes import Scopes
-from ortcheck.graph.walk import all_nodes
+from ortcheck.graph.walk import all_nodes, copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,13 @@ class Model:
     def derive(self, proto: ModelProto) -> "Model":
         """A model of another graph that shares this one's weights."""
         return Model(proto, self.folder)
+
+    def in_order(self) -> "Model":
+        """With the main graph's nodes in topological order, as onnx's checker and its inference need them."""
+        proto = copy(self.proto)
+        proto.graph.ClearField("node")
+        proto.graph.node.extend(self.index.nodes)
+        return self.derive(proto)
 
     @cached_property
     def path(self) -> Path:

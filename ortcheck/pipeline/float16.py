@@ -4,16 +4,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ortcheck.compare.comparison import Judgement
+from ortcheck.compare.difference import GROSS
 from ortcheck.compare.tolerance import given_in
 from ortcheck.diagnose import support
 from ortcheck.errors import UncheckedError
-from ortcheck.float16 import causes, headroom, search
+from ortcheck.float16 import causes, headroom, honest, search
 from ortcheck.float16.conversion import Conversion
 from ortcheck.float16.cure import Curer
 from ortcheck.float16.judge import worst_error
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import discard
-from ortcheck.isolate.search import Search
+from ortcheck.isolate.search import Search, without_faults
 from ortcheck.pipeline.task import Task
 from ortcheck.report.checked import Float16Check
 from ortcheck.report.fixes import fixed_model_name
@@ -58,12 +59,16 @@ def _check(task: Task, session_search: Search, *, is_named: bool) -> Float16Chec
     if conversion.judge.reference.run(samples).accepted(samples) != samples:
         raise UncheckedError("the model does not run with all its nodes in float32.")
 
-    limit = search.limit_for(conversion, conversion.judge.judge(candidate, samples))
+    limit = honest.limit_for(conversion, conversion.judge.judge(candidate, samples))
     judgement = conversion.judge.judge(candidate, samples, limit)
-    checked = Float16Check(judgement.mismatches, is_named, was_converted=converter is not None)
+    is_error = is_named or task.settings.strict
+    checked = Float16Check(judgement.mismatches, is_named, is_error, was_converted=converter is not None)
     if not judgement.mismatches:
         return _passed(checked, conversion, judgement, limit)
-    curer = Curer(conversion, converter, session_search.comparison.candidate.options, task.folder / _FIXED_MODEL)
+    if not task.settings.strict and honest.is_trade_off(conversion, judgement):
+        return _passed(replace(checked, is_error=False, is_trade_off=True), conversion, judgement, GROSS)
+    precise = without_faults(session_search.comparison.candidate, session_search.tolerated)
+    curer = Curer(conversion, converter, precise.options, task.folder / _FIXED_MODEL)
     return _failed(task, checked, curer, limit)
 
 
@@ -107,7 +112,7 @@ def _passed(checked: Float16Check, conversion: Conversion, judgement: Judgement,
 
 
 def _failed(task: Task, checked: Float16Check, curer: Curer, limit: float) -> Float16Check:
-    """Find the causes and, if the user asked for the tool, the cure. Trouble from here on loses no fault."""
+    """Find the causes and, for an error, the cure. Trouble from here on loses no fault."""
     conversion = curer.conversion
     try:
         task.progress("searching for the nodes that must stay in float32")
@@ -116,7 +121,7 @@ def _failed(task: Task, checked: Float16Check, curer: Curer, limit: float) -> Fl
         if kept is None:
             return replace(checked, notes=["No choice of float32 nodes was found to cure float16."])
         checked = replace(checked, causes=causes.explain(conversion, kept.nodes))
-        if not checked.is_named or task.settings.no_fix:
+        if not checked.is_error or task.settings.no_fix:
             return checked
         return _with_cure(task, checked, curer, kept, limit)
     except UncheckedError as error:

@@ -89,6 +89,10 @@ class Float16Check:
 
     mismatches: list[Mismatch] = field(default_factory=list)
     is_named: bool = False
+    is_error: bool = False
+    """Whether a mismatch is one, and not only a warning."""
+    is_trade_off: bool = False
+    """Whether the mismatches are honest rounding."""
     was_converted: bool = False
     """False for a model that is float16 already."""
     ranges: list[TensorRange] = field(default_factory=list)

@@ -18,7 +18,7 @@ def findings(checked: Float16Check) -> list[Finding]:
     worst = max(checked.mismatches, key=lambda mismatch: mismatch.effect.size)
     seen = Finding(
         Stage.FLOAT16,
-        Severity.ERROR if checked.is_named else Severity.WARNING,
+        Severity.ERROR if checked.is_error else Severity.WARNING,
         worst.kind,
         Level.DISABLE,
         message=str(worst),
@@ -29,8 +29,12 @@ def findings(checked: Float16Check) -> list[Finding]:
         later = replace(seen, kind=Kind.VALUES, message="Once the model runs, this changes its outputs", sample=None)
         if worst.is_before_run or not checked.causes:
             return [failed, *(_of_cause(later, cause) for cause in checked.causes)]
-    if not worst.failure:
-        seen = replace(seen, message=f"With every float16 tensor rounded, {worst}")
+    else:
+        by_what = ", by NaN or infinity" if worst.effect.flips and not worst.effect.is_discrete else ""
+        seen = replace(seen, message=f"With every float16 tensor rounded, {worst}{by_what}")
+    if checked.is_trade_off:
+        advice = "It is mostly the rounding of the products with weights. With --strict or --atol, ortcheck cures it."
+        return [replace(seen, kind=Kind.PRECISION, explanation=advice)]
     return [_of_cause(seen, cause) for cause in checked.causes] or [seen]
 
 

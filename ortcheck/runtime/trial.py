@@ -11,7 +11,7 @@ from ortcheck.results import Kind, Origin
 # The parts of ONNX Runtime's error messages.
 _STATUS_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _WHILE_RUNNING = re.compile(r"Non-zero status code returned while running (\w+) node. Name:('.*?') Status Message:")
-_NODE_NAME = re.compile(r"Name:'(.+?)' Status|Node \((.+?)\) |[Nn]ode with name '(.+?)'|In Node, \(\"(.+?)\"")
+_NODE_NAME = re.compile(r"Name:'(.+?)' Status|Node \((?!\))(.+?)\) |[Nn]ode with name '(.+?)'|In Node, \(\"(.+?)\"")
 _QUOTED_BRACKETED_OR_PATH = re.compile(r"'[^']*'|\"[^\"]*\"|\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]|\S*/\S*")
 # A C++ file and line, and then the function's signature or its bare name.
 _SOURCE_LINE = re.compile(

@@ -37,9 +37,10 @@ def _in_float16(tool: ToolRun, run: Float16Run, result: Result) -> str:
     subject = "Converted to float16" if run.was_converted else "As it is in float16"
     text = f"{subject}, with every tensor rounded: "
     if run.error is None:
-        advice = "" if tool.is_named else " --tool float16 writes a fix."
+        is_warning = state(result, tool.name) == words.WARNING
+        advice = " --tool float16 writes a fix." if is_warning else ""
         return f"{text}WRONG.{advice}"
-    text += f"right, within {run.error:.1g} of the peak."
+    text += f"right to within {run.error:.2g} of the peak."
     if run.headroom:
         times = f"{run.headroom:.0f}" if run.headroom >= 10 else f"{run.headroom:.2g}"
         text += f" Headroom: {times} times, at {run.largest_tensor}."
