@@ -36,7 +36,7 @@ class Cause:
     sites: list[list[str]]
     """The names of the nodes. The worst site is first, and in each the node at which it starts."""
     tensors: list[str]
-    """For each site, the one that float16 does not hold."""
+    """For each site, the one that float16 does not hold. Empty if the trouble starts nowhere in particular."""
     reason: str
     """Of the worst site."""
 
@@ -56,7 +56,7 @@ def explain(conversion: Conversion, nodes: Sequence[Key]) -> list[Cause]:
     in_range = [key for key in nodes if key not in conversion.out_of_range]
     if len(set(map(network.role, in_range))) <= _MOST_ROLES:
         return _by_stretch(conversion, nodes or _rounded_in_between(conversion))
-    reason = f"no node alone is at fault, but the rounding of {len(in_range)} adds up"
+    reason = f"No node alone is at fault, but the rounding of {len(in_range)} adds up"
     spread = Cause(Trouble.ROUNDING, [list(map(network.label, in_range))], [], reason)
     return [*_by_stretch(conversion, conversion.out_of_range.intersection(nodes)), spread]
 

@@ -14,8 +14,9 @@ from ortcheck.variants.rounded import HEADROOM
 
 logger = logging.getLogger(__name__)
 
-_MOST_TRIALS, _MOST_TRIALS_IF_LARGE = 400, 80
+_MOST_TRIALS, _MOST_TRIALS_IF_LARGE, _MOST_TRIALS_IF_HUGE = 400, 80, 20
 _MANY_BYTES, _MANY_NODES = 10_000_000, 100
+_HUGE = 2000  # nodes; each trial then takes seconds
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class _Search:
 
     @property
     def most_trials(self) -> int:
+        if len(self.conversion.network.nodes) > _HUGE:
+            return _MOST_TRIALS_IF_HUGE
         is_large = self.conversion.wide.weight_bytes > _MANY_BYTES or len(self.conversion.half) > _MANY_NODES
         return _MOST_TRIALS_IF_LARGE if is_large else _MOST_TRIALS
 

@@ -41,7 +41,9 @@ def findings(checked: Float16Check) -> list[Finding]:
 def _of_cause(seen: Finding, cause: Cause) -> Finding:
     start = cause.sites[0][0]
     explanation = f"It starts at {start}: {cause.reason}."
-    if len(cause.sites) > 1:
+    if not cause.tensors:
+        explanation = f"{cause.reason}."
+    elif len(cause.sites) > 1:
         explanation = f"Of {len(cause.sites)} alike sites, the worst is {start}: {cause.reason}."
     nodes = [label for site in cause.sites for label in site]
     return replace(seen, culprits=[cause.trouble.value], nodes=nodes, explanation=explanation)
