@@ -57,6 +57,9 @@ def check_tool(task: Task, tool_class: type[Tool], session_search: Search) -> St
         summary = _summary(unhurried, search, is_named=is_named)
         product = unhurried.product()
     checked = conclude(task, search, session_search)
+    if search.faults and not tool.steps():
+        note = f"This release of {name} has moved the internals that ortcheck uses, so no step could be named."
+        checked = replace(checked, notes=[note, *checked.notes])
     unchecked = f"--tool {name} was not checked: {checked.unchecked}" if checked.unchecked else None
     return replace(checked, tool=summary, product=product if isinstance(product, Model) else None, unchecked=unchecked)
 

@@ -5,6 +5,7 @@ Each tool has a process of its own, as some load top-level modules of the same n
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 from typing import TYPE_CHECKING, Any, Iterator
@@ -21,6 +22,7 @@ def convert(request: worker.Message) -> Iterator[worker.Message]:
     """Run the very lines that the report offers to the user, with nothing else in their scope."""
     source = request["scratch"] + ".in.onnx"
     shutil.copyfile(request["model"], source)  # a tool may write a file that is named after its input
+    os.chdir(request["scratch"])  # and may write or delete files in its working directory
     exec(request["site_counter"], _setup_names)
     sites = _setup_names.get("sites", {})
     try:
