@@ -37,6 +37,7 @@ def check(
     *,
     inputs: Paths | None = None,
     expected: Paths | None = None,
+    reference: AnyPath | None = None,
     shape: Mapping[str, Sequence[int]] | None = None,
     dim: Mapping[str, int | Sequence[int]] | None = None,
     samples: int | None = None,

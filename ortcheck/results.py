@@ -42,6 +42,7 @@ class Stage(_Word):
     SESSION = "session"
     FUSION = "fusion"
     FLOAT16 = "float16"
+    REFERENCE = "reference"
 
     @classmethod
     def _missing_(cls, value: object) -> "Stage":
@@ -154,6 +155,8 @@ class Finding:
     trace: list[str] = field(default_factory=list)
     real_values: list[str] | None = None
     drawings: list[Drawing] = field(default_factory=list, repr=False, compare=False)
+    reference_nodes: list[str] = field(default_factory=list)
+    """Those of `nodes` that are in the file of `--reference`."""
 
 
 @dataclass(frozen=True)
@@ -181,6 +184,7 @@ class Fix:
     snippets: dict[str, str] = field(default_factory=dict)
     proved_on: list[str] = field(default_factory=list)
     node_block_list: list[str] = field(default_factory=list)
+    nodes_to_exclude: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -290,6 +294,37 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class OutputDifference:
+    """How far the outputs were from those of one thing that the model was compared with."""
+
+    against: str
+    output: str
+    """The worst one."""
+    error: float | None
+    """As a share of its peak. None if it has no size, as for another shape or label, or a new NaN."""
+    relative_l2: float | None
+    """For labels, the share that changed."""
+    limit: float | None = None
+    """None where each region is held against its own noise."""
+    limit_on: str = "error"
+    top_class_agreement: float | None = None
+
+
+@dataclass(frozen=True)
+class LayerDamage:
+    """How far the outputs of a lossy file move, in relative L2, if only this layer of the reference is converted."""
+
+    name: str
+    nodes: list[str]
+    damage: float | None
+    """None if it has no size."""
+    is_guilty: bool
+    """Whether it is among the worst ones, which must be put back."""
+    place: int
+    """Its position along the model."""
+
+
+@dataclass(frozen=True)
 class Result:
     """All that was learnt about one model on one runtime."""
 
@@ -306,6 +341,8 @@ class Result:
     coverage: Coverage = field(default_factory=Coverage)
     notes: list[str] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list, repr=False, compare=False)
+    differences: list[OutputDifference] = field(default_factory=list)
+    layers: list[LayerDamage] = field(default_factory=list)
 
     def below(self, folder: str) -> "Result":
         """With its files moved into a subfolder of the results."""

@@ -15,6 +15,7 @@ from ortcheck.results import FIXED_MODEL, Fix, Result, Stage, Verdict
 
 _MAX_ROUNDS = 3
 _FAILING = (Verdict.FAULT, Verdict.BROKEN)
+_ABOUT_THE_FILE = (Stage.SESSION, Stage.MODEL, Stage.FUSION, Stage.REFERENCE)
 
 
 class DoneJob(NamedTuple):
@@ -75,19 +76,12 @@ def _prove_on_all(root: Path, name: str, checks: Sequence[DoneJob], progress: Pr
 
     Returns the edits that they added, or None if they did not come to accept it.
     """
-    from ortcheck.pipeline.own_files import adopt
-
     edits: list[str] = []
     for _ in range(_MAX_ROUNDS):
         added = []
         for job, result in checks:
             progress(f"proving one fixed model on onnxruntime {result.runtime.version}")
-            is_broken = result.verdict is Verdict.BROKEN
-            try:
-                with jobs.opened(job.target, job.settings) as runtime:
-                    added.append(adopt(root / name, job.model, is_broken, runtime, job.settings))
-            except UncheckedError:
-                added.append(None)
+            added.append(_adopt(root / name, job, result))
         if None in added:
             return None
         if not any(added):
@@ -95,6 +89,23 @@ def _prove_on_all(root: Path, name: str, checks: Sequence[DoneJob], progress: Pr
         for new_edits in added:
             edits.extend(new_edits or ())
     return None
+
+
+def _adopt(fixed: Path, job: Job, result: Result) -> list[str] | None:
+    """The edits that one runtime added. A file that parts from its reference is no standard for its own fix."""
+    from ortcheck.pipeline.own_files import adopt
+    from ortcheck.pipeline.reference import matches_reference
+    from ortcheck.pipeline.task import Task
+
+    is_wrong = any(finding.stage in (Stage.MODEL, Stage.REFERENCE) for finding in words.errors(result))
+    try:
+        with jobs.opened(job.target, job.settings) as runtime:
+            edits = adopt(fixed, job.model, is_wrong, runtime, job.settings)
+            if edits is None or not job.settings.reference:
+                return edits
+            return edits if matches_reference(Task.open(fixed, runtime, job.settings, fixed.parent)) else None
+    except UncheckedError:
+        return None
 
 
 def _with_unshared_note(result: Result) -> Result:
@@ -106,7 +117,7 @@ def _with_unshared_note(result: Result) -> Result:
 
 def _with_shared_fix(result: Result, root: Path, name: str, edits: list[str], versions: list[str]) -> Result:
     """With the model `name` in place of this runtime's own fixed model. The fixes of tools stay."""
-    is_about_the_file = any(finding.stage in (Stage.SESSION, Stage.MODEL, Stage.FUSION) for finding in result.findings)
+    is_about_the_file = any(finding.stage in _ABOUT_THE_FILE for finding in result.findings)
     if result.verdict not in _FAILING or not is_about_the_file:
         return result
     own = next((fix for fix in result.fixes if fix.tool is None), Fix())

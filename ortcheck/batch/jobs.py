@@ -55,6 +55,7 @@ class Job:
             old,
             inputs=tuple(path.absolute() for path in old.inputs),
             expected=tuple(path.absolute() for path in old.expected),
+            reference=old.reference.absolute() if old.reference else None,
             custom_ops=old.custom_ops.absolute() if old.custom_ops else None,
             session=old.session.absolute() if old.session else None,
         )

@@ -22,6 +22,7 @@ def _flag(text: str) -> dict[str, Any]:
 _OPTIONS = {
     "inputs": _value("PATH", Path, "Your samples, in place of invented ones.", repeats=True),
     "expected": _value("PATH", Path, "The source framework's outputs for them.", repeats=True),
+    "reference": _value("MODEL", Path, "The file that this one was converted from."),
     "shape": _value("NAME:DIMS", str, "An input's shape, as x:1x3x224x224.", repeats=True),
     "dim": _value("NAME=N[,N]", str, "Sizes for a named dimension.", repeats=True),
     "samples": _value("N", int, "How many ordinary samples to invent."),

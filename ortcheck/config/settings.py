@@ -44,6 +44,7 @@ class Settings:
 
     inputs: tuple[Path, ...] = ()
     expected: tuple[Path, ...] = ()
+    reference: Path | None = None
     shape: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     dim: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     samples: int | None = None
@@ -73,7 +74,7 @@ class Settings:
     @property
     def files(self) -> list[Path]:
         """The files and folders that these settings make a check read."""
-        optional = [path for path in (self.custom_ops, self.session) if path]
+        optional = [path for path in (self.reference, self.custom_ops, self.session) if path]
         return [*self.inputs, *self.expected, *optional]
 
 
@@ -102,6 +103,7 @@ def _readers(base: Path | None) -> dict[str, Callable[[Any], Any]]:
     return {
         "inputs": partial(_paths, base=base),
         "expected": partial(_paths, base=base),
+        "reference": partial(_path, base=base),
         "shape": _shapes,
         "dim": _dims,
         "samples": partial(_whole, least=1),

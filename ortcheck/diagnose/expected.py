@@ -34,15 +34,25 @@ class FrameworkTolerance:
         difference = difference_of(want, got)
         if difference.size <= VISIBLE:
             return True
-        path_taken = take_all_branches(self.exported.runtime, self.exported.model, sample)
-        limit = _LIMITS.get(precision.of_output(path_taken, output))
-        if limit is None or difference.loss == math.inf:
+        limit = self.limit(sample, output)
+        if limit == VISIBLE or difference.loss == math.inf:
             return False
         return difference.share <= GROSS if difference.is_discrete else difference.peak <= limit
+
+    def limit(self, sample: Sample, output: str) -> float:
+        """As a share of the output's peak."""
+        path_taken = take_all_branches(self.exported.runtime, self.exported.model, sample)
+        return _LIMITS.get(precision.of_output(path_taken, output), VISIBLE)
 
 
 def first_mismatch(sampling: Sampling) -> Mismatch | None:
     """None if every sample that runs gives what is expected of it."""
+    asked = comparison(sampling)
+    return next(iter(compare(asked).mismatches), None) if asked else None
+
+
+def comparison(sampling: Sampling) -> Comparison | None:
+    """With the unoptimized model as the candidate. None if nothing is expected of any sample that runs."""
     export = sampling.settings.export
     actual = sampling.drawn.accepted
     expected = {}
@@ -59,8 +69,7 @@ def first_mismatch(sampling: Sampling) -> Mismatch | None:
     tolerance: Tolerance = given_in(sampling.settings) or FrameworkTolerance(exported)
     if export:
         tolerance = WithMargins(tolerance, export.margins)
-    judgement = compare(Comparison(framework, exported, list(expected), tolerance))
-    return next(iter(judgement.mismatches), None)
+    return Comparison(framework, exported, list(expected), tolerance)
 
 
 def _fitted(want: Any, got: Any, *, exact_shape: bool) -> Any:

@@ -21,6 +21,8 @@ class Policy:
     """Every fault is an error."""
     only_warns: bool = False
     """Unless `strict`, every fault is a warning: the user did not ask for this comparison."""
+    allows_trade_offs: bool = True
+    """False if they take the model beyond a limit of the user's, such as that of `--expected`."""
 
     def is_error(self, mismatch: Mismatch) -> bool:
         """Trade-offs aside."""
@@ -30,7 +32,8 @@ class Policy:
 def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Variant, policy: Policy) -> Fault | None:
     """Like `isolate`, with the fault's setting and severity."""
     candidate = comparison.candidate
-    allows_trade_offs = not policy.strict and comparison.tolerance is None  # else the user has said how much
+    has_own_limit = policy.strict or comparison.tolerance is not None
+    allows_trade_offs = policy.allows_trade_offs and not has_own_limit
 
     def is_error(*, is_trade_off: bool) -> bool:
         return policy.is_error(mismatch) and not (is_trade_off and allows_trade_offs)

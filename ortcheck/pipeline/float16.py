@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ortcheck.compare.comparison import Judgement
 from ortcheck.compare.difference import GROSS
+from ortcheck.compare.largest import largest_difference
 from ortcheck.compare.tolerance import given_in
 from ortcheck.diagnose import support
 from ortcheck.errors import UncheckedError
@@ -63,6 +64,8 @@ def _check(task: Task, session_search: Search, *, is_named: bool) -> Float16Chec
     judgement = conversion.judge.judge(candidate, samples, limit)
     is_error = is_named or task.settings.strict
     checked = Float16Check(judgement.mismatches, is_named, is_error, was_converted=converter is not None)
+    figure = largest_difference(Stage.FLOAT16.value, [judgement])
+    checked = replace(checked, figure=replace(figure, limit=limit) if figure and not tolerance else figure)
     if not judgement.mismatches:
         return _passed(checked, conversion, judgement, limit)
     if not task.settings.strict and honest.is_trade_off(conversion, judgement):

@@ -20,10 +20,10 @@ def notes_on_options(task: Task) -> list[str]:
     return optimizers.notes_on_unknown(task.runtime, task.shipped.disabled) if task.shipped else []
 
 
-def check_levels(task: Task, *, may_repair: bool) -> StageCheck:
+def check_levels(task: Task, *, may_repair: bool, allows_trade_offs: bool = True) -> StageCheck:
     """A model that is broken unoptimized is no reference for a repair."""
     try:
-        search = _search(task)
+        search = _search(task, Policy(task.settings.strict, allows_trade_offs=allows_trade_offs))
     except UncheckedError as error:
         return StageCheck(Stage.SESSION, unchecked=str(error))
 
@@ -45,11 +45,11 @@ def check_levels(task: Task, *, may_repair: bool) -> StageCheck:
     )
 
 
-def _search(task: Task) -> Search:
+def _search(task: Task, policy: Policy) -> Search:
     task.runtime.require_provider(task.subject.model)
     task.progress("running each optimization level")
     doubts = unrepeatable(task.sampling)
     samples = [sample for sample in task.sampling.drawn.accepted if sample not in doubts]
     candidates = levels_to_check(task)
     comparisons = task.comparison(candidates[-1], samples).against_each(candidates)
-    return find_faults(comparisons, Policy(task.settings.strict), task.progress, doubts)
+    return find_faults(comparisons, policy, task.progress, doubts)

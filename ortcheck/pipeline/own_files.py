@@ -34,6 +34,11 @@ def repair_defects(task: Task, edits: list[Rewrite]) -> Fix | None:
     return fix
 
 
+def made_right(task: Task, path: Path) -> Fix | None:
+    """Check a written file by itself, on new samples, and mend it where an optimizer breaks it."""
+    return _made_right(_on_new_samples(task, path), [], path)
+
+
 def adopt(fixed: Path, original: Path, is_broken: bool, runtime: Runtime, settings: Settings) -> list[str] | None:
     """Make another runtime's fixed model right on this one too. Returns the edits that took; None if none will do."""
     task = Task.open(fixed, runtime, replace(settings, session=None), fixed.parent)

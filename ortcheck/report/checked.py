@@ -1,6 +1,6 @@
 """All that a check hands to the report. Whatever takes a trial has been run, and is here as data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from ortcheck.fusion.reasons import Miss
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search
+from ortcheck.reference.files import Parting
+from ortcheck.reference.lossy import Layer
 from ortcheck.repair.repair import Repair
-from ortcheck.results import Fix, Level, RuntimeInfo, Stage, TensorRange, ToolRun
-from ortcheck.runtime.trial import Failure, Outcome
+from ortcheck.results import Finding, Fix, Level, OutputDifference, RuntimeInfo, Stage, TensorRange, ToolRun
+from ortcheck.runtime.trial import Failure, Outcome, Sample
 from ortcheck.variants.variant import Variant
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -100,9 +102,39 @@ class Float16Check:
     """Of a model that is right."""
     tightest: TensorRange | None = None
     """Its tensor with the least headroom."""
+    figure: OutputDifference | None = None
     causes: list[Cause] = field(default_factory=list)
     cure: Cure | None = None
     new_samples: int = 0
+    notes: list[str] = field(default_factory=list)
+    unchecked: str | None = None
+
+
+@dataclass(frozen=True)
+class Held:
+    """How the model did against `--expected` or `--reference`, with the options that it ships with too."""
+
+    figure: OutputDifference | None = None
+    only_as_shipped: Finding | None = None
+    """If it is within the limit unoptimized, and beyond it with those options."""
+    warning: Finding | None = None
+
+
+@dataclass(frozen=True)
+class ReferenceCheck:
+    """What came of the comparison with `--reference`. It is empty without one."""
+
+    errors: list[Parting] = field(default_factory=list)
+    warnings: list[Parting] = field(default_factory=list)
+    is_lossy: bool = False
+    layers: list[Layer] = field(default_factory=list)
+    """Of a lossy file that is beyond its limit, in running order."""
+    mended: Model | None = None
+    """With the reference's nodes in place of the errors."""
+    binding: Sequence[Sample] = ()
+    """The samples on which a difference is an error."""
+    held: Held = field(default_factory=Held)
+    fix: Fix | None = None
     notes: list[str] = field(default_factory=list)
     unchecked: str | None = None
 
@@ -133,5 +165,7 @@ class Checked:
     """The levels, then the tools."""
     fusions: FusionCheck = field(default_factory=FusionCheck)
     float16: Float16Check = field(default_factory=Float16Check)
+    reference: ReferenceCheck = field(default_factory=ReferenceCheck)
+    expected: Held = field(default_factory=Held)
     stopped: UncheckedError | None = None
     """Why there is not even a diagnosis."""

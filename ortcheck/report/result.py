@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ortcheck.compare.largest import largest_difference
 from ortcheck.errors import UnsupportedError
 from ortcheck.repair.edits import edited
-from ortcheck.report import bug_report, coverage, figures, findings, fixes, float16, fusions
+from ortcheck.report import bug_report, coverage, figures, findings, fixes, float16, fusions, reference
 from ortcheck.report.checked import Checked, StageCheck
-from ortcheck.results import Finding, Result, Severity, Stage, Verdict
+from ortcheck.results import Finding, OutputDifference, Result, Severity, Stage, Verdict
 
 
 def build_result(checked: Checked, folder: Path) -> Result:
@@ -16,12 +17,15 @@ def build_result(checked: Checked, folder: Path) -> Result:
     found = _defects(checked)
     for stage in checked.stages:
         found += _faults(stage, checked, folder, first_number=len(found) + 1)
+    found += reference.findings(checked.reference)
+    found += _as_shipped(checked)
     found += fusions.findings(checked.fusions)
     found += float16.findings(checked.float16)
     reason = _why_unchecked(checked)
     tools = [*(stage.tool for stage in checked.stages), float16.run(checked.float16)]
-    notes = checked.notes + [note for stage in checked.stages for note in stage.notes]
+    notes = checked.notes + checked.reference.notes + [note for stage in checked.stages for note in stage.notes]
     offered = [
+        reference.fix(checked.reference),
         checked.defect_fix,
         checked.fusions.fix,
         *(fixes.of_stage(stage, subject, folder) for stage in checked.stages),
@@ -39,6 +43,8 @@ def build_result(checked: Checked, folder: Path) -> Result:
         tools=[tool for tool in tools if tool],
         notes=notes + checked.fusions.notes + float16.notes(checked.float16),
         profiles=[profile for stage in checked.stages if stage.search for profile in figures.profile(stage.search)],
+        differences=_differences(checked),
+        layers=reference.layers(checked.reference),
     )
     for stage in checked.stages:
         if stage.stage is Stage.SESSION and stage.search:
@@ -64,7 +70,27 @@ def _why_unchecked(checked: Checked) -> str | None:
         return str(checked.stopped)
     reasons = {stage.stage: stage.unchecked for stage in checked.stages}
     reasons |= {Stage.FLOAT16: checked.float16.unchecked, Stage.FUSION: checked.fusions.unchecked}
+    reasons[Stage.REFERENCE] = checked.reference.unchecked
     return reasons.get(Stage.SESSION) or " ".join(filter(None, reasons.values())) or None
+
+
+def _differences(checked: Checked) -> list[OutputDifference]:
+    """A tool's entry bears its name."""
+    figures_of_stages = []
+    for stage in checked.stages:
+        against = "unoptimized" if stage.stage is Stage.SESSION else str(stage.stage)
+        figures_of_stages.append(largest_difference(against, stage.search.judgements) if stage.search else None)
+    found = [checked.reference.held.figure, checked.expected.figure, *figures_of_stages, checked.float16.figure]
+    return [figure for figure in found if figure]
+
+
+def _as_shipped(checked: Checked) -> list[Finding]:
+    """A fault of an optimizer has its own finding, which says more."""
+    searches = [stage.search for stage in checked.stages if stage.stage is Stage.SESSION and stage.search]
+    if any(not fault.is_trade_off for search in searches for fault in search.errors):
+        return []
+    held = (checked.expected, checked.reference.held)
+    return [finding for one in held for finding in (one.only_as_shipped, one.warning) if finding]
 
 
 def _defects(checked: Checked) -> list[Finding]:

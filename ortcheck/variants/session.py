@@ -111,6 +111,18 @@ class Outputs(Variant):
         return f"the outputs at level {self.level}"
 
 
+@dataclass(frozen=True)
+class AsWritten(Variant):
+    """A session of the user's very file, whose regions are cut from the model itself, and not from a saved graph."""
+
+    def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
+        outcome = self.runtime.run(self.model.source or self.model, samples, self.options, timeout=timeout)
+        return replace(outcome, graph=self.model)
+
+    def __str__(self) -> str:
+        return f"the graph as written, at level {self.level}"
+
+
 def unoptimized(runtime: Runtime, model: Model) -> Session:
     """The usual reference: the model on the CPU, with optimization off."""
     return Session(runtime, model, UNOPTIMIZED, is_exact=True)

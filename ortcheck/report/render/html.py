@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from ortcheck.report.render import layout, plot, ranges, templates, words
+from ortcheck.report.render import differences, layout, plot, ranges, templates, words
 from ortcheck.results import Finding, Fix, Report, Result, Tuning
 
 
@@ -41,6 +41,7 @@ def render(report: Report) -> str:
         lay_out=layout.lay_out,
         plot=plot.plot,
         chart=ranges.chart,
+        differences=differences,
     )
 
 

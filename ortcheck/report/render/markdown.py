@@ -85,6 +85,8 @@ def _result(result: Result) -> Iterator[str]:
     for fix in result.fixes:
         if fix.model:
             yield f"Fixed model: {code(fix.model)} ({code(words.edits(fix, 3))})"
+        if fix.nodes_to_exclude:
+            yield block(words.printable(words.exclusion(fix)))
         if fix.recipe:
             yield block(fix.recipe)
         if fix.session and fix.session_file:

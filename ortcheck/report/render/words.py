@@ -177,6 +177,12 @@ def headline(finding: Finding) -> str:
     if finding.kind == Kind.UNFUSED:
         return finding.message
     where = f" at {_place(finding.nodes)}" if finding.nodes else ""
+    if finding.stage == Stage.REFERENCE:
+        failure = _MODEL_DOES.get(finding.kind)
+        what_happens = f"Unlike the reference, the model {failure}" if failure else "The model parts from the reference"
+        return what_happens + where
+    if finding.stage == Stage.MODEL and finding.kind == Kind.PRECISION:
+        return "The model loses much precision, with optimization off too"
     if finding.stage != Stage.MODEL:
         return f"{_culprit(finding)} {DOES[finding.kind]}{where}"
     what_happens = f"The model {_MODEL_DOES.get(finding.kind, 'is wrong')}{where}"
@@ -228,6 +234,11 @@ def details(finding: Finding) -> list[str]:
     if finding.explanation:
         paragraphs.append(finding.explanation)
     return paragraphs
+
+
+def exclusion(fix: Fix) -> str:
+    """How ONNX Runtime's quantizer makes a fixed model again."""
+    return f"Or quantize again, with nodes_to_exclude={fix.nodes_to_exclude!r}"
 
 
 def what_session_does(session: Session) -> str:

@@ -29,7 +29,9 @@ class Onnxslim(Tool):
             if skipped := sorted(self.skipped.intersection(names)):
                 arguments.append(f"{_KEYWORDS[kind]}={skipped!r}")
         saving = ", save_as_external_data=True" if self.needs_external_data else ""
-        return f"import onnx, onnxslim\nmodel = onnxslim.slim({', '.join(arguments)})\nonnx.save(model, target{saving})\n"
+        return (
+            f"import onnx, onnxslim\nmodel = onnxslim.slim({', '.join(arguments)})\nonnx.save(model, target{saving})\n"
+        )
 
     def steps(self) -> list[str]:
         """It repeats them all in turn. The patterns come last here, so one is blamed before a stage that enables it."""

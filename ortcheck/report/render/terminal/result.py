@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ortcheck.report.render import coverage, tools, words
+from ortcheck.report.render import coverage, differences, tools, words
 from ortcheck.report.render.terminal.screen import BLANK, COLOURS, WIDTH, Line, wrap
 from ortcheck.results import Finding, Fix, Result, Severity, ToolRun, Verdict
 
@@ -68,6 +68,8 @@ def fix_lines(fixes: Iterable[Fix], folder: Path | None, detail: Detail) -> Iter
             yield from wrap(path, indent=2, style="green")
             yield from _change(words.edits(fix, 1), words.speed(fix, "model"))
         yield from _recipe(fix, detail)
+        if fix.nodes_to_exclude:
+            yield from wrap(words.exclusion(fix), indent=4, max_lines=detail.max_lines)
         if fix.session:
             change = words.what_session_does(fix.session)
             yield from wrap(str(folder / str(fix.session_file)), indent=2, style="green")
@@ -123,6 +125,8 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
         yield from wrap(f"Input sizes: {sizes}", indent=2, max_lines=2)
     if levels := _levels(result):
         yield from wrap(f"Optimization levels: {levels}", indent=2)
+    for text in differences.for_the_terminal(result):
+        yield from wrap(text, indent=2, max_lines=2)
     if result.verdict == Verdict.PASS or result.coverage.patterns:
         yield from wrap(coverage.fused(result.coverage), indent=2)
     if result.verdict == Verdict.PASS:

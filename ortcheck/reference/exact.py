@@ -1,0 +1,170 @@
+"""Finds where a file parts from its reference, if it is meant to give the same results."""
+
+import contextlib
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from ortcheck.compare import evidence
+from ortcheck.compare.comparison import Comparison, Judgement
+from ortcheck.compare.difference import VISIBLE
+from ortcheck.compare.judge import compare
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.errors import UncheckedError
+from ortcheck.graph.model import Model
+from ortcheck.isolate.minimal import first, minimal
+from ortcheck.reference import failing
+from ortcheck.reference.files import Files, Parting
+from ortcheck.reference.graft import grafted
+from ortcheck.reference.pairing import Pairing
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.session import AsWritten
+
+logger = logging.getLogger(__name__)
+
+_MOST_ROUNDS = 12
+_MARGIN_ON_REST = 4  # times the error that is left with every wrong region replaced
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What came of following the differences to their sources."""
+
+    partings: list[Parting] = field(default_factory=list)
+    """One for each region."""
+    mended: Model | None = None
+    """The converted model with those regions replaced, if it then agrees with the reference."""
+    doubt: str | None = None
+    """Why it cannot be told whether they agree."""
+    notes: list[str] = field(default_factory=list)
+
+
+def trace(files: Files) -> Traced:
+    """Find the regions that explain one sample, graft the reference's in, and look again."""
+    partings: list[Parting] = []
+    try:
+        for _ in range(_MOST_ROUNDS):
+            found, doubt = _next_partings(files)
+            if not found:
+                return Traced(partings, None if doubt else files.converted, doubt)
+            if partings and found[0].mismatch.failure and found[0].mismatch.failure == partings[-1].mismatch.failure:
+                break
+            partings += found
+            if found[0].pairing is None:
+                break
+            files = files.on(grafted(found[0].pairing, [end for parting in found for end in parting.ends]))
+    except UncheckedError as error:
+        if not partings:
+            raise
+        return Traced(partings, notes=[f"The search in the reference stopped early: {error}"])
+    return Traced(partings)
+
+
+def first_on_edge_samples(files: Files) -> list[Parting]:
+    """For files that agree on the other samples. It is for a warning, so one round will do."""
+    with contextlib.suppress(UncheckedError):
+        return _next_partings(files, on_edge_samples=True)[0]
+    return []
+
+
+def _next_partings(files: Files, *, on_edge_samples: bool = False) -> tuple[list[Parting], str | None]:
+    """They share one pairing. If there are none, the second result is the doubt, if any."""
+    suspicions = files.by_outputs().mismatches
+    if on_edge_samples:
+        suspicions = [mismatch for mismatch in suspicions if mismatch.is_on_edge_sample]
+    for mismatch in suspicions:
+        if mismatch.failure:
+            return [failing.locate(files, mismatch)], None
+    if not suspicions:
+        return [], None
+
+    # The less a sample is spoilt, the more tensors pair by their values.
+    errors = {mismatch.sample: mismatch.effect.size for mismatch in suspicions if mismatch.sample}
+    pairing = Pairing.of_equals(*files.sides(min(files.samples, key=lambda sample: errors.get(sample, 0))))
+    regions = _Regions.of(files, pairing.with_guesses(files.converted.index.outputs))
+    samples = sorted(errors, key=lambda sample: -errors[sample])
+    while samples:
+        judgement = regions.judge(samples)
+        if not judgement.mismatches:
+            return [], evidence.decisive_doubt(judgement.doubts, files.samples)
+        sample = judgement.mismatches[0].sample
+        assert sample
+        if found := _explain(regions, pairing, sample):
+            return found, None
+        samples.remove(sample)
+    return [], None
+
+
+@dataclass(frozen=True)
+class _Regions:
+    """Judges the regions between the paired tensors, as for an optimization level."""
+
+    files: Files
+    pairing: Pairing
+    comparison: Comparison
+
+    @classmethod
+    def of(cls, files: Files, pairing: Pairing) -> "_Regions":
+        logger.debug("%d tensors are paired", len(pairing.pairs))
+        variants = AsWritten(files.runtime, pairing.aligned), AsWritten(files.runtime, files.converted)
+        return cls(files, pairing, Comparison(*variants, (), files.tolerance))
+
+    def judge(self, samples: Sequence[Sample]) -> Judgement:
+        return compare(self.comparison.with_samples(samples))
+
+    def wrong(self, sample: Sample) -> tuple[Pairing, list[Mismatch]]:
+        """The pairs that the judge upheld, and a mismatch for each wrong region between them."""
+        mismatches = self.judge([sample]).mismatches
+        results = self.comparison.memo.results.get((self.pairing.aligned, self.files.converted, sample))
+        if not (results and results.wrong):
+            return self.pairing, []
+        dropped = self.pairing.pairs.keys() - results.regions.cuts - self.files.converted.index.inputs.keys()
+        return self.pairing.without(dropped), mismatches
+
+
+def _explain(regions: _Regions, equals: Pairing, sample: Sample) -> list[Parting]:
+    """The wrong regions that matter on a sample that the judge rejects. Empty if its outputs are right after all."""
+    files = regions.files
+    pairing, wrong = regions.wrong(sample)
+    if not wrong:  # the guesses may have kept the regions from running
+        pairing, wrong = _Regions.of(files, equals).wrong(sample)
+    if not wrong:
+        return [Parting(regions.judge([sample]).mismatches[0])]
+
+    # After a faint fault, tensors pair as equal again. So its region is wide, and has had no guesses yet.
+    finer = pairing.with_guesses([mismatch.tensor for mismatch in wrong], never=regions.pairing.pairs.keys())
+    if finer.pairs != pairing.pairs:
+        finer, wrong_inside = _Regions.of(files, finer).wrong(sample)
+        if wrong_inside:
+            pairing, wrong = finer, wrong_inside
+
+    by_end = {mismatch.tensor: mismatch for mismatch in wrong}
+    ends = list(by_end)
+    with contextlib.suppress(UncheckedError):  # nodes that cannot be grafted are wrong all the same
+        ends = _needed(files.with_samples([sample]), pairing, ends)
+    return [Parting(by_end[end], pairing, [end]) for end in ends]
+
+
+def _needed(files: Files, pairing: Pairing, ends: list[str]) -> list[str]:
+    """The fewest regions that bring the outputs as near as all of them do.
+
+    The others differ to no effect, as scores do that are shifted before a Softmax, or come from a wrong guess.
+    """
+
+    def judgement_with(grafts: Collection[str]) -> Judgement:
+        return files.on(grafted(pairing, grafts)).by_outputs()
+
+    rest = judgement_with(ends).worst_output_error()
+    if rest > VISIBLE and not files.tolerance:
+        return ends
+
+    def is_enough(grafts: Collection[str]) -> bool:
+        judgement = judgement_with(grafts)
+        is_as_near = not files.tolerance and judgement.worst_output_error() <= _MARGIN_ON_REST * rest
+        return is_as_near or not judgement.mismatches
+
+    if is_enough([]):
+        return []
+    if not is_enough(ends):
+        return ends
+    return minimal(ends[: first(len(ends), lambda count: is_enough(ends[:count]))], is_enough)

@@ -1,0 +1,60 @@
+"""Finds the region at fault in a converted file that does not load, or does not run a sample."""
+
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.graph import cut, walk
+from ortcheck.graph.model import Model
+from ortcheck.isolate.minimal import first
+from ortcheck.reference import fingerprints
+from ortcheck.reference.files import Files, Parting
+from ortcheck.reference.pairing import Pairing, Side
+
+
+def failures(files: Files) -> list[Mismatch]:
+    """The samples that the converted model fails on, or its load."""
+    return [mismatch for mismatch in files.by_outputs().mismatches if mismatch.failure]
+
+
+def locate(files: Files, mismatch: Mismatch) -> Parting:
+    """From the last tensors that are right, through the first node that fails, to the next likely pair."""
+    runtime, model, sample = files.runtime, files.converted, mismatch.sample
+    index = model.index
+    if sample is None or not index.working:
+        return Parting(mismatch)
+
+    def fails(length: int) -> bool:
+        return runtime.run(_head(model, length), [sample]).outputs(sample) is None
+
+    length = first(len(index.working), fails)
+    position = index.working[length - 1]
+    reached = fingerprints.take(runtime, _head(model, length - 1), sample) if length > 1 else {}
+    reference = Side(files.reference, fingerprints.take(runtime, files.reference, sample))
+    equals = Pairing.of_equals(reference, Side(model, reached, runs=False))
+
+    # What fails is often a node after the one that is wrong, so no guess may part the two.
+    before = walk.outputs_of(index.nodes[i] for i in index.ancestors(index.reads[position]))
+    pairing = equals.with_guesses(index.outputs, never=set(before))
+    ends = _next_pairs(pairing, position)
+    return Parting(mismatch, pairing, ends) if ends else Parting(mismatch)
+
+
+def _head(model: Model, length: int) -> Model:
+    """The first working nodes. They need no inner values to run."""
+    nodes = model.index.working[:length]
+    read = {name for i in nodes for name in model.index.reads[i]}
+    results = walk.outputs_of(model.index.nodes[i] for i in nodes)
+    return cut.exposing(model, [name for name in results if name not in read])
+
+
+def _next_pairs(pairing: Pairing, position: int) -> list[str]:
+    """The paired tensors whose regions hold a node of the converted model."""
+    index = pairing.converted.model.index
+    ends: list[str] = []
+    inside = {position}
+    for i in range(position, len(index.nodes)):
+        if i in inside:
+            for name in index.nodes[i].output:
+                if name in pairing.pairs:
+                    ends.append(name)
+                else:
+                    inside.update(index.consumers.get(name, ()))
+    return ends

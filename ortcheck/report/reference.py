@@ -1,0 +1,140 @@
+"""Puts the comparison with `--reference` into the report's terms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ortcheck.compare.difference import GROSS
+from ortcheck.graph import shapes, walk
+from ortcheck.graph.model import Model
+from ortcheck.reference import names, quantizers
+from ortcheck.reference.files import Parting
+from ortcheck.reference.pairing import Pairing
+from ortcheck.report import sketch
+from ortcheck.report.checked import ReferenceCheck
+from ortcheck.report.render.words import count, some
+from ortcheck.results import Drawing, Finding, Fix, Kind, LayerDamage, Level, Severity, Stage
+
+_MOST_NAMED = 3
+
+
+def findings(checked: ReferenceCheck) -> list[Finding]:
+    """Regions that are built alike in both files are one finding."""
+    found = []
+    for severity, partings in ((Severity.ERROR, checked.errors), (Severity.WARNING, checked.warnings)):
+        alike: dict[object, list[Parting]] = {}
+        for parting in partings:
+            alike.setdefault((parting.mismatch.kind, _operators(parting)), []).append(parting)
+        found += [_finding(checked, severity, sites) for sites in alike.values()]
+    return found
+
+
+def _operators(parting: Parting) -> object:
+    return tuple(tuple(node.op_type for node in side) for side in parting.nodes())
+
+
+def _finding(checked: ReferenceCheck, severity: Severity, sites: Sequence[Parting]) -> Finding:
+    first = sites[0]
+    mismatch = first.mismatch
+    ours, theirs = ([label for site in sites for label in _labels(site, side)] for side in (0, 1))
+    message, explanation = str(mismatch), None
+    if theirs:
+        explanation = f"In the reference, that is {some(_labels(first, 1), _MOST_NAMED)}."
+        if len(sites) > 1:
+            explanation = f"Of {len(sites)} alike sites, the first is {some(_labels(first, 1), _MOST_NAMED)} there."
+    if checked.is_lossy and mismatch.kind is Kind.VALUES:
+        message = _loss(first)
+        explanation = _ranking(layers(checked), severity)
+    return Finding(
+        Stage.REFERENCE,
+        severity,
+        mismatch.kind,
+        Level.DISABLE,
+        nodes=list(dict.fromkeys([*ours, *theirs])),
+        reference_nodes=list(dict.fromkeys(theirs)),
+        message=message,
+        sample=mismatch.sample.name if mismatch.sample and not mismatch.is_before_run else None,
+        explanation=explanation,
+        drawings=_drawings(first.pairing, first.ends) if first.pairing and first.ends else [],
+    )
+
+
+def _labels(parting: Parting, side: int) -> list[str]:
+    labels = map(walk.label, parting.nodes()[side])
+    return [label for label in labels if not quantizers.is_view(label)]
+
+
+def _loss(parting: Parting) -> str:
+    mismatch = parting.mismatch
+    effect = mismatch.effect
+    if effect.is_discrete:
+        return f"{mismatch.output} changes in {effect.share:.0%} of its labels"
+    if math.isinf(effect.loss):
+        return f"{mismatch}, by NaN or infinity"
+    beyond = f"; a trade-off ends at {GROSS}" if effect.loss > GROSS else ", which is beyond your tolerance"
+    return f"{mismatch.output} is off by {effect.loss:.2g} in relative L2{beyond}"
+
+
+def _ranking(ranked: Sequence[LayerDamage], severity: Severity) -> str | None:
+    worst = [f"{layer.name} {_damage(layer)}" for layer in ranked[:_MOST_NAMED]]
+    sentences = [f"Damage by layer: {', '.join(worst)}."] if worst else []
+    if severity is Severity.WARNING:
+        sentences.append("Invented samples may overstate it; give real --inputs.")
+    return " ".join(sentences) or None
+
+
+def _damage(layer: LayerDamage) -> str:
+    return "NaN" if layer.damage is None else f"{layer.damage:.2g}"
+
+
+def layers(checked: ReferenceCheck) -> list[LayerDamage]:
+    """The worst first."""
+    parting = next((found for found in (*checked.errors, *checked.warnings) if found.pairing), None)
+    if parting is None:
+        return []
+    ranked = []
+    for place, layer in sorted(enumerate(checked.layers), key=lambda item: -item[1].damage):
+        site = replace(parting, ends=layer.ends)
+        nodes = site.nodes()[1]
+        weighty = [node for node in nodes if node.op_type in quantizers.WITH_WEIGHTS]
+        name = next(map(walk.label, weighty or nodes), layer.ends[-1])
+        damage = float(f"{layer.damage:.3g}") if math.isfinite(layer.damage) else None
+        ranked.append(LayerDamage(name, _labels(site, 1), damage, layer.ends[0] in parting.ends, place))
+    return ranked
+
+
+def fix(checked: ReferenceCheck) -> Fix | None:
+    """None if nothing was proved."""
+    if checked.fix is None:
+        return None
+    restored = [layer.name for layer in layers(checked) if layer.is_guilty]
+    if not restored:
+        sites = [_labels(parting, 1) or list(parting.ends) for parting in checked.errors]
+        edits = [f"put back the reference's {some(labels, 1)}" for labels in sites]
+        return replace(checked.fix, edits=[*edits, *checked.fix.edits])
+
+    (parting,) = checked.errors
+    edit = f"put {len(restored)} of {count(len(checked.layers), 'layer')} back as in the reference: {some(restored, 2)}"
+    proved = replace(checked.fix, edits=[edit, *checked.fix.edits])
+    ours, theirs = parting.nodes()
+    if parting.pairing and quantizers.is_quantized(parting.pairing.converted.model):
+        return replace(proved, nodes_to_exclude=quantizers.names_to_exclude(ours, theirs))
+    return replace(proved, node_block_list=_labels(parting, 1))
+
+
+def _drawings(pairing: Pairing, ends: Sequence[str]) -> list[Drawing]:
+    their_shapes = {name: found.shape for name, found in pairing.reference.prints.items()}
+    their_shapes |= {name: their_shapes[twin] for name, twin in pairing.pairs.items() if twin in their_shapes}
+    our_shapes = {name: found.shape for name, found in pairing.converted.prints.items()}
+
+    def draw(title: str, model: Model, role: str, real: dict[str, tuple[int, ...]]) -> Drawing:
+        nodes = pairing.nodes(model, ends)
+        sizes = {name: shapes.text(shape) for name, shape in real.items()}
+        return sketch.draw(title, model, sketch.window(model, nodes), dict.fromkeys(nodes, role), sizes)
+
+    theirs = draw("In the reference", pairing.aligned, "original", their_shapes)
+    boxes = [
+        box if box.operator else replace(box, name=names.unmarked(pairing.pairs.get(box.name, box.name)))
+        for box in theirs.boxes
+    ]
+    return [replace(theirs, boxes=boxes), draw("In your file", pairing.converted.model, "guilty", our_shapes)]

@@ -1,0 +1,50 @@
+"""Sentences and bars for how far the outputs were from each thing that the model was compared with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ortcheck.results import LayerDamage, OutputDifference, Result
+
+_MOST_BARS = 20
+_TITLES = {"unoptimized": "the unoptimized model", "expected": "--expected", "reference": "the reference"}
+
+
+def title(difference: OutputDifference) -> str:
+    """What was compared with."""
+    return _TITLES.get(difference.against) or f"the {difference.against} result"
+
+
+def sentence(difference: OutputDifference) -> str:
+    """As `From the reference: logits is off by 0.04 of its peak; the top class agrees in 98%.`"""
+    if difference.error == 0:
+        return f"From {title(difference)}: no difference."
+    size = "differs in shape or in exact values"
+    if difference.error is not None:
+        size = f"is off by {difference.error:.2g} of its peak"
+    if difference.limit_on == "relative_l2" and difference.relative_l2 is not None:
+        size += f", and {difference.relative_l2:.2g} in relative L2"
+    if difference.limit is not None:
+        size += f" (limit {difference.limit:.2g})"
+    if difference.top_class_agreement is not None:
+        size += f"; the top class agrees in {100 * difference.top_class_agreement:g}%"
+    return f"From {title(difference)}: {difference.output} {size}."
+
+
+def for_the_terminal(result: Result) -> list[str]:
+    """A tool has a line of its own there."""
+    return [sentence(difference) for difference in result.differences if difference.against in _TITLES]
+
+
+@dataclass(frozen=True)
+class Bar:
+    """One layer's damage, as a percentage of the chart's width."""
+
+    layer: LayerDamage
+    width: float
+
+
+def bars(layers: Sequence[LayerDamage]) -> list[Bar]:
+    """For the worst layers, which come first. A damage without a size fills the width."""
+    shown = layers[:_MOST_BARS]
+    widest = max(layer.damage or 0 for layer in shown) or 1
+    return [Bar(layer, 100 if layer.damage is None else round(100 * layer.damage / widest, 1)) for layer in shown]
