@@ -7,6 +7,7 @@ from ortcheck.isolate.minimal import first
 from ortcheck.reference import fingerprints
 from ortcheck.reference.files import Files, Parting
 from ortcheck.reference.pairing import Pairing, Side
+from ortcheck.results import Origin
 
 
 def failures(files: Files) -> list[Mismatch]:
@@ -26,15 +27,25 @@ def locate(files: Files, mismatch: Mismatch) -> Parting:
 
     length = first(len(index.working), fails)
     position = index.working[length - 1]
-    reached = fingerprints.take(runtime, _head(model, length - 1), sample) if length > 1 else {}
-    reference = Side(files.reference, fingerprints.take(runtime, files.reference, sample))
-    equals = Pairing.of_equals(reference, Side(model, reached, runs=False))
+    equals = _equals(files, mismatch, _head(model, length - 1) if length > 1 else None)
 
     # What fails is often a node after the one that is wrong, so no guess may part the two.
     before = walk.outputs_of(index.nodes[i] for i in index.ancestors(index.reads[position]))
     pairing = equals.with_guesses(index.outputs, never=set(before))
     ends = _next_pairs(pairing, position)
     return Parting(mismatch, pairing, ends) if ends else Parting(mismatch)
+
+
+def _equals(files: Files, mismatch: Mismatch, head: Model | None) -> Pairing:
+    """`head` is the part that runs. An edge sample's tensors may be empty, so there an ordinary sample serves."""
+    runtime, sample = files.runtime, mismatch.sample
+    assert sample
+    usual = [other for other in files.by_outputs().candidate.accepted(files.samples) if other.origin is not Origin.EDGE]
+    if mismatch.is_on_edge_sample and usual:
+        return Pairing.of_equals(*files.sides(usual[0]))
+    reference = Side(files.reference, fingerprints.take(runtime, files.reference, sample))
+    reached = fingerprints.take(runtime, head, sample) if head else {}
+    return Pairing.of_equals(reference, Side(files.converted, reached, runs=False))
 
 
 def _head(model: Model, length: int) -> Model:

@@ -12,6 +12,7 @@ from ortcheck.compare.comparison import Comparison, Judgement
 from ortcheck.compare.difference import GROSS, compare_outputs, difference_of
 from ortcheck.compare.judge import compare
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
+from ortcheck.errors import UncheckedError
 from ortcheck.graph import diff
 from ortcheck.graph.model import Model
 from ortcheck.isolate.minimal import first
@@ -19,7 +20,7 @@ from ortcheck.reference import quantizers
 from ortcheck.reference.files import Files
 from ortcheck.reference.graft import grafted
 from ortcheck.reference.pairing import Pairing
-from ortcheck.runtime.trial import Sample
+from ortcheck.runtime.trial import Failure, Sample
 from ortcheck.variants.rounded import Rounded
 from ortcheck.variants.session import AsWritten
 from ortcheck.variants.tools.float16 import computes_in_half
@@ -59,9 +60,9 @@ class Lossy:
         want = self._variant(self.files.reference, UNOPTIMIZED).run([sample]).outputs(sample) or {}
         product = self._on_a_device(model, UNOPTIMIZED).product()
         assert isinstance(product, Model)
-        got = self.files.runtime.run_afresh(product, [sample]).outputs(sample)
-        if got is None:
-            return math.inf
+        got = self.files.runtime.run_afresh(product, [sample]).result(sample)
+        if isinstance(got, Failure):
+            raise UncheckedError(f"a mix of the two files does not run ({got.summary}).")
         return max(found.loss for found in compare_outputs(want, self.padding.hidden(sample, got)).values())
 
     def _variant(self, model: Model, options: SessionOptions) -> Variant:

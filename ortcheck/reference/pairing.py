@@ -4,22 +4,25 @@ Up to a fault, their values show it. After one, they can only be guessed, and a 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 from onnx import helper
 
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
+from ortcheck.graph.walk import Array
 from ortcheck.reference import names
 from ortcheck.reference.fingerprints import Fingerprints, distances, may_be_float
 
 _EQUAL = 2e-4  # a distance that rounding explains
 _ALIKE = 0.3
-_TIE = 1.001  # a copy of a tensor is as near as the tensor itself
+_TIE = 1.001
+_MARGIN_FOR_NAMESAKES = 2
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Pairing:
             if name not in pairs and twin not in taken and self._can_pair(name, twin):
                 pairs[name] = twin
                 taken.add(twin)
-        return replace(self, pairs=pairs)
+        return replace(self, pairs=_without_cycles(pairs, self.reference.model, self.converted.model))
 
     def _can_pair(self, name: str, twin: str) -> bool:
         ours, theirs = self.converted.prints.get(name), self.reference.prints[twin]
@@ -112,22 +115,13 @@ class Pairing:
         return False
 
     def _by_values(self, ours: list[str], theirs: list[str], limit: float) -> list[tuple[str, str]]:
-        """Each is the other's nearest. Of several that are as near, the last pairs with the last."""
         found = []
         their_groups = _by_shape(theirs, self.reference.prints)
         for shape, our_group in _by_shape(ours, self.converted.prints).items():
-            their_group = their_groups.get(shape)
-            if not their_group:
-                continue
-            their_values = np.array([self.reference.prints[name].values for name in their_group])
-            table = np.array([distances(self.converted.prints[name].values, their_values) for name in our_group])
-            is_near = (table <= limit) & (table <= _TIE * table.min(axis=0))
-            is_near &= table <= _TIE * table.min(axis=1, keepdims=True)
-            for row in reversed(range(len(our_group))):
-                if is_near[row].any():
-                    column = np.flatnonzero(is_near[row])[-1]
-                    is_near[:, column] = False
-                    found.append((our_group[row], their_group[column]))
+            if their_group := their_groups.get(shape):
+                their_values = np.array([self.reference.prints[name].values for name in their_group])
+                table = np.array([distances(self.converted.prints[name].values, their_values) for name in our_group])
+                found += _nearest(our_group, their_group, table, limit)
         return found
 
     def _by_position(self, ours: list[str], theirs: list[str]) -> list[tuple[str, str]]:
@@ -142,6 +136,38 @@ class Pairing:
     def _operator(self, side: Side, name: str) -> object:
         index = side.model.index
         return index.nodes[index.producer[name]].op_type, None if self._is_reshaped else side.prints[name].shape
+
+
+def _nearest(ours: list[str], theirs: list[str], table: Array, limit: float) -> Iterator[tuple[str, str]]:
+    """First namesakes that are about as near as any, and then tensors that are each other's nearest.
+
+    Of several that are as near, as a tensor and its copy are, the first pairs with the first.
+    """
+    row_best, column_best = table.min(axis=1, keepdims=True), table.min(axis=0)
+    are_namesakes = np.equal.outer(np.array(ours), np.array([names.unmarked(name) for name in theirs]))
+    is_named_well = are_namesakes & (table <= _MARGIN_FOR_NAMESAKES * row_best)
+    is_mutual = (table <= _TIE * row_best) & (table <= _TIE * column_best)
+    for is_chosen in (is_named_well, is_mutual):
+        for row, column in np.argwhere(is_chosen & (table <= limit)):
+            yield ours[row], theirs[column]
+
+
+def _without_cycles(pairs: dict[str, str], reference: Model, converted: Model) -> dict[str, str]:
+    """Two pairs that come in one order in one model, and in the other order in the other, cannot both be true."""
+    interface = {*converted.index.inputs, *converted.index.outputs}
+    while True:
+        twins = {twin: name for name, twin in pairs.items()}
+        both = TopologicalSorter[str]()
+        for index, renamed in ((converted.index, {}), (reference.index, twins)):
+            for name, i in index.producer.items():
+                both.add(renamed.get(name, name), *(renamed.get(read, read) for read in index.reads[i]))
+        try:
+            both.prepare()
+        except CycleError as error:
+            if on_the_cycle := (pairs.keys() - interface).intersection(error.args[1]):
+                pairs = {name: twin for name, twin in pairs.items() if name not in on_the_cycle}
+                continue
+        return pairs
 
 
 def _by_shape(tensors: Iterable[str], prints: Fingerprints) -> dict[tuple[int, ...], list[str]]:

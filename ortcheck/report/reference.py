@@ -37,20 +37,21 @@ def _finding(checked: ReferenceCheck, severity: Severity, sites: Sequence[Partin
     first = sites[0]
     mismatch = first.mismatch
     ours, theirs = ([label for site in sites for label in _labels(site, side)] for side in (0, 1))
-    message, explanation = str(mismatch), None
+    nodes, message, explanation = [*ours, *theirs], str(mismatch), None
     if theirs:
-        explanation = f"In the reference, that is {some(_labels(first, 1), _MOST_NAMED)}."
+        here, there = (some(_labels(first, side), _MOST_NAMED) or "nothing" for side in (0, 1))
+        explanation = f"Your file has {here} where the reference has {there}."
         if len(sites) > 1:
-            explanation = f"Of {len(sites)} alike sites, the first is {some(_labels(first, 1), _MOST_NAMED)} there."
+            explanation += f" That is the first of {len(sites)} alike sites."
     if checked.is_lossy and mismatch.kind is Kind.VALUES:
-        message = _loss(first)
+        nodes, message = [*theirs, *ours], _loss(first)  # a layer is known by its name in the reference
         explanation = _ranking(layers(checked), severity)
     return Finding(
         Stage.REFERENCE,
         severity,
         mismatch.kind,
         Level.DISABLE,
-        nodes=list(dict.fromkeys([*ours, *theirs])),
+        nodes=list(dict.fromkeys(nodes)),
         reference_nodes=list(dict.fromkeys(theirs)),
         message=message,
         sample=mismatch.sample.name if mismatch.sample and not mismatch.is_before_run else None,

@@ -15,9 +15,9 @@ def title(difference: OutputDifference) -> str:
 
 
 def sentence(difference: OutputDifference) -> str:
-    """As `From the reference: logits is off by 0.04 of its peak; the top class agrees in 98%.`"""
+    """As `Against the reference: logits is off by 0.04 of its peak; the top class agrees in 98%.`"""
     if difference.error == 0:
-        return f"From {title(difference)}: no difference."
+        return f"Against {title(difference)}: no difference."
     size = "differs in shape or in exact values"
     if difference.error is not None:
         size = f"is off by {difference.error:.2g} of its peak"
@@ -27,7 +27,7 @@ def sentence(difference: OutputDifference) -> str:
         size += f" (limit {difference.limit:.2g})"
     if difference.top_class_agreement is not None:
         size += f"; the top class agrees in {100 * difference.top_class_agreement:g}%"
-    return f"From {title(difference)}: {difference.output} {size}."
+    return f"Against {title(difference)}: {difference.output} {size}."
 
 
 def for_the_terminal(result: Result) -> list[str]:

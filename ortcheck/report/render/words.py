@@ -180,7 +180,7 @@ def headline(finding: Finding) -> str:
     if finding.stage == Stage.REFERENCE:
         failure = _MODEL_DOES.get(finding.kind)
         what_happens = f"Unlike the reference, the model {failure}" if failure else "The model parts from the reference"
-        return what_happens + where
+        return f"{what_happens} at {finding.nodes[0]}" if finding.nodes else what_happens
     if finding.stage == Stage.MODEL and finding.kind == Kind.PRECISION:
         return "The model loses much precision, with optimization off too"
     if finding.stage != Stage.MODEL:
