@@ -6,7 +6,7 @@ tensor. A graph gathers its own in one vector, and a node with subgraphs passes 
 
 import math
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,28 +86,22 @@ class _Gauge:
     def add_to(self, graph: GraphProto) -> tuple[str, list[str]]:
         """Returns the name of the graph's vector, and the tensors that it has a pair for."""
         build = Builder(f"#range/{uuid.uuid4().hex}", self.opset)
-        parts = [build.floats([0, 0], _FLOAT)]
-        names: dict[str, None] = {}
+        tensors: dict[str, str] = {}
+        for tensor in (*(value.name for value in graph.input), *walk.outputs_of(graph.node)):
+            name = mixing.original_name(tensor)
+            if self.network.type_of(name) and name not in self.network.constants:
+                tensors.setdefault(name, tensor)
 
-        def take(tensors: Iterable[str]) -> None:
-            for tensor in tensors:
-                name = mixing.original_name(tensor)
-                if self.network.type_of(name) and name not in self.network.constants and name not in names:
-                    parts.extend(_pair(build, tensor))
-                    names[name] = None
-
-        take(value.name for value in graph.input)
         inner_names = []
         inner_parts = []
         for node in graph.node:
-            build.nodes.append(node)
-            take(list(node.output))
             if node.op_type in ("If", "Loop", "Scan"):
                 vector, measured = self._from_branches(node) if node.op_type == "If" else self._from_body(build, node)
                 inner_parts.append(vector)
                 inner_names += measured
-        vector = build.add("Concat", *parts, *inner_parts, axis=0)
-        graph.ClearField("node")
+        names = list(reversed(tensors))  # so that each tensor is freed early; `probes.freeing_order` says why
+        parts = [part for name in names for part in _pair(build, tensors[name])]
+        vector = build.add("Concat", build.floats([0, 0], _FLOAT), *parts, *inner_parts, axis=0)
         graph.node.extend(build.nodes)
         return vector, [*names, *inner_names]
 

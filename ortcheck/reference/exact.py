@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from ortcheck.compare import evidence
@@ -12,7 +12,7 @@ from ortcheck.compare.judge import compare
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
-from ortcheck.isolate.minimal import first, minimal
+from ortcheck.isolate.minimal import minimal
 from ortcheck.reference import failing
 from ortcheck.reference.files import Files, Parting
 from ortcheck.reference.graft import grafted
@@ -23,6 +23,8 @@ from ortcheck.variants.session import AsWritten
 logger = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 12
+_CANCELLING = (2, 3, 4)  # regions in a row
+_MOST_STRETCHES = 24
 _MARGIN_ON_REST = 4  # times the error that is left with every wrong region replaced
 
 
@@ -96,6 +98,20 @@ def _next_partings(files: Files, *, on_edge_samples: bool = False) -> tuple[list
 
 
 @dataclass(frozen=True)
+class _Wrong:
+    """The pairs that the judge upheld, and the wrong regions between them."""
+
+    pairing: Pairing
+    by_end: dict[str, Mismatch]
+
+    @property
+    def size(self) -> int:
+        """The nodes in those regions, in both files."""
+        models = self.pairing.aligned, self.pairing.converted.model
+        return sum(len(self.pairing.nodes(model, self.by_end)) for model in models)
+
+
+@dataclass(frozen=True)
 class _Regions:
     """Judges the regions between the paired tensors, as for an optimization level."""
 
@@ -112,37 +128,41 @@ class _Regions:
     def judge(self, samples: Sequence[Sample]) -> Judgement:
         return compare(self.comparison.with_samples(samples))
 
-    def wrong(self, sample: Sample) -> tuple[Pairing, list[Mismatch]]:
-        """The pairs that the judge upheld, and a mismatch for each wrong region between them."""
+    def wrong(self, sample: Sample) -> _Wrong:
         mismatches = self.judge([sample]).mismatches
         results = self.comparison.memo.results.get((self.pairing.aligned, self.files.converted, sample))
         if not (results and results.wrong):
-            return self.pairing, []
+            return _Wrong(self.pairing, {})
         dropped = self.pairing.pairs.keys() - results.regions.cuts - self.files.converted.index.inputs.keys()
-        return self.pairing.without(dropped), mismatches
+        return _Wrong(self.pairing.without(dropped), {mismatch.tensor: mismatch for mismatch in mismatches})
 
 
 def _explain(regions: _Regions, equals: Pairing, sample: Sample) -> list[Parting]:
     """The wrong regions that matter on a sample that the judge rejects. Empty if its outputs are right after all."""
     files = regions.files
-    pairing, wrong = regions.wrong(sample)
-    if not wrong:  # the guesses may have kept the regions from running
-        pairing, wrong = _Regions.of(files, equals).wrong(sample)
-    if not wrong:
+    wrong = regions.wrong(sample)
+    if not wrong.by_end:  # the guesses may have kept the regions from running
+        wrong = _Regions.of(files, equals).wrong(sample)
+    if not wrong.by_end:
         return [Parting(regions.judge([sample]).mismatches[0])]
 
-    # After a faint fault, tensors pair as equal again. So its region is wide, and has had no guesses yet.
-    finer = pairing.with_guesses([mismatch.tensor for mismatch in wrong], never=regions.pairing.pairs.keys())
-    if finer.pairs != pairing.pairs:
-        finer, wrong_inside = _Regions.of(files, finer).wrong(sample)
-        if wrong_inside:
-            pairing, wrong = finer, wrong_inside
+    # After a faint fault, tensors pair as equal again, so its region is wide and has had no guesses yet.
+    wrong = _narrower(files, sample, wrong, wrong.pairing.with_guesses(wrong.by_end, never=regions.pairing.pairs))
+    # Where layers change their input but little, near values are a poor guide.
+    wrong = _narrower(files, sample, wrong, wrong.pairing.with_guesses(wrong.by_end, by_values=False))
 
-    by_end = {mismatch.tensor: mismatch for mismatch in wrong}
-    ends = list(by_end)
+    ends = list(wrong.by_end)
     with contextlib.suppress(UncheckedError):  # nodes that cannot be grafted are wrong all the same
-        ends = _needed(files.with_samples([sample]), pairing, ends)
-    return [Parting(by_end[end], pairing, [end]) for end in ends]
+        ends = _needed(files.with_samples([sample]), wrong.pairing, ends)
+    return [Parting(wrong.by_end[end], wrong.pairing, [end]) for end in ends]
+
+
+def _narrower(files: Files, sample: Sample, known: _Wrong, finer: Pairing) -> _Wrong:
+    """What a finer pairing shows, if that blames fewer nodes."""
+    if finer.pairs == known.pairing.pairs:
+        return known
+    found = _Regions.of(files, finer).wrong(sample)
+    return found if 0 < found.size < known.size else known
 
 
 def _needed(files: Files, pairing: Pairing, ends: list[str]) -> list[str]:
@@ -167,4 +187,16 @@ def _needed(files: Files, pairing: Pairing, ends: list[str]) -> list[str]:
         return []
     if not is_enough(ends):
         return ends
-    return minimal(ends[: first(len(ends), lambda count: is_enough(ends[:count]))], is_enough)
+    if is_enough(ends[:1]):
+        return ends[:1]
+    return _without_cancelling(minimal(ends, is_enough), is_enough)
+
+
+def _without_cancelling(ends: list[str], is_enough: Callable[[list[str]], bool]) -> list[str]:
+    """One layer may permute channels, and the next put them back. Such regions can only be dropped together."""
+    stretches = [ends[start : start + size] for size in _CANCELLING for start in range(len(ends) - size + 1)]
+    for stretch in stretches[:_MOST_STRETCHES]:
+        rest = [end for end in ends if end not in stretch]
+        if len(rest) == len(ends) - len(stretch) and is_enough(rest):
+            ends = rest
+    return ends

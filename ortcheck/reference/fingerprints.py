@@ -10,6 +10,7 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
+from ortcheck.runtime.probes import freeing_order
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 
@@ -40,10 +41,7 @@ def take(runtime: Runtime, model: Model, sample: Sample) -> Fingerprints:
     index = model.index
     computed = walk.outputs_of(index.nodes[i] for i in index.working)
     names = [name for name in computed if name in index.value_dependent and may_be_float(model, name)]
-    # ONNX Runtime starts with the last node that nothing reads. Listed backwards, each of the added nodes runs as soon
-    # as its tensor is made, which can then be freed. Forwards, all tensors would be held until the end.
-    backwards = names[::-1]
-    shapes = runtime.probe_shapes(model, [sample], backwards).get(sample, {})
+    shapes = runtime.probe_shapes(model, [sample], names).get(sample, {})
     sizes = {name: size for name, shape in shapes.items() if (size := math.prod(shape))}
     picked = runtime.run_afresh(_picking(model, sizes), [sample]).outputs(sample) if sizes else None
 
@@ -87,7 +85,8 @@ def _picking(model: Model, sizes: dict[str, int]) -> Model:
     for size in set(sizes.values()):
         places = np.arange(size) if size <= _VALUES else np.random.default_rng(0).integers(size, size=_VALUES)
         graph.initializer.append(numpy_helper.from_array(places.astype(np.int64), f"#places_in_{size}"))
-    for name, size in sizes.items():
+    for name in freeing_order(model, sizes):
+        size = sizes[name]
         graph.node.append(helper.make_node("Reshape", [name, "#flat"], [f"{name}#flat"]))
         graph.node.append(helper.make_node("Gather", [f"{name}#flat", f"#places_in_{size}"], [_picked(name)]))
         graph.output.append(ValueInfoProto(name=_picked(name)))

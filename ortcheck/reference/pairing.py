@@ -52,7 +52,7 @@ class Pairing:
         start = cls(reference, converted, {name: name for name in (*index.inputs, *index.outputs)}, same_type_only)
         return start._with(start._by_values(list(converted.prints), list(reference.prints), _EQUAL))
 
-    def with_guesses(self, ends: Collection[str], never: Collection[str] = ()) -> "Pairing":
+    def with_guesses(self, ends: Collection[str], never: Collection[str] = (), *, by_values: bool = True) -> "Pairing":
         """With likely pairs inside the regions of these tensors: by near values, then by name, then by position."""
         ours = _inside(self.converted.model, ends, self.pairs.keys())
         theirs = _inside(self.reference.model, [self.pairs[name] for name in ends], set(self.pairs.values()))
@@ -60,7 +60,8 @@ class Pairing:
         theirs = [name for name in theirs if name in self.reference.prints]
         namesakes = {names.unmarked(twin): twin for twin in theirs}
         by_name = [(name, namesakes[name]) for name in ours if name in namesakes]
-        return self._with([*self._by_values(ours, theirs, _ALIKE), *by_name, *self._by_position(ours, theirs)])
+        alike = self._by_values(ours, theirs, _ALIKE) if by_values else []
+        return self._with([*alike, *by_name, *self._by_position(ours, theirs)])
 
     @cached_property
     def aligned(self) -> Model:

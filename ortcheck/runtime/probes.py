@@ -28,11 +28,20 @@ def values_of(run: Run, model: Model, samples: Sequence[Sample], names: Collecti
     return found
 
 
+def freeing_order(model: Model, names: Collection[str]) -> list[str]:
+    """The order in which to append nodes that measure these tensors: the one that is made last comes first.
+
+    ONNX Runtime starts with the last node that nothing reads. So each of them then runs as soon as its tensor is made,
+    and that can be freed. In running order, all the tensors would be held until the end.
+    """
+    return sorted(names, key=lambda name: -model.index.producer.get(name, -1))
+
+
 def shapes_of(run: Run, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Shapes]:
     """For each sample that runs, the real shapes of the named tensors."""
     proto = copy(model.proto)
     proto.graph.ClearField("value_info")  # the file's annotations may be wrong
-    shape_names = {name: f"{name}#shape" for name in names}
+    shape_names = {name: f"{name}#shape" for name in freeing_order(model, names)}
     for name, shape_name in shape_names.items():
         proto.graph.node.append(helper.make_node("Shape", [name], [shape_name]))
 

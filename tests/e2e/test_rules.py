@@ -10,6 +10,7 @@ RELEASES = {"bias_gelu_operand_order": "1.3.0", "average_pool_ceil_mode": "1.23.
 EDITS = {
     "average_pool_ceil_mode": "rewrote the AveragePool",
     "bias_gelu_operand_order": "swapped the operands",
+    "float32_left_in_float16": "cast the result of",
     "frozen_reshape": "made the Reshape",
     "layer_norm_exponent": "replaced the Pow",
     "scatter_nd_int32_indices": "cast the int32 indices",
