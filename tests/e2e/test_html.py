@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import models
+import pairs
 import pytest
 from models import TODAY, write
 from playwright.sync_api import sync_playwright
@@ -94,6 +95,15 @@ def test_a_broken_export_is_drawn_with_its_repair():
         assert page.inner_text(".verdict") == "BROKEN"
         assert operators(page, "As exported") == ["ScatterND"]
         assert operators(page, "After the fix") == ["Cast", "ScatterND"]
+
+
+def test_two_files_are_drawn_side_by_side():
+    pairs.check_pair(pairs.renamed(pairs.with_weights(pairs.blocks(1), w_up0=lambda w: -w)), pairs.blocks(1))
+    with opened() as page:
+        assert page.locator("figure", has_text="In the reference").locator(".original .name").all_text_contents() == [
+            "up0"
+        ]
+        assert page.locator("figure", has_text="In your file").locator(".guilty .name").all_text_contents() == ["UP0"]
 
 
 def test_the_page_of_a_large_model_stays_small():

@@ -13,6 +13,7 @@ from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, attention, norm, num
 
 import ortcheck
 from ortcheck.pipeline import tools
+from ortcheck.variants.tool import named
 
 CHANNELS_FIRST = norm("x", "n").replace("[-1]", "[1], keepdims=1").replace("gain", "tall").replace("shift", "tall")
 TWO_NORMS = text(f"""g (float[1,8,4,4] x) => (float[1,4,4,8] y) <{NORM_CONSTANTS}, float[8,1,1] tall = {numbers(8, 3)}>
@@ -135,3 +136,49 @@ def test_the_old_tools_fuse_a_residual_of_rank_4(runtime):
     result = check(source, runtime(TODAY), "onnxruntime-tools")
     assert errors(result) == [("onnxruntime-tools", ["fuse_skip_layer_norm"])]
     assert fix_of(result, "onnxruntime-tools").model
+
+
+SIMPLIFIERS = {
+    "onnxslim": (
+        text("""g (float[N,4] x) => (float[N,4] y) <float zero = {0}, float k = {0.25}> {
+            [above] a = Clip(x, zero, "") [below] b = Clip(x, "", zero) m = Mul(b, k) y = Add(a, m) }"""),
+        "subexpression_elimination",
+        "onnxslim.core.pattern.registry",
+    ),
+    "onnxscript": (
+        text("""g (float[N,4] x) => (float[N,4] y) <float tiny = {1e-9}> {
+            r = Relu(x) [below] s = Add(tiny, r) y = Log(s) }"""),
+        "add_0_rule",
+        "onnxscript.optimizer._constant_folding",
+    ),
+}
+"""For each: a model that it breaks, the guilty step, and a private module that ortcheck imports."""
+
+
+def simplifier(name):
+    pytest.importorskip(name, reason=f"needs the extra {name}")
+    return SIMPLIFIERS[name]
+
+
+@pytest.mark.parametrize("name", SIMPLIFIERS)
+def test_a_simplifier_is_blamed_by_step_and_its_recipe_is_right(name):
+    source, step, _ = simplifier(name)
+    result = check(source, None, name)
+    assert errors(result) == [(name, [step])] and "below" in result.findings[0].nodes
+    fix = fix_of(result, name)
+    subprocess.run([sys.executable, "-c", fix.recipe], check=True)
+    feeds = {"x": np.random.default_rng(0).standard_normal((3, 4), "f4")}
+    reference = outside.run(sys.executable, "model.onnx", feeds, level="disable")
+    for path in ("optimized.onnx", Path("out", fix.model)):
+        assert outside.agree(reference, outside.run(sys.executable, path, feeds))
+
+
+@pytest.mark.parametrize("name", SIMPLIFIERS)
+def test_a_simplifier_whose_internals_moved_is_still_compared(name, monkeypatch):
+    source, _, private = simplifier(name)
+    tool = named(name)
+    monkeypatch.setattr(tool, "setup", f"import sys, {private}\nsys.modules[{private!r}] = None\n{tool.setup}")
+    result = check(source, None, name)
+    assert result.verdict == "fault" and "below" in result.findings[0].nodes
+    assert any("no step could be named" in note for note in result.notes)
+    assert check(HEALTHY, None, name).verdict == "pass"
