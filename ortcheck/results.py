@@ -43,6 +43,7 @@ class Stage(_Word):
     FUSION = "fusion"
     FLOAT16 = "float16"
     REFERENCE = "reference"
+    RELEASE = "release"
 
     @classmethod
     def _missing_(cls, value: object) -> "Stage":
@@ -343,6 +344,8 @@ class Result:
     profiles: list[Profile] = field(default_factory=list, repr=False, compare=False)
     differences: list[OutputDifference] = field(default_factory=list)
     layers: list[LayerDamage] = field(default_factory=list)
+    milliseconds: float | None = None
+    """Of one run, where several releases were compared."""
 
     def below(self, folder: str) -> "Result":
         """With its files moved into a subfolder of the results."""

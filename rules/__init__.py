@@ -1,6 +1,6 @@
 """Known faults, one file each. A file here is a rule; nothing else has to list it.
 
-The patterns that should be fused have a folder of their own, `fusions`.
+The patterns that should be fused have a folder of their own, `fusions`, and so have the `lowerings` of operators.
 
 A rule's module has:
 
@@ -28,7 +28,7 @@ from onnx import ModelProto, parser
 
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
-from ortcheck.results import Kind, Stage
+from ortcheck.results import Kind, Origin, Stage
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
 
@@ -41,6 +41,18 @@ class Evidence:
     samples: Sequence[Sample]
     rejected: Mapping[Sample, Failure] = field(default_factory=dict)
     """Other samples, on which the model fails unoptimized."""
+    edge_samples: Sequence[Sample] = ()
+    """Those that run. They are not among `samples`."""
+    is_expected: Callable[[Model], bool] | None = None
+    """With `--expected`: whether a model gives those outputs."""
+    disputed: frozenset[str] = frozenset()
+    """The nodes on which another release differs from this one, and agrees with their lowering."""
+
+    @property
+    def refused(self) -> list[Sample]:
+        """The rejected samples that must run: the user's, or all if no other does."""
+        given = [sample for sample in self.rejected if sample.origin is Origin.GIVEN]
+        return given if given or self.samples else list(self.rejected)
 
     def run(self, model: Model | str, values: Values) -> Values | None:
         """The unoptimized outputs of a model, which may be ONNX text; None if it fails."""
@@ -63,7 +75,9 @@ class Site:
     sample: Sample | None = None
     """One that shows the fault."""
     is_certain: bool = True
-    """False if other inputs than those tried would be needed to reach the fault."""
+    """False if other inputs than those tried would be needed to reach the fault, or it is not proved."""
+    message: str = ""
+    """What was seen, for a fault of the model itself that is no failure."""
 
     def label(self, model: Model) -> str:
         """The site's nodes as the user knows them: the first by name, and the others by their number."""

@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import pytest
+import warm_workers
 
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
@@ -19,3 +20,9 @@ def ort(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def with_warm_workers(request, monkeypatch):
+    if not request.node.get_closest_marker("own_workers"):
+        monkeypatch.setattr("ortcheck.runtime.pool._Worker", warm_workers.Lease)

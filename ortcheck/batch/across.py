@@ -153,8 +153,14 @@ def history(results: Sequence[Result], skipped: Sequence[Result]) -> str:
     return " ".join(sentences)
 
 
+def _has_own_fault(result: Result) -> bool:
+    """One that only differs from the release before is not mended by those that follow it."""
+    errors = words.errors(result)
+    return result.verdict in _FAILING and not (errors and all(found.stage is Stage.RELEASE for found in errors))
+
+
 def _upgrade_advice(oldest_first: Sequence[Result]) -> str | None:
-    failing = [position for position, result in enumerate(oldest_first) if result.verdict in _FAILING]
+    failing = [position for position, result in enumerate(oldest_first) if _has_own_fault(result)]
     if not failing:
         return None
     # From the last failure on, as a fault can come and go.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ortcheck.batch import across, executors, jobs, log, required
+from ortcheck.batch import across, executors, jobs, log, required, upgrades
 from ortcheck.batch.jobs import Job, Progress
 from ortcheck.config import project
 from ortcheck.config.settings import ExportTerms, Settings
@@ -160,7 +160,7 @@ def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: 
 
     for checks in by_model.values():
         kept, skipped = across.skip_unable_releases(checks)
-        results = across.share_fix(kept, progress)
+        results = across.share_fix(upgrades.compare(kept, progress), progress)
         report.results.extend(results)
         if any(job.target.in_range for job, _ in checks):
             report.notes.append(across.history(results, skipped))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ortcheck.compare.difference import close
+from ortcheck.compare.difference import close, difference_of
 from ortcheck.config.settings import Settings
 from ortcheck.runtime.trial import Sample
 
@@ -25,6 +25,16 @@ class AllClose:
 
     def accepts(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
         return close(want, got, self.atol, self.rtol)
+
+
+@dataclass(frozen=True)
+class ShareOfPeak:
+    """No element may be off by more than this, and no label may change."""
+
+    share: float
+
+    def accepts(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
+        return difference_of(want, got).size <= self.share
 
 
 @dataclass(frozen=True)

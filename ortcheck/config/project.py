@@ -14,7 +14,7 @@ from ortcheck.config.settings import Settings, interpret
 from ortcheck.errors import UsageError, suggest
 
 FILE = "pyproject.toml"
-_KEYS = [setting.name.replace("_", "-") for setting in fields(Settings) if setting.name != "export"]
+_KEYS = [setting.name.replace("_", "-") for setting in fields(Settings) if setting.name not in ("export", "disputed")]
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Settings:
     verbose: bool = False
     export: ExportTerms | None = None
     """It is no option: the export helper sets it."""
+    disputed: frozenset[str] = frozenset()
+    """Nor is this: the nodes on which the comparison of releases found another one to differ."""
 
     def __post_init__(self) -> None:
         if self.expected and not self.inputs:

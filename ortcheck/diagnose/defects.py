@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ortcheck.diagnose import advice, expected, shared_failure, trace
 from ortcheck.errors import UncheckedError, UnsupportedError
@@ -16,6 +17,9 @@ from ortcheck.runtime.trial import Failure, Sample
 
 logger = logging.getLogger(__name__)
 
+_UNREACHED = "The graph shows the fault, though the samples tried do not"
+_NO_NODE = "No node was found that explains it."
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -28,6 +32,15 @@ class Diagnosis:
     def is_broken(self) -> bool:
         """Whether any finding is an error."""
         return any(finding.severity is Severity.ERROR for finding in self.findings)
+
+    @property
+    def edits_of_wrong_results(self) -> list[Rewrite]:
+        """Without these, the unoptimized run is no reference for the levels."""
+        return [
+            edit
+            for edit in self.edits
+            if edit.site.kind in (Kind.VALUES, Kind.SHAPE) and edit.rule.stage is Stage.MODEL
+        ]
 
 
 def diagnose(sampling: Sampling) -> Diagnosis:
@@ -66,7 +79,9 @@ def _evidence(sampling: Sampling) -> Evidence:
     accepted = [sample for sample in (*survey.accepted, *drawn.accepted) if sample.origin is not Origin.EDGE]
     rejected = survey.rejected | drawn.rejected
     usual_rejected = {sample: failure for sample, failure in rejected.items() if sample.origin is not Origin.EDGE}
-    return Evidence(sampling.runtime, accepted, usual_rejected)
+    edge = [sample for sample in drawn.accepted if sample.origin is Origin.EDGE]
+    is_expected = partial(expected.is_met_by, sampling) if sampling.given.expected else None
+    return Evidence(sampling.runtime, accepted, usual_rejected, edge, is_expected, sampling.settings.disputed)
 
 
 def _unsupported(
@@ -118,7 +133,8 @@ def _evident_defect(sampling: Sampling, evidence: Evidence, unsupported: Contain
         finding = _of_failure(model, evidence, shared.failure, shared.sample)
         return replace(finding, explanation=shared_failure.CERTAIN)
     if mismatch := expected.first_mismatch(sampling):
-        return _finding(mismatch.kind, f"{mismatch}, compared with --expected", mismatch.sample)
+        finding = _finding(mismatch.kind, f"{mismatch}, compared with --expected", mismatch.sample)
+        return replace(finding, explanation=_NO_NODE)
     return None
 
 
@@ -173,10 +189,7 @@ def _of_rule(model: Model, evidence: Evidence, rule: Rule, sites: list[Site], ev
     elif site.sample and site.sample in evidence.rejected:
         seen = _of_failure(model, evidence, evidence.rejected[site.sample], site.sample)
     else:
-        message = "A tiny model whose answer is known shows the fault on this runtime"
-        if not site.is_certain:
-            message += "; the samples tried do not reach it"
-        seen = _finding(site.kind, message, site.sample)
+        seen = _finding(site.kind, site.message or _UNREACHED, site.sample)
     concerned = frozenset[int]().union(*(site.nodes for site in sites))
     sources = (trace.source(node) for node in walk.all_nodes(model.proto) if tags.of(node) in concerned)
     return replace(

@@ -1,7 +1,7 @@
 """Compares the unoptimized outputs with those of the source framework: `--expected`, and the export helper's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ortcheck.compare.judge import compare
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.precision import Precision
 from ortcheck.compare.tolerance import Tolerance, WithMargins, given_in
+from ortcheck.graph.model import Model
 from ortcheck.inputs.given import fit_expected
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.runtime.trial import Sample
@@ -49,6 +50,13 @@ def first_mismatch(sampling: Sampling) -> Mismatch | None:
     """None if every sample that runs gives what is expected of it."""
     asked = comparison(sampling)
     return next(iter(compare(asked).mismatches), None) if asked else None
+
+
+def is_met_by(sampling: Sampling, model: Model) -> bool:
+    """Whether an edited form of the model runs the user's samples, and gives what is expected."""
+    if model is not sampling.model:
+        sampling = replace(sampling, model=model, settings=replace(sampling.settings, samples=None))
+    return all(sample in sampling.drawn.accepted for sample in sampling.given.expected) and not first_mismatch(sampling)
 
 
 def comparison(sampling: Sampling) -> Comparison | None:

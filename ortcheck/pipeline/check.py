@@ -13,6 +13,7 @@ from ortcheck.pipeline.reference import check_reference, open_reference
 from ortcheck.pipeline.samples import run_unoptimized
 from ortcheck.pipeline.task import Task
 from ortcheck.pipeline.tools import check_tool, start_tools
+from ortcheck.repair.edits import edited
 from ortcheck.report.checked import Checked
 from ortcheck.report.result import build_result
 from ortcheck.results import Result
@@ -46,6 +47,8 @@ def run_steps(task: Task) -> Checked:
     if diagnosis.is_broken and not samples.accepted:
         return checked
 
+    if mending := diagnosis.edits_of_wrong_results:  # or an optimizer would get the blame for a kernel
+        task = task.on(edited(task.subject.model, mending))
     may_repair = not (diagnosis.is_broken or reference.errors)
     is_within_limits = not (expected.only_as_shipped or reference.held.only_as_shipped)
     levels = check_levels(task, may_repair=may_repair, allows_trade_offs=is_within_limits)

@@ -1,6 +1,6 @@
 """What every step of a check is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ortcheck.compare.comparison import Comparison
@@ -9,6 +9,7 @@ from ortcheck.config import session_file
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.config.settings import Settings
 from ortcheck.graph.load import load, sha256
+from ortcheck.graph.model import Model
 from ortcheck.inputs import given
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.isolate.search import Progress
@@ -46,6 +47,10 @@ class Task:
         subject = Subject(path, sha256(path), model, info, runtime.custom_ops, shipped.threads if shipped else 0)
         sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, settings.expected))
         return cls(subject, runtime, settings, shipped, sampling, folder, progress)
+
+    def on(self, model: Model) -> "Task":
+        """With an edited copy of the model."""
+        return replace(self, subject=replace(self.subject, model=model), sampling=replace(self.sampling, model=model))
 
     def comparison(self, candidate: Variant, samples: list[Sample]) -> Comparison:
         """A candidate against the unoptimized model, within the user's tolerance."""

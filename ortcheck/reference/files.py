@@ -2,27 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from onnx import NodeProto
 
 from ortcheck.compare.comparison import Comparison, Judgement
-from ortcheck.compare.difference import difference_of
 from ortcheck.compare.judge import compare
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import NEGLIGIBLE
-from ortcheck.compare.tolerance import AllClose
+from ortcheck.compare.tolerance import AllClose, ShareOfPeak
 from ortcheck.graph.model import Model
 from ortcheck.reference import fingerprints
 from ortcheck.reference.pairing import Pairing, Side
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.session import AsWritten, Outputs
-
-
-class _Negligible:
-    def accepts(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
-        return difference_of(want, got).size <= NEGLIGIBLE
 
 
 @dataclass(frozen=True)
@@ -47,7 +40,7 @@ class Files:
     def by_outputs(self) -> Judgement:
         """Without the user's tolerance, its mismatches are only suspicions: rounding may explain them."""
         reference, converted = Outputs(self.runtime, self.reference), AsWritten(self.runtime, self.converted)
-        return compare(Comparison(reference, converted, self.samples, self.tolerance or _Negligible()))
+        return compare(Comparison(reference, converted, self.samples, self.tolerance or ShareOfPeak(NEGLIGIBLE)))
 
     def sides(self, sample: Sample) -> list[Side]:
         """The reference and the converted model, with their fingerprints on one sample."""

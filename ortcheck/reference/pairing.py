@@ -116,7 +116,7 @@ class Pairing:
         return False
 
     def _by_values(self, ours: list[str], theirs: list[str], limit: float) -> list[tuple[str, str]]:
-        found = []
+        found: list[tuple[str, str]] = []
         their_groups = _by_shape(theirs, self.reference.prints)
         for shape, our_group in _by_shape(ours, self.converted.prints).items():
             if their_group := their_groups.get(shape):

@@ -24,12 +24,12 @@ def of_fixes(faulty: Judgement, proofs: Mapping[str, Proof], sample: Sample) -> 
     else:
         variants = {"unoptimized": replace(original, options=replace(options, level=Level.DISABLE))}
     variants |= {name: proof.fix for name, proof in proofs.items()}
-    times = {name: _milliseconds(variant, sample) for name, variant in variants.items()}
+    times = {name: milliseconds(variant, sample) for name, variant in variants.items()}
     return {name: time for name, time in times.items() if time is not None}
 
 
-def _milliseconds(variant: Variant, sample: Sample) -> float | None:
+def milliseconds(variant: Variant, sample: Sample, runs: int = _TIMED_RUNS) -> float | None:
     """The best of a few runs; None if the model does not run."""
-    repeats = [Sample(sample.name, sample.values) for _ in range(_TIMED_RUNS)]
+    repeats = [Sample(sample.name, sample.values) for _ in range(runs)]
     seconds = variant.runtime.run_afresh(variant.model, repeats, variant.options).seconds
     return round(1000 * min(seconds.values()), 3) if seconds else None

@@ -70,13 +70,12 @@ def test_windows_from_the_caller_that_fit_are_no_fault(runtime):
 
 
 @pytest.mark.parametrize(
-    ("source", "want", "keeps_function"),
+    ("source", "want"),
     [
-        (pools("k=[4]", "k=[3]", "ceil_mode=1, count_include_pad=1"), [[2.5, 5.5], [2, 5]], True),
+        (pools("k=[4]", "k=[3]", "ceil_mode=1, count_include_pad=1"), [[2.5, 5.5], [2, 5]]),
         (
             pools("k=[3], ceil=1", "k=[3], ceil=0", "ceil_mode: int = @ceil, count_include_pad=1, pads=[1,1]"),
             [[1, 4, 3], [1, 4]],
-            True,
         ),
         (
             pools(
@@ -85,18 +84,16 @@ def test_windows_from_the_caller_that_fit_are_no_fault(runtime):
                 "ceil_mode=1, count_include_pad: int = @count, pads: ints = @margins",
             ),
             [[1, 4, 3], [2, 5]],
-            False,
         ),
     ],
     ids=["window", "ceil_mode", "pads"],
 )
-def test_a_wrong_pool_in_a_function_is_repaired_for_every_call(runtime, source, want, keeps_function):
+def test_a_wrong_pool_in_a_function_is_repaired_for_every_call(runtime, source, want):
     python = runtime(WRONG_POOLS)
     result = check(source, python=python)
     assert (result.verdict, result.findings[0].nodes) == ("broken", ["pool"])
     got = outside.run(python, "out/model.fixed.onnx", {"x": np.float32([[[1, 2, 3, 4, 5, 6]]])})
     assert outside.agree([np.float32([[row]]) for row in want], got)
-    assert bool(onnx.load("out/model.fixed.onnx").functions) == keeps_function
 
 
 # Sparse tensors, and other places for values

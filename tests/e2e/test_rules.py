@@ -6,14 +6,15 @@ from models import TODAY, write
 
 import ortcheck
 
-RELEASES = {"bias_gelu_operand_order": "1.3.0", "average_pool_ceil_mode": "1.23.2"}
+RELEASES = {"bias_gelu_operand_order": "1.3.0", "wrong_kernel": "1.23.2"}
 EDITS = {
-    "average_pool_ceil_mode": "rewrote the AveragePool",
     "bias_gelu_operand_order": "swapped the operands",
     "float32_left_in_float16": "cast the result of",
     "frozen_reshape": "made the Reshape",
     "layer_norm_exponent": "replaced the Pow",
     "scatter_nd_int32_indices": "cast the int32 indices",
+    "shared_axis_name": "renamed the axis T of present to T_2",
+    "wrong_kernel": "rewrote the AveragePool",
     "stale_shape_annotations": "relaxed 1 shape annotation that fixed axis N at 1",
 }
 

@@ -5,13 +5,28 @@ from dataclasses import dataclass
 
 from ortcheck.results import LayerDamage, OutputDifference, Result
 
+UPGRADE_COLUMNS = ["change", "ms"]
 _MOST_BARS = 20
 _TITLES = {"unoptimized": "the unoptimized model", "expected": "--expected", "reference": "the reference"}
 
 
 def title(difference: OutputDifference) -> str:
     """What was compared with."""
+    if _is_of_a_release(difference):
+        return f"onnxruntime {difference.against}"
     return _TITLES.get(difference.against) or f"the {difference.against} result"
+
+
+def _is_of_a_release(difference: OutputDifference) -> bool:
+    return difference.against[:1].isdigit()
+
+
+def upgrade_cells(result: Result) -> list[str]:
+    """For a table of releases: how far the outputs are from those of the one before, and the time of a run."""
+    change = "-"
+    for difference in filter(_is_of_a_release, result.differences):
+        change = "other" if difference.error is None else f"{difference.error:.1g}"
+    return [change, "-" if result.milliseconds is None else f"{result.milliseconds:.3g}"]
 
 
 def sentence(difference: OutputDifference) -> str:

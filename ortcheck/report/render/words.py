@@ -195,6 +195,8 @@ def _culprit(finding: Finding) -> str:
     steps = " + ".join(finding.culprits)
     if finding.stage == Stage.SESSION:
         return steps or f"Level {finding.level}"
+    if finding.stage == Stage.RELEASE:
+        return f"Release {steps}"
     if steps:
         return f"{finding.stage}: {steps}"
     return finding.stage

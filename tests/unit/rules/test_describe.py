@@ -13,7 +13,7 @@ from ortcheck.runtime.trial import Sample
 @pytest.mark.parametrize(
     ("name", "tags", "words"),
     [
-        ("average_pool_ceil_mode", [0], "rewrote the AveragePool y so that"),
+        ("wrong_kernel", [0], "rewrote the AveragePool y in plainer operators"),
         ("bias_gelu_operand_order", [1], "swapped the operands of the Add biased,"),
         ("frozen_reshape", [0, 1], "made the Reshape split and 1 more follow"),
         ("layer_norm_exponent", [2], "replaced the Pow raised, whose exponent is 4,"),

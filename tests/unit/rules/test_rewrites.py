@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from models import text
 
 from ortcheck.repair.edits import Rewrite, edited
-from ortcheck.rules import Evidence, Site
+from ortcheck.rules import Evidence
 from ortcheck.runtime.trial import Failure, Sample
 
 some = settings(max_examples=8, deadline=None)
@@ -84,25 +84,6 @@ def test_casting_indices_gives_the_scatter_that_was_meant(ort, x, updates):
     want = x.copy()
     want[[3, 0]] = updates
     np.testing.assert_array_equal(run(ort, after, x=x, updates=updates), want)
-
-
-@some
-@given(
-    st.integers(2, 5),
-    st.integers(1, 5),
-    st.integers(0, 2),
-    st.integers(5, 14).flatmap(floats),
-    st.sampled_from([11, 19]),
-)
-def test_the_rewritten_pool_averages_as_defined(ort, kernel, stride, pad, x, opset):
-    assume(2 * pad <= kernel and stride <= kernel)
-    window = f"ceil_mode=1, count_include_pad=1, kernel_shape=[{kernel}], strides=[{stride}], pads=[{pad},{pad}]"
-    model = load(ort, text(f"g (float[1,1,T] x) => (float[1,1,S] y) {{ y = AveragePool<{window}>(x) }}", opset))
-    after = edited(model, [Rewrite(RULES["average_pool_ceil_mode"], Site(frozenset([0]), 1))])
-    padded = np.pad(x, pad)
-    starts = [start for start in range(0, len(padded) - kernel + stride, stride) if start < len(x) + pad]
-    want = [padded[start : start + kernel].mean() for start in starts]
-    np.testing.assert_allclose(run(ort, after, x=x[None, None])[0, 0], want, atol=1e-5)
 
 
 @some

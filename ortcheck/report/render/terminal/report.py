@@ -1,12 +1,12 @@
 """A whole report on one screen: one result in full, one model's runtimes as a table, or a line for each model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from ortcheck.report.render import words
+from ortcheck.report.render import differences, words
 from ortcheck.report.render.terminal.result import Detail, finding_lines, fix_lines, result_lines
-from ortcheck.report.render.terminal.screen import COLOURS, HEIGHT, Line, wrap
+from ortcheck.report.render.terminal.screen import COLOURS, HEIGHT, WIDTH, Line, wrap
 from ortcheck.results import Finding, Fix, Level, Report, Result
 
 _FULL_DETAIL = Detail(max_findings=3, max_lines=4, max_models=HEIGHT, shows_recipes=True, shows_tool_steps=True)
@@ -93,6 +93,8 @@ def _one_model(results: Sequence[Result], folder: Path | None, detail: Detail) -
 
     errors_first = sorted(findings.values(), key=lambda finding: finding.severity)
     yield from finding_lines(errors_first, detail)
+    for note in [note for result in results for note in result.notes if note.endswith(" is right.")][:2]:
+        yield from wrap(note, style="bold", max_lines=2)
     for reason in reasons[:2]:
         yield from wrap(reason, max_lines=detail.max_lines)
     yield from fix_lines(fixes.values(), folder, detail)
@@ -100,23 +102,25 @@ def _one_model(results: Sequence[Result], folder: Path | None, detail: Detail) -
 
 def _table(results: Sequence[Result]) -> Iterator[Line]:
     levels = words.levels_of(results)
-    yield _row(["runtime", "verdict", *levels], "dim")
+    is_timed = any(result.milliseconds for result in results)
+    yield _row(["runtime", "verdict", *levels, *(differences.UPGRADE_COLUMNS if is_timed else ())], "dim")
     if len(results) > _MAX_ROWS:  # a stretch of releases that behave alike shows only its ends
         stretches = [list(alike) for _, alike in groupby(results, lambda result: _cells(result, levels))]
     else:
         stretches = [[result] for result in results]
     for stretch in stretches:
-        first = stretch[0]
-        cells = _cells(first, levels)
-        yield _row([first.runtime.version, *cells], COLOURS[first.verdict])
-        if len(stretch) > 1:
-            yield _row([f"..{stretch[-1].runtime.version}", *cells], COLOURS[first.verdict])
+        for dots, result in zip(("", ".."), (*stretch[:1], *stretch[1:][-1:]), strict=False):
+            upgrade = differences.upgrade_cells(result) if is_timed else []
+            yield _row([dots + result.runtime.version, *_cells(result, levels), *upgrade], COLOURS[result.verdict])
+    if is_timed:
+        yield Line("  change: of the outputs from the release before, as a share of their peak", "dim")
 
 
 def _cells(result: Result, levels: Sequence[Level]) -> list[str]:
     return [result.verdict, *words.level_cells(result, levels, missing="-")]
 
 
-def _row(cells: Iterable[str], style: str) -> Line:
-    text = "".join(words.printable(cell).ljust(_COLUMN_WIDTH) for cell in cells)
+def _row(cells: Sequence[str], style: str) -> Line:
+    width = min(_COLUMN_WIDTH, (WIDTH - 2) // len(cells))
+    text = "".join(f"{words.printable(cell)} ".ljust(width) for cell in cells)
     return Line(f"  {text.rstrip()}", style)

@@ -1,0 +1,48 @@
+"""Conv with SAME padding, or with dilations.
+
+Conv<auto_pad=SAME>(x, w)  ->  Conv<pads=...>(x, w), or Conv(Pad(x), w) where the pads depend on the size
+Conv<dilations>(x, w)      ->  the sum, over the kernel's elements, of Conv(Slice(x), that element)
+"""
+
+import math
+from itertools import product
+
+from onnx import NodeProto
+
+from ortcheck.graph.tensor import Tensor
+from ortcheck.rules.lowerings import NoOpinionError, Use, _windows, by_onnx_reference
+
+OPERATORS = ("Conv",)
+_MOST_ELEMENTS = 128  # of a kernel
+
+variety = _windows.variety
+trial_inputs = _windows.trial_inputs
+third_voice = by_onnx_reference
+
+
+def is_risky(node: NodeProto) -> bool:
+    return _windows.is_valid(node) and _windows.is_same_or_dilated(node)
+
+
+def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    axes = _windows.window(use)
+    before, after = zip(*(axis.pads(x) for axis in axes), strict=True)
+    settings = {"group": use.attribute("group", 1), "strides": [axis.stride for axis in axes]}
+    if axes[0].is_same:
+        dilations = [axis.dilation for axis in axes]
+        if all(isinstance(amount, int) for amount in before):
+            return x.op("Conv", weight, bias, dilations=dilations, pads=[*before, *after], **settings)
+        return x.padded(before, after).op("Conv", weight, bias, dilations=dilations, **settings)
+
+    if math.prod(axis.kernel for axis in axes) > _MOST_ELEMENTS:
+        raise NoOpinionError
+    x = x.padded(before, after)
+    numbers, ones = [axis.number for axis in axes], [1] * len(axes)
+    terms: list[Tensor] = []
+    for place in product(*(range(axis.kernel) for axis in axes)):
+        element = weight.op("Slice", list(place), [at + 1 for at in place], numbers)
+        skipped = [at * axis.dilation for at, axis in zip(place, axes, strict=True)]
+        left_over = [axis.span - 1 - start for start, axis in zip(skipped, axes, strict=True)]
+        shifted = x.cropped(numbers, skipped, left_over, ones)
+        terms.append(shifted.op("Conv", element, None if terms else bias, **settings))
+    return terms[0].op("Sum", *terms[1:])

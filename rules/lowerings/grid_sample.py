@@ -1,0 +1,76 @@
+"""GridSample, in every mode.
+
+GridSample(x, grid)  ->  the sum, over the corners around each point, of GatherElements(x, corner) times its weight
+"""
+
+from collections.abc import Hashable
+from itertools import product
+
+from onnx import NodeProto
+
+from ortcheck.graph.tensor import Tensor
+from ortcheck.rules.lowerings import NoOpinionError, Use
+from ortcheck.rules.lowerings._interpolation import cubic_weights, is_inside, linear_weights
+
+OPERATORS = ("GridSample",)
+_CUBIC_COEFFICIENT = -0.75
+
+
+def is_risky(node: NodeProto) -> bool:
+    return True
+
+
+def variety(use: Use) -> Hashable:
+    """Whether any point lies outside."""
+    grid = use.operand(1)
+    return grid is not None and bool(abs(grid).max() > 1)
+
+
+def lower(use: Use, x: Tensor, grid: Tensor) -> Tensor:
+    rank = use.x.ndim - 2
+    if use.x.dtype.kind != "f":
+        raise NoOpinionError
+    sizes = [x.size(2 + axis) for axis in range(rank)]
+    points = grid.op("Reshape", [0, 1, -1, rank])
+    neighbours = []
+    for axis, size in enumerate(sizes):  # a grid has the last axis first
+        along = points.op("Gather", Tensor(x.build, x.build.ints(rank - 1 - axis)), axis=3)
+        neighbours.append(_neighbours(use, along, size))
+
+    flat = x.op("Reshape", [0, 0, -1])
+    every_channel = x.vector([1, x.size(1), 1])
+    terms = []
+    for corner in product(*neighbours):
+        (index, weight), *others = corner
+        for (place, factor), size in zip(others, sizes[1:], strict=True):
+            index, weight = index * size + place, weight * factor
+        terms.append(flat.op("GatherElements", index.ints().op("Expand", every_channel), axis=2) * weight)
+    shape = x.vector([x.size(0), x.size(1), *(grid.size(1 + axis) for axis in range(rank))])
+    return terms[0].op("Sum", *terms[1:]).op("Reshape", shape)
+
+
+def _neighbours(use: Use, along: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The places on one axis that each point is made from, with their weights."""
+    mode = use.attribute("mode", "linear").removeprefix("bi")
+    points = (along + 1) / 2 * (size - 1) if use.attribute("align_corners", 0) else ((along + 1) * size - 1) / 2
+    if mode != "cubic":  # a cubic pads each neighbour, and not the point
+        points = _padded(use, points, size)
+    if mode == "nearest":
+        found = [((points + use.nudge).op("Round"), points.constant(1))]
+    else:
+        places = [points.op("Floor") + offset for offset in ((-1, 0, 1, 2) if mode == "cubic" else (0, 1))]
+        distances = [abs(place - points) for place in places]
+        weights = [
+            cubic_weights(one, _CUBIC_COEFFICIENT) if mode == "cubic" else linear_weights(one) for one in distances
+        ]
+        found = [(_padded(use, place, size), weight) for place, weight in zip(places, weights, strict=True)]
+    return [(place.clip(0, size - 1), weight * is_inside(place, size)) for place, weight in found]
+
+
+def _padded(use: Use, points: Tensor, size: Tensor) -> Tensor:
+    mode = use.attribute("padding_mode", "zeros")
+    if mode == "reflection":  # at the outer elements' centres, or at their far edges
+        start = 0 if use.attribute("align_corners", 0) else -0.5
+        length = size - (1 + 2 * start)
+        points = length - abs((points - start) % (2 * length).op("Max", 1) - length) + start
+    return points if mode == "zeros" else points.clip(0, size - 1)

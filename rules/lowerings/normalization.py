@@ -1,0 +1,94 @@
+"""The normalizations. A kernel that takes the variance as E[x * x] - E[x] ** 2 loses it beside a large mean.
+
+LayerNormalization(x, scale, bias)  ->  (x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon) * scale + bias
+"""
+
+import math
+from collections.abc import Hashable
+
+import numpy as np
+from onnx import NodeProto
+
+from ortcheck.graph.tensor import Tensor
+from ortcheck.graph.walk import Array
+from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+
+OPERATORS = (
+    "BatchNormalization",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "LayerNormalization",
+    "RMSNormalization",
+)
+_BY_LAYER = ("LayerNormalization", "RMSNormalization")
+_FIRST_WITH_A_SCALE_PER_CHANNEL = 21  # the opset, for GroupNormalization
+_MOST_ROWS = 256  # that are looked at for their mean
+
+
+def is_risky(node: NodeProto) -> bool:
+    is_training = any(node.output[1:]) or attribute(node, "training_mode", 0) or not attribute(node, "spatial", 1)
+    return not is_training
+
+
+def variety(use: Use) -> Hashable:
+    """Whether the mean is up to 10 times the spread, or 100 times, and so on."""
+    if not use.x.size or use.node.op_type == "BatchNormalization":
+        return None
+    rows = _rows(use, use.x)
+    rows = rows[:: math.ceil(len(rows) / _MOST_ROWS)].astype(np.float32)
+    with np.errstate(all="ignore"):
+        ratios = np.abs(rows.mean(axis=1)) / rows.std(axis=1)
+    return int(math.log10(ratios[np.isfinite(ratios)].max(initial=1)))
+
+
+def lower(use: Use, x: Tensor, scale: Tensor, bias: Tensor | None = None, *stored: Tensor) -> Tensor:
+    operator, rank = use.node.op_type, use.x.ndim
+    if operator == "GroupNormalization" and use.opset < _FIRST_WITH_A_SCALE_PER_CHANNEL:
+        raise NoOpinionError  # that form is withdrawn
+    per_channel = [-1] + [1] * (rank - 2)
+    if operator == "BatchNormalization":
+        mean, variance = (one.op("Reshape", per_channel) for one in stored)
+        normal = (x - mean) / (variance + _epsilon(use)).op("Sqrt")
+    elif operator == "GroupNormalization":
+        groups = x.op("Reshape", [0, use.attribute("num_groups"), -1])
+        normal = _normalized(use, groups, [2]).op("Reshape", x.op("Shape"))
+    else:
+        first = use.attribute("axis", -1) % rank if operator in _BY_LAYER else 2
+        normal = _normalized(use, x, list(range(first - rank, 0)))
+
+    if operator not in _BY_LAYER:
+        scale, bias = scale.op("Reshape", per_channel), bias and bias.op("Reshape", per_channel)
+    return normal * scale + bias if bias else normal * scale
+
+
+def third_voice(use: Use) -> Array | None:
+    """In float64."""
+    operator = use.node.op_type
+    x, *others = (None if value is None else value.astype(np.float64) for value in use.operands)
+    assert x is not None
+    shape = None if operator in _BY_LAYER else (-1, *[1] * (x.ndim - 2))
+    scale, bias, *stored = (0 if value is None else value.reshape(shape or value.shape) for value in [*others, None])
+    epsilon = _epsilon(use)
+    if operator == "BatchNormalization":
+        return np.asarray((x - stored[0]) / np.sqrt(stored[1] + epsilon) * scale + bias)
+    rows = _rows(use, x)
+    if operator != "RMSNormalization":
+        rows = rows - rows.mean(axis=1, keepdims=True)
+    normal = rows / np.sqrt(np.mean(rows * rows, axis=1, keepdims=True) + epsilon)
+    return np.asarray(normal.reshape(x.shape) * scale + bias)
+
+
+def _rows(use: Use, x: Array) -> Array:
+    """Each is normalized by itself."""
+    if use.node.op_type in _BY_LAYER:
+        return x.reshape(math.prod(x.shape[: use.attribute("axis", -1)]), -1)
+    return x.reshape(len(x) * use.attribute("num_groups", x.shape[1]), -1)
+
+
+def _normalized(use: Use, x: Tensor, axes: list[int]) -> Tensor:
+    centred = x if use.node.op_type == "RMSNormalization" else x - x.mean(axes)
+    return centred / ((centred * centred).mean(axes) + _epsilon(use)).op("Sqrt")
+
+
+def _epsilon(use: Use) -> float:
+    return float(use.attribute("epsilon", 1e-5))

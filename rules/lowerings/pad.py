@@ -1,0 +1,71 @@
+"""Pad that reflects, wraps or repeats the edge. A reflection that is wider than its axis reflects again, as in numpy.
+
+Pad<mode>(x, pads)  ->  Gather(x, the place that each element comes from), for each padded axis
+"""
+
+from collections.abc import Hashable
+
+import numpy as np
+from onnx import NodeProto
+
+from ortcheck.graph.tensor import Tensor
+from ortcheck.graph.walk import Array
+from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+
+OPERATORS = ("Pad",)
+_PADS, _AXES = 1, 3  # the operands
+
+
+def is_risky(node: NodeProto) -> bool:
+    return attribute(node, "mode") in ("edge", "reflect", "wrap")
+
+
+def variety(use: Use) -> Hashable:
+    """How many times over each axis fits into its pads."""
+    return tuple(max(pads) // max(use.x.shape[axis], 1) for axis, pads in _widths(use).items())
+
+
+def is_unusual(use: Use) -> bool:
+    """A reflection that is as wide as its axis."""
+    return use.attribute("mode") == "reflect" and any(max(pads) >= use.x.shape[at] for at, pads in _widths(use).items())
+
+
+def lower(use: Use, x: Tensor, pads: Tensor | None = None, *_: Tensor | None) -> Tensor:
+    widths = _widths(use)
+    if not widths or min(map(min, widths.values())) < 0:  # runtimes and frameworks crop at different times
+        raise NoOpinionError
+    for place, (axis, (fixed_before, fixed_after)) in enumerate(widths.items()):
+        before: Tensor | int = fixed_before
+        after: Tensor | int = fixed_after
+        if pads and _PADS not in use.constants:
+            before, after = pads.item(place), pads.item(len(widths) + place)
+        elif not (before or after):
+            continue
+        size = x.size(axis)
+        places = (size + before + after).range() - before
+        x = x.op("Gather", _source(places, size, use.attribute("mode")).ints(), axis=axis)
+    return x
+
+
+def third_voice(use: Use) -> Array | None:
+    widths = _widths(use)
+    return np.asarray(np.pad(use.x, [widths.get(axis, (0, 0)) for axis in range(use.x.ndim)], use.attribute("mode")))
+
+
+def _widths(use: Use) -> dict[int, tuple[int, int]]:
+    """Before and after, by axis. Empty if the node is not valid."""
+    pads, axes = use.operand(_PADS), use.operand(_AXES)
+    amounts = use.attribute("pads", []) if pads is None else pads.ravel().tolist()
+    numbers = list(range(use.x.ndim)) if axes is None else [axis % use.x.ndim for axis in axes.ravel().tolist()]
+    if len(amounts) != 2 * len(set(numbers)):
+        return {}
+    return {axis: (amounts[place], amounts[len(numbers) + place]) for place, axis in enumerate(numbers)}
+
+
+def _source(places: Tensor, size: Tensor, mode: str) -> Tensor:
+    if mode == "wrap":
+        return places % size
+    last = size - 1
+    if mode == "edge":
+        return places.clip(0, last)
+    return last - abs(places % (2 * last).op("Max", 1) - last)

@@ -1,0 +1,149 @@
+"""This runtime's kernel for the operator is wrong, or refuses a valid node, at every level. The same operator,
+written in plainer ones, is right.
+
+    AveragePool<ceil_mode=1>(x)  ->  AveragePool(Pad(x)) / AveragePool(Pad(ones))
+
+`lowerings/` has those forms. Each risky node is run beside its own, once for each distinct configuration.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from onnx import ModelProto
+
+from ortcheck.compare.difference import VISIBLE, worst_output
+from ortcheck.graph import inline, tags, walk
+from ortcheck.graph.model import Model
+from ortcheck.results import Kind, Origin, Stage
+from ortcheck.rules import Evidence, Site
+from ortcheck.rules.lowerings import Use, attributes_key, lowering_of, lowerings
+from ortcheck.rules.lowerings._operands import Operands
+from ortcheck.rules.lowerings._opinion import Dissent, Vote, dissent_on
+from ortcheck.runtime.trial import Failure, Sample
+
+STAGE = Stage.MODEL
+EXAMPLE = """
+<ir_version: 7, opset_import: ["": 13]>
+example (float[N,2,T] x) => (float[N,2,S] y)
+{
+    y = AveragePool<ceil_mode=1, count_include_pad=1, kernel_shape=[4], strides=[4], pads=[1,1]>(x)
+}
+"""
+_LEAST_CHANGE = VISIBLE / 10
+
+Details = dict[Hashable, Use]
+"""Of a site: a use of its node for each set of attributes, as the calls of a function may differ in those."""
+
+
+def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
+    """A wrong kernel is a fault of this model once an output moves, and certain once two voices are against it."""
+    if model.operators.isdisjoint(lowerings()):
+        return
+    suspects = _suspects(model, evidence)
+    if not suspects:
+        return
+    lowered = _lowered(model, [site for site, _ in suspects])
+    was_expected, is_expected = (
+        evidence.is_expected(one) if evidence.is_expected else None for one in (model, lowered)
+    )
+    if was_expected and not is_expected:  # the framework is with the kernel
+        return
+    witness = _witness(model, lowered, evidence)
+    for site, dissent in suspects:
+        is_disputed = not evidence.disputed.isdisjoint(tags.labels(model.proto, site.nodes))
+        is_confirmed = is_disputed or bool(is_expected and not was_expected)
+        if witness:
+            yield from _judged(site, dissent, *witness, is_confirmed=is_confirmed)
+        elif dissent.use.is_invented and dissent.vote is Vote.OUTVOTED and model.fixed_input_shapes is None:
+            yield replace(site, is_certain=False, message=f"{_seen(dissent)}, at a size that no sample reaches")
+
+
+def rewrite(proto: ModelProto, site: Site) -> None:
+    """Put the lowering in the node's place. A function that holds it is expanded first."""
+    (tag,) = site.nodes
+    details: Details = site.details
+    inline.expand_calls_that_reach(proto, tag)
+    for body, position in tags.places(proto, tag):
+        node = body.node[position]
+        if use := details.get(attributes_key(node)):
+            nodes = replace(use, node=node).lowering_nodes(walk.opset(proto))
+            operands = list(node.input)
+            del body.node[position]
+            walk.insert(body, position, nodes)
+            for name in operands:
+                walk.drop_if_unread(proto, name)
+
+
+def describe(model: Model, site: Site) -> str:
+    """What `rewrite` did."""
+    (tag,) = site.nodes
+    body, position = tags.locate(model.proto, tag)
+    return f"rewrote the {body.node[position].op_type} {site.label(model)} in plainer operators"
+
+
+def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Dissent]]:
+    """A site for each node that has a configuration on which the kernel and the lowering differ."""
+    examples: dict[Hashable, Use] = {}
+    found: list[tuple[int, Hashable, Use]] = []
+    for use in Operands(model, evidence).uses():
+        if (tag := tags.of(use.node)) is not None:
+            configuration = use.configuration
+            example = examples.setdefault(configuration, use)
+            found.append((tag, configuration, replace(use, operands=example.operands)))  # so that its own are freed
+    opinions = evidence.runtime.map(lambda use: dissent_on(evidence.runtime, use), examples.values())
+    dissents = dict(zip(examples, opinions, strict=True))
+
+    suspects: dict[int, tuple[Site, Dissent]] = {}
+    for tag, configuration, use in found:
+        dissent = dissents[configuration]
+        if dissent and (dissent.vote is not Vote.REFUSED or evidence.refused or not evidence.samples):
+            site, strongest = suspects.setdefault(tag, (Site(frozenset([tag]), {}), dissent))
+            site.details.setdefault(attributes_key(use.node), use)
+            suspects[tag] = site, min(strongest, dissent, key=lambda one: one.vote.value)
+    return list(suspects.values())
+
+
+def _lowered(model: Model, sites: Sequence[Site]) -> Model:
+    """Below the first opset that has what they need, most lowerings do not load, and then the rule says nothing."""
+    proto = walk.copy(model.proto)
+    for site in sites:
+        rewrite(proto, site)
+    return model.derive(proto)
+
+
+def _witness(model: Model, lowered: Model, evidence: Evidence) -> tuple[Sample | None, Kind] | None:
+    """The first sample on which the lowerings change the outputs or end a failure, and how. None stands for loading."""
+    samples = [*evidence.refused, *evidence.samples, *evidence.edge_samples]
+    before, after = (evidence.runtime.run(one.source or one, samples) for one in (model, lowered))
+    if before.failure:
+        return None if after.failure else (None, before.failure.kind)
+    for sample in after.accepted(samples):
+        got = before.result(sample)
+        if isinstance(got, Failure):
+            return sample, got.kind
+        _, difference = worst_output(after.outputs(sample) or {}, got)
+        if difference.size > _LEAST_CHANGE:
+            return sample, difference.kind
+    return None
+
+
+def _judged(site: Site, dissent: Dissent, sample: Sample | None, kind: Kind, *, is_confirmed: bool) -> Iterator[Site]:
+    if dissent.vote is Vote.ON_A_TIE and not is_confirmed:
+        return
+    origin = sample.origin if sample else Origin.GIVEN
+    is_unusual = origin is Origin.EDGE or (
+        origin is Origin.ORDINARY and lowering_of(dissent.use.node).is_unusual(dissent.use)
+    )
+    has_majority = is_confirmed or dissent.vote in (Vote.OUTVOTED, Vote.REFUSED)
+    message = _seen(dissent)
+    if not has_majority:
+        message += ". No third voice decides; --expected or a second release would"
+    yield replace(site, kind=kind, sample=sample, is_certain=has_majority and not is_unusual, message=message)
+
+
+def _seen(dissent: Dissent) -> str:
+    operator = dissent.use.node.op_type
+    if dissent.vote is Vote.REFUSED:
+        return f"The {operator} kernel fails where the same in plainer operators runs"
+    voices = "the same in plainer operators" + (" and numpy" if dissent.vote is Vote.OUTVOTED else "")
+    return f"The {operator} kernel's result {dissent.difference}, against {voices}"
