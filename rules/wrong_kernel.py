@@ -6,17 +6,18 @@ written in plainer ones, is right.
 `lowerings/` has those forms. Each risky node is run beside its own, once for each distinct configuration.
 """
 
+import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from onnx import ModelProto
+from onnx import ModelProto, version_converter
 
 from ortcheck.compare.difference import VISIBLE, worst_output
 from ortcheck.graph import inline, tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind, Origin, Stage
 from ortcheck.rules import Evidence, Site
-from ortcheck.rules.lowerings import Use, attributes_key, lowering_of, lowerings
+from ortcheck.rules.lowerings import FIRST_OPSET, Use, attributes_key, lowering_of, lowerings
 from ortcheck.rules.lowerings._operands import Operands
 from ortcheck.rules.lowerings._opinion import Dissent, Vote, dissent_on
 from ortcheck.runtime.trial import Failure, Sample
@@ -54,6 +55,8 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
         is_confirmed = is_disputed or bool(is_expected and not was_expected)
         if witness:
             yield from _judged(site, dissent, *witness, is_confirmed=is_confirmed)
+        elif not _loads(lowered, evidence) and dissent.vote is Vote.OUTVOTED:
+            yield replace(site, is_certain=False, message=f"{_seen(dissent)}; its effect could not be tried")
         elif dissent.use.is_invented and dissent.vote is Vote.OUTVOTED and model.fixed_input_shapes is None:
             yield replace(site, is_certain=False, message=f"{_seen(dissent)}, at a size that no sample reaches")
 
@@ -63,6 +66,9 @@ def rewrite(proto: ModelProto, site: Site) -> None:
     (tag,) = site.nodes
     details: Details = site.details
     inline.expand_calls_that_reach(proto, tag)
+    if _needs_newer_opset(proto):
+        with contextlib.suppress(RuntimeError, version_converter.ConvertError):
+            proto.CopyFrom(version_converter.convert_version(proto, FIRST_OPSET))
     for body, position in tags.places(proto, tag):
         node = body.node[position]
         if use := details.get(attributes_key(node)):
@@ -78,7 +84,14 @@ def describe(model: Model, site: Site) -> str:
     """What `rewrite` did."""
     (tag,) = site.nodes
     body, position = tags.locate(model.proto, tag)
-    return f"rewrote the {body.node[position].op_type} {site.label(model)} in plainer operators"
+    raised = f", at opset {FIRST_OPSET}" if _needs_newer_opset(model.proto) else ""
+    return f"rewrote the {body.node[position].op_type} {site.label(model)} in plainer operators{raised}"
+
+
+def _needs_newer_opset(proto: ModelProto) -> bool:
+    """An old Resize means something else in the newer one, so a model that has any stays as it is."""
+    is_resized = any(node.op_type in ("Resize", "Upsample") for node in walk.all_nodes(proto))
+    return walk.opset(proto) < FIRST_OPSET and not is_resized
 
 
 def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Dissent]]:
@@ -104,11 +117,14 @@ def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Dissent]]:
 
 
 def _lowered(model: Model, sites: Sequence[Site]) -> Model:
-    """Below the first opset that has what they need, most lowerings do not load, and then the rule says nothing."""
     proto = walk.copy(model.proto)
     for site in sites:
         rewrite(proto, site)
     return model.derive(proto)
+
+
+def _loads(model: Model, evidence: Evidence) -> bool:
+    return evidence.runtime.run(model, []).failure is None
 
 
 def _witness(model: Model, lowered: Model, evidence: Evidence) -> tuple[Sample | None, Kind] | None:

@@ -14,9 +14,11 @@ from ortcheck.results import Finding, OutputDifference, Result, Severity, Stage,
 def build_result(checked: Checked, folder: Path) -> Result:
     """It runs no model."""
     subject = checked.subject
-    found = _defects(checked)
+    defects = _defects(checked)
+    found = [finding for finding in defects if finding.severity is Severity.ERROR]
     for stage in checked.stages:
         found += _faults(stage, checked, folder, first_number=len(found) + 1)
+    found += [finding for finding in defects if finding.severity is Severity.WARNING]
     found += reference.findings(checked.reference)
     found += _as_shipped(checked)
     found += fusions.findings(checked.fusions)
