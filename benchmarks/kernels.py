@@ -1,6 +1,6 @@
 """Where does a release's kernel differ from its lowering?  python benchmarks/kernels.py [RELEASE [NODES]]
 
-It tries so many random nodes of each family, 1000 by default, and prints each kind of difference with its smallest node.
+It tries so many random nodes of each family, 1000 by default, and prints the smallest for each kind of difference.
 """
 
 import sys

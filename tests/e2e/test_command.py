@@ -25,13 +25,13 @@ def without_timings(report):
 
 
 def test_json_is_the_same_report_from_every_door_for_any_jobs_and_start_method(runtime, monkeypatch):
-    done = outside.command(write(LOAD_ERROR), "--python", runtime(TODAY), "--json", "--jobs", "1")
+    done = outside.command(write(LOAD_ERROR), "--python", runtime(TODAY), "--json", "--jobs", "1", "--no-fix")
     assert (done.returncode, done.stderr) == (1, "")
     assert json.loads(done.stdout) == json.loads(Path("model.ortcheck/report.json").read_text())
     first = without_timings(json.loads(done.stdout))
-    assert without_timings(ortcheck.check("model.onnx", python=runtime(TODAY), jobs=3).to_dict()) == first
+    assert without_timings(ortcheck.check("model.onnx", python=runtime(TODAY), jobs=3, no_fix=True).to_dict()) == first
     monkeypatch.setattr(pool, "START_METHOD", "spawn")
-    assert without_timings(ortcheck.check("model.onnx", python=runtime(TODAY)).to_dict()) == first
+    assert without_timings(ortcheck.check("model.onnx", python=runtime(TODAY), no_fix=True).to_dict()) == first
 
 
 def on_a_terminal(*options):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import outside
 import pytest
-from models import ONE_BAD_NORM, SAMPLES, TODAY, WRONG_SHAPE, WRONG_VALUES, write
+from models import ONE_BAD_NORM, TODAY, WRONG_SHAPE, WRONG_VALUES, numbers, text, write
 
 import ortcheck
 from ortcheck.config.session_file import SessionFile
@@ -17,6 +17,9 @@ from ortcheck.report.render.snippets import snippets
 
 X, V = np.arange(32, dtype="f4").reshape(8, 4), np.arange(8, dtype="f4")
 CURE = SessionFile(DEFAULTS.without(["MatmulTransposeFusion", "ConstantFolding"]), runtime=TODAY)
+GELU = text(f"""g (float[4,8] x) => (float[4,8] y)
+    <float[8] b = {numbers(8)}, float root = {{1.4142135}}, float one = {{1}}, float half = {{0.5}}>
+    {{ h = Add(x, b) d = Div(h, root) e = Erf(d) a = Add(e, one) m = Mul(h, a) y = Mul(m, half) }}""")
 
 
 def test_tune_avoids_the_fault_and_its_file_passes_the_gate(runtime):
@@ -32,12 +35,10 @@ def test_tune_avoids_the_fault_and_its_file_passes_the_gate(runtime):
 
 @pytest.mark.parametrize(("words", "state"), [(["--atol", "1e-9"], "lossy"), (["--atol", "0.1"], "lossy, accepted")])
 def test_a_lossy_switch_is_shown_and_accepted_only_within_a_tolerance(runtime, words, state):
-    done = outside.command(
-        "tune", SAMPLES / "convnext.onnx", "--python", runtime(TODAY), "--samples", "1", "--json", *words
-    )
+    done = outside.command("tune", write(GELU), "--python", runtime(TODAY), "--samples", "1", "--json", *words)
     (gelu,) = (candidate for candidate in json.loads(done.stdout)["candidates"] if "gelu" in candidate["name"])
     assert (gelu["state"], 1e-6 < gelu["error"] < 1e-2) == (state, True)
-    assert state != "lossy" or not json.loads(Path("convnext.ortcheck/session.json").read_text())["config"].get(
+    assert state != "lossy" or not json.loads(Path("model.ortcheck/session.json").read_text())["config"].get(
         gelu["name"]
     )
 

@@ -1,4 +1,14 @@
+import warnings
+
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def exporter_imported():
+    """Each export runs in a forked child, which would otherwise spend many seconds on these imports."""
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), dynamo=True, verbose=False)
 
 
 @pytest.fixture(autouse=True)
