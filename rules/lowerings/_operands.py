@@ -57,12 +57,12 @@ class Operands:
         return [index.nodes[i] for i in index.working if i in live and _is_risky(index.nodes[i])]
 
     def _probed(self) -> Iterator[Values]:
-        """A small model is read on every sample. A larger one takes a run for each, so it gets the user's, or one."""
+        """A small model is read on every sample. A larger one takes a run for each, so only on the user's, or one."""
         evidence = self.evidence
         samples = [*evidence.samples, *evidence.edge_samples]
         if self.original.weight_bytes > _FEW_BYTES or len(self._model.index.nodes) > _FEW_NODES:
             given = [sample for sample in samples if sample.origin is Origin.GIVEN]
-            samples = given[:_MOST_GIVEN] or samples[:1]
+            samples = given[:_MOST_GIVEN] or sorted(evidence.samples, key=_elements)[:1]
         if samples:
             names = self._names(self._affordable(samples[0]))
             yield from evidence.runtime.probe(self._model, samples, names).values()
@@ -122,6 +122,10 @@ class Operands:
 
     def _dtype(self, name: str) -> np.dtype[np.generic]:
         return helper.tensor_dtype_to_np_dtype(self.original.scopes.element_type(name) or TensorProto.FLOAT)
+
+
+def _elements(sample: Sample) -> int:
+    return sum(value.size for value in sample.values.values() if isinstance(value, np.ndarray))
 
 
 def _is_risky(node: NodeProto) -> bool:
