@@ -117,7 +117,7 @@ def _described(settings: Settings) -> str:
     parts = []
     for setting in fields(settings):
         value = getattr(settings, setting.name)
-        if value is None or value is False or value in ((), {}):
+        if value is None or value is False or value in ((), {}, frozenset()):
             continue
         if isinstance(value, tuple):
             value = ",".join(map(str, value))
