@@ -17,7 +17,7 @@ from ortcheck.graph import inline, tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind, Origin, Stage
 from ortcheck.rules import Evidence, Site
-from ortcheck.rules.lowerings import FIRST_OPSET, Use, attributes_key, lowering_of, lowerings
+from ortcheck.rules.lowerings import FIRST_OPSET, NoOpinionError, Use, attributes_key, lowering_of, lowerings
 from ortcheck.rules.lowerings._operands import Operands
 from ortcheck.rules.lowerings._opinion import Dissent, Vote, dissent_on
 from ortcheck.runtime.trial import Failure, Sample
@@ -99,9 +99,12 @@ def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Dissent]]:
     examples: dict[Hashable, Use] = {}
     found: list[tuple[int, Hashable, Use]] = []
     for use in Operands(model, evidence).uses():
-        if (tag := tags.of(use.node)) is not None:
-            configuration = use.configuration
-            example = examples.setdefault(configuration, use)
+        try:
+            tag, configuration = tags.of(use.node), use.configuration
+        except NoOpinionError:
+            continue
+        example = examples.setdefault(configuration, use)
+        if tag is not None:
             found.append((tag, configuration, replace(use, operands=example.operands)))  # so that its own are freed
     opinions = evidence.runtime.map(lambda use: dissent_on(evidence.runtime, use), examples.values())
     dissents = dict(zip(examples, opinions, strict=True))

@@ -160,7 +160,9 @@ def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: 
 
     for checks in by_model.values():
         kept, skipped = across.skip_unable_releases(checks)
-        results = across.share_fix(upgrades.compare(kept, progress), progress)
+        compared, notes = upgrades.compare(kept, progress)
+        results = across.share_fix(compared, progress)
+        report.notes.extend(notes)
         report.results.extend(results)
         if any(job.target.in_range for job, _ in checks):
             report.notes.append(across.history(results, skipped))

@@ -16,25 +16,35 @@ if TYPE_CHECKING:
     from ortcheck.pipeline.releases import Upgrade
 
 
-def compare(checks: Sequence[DoneJob], progress: Progress) -> list[DoneJob]:
-    """The same checks, with what the comparisons add. A release on which no sample ran is left out of those."""
+def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob], list[str]]:
+    """The same checks with what the comparisons add, and notes on who is right. A release must have run a sample."""
     results = {job.subfolder: result for job, result in checks}
-    ran = sorted(
-        (check for check in checks if check.result.coverage.samples), key=lambda check: check.result.runtime.release
-    )
+    by_release = sorted(checks, key=lambda check: check.result.runtime.release)
+    ran = [job for job, result in by_release if result.coverage.samples]
     if len(ran) < 2:
-        return list(checks)
-    upgrades, times = _measure([job for job, _ in ran], progress)
+        return list(checks), []
+    upgrades, times = _measure(ran, progress)
+    steps = list(zip(pairwise(ran), upgrades, strict=True))
 
-    for ((old_job, _), (new_job, _)), upgrade in zip(pairwise(ran), upgrades, strict=True):
-        if not isinstance(upgrade, str):
-            for job, other in ((old_job, new_job), (new_job, old_job)):
-                if disputed := _only_warned_of(upgrade.findings, results[job.subfolder], results[other.subfolder]):
-                    again = jobs.run(replace(job, settings=replace(job.settings, disputed=disputed)), progress)
-                    results[job.subfolder] = again if isinstance(again, Result) else results[job.subfolder]
-    for ((old_job, _), (new_job, _)), upgrade in zip(pairwise(ran), upgrades, strict=True):
-        results[new_job.subfolder] = _with(upgrade, results[old_job.subfolder], results[new_job.subfolder])
-    return [DoneJob(job, replace(results[job.subfolder], milliseconds=times.get(job.subfolder))) for job, _ in checks]
+    # A release that only got a warning is checked again, with its neighbour as the second voice.
+    for (older, newer), upgrade in steps:
+        differing = [] if isinstance(upgrade, str) else upgrade.findings
+        for job, other in ((older, newer), (newer, older)):
+            if disputed := _only_warned_of(differing, results[job.subfolder], results[other.subfolder]):
+                again = jobs.run(replace(job, settings=replace(job.settings, disputed=disputed)), progress)
+                if isinstance(again, Result):
+                    results[job.subfolder] = again
+
+    notes = []
+    for (older, newer), upgrade in steps:
+        before, after = results[older.subfolder], results[newer.subfolder]
+        if isinstance(upgrade, str):
+            results[newer.subfolder] = _not_compared(before, after, upgrade)
+        else:
+            results[newer.subfolder] = _with(upgrade, before, after)
+            notes += _who_is_right(upgrade, before, after)
+    timed = [DoneJob(job, replace(results[job.subfolder], milliseconds=times.get(job.subfolder))) for job, _ in checks]
+    return timed, notes
 
 
 def _measure(
@@ -84,40 +94,38 @@ def _only_warned_of(differing: Sequence[Finding], result: Result, other: Result)
     return frozenset(disputed)
 
 
-def _with(upgrade: "Upgrade | str", older: Result, newer: Result) -> Result:
-    """The later release's result takes what changed."""
-    if isinstance(upgrade, str):
-        reason = newer.reason or f"it could not be compared with {older.runtime.version}: {upgrade}"
-        return replace(
-            newer, reason=reason, verdict=Verdict.UNCHECKED if newer.verdict is Verdict.PASS else newer.verdict
-        )
+def _is_wrong_at(finding: Finding, result: Result) -> bool:
+    return any(found.severity is Severity.ERROR for found in _kernel_findings(result, finding.nodes))
 
-    open_findings, settled = [], {}
-    for finding in upgrade.findings:
-        is_wrong = [
-            any(found.severity is Severity.ERROR for found in _kernel_findings(result, finding.nodes))
-            for result in (older, newer)
-        ]
-        if not any(is_wrong):
-            open_findings.append(finding)
-        elif not all(is_wrong):
-            settled[finding.nodes[0]] = newer if is_wrong[0] else older
-    newer = replace(
-        newer,
-        differences=[*newer.differences, *filter(None, [upgrade.figure])],
-        notes=[*newer.notes, *(_who_is_right(older, newer, node, right) for node, right in list(settled.items())[:1])],
-    )
-    if not open_findings:
+
+def _not_compared(older: Result, newer: Result, why: str) -> Result:
+    reason = newer.reason or f"it could not be compared with {older.runtime.version}: {why}"
+    verdict = Verdict.UNCHECKED if newer.verdict is Verdict.PASS else newer.verdict
+    return replace(newer, reason=reason, verdict=verdict)
+
+
+def _with(upgrade: "Upgrade", older: Result, newer: Result) -> Result:
+    """The later release's result takes the figure, and a finding for the nodes where neither is known to be wrong."""
+    if upgrade.figure:
+        newer = replace(newer, differences=[*newer.differences, upgrade.figure])
+    unsettled = [found for found in upgrade.findings if not (_is_wrong_at(found, older) or _is_wrong_at(found, newer))]
+    if not unsettled:
         return newer
-    first = replace(
-        open_findings[0],
+    finding = replace(
+        unsettled[0],
         culprits=[newer.runtime.version],
-        nodes=list(dict.fromkeys(node for finding in open_findings for node in finding.nodes)),
+        nodes=list(dict.fromkeys(node for found in unsettled for node in found.nodes)),
         explanation="No second opinion tells which of the two is right; --expected would.",
     )
     verdict = Verdict.BROKEN if newer.verdict is Verdict.BROKEN else Verdict.FAULT
-    return replace(newer, findings=[*newer.findings, first], verdict=verdict)
+    return replace(newer, findings=[*newer.findings, finding], verdict=verdict)
 
 
-def _who_is_right(older: Result, newer: Result, node: str, right: Result) -> str:
-    return f"{older.runtime.version} and {newer.runtime.version} part at {node}, and {right.runtime.version} is right."
+def _who_is_right(upgrade: "Upgrade", older: Result, newer: Result) -> list[str]:
+    """A sentence on the first node at which just one of them is wrong, if there is one."""
+    for finding in upgrade.findings:
+        right = [result for result in (older, newer) if not _is_wrong_at(finding, result)]
+        if len(right) == 1:
+            both = f"{older.runtime.version} and {newer.runtime.version}"
+            return [f"{newer.model}: {both} part at {finding.nodes[0]}, and {right[0].runtime.version} is right."]
+    return []

@@ -57,4 +57,6 @@ def run_steps(task: Task) -> Checked:
         stages += [check_tool(task, tool, levels.search) for tool in tools if not tool.lowers_precision]
         if any(tool.lowers_precision for tool in tools):
             checked = replace(checked, float16=check_float16(task, levels.search))
+    if mending:  # the fusions would be counted in another model than the user's
+        return replace(checked, stages=stages)
     return replace(checked, stages=stages, fusions=check_fusions(task, stages, may_repair=may_repair))

@@ -72,4 +72,11 @@ class Parting:
         index = model.index
         positions = dict.fromkeys(i for end in self.ends for i in pairing.nodes(model, [end]))
         nodes = [index.nodes[i] for i in positions]
-        return [node for node in nodes if not index.value_dependent.isdisjoint(node.output)] or nodes
+        return [node for node in nodes if _works_on_values(model, node)] or nodes
+
+
+def _works_on_values(model: Model, node: NodeProto) -> bool:
+    """Those of an input, or those of a table, such as one of positions."""
+    index = model.index
+    reads_a_table = any(len(index.initializers[name].dims) > 1 for name in node.input if name in index.initializers)
+    return reads_a_table or not index.value_dependent.isdisjoint(node.output)

@@ -56,7 +56,7 @@ def _finding(checked: ReferenceCheck, severity: Severity, sites: Sequence[Partin
         message=message,
         sample=mismatch.sample.name if mismatch.sample and not mismatch.is_before_run else None,
         explanation=explanation,
-        drawings=_drawings(first.pairing, first.ends) if first.pairing and first.ends else [],
+        drawings=_drawings(first.pairing, first.ends[:1]) if first.pairing and first.ends else [],
     )
 
 

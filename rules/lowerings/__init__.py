@@ -69,7 +69,7 @@ class Use:
 
     @property
     def configuration(self) -> Hashable:
-        """Equal for uses that a kernel treats alike."""
+        """Equal for uses that a kernel treats alike. Raises `NoOpinionError` if the operands do not suit the node."""
         settings = [
             value.tobytes() for value in self.operands[1:] if value is not None and _is_setting(value, self.node)
         ]
@@ -115,7 +115,9 @@ class Use:
         inputs = [shapes.declare(first, x, [None] * x.ndim)]
         inputs += [shapes.declare(name, value, value.shape) for name, value in others]
         graph = helper.make_graph(nodes, "kernel", inputs, [ValueInfoProto(name="out")])
-        return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
+        opsets = [helper.make_opsetid("", opset)]
+        ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

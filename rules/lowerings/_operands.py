@@ -1,5 +1,6 @@
 """Finds a model's risky nodes, and operands to try them on: their real ones, and invented ones for other sizes."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from ortcheck.graph.walk import Array
 from ortcheck.isolate.minimal import first
 from ortcheck.results import Origin
 from ortcheck.rules import Evidence
-from ortcheck.rules.lowerings import Use, attributes_key, lowering_of, lowerings
+from ortcheck.rules.lowerings import NoOpinionError, Use, attributes_key, lowering_of, lowerings
 from ortcheck.runtime.trial import Sample, Values
 
 _FEW_BYTES, _FEW_NODES = 2_000_000, 200
@@ -39,7 +40,8 @@ class Operands:
         for node in self._risky:
             real = reached.get(node.output[0])
             if real is None or self.original.fixed_input_shapes is None:
-                yield from self._invented(node, real)
+                with contextlib.suppress(NoOpinionError):
+                    yield from self._invented(node, real)
 
     @cached_property
     def _model(self) -> Model:

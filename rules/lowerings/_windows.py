@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import Use, attribute
+from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
 
 Amount = Tensor | int
 _MOST_INVENTED = 1 << 20  # elements
@@ -57,12 +57,18 @@ def axes_of(node: NodeProto, kernel: Sequence[int]) -> list[Axis]:
     auto_pad = attribute(node, "auto_pad") or "NOTSET"
     strides, dilations = (attribute(node, name) or [1] * rank for name in ("strides", "dilations"))
     pads = (auto_pad == "NOTSET" and attribute(node, "pads")) or [0] * 2 * rank
+    if {len(strides), len(dilations), len(pads) / 2} != {rank}:
+        raise NoOpinionError
     return [Axis(2 + i, kernel[i], strides[i], dilations[i], pads[i], pads[rank + i], auto_pad) for i in range(rank)]
 
 
 def window(use: Use) -> list[Axis]:
     """Of a pool, or of a node whose second operand is the weight."""
-    return axes_of(use.node, use.attribute("kernel_shape") or _kernel_of(use.operands[1]))
+    of_weight = list(_kernel_of(use.operand(1)))
+    kernel = use.attribute("kernel_shape") or of_weight
+    if len(kernel) != use.x.ndim - 2 or (use.node.op_type.startswith("Conv") and kernel != of_weight):
+        raise NoOpinionError
+    return axes_of(use.node, kernel)
 
 
 def _kernel_of(weight: Array | None) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ _CUBIC_COEFFICIENT = -0.75
 
 
 def is_risky(node: NodeProto) -> bool:
-    return True
+    return len(node.input) == 2 and all(node.input)
 
 
 def variety(use: Use) -> Hashable:

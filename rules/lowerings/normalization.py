@@ -27,13 +27,17 @@ _MOST_ROWS = 256  # that are looked at for their mean
 
 def is_risky(node: NodeProto) -> bool:
     is_training = any(node.output[1:]) or attribute(node, "training_mode", 0) or not attribute(node, "spatial", 1)
-    return not is_training
+    return len(node.input) > 1 and all(node.input[:2]) and not is_training
 
 
 def variety(use: Use) -> Hashable:
     """Whether the mean is up to 10 times the spread, or 100 times, and so on."""
     if not use.x.size or use.node.op_type == "BatchNormalization":
         return None
+    if use.node.op_type not in _BY_LAYER and (use.x.ndim < 2 or use.x.shape[1] % (use.attribute("num_groups") or 1)):
+        raise NoOpinionError
+    if use.node.op_type in _BY_LAYER and not -use.x.ndim <= use.attribute("axis", -1) < use.x.ndim:
+        raise NoOpinionError
     rows = _rows(use, use.x)
     rows = rows[:: math.ceil(len(rows) / _MOST_ROWS)].astype(np.float32)
     with np.errstate(all="ignore"):

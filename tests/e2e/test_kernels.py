@@ -93,7 +93,7 @@ def test_with_no_majority_it_warns_and_expected_or_another_release_decides(runti
 
     report = check(BORDER, [old, new], OUTSIDE)
     assert [result.verdict for result in report.results] == ["broken", "pass"]
-    assert f"part at warp, and {TODAY} is right" in str(report)
+    assert report.notes == [f"model.onnx: 1.14.1 and {TODAY} part at warp, and {TODAY} is right."]
     assert report.results[0].fixes[0].proved_on == ["1.14.1", TODAY]
     assert all(outside.agree([right], outside.run(python, FIXED, OUTSIDE)) for python in (old, new))
 
@@ -126,3 +126,25 @@ def test_a_change_that_no_second_opinion_covers_is_a_fault_of_the_later_release(
     (finding,) = newer.findings
     assert (older.verdict, newer.verdict) == ("pass", "fault")
     assert (finding.stage, finding.kind, finding.nodes, finding.culprits) == ("release", "shape", ["pool"], [TODAY])
+
+
+@pytest.mark.parametrize(
+    ("node", "opset"),
+    [
+        ("MaxPool<ceil_mode=1, kernel_shape=[2,2], strides=[2,2]>(x)", 17),
+        ("Conv<dilations=[2,2]>(x, w)", 17),
+        ("Conv<dilations=[2]>(x)", 17),
+        ("LayerNormalization(x)", 17),
+        ("LayerNormalization<axis=7>(x, v)", 17),
+        ("GroupNormalization<num_groups=5>(x, v, v)", 21),
+        ("GridSample(x, v)", 20),
+        ('Pad<mode="reflect">(x, v)', 17),
+        ("MaxPool<ceil_mode=1, kernel_shape=[2], strides=[2]>(x)", 99),
+    ],
+)
+def test_no_kernel_is_blamed_for_a_node_that_is_not_valid(node, opset):
+    constants = f"float[1,2,3] w = {numbers(6)}, float[3] v = {numbers(3)}"
+    source = text(f"g (float[N,C,T] x) => (float[?,?,?] y) <{constants}> {{ y = {node} }}", opset)
+    (result,) = check(source, None, {"x": np.ones((1, 2, 8), np.float32)}).results
+    assert result.verdict in ("broken", "unchecked") and not result.fixes
+    assert RULES["wrong_kernel"].explanation not in [finding.explanation for finding in result.findings]

@@ -84,6 +84,16 @@ def test_a_gemm_is_excluded_under_the_name_that_the_quantizer_gives_it():
     assert relative_l2(again, inputs=inputs) < 1e-6
 
 
+def test_a_table_of_positions_is_a_layer_too():
+    body = f"""g (float[T,4] x) => (float[T,4] y) <float[8,4] table = {{{numbers(31)[1:-1]}, 900}}, int64 zero = {{0}},
+        int64 one = {{1}}> {{ s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one)
+        [positions] p = Gather(table, r) y = Add(x, p) }}"""
+    reference = write(text(body), "reference.onnx")
+    quantization.quantize_dynamic(reference, "model.onnx", op_types_to_quantize=["Gather"])
+    (fix,) = check_pair(Path("model.onnx"), reference, {"x": X["x"][0, :, :4]}).fixes
+    assert "positions" in fix.nodes_to_exclude
+
+
 def test_on_invented_samples_it_only_warns_and_a_tolerance_moves_the_limit():
     reference = write(with_an_outlier(), "reference.onnx")
     model = quantized("dynamic")

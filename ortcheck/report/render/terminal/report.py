@@ -93,8 +93,6 @@ def _one_model(results: Sequence[Result], folder: Path | None, detail: Detail) -
 
     errors_first = sorted(findings.values(), key=lambda finding: finding.severity)
     yield from finding_lines(errors_first, detail)
-    for note in [note for result in results for note in result.notes if note.endswith(" is right.")][:2]:
-        yield from wrap(note, style="bold", max_lines=2)
     for reason in reasons[:2]:
         yield from wrap(reason, max_lines=detail.max_lines)
     yield from fix_lines(fixes.values(), folder, detail)
