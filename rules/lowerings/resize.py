@@ -36,6 +36,8 @@ def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
         is_unchanged = seen[place] == (1 if position == _SCALES else use.x.shape[axis])
         if is_unchanged and (axis < 2 or (position == _SCALES and position in use.constants)):
             continue
+        if position == _SCALES and not is_unchanged and int(seen[place] * use.x.shape[axis]) == use.x.shape[axis]:
+            raise NoOpinionError  # rounding keeps the size, and a kernel may then just copy
         size = x.size(axis)
         if position == _SCALES:
             scale = given.item(place)
