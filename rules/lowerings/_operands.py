@@ -64,7 +64,8 @@ class Operands:
         samples = [*evidence.samples, *evidence.edge_samples]
         if self.original.weight_bytes > _FEW_BYTES or len(self._model.index.nodes) > _FEW_NODES:
             given = [sample for sample in samples if sample.origin is Origin.GIVEN]
-            samples = given[:_MOST_GIVEN] or sorted(evidence.samples, key=_elements)[:1]
+            by_size = sorted(evidence.samples, key=_elements)
+            samples = given[:_MOST_GIVEN] or by_size[len(by_size) // 2 :][:1]  # the very smallest exercises little
         if samples:
             names = self._names(self._affordable(samples[0]))
             yield from evidence.runtime.probe(self._model, samples, names).values()

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortcheck.results import LayerDamage, OutputDifference, Result
+from ortcheck.results import Kind, LayerDamage, OutputDifference, Result
 
 UPGRADE_COLUMNS = ["change", "ms"]
 _MOST_BARS = 20
+_FAILURES = frozenset({Kind.LOAD_ERROR, Kind.RUN_ERROR, Kind.CRASH, Kind.HANG})
 _TITLES = {"unoptimized": "the unoptimized model", "expected": "--expected", "reference": "the reference"}
 
 
@@ -46,8 +47,11 @@ def sentence(difference: OutputDifference) -> str:
 
 
 def for_the_terminal(result: Result) -> list[str]:
-    """A tool has a line of its own there."""
-    return [sentence(difference) for difference in result.differences if difference.against in _TITLES]
+    """A tool has a line of its own there. Where a level fails, the figure of the samples that ran would mislead."""
+    shown = set(_TITLES)
+    if not _FAILURES.isdisjoint(result.levels.values()):
+        shown.remove("unoptimized")
+    return [sentence(difference) for difference in result.differences if difference.against in shown]
 
 
 @dataclass(frozen=True)
