@@ -158,6 +158,8 @@ class Finding:
     drawings: list[Drawing] = field(default_factory=list, repr=False, compare=False)
     reference_nodes: list[str] = field(default_factory=list)
     """Those of `nodes` that are in the file of `--reference`."""
+    provider: str | None = None
+    """Set if the CPU has no such fault. With `culprits`, it takes both."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,8 @@ class Fix:
     proved_on: list[str] = field(default_factory=list)
     node_block_list: list[str] = field(default_factory=list)
     nodes_to_exclude: list[str] = field(default_factory=list)
+    nodes_on_cpu: list[str] = field(default_factory=list)
+    """Those that `session_file` keeps away from the provider."""
 
 
 @dataclass(frozen=True)
@@ -283,6 +287,20 @@ class PatternCount:
 
 
 @dataclass(frozen=True)
+class Placement:
+    """Which nodes of the optimized graph the provider under test runs, and which fall back to the CPU."""
+
+    nodes: int
+    """How many it took."""
+    compiled_parts: int
+    """Into how many opaque nodes it compiled those; 0 if it runs them one by one."""
+    cpu_nodes: list[str]
+    cpu_operators: dict[str, int]
+    copies: int
+    """How many nodes ONNX Runtime added to move tensors between the two."""
+
+
+@dataclass(frozen=True)
 class Coverage:
     """What a check exercised and what it did not, which says how much a pass is worth."""
 
@@ -292,6 +310,7 @@ class Coverage:
     branches_not_taken: list[str] = field(default_factory=list)
     constant_outputs: list[str] = field(default_factory=list)
     patterns: list[PatternCount] = field(default_factory=list)
+    placement: Placement | None = None
 
 
 @dataclass(frozen=True)
@@ -488,3 +507,5 @@ class Tuning(_Document):
     rewrite: Rewrite | None = None
     page: str | None = None
     """The name of the HTML report, if it was written."""
+    nodes_on_cpu: list[str] = field(default_factory=list)
+    """As in a `Fix`."""

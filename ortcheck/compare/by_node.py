@@ -29,7 +29,7 @@ def differing_nodes(older: Runtime, newer: Runtime, model: Model, seen: Mismatch
     sample = seen.sample
     assert sample
     seconds = older.run(model.source or model, [sample]).seconds.get(sample, 0)
-    flat = take_all_branches(older, model.derive(model.scopes.proto).in_order(), sample)
+    flat = take_all_branches(older, model.inlined, sample)
     regions = Regions(flat, flat)
     regions = regions.without(name for name in regions.cuts if _is_no_tensor(flat, name))
     targets = [name for name in walk.outputs_of(flat.index.nodes) if name in regions.cuts]
@@ -69,6 +69,9 @@ def _in_batch(older: Runtime, newer: Runtime, regions: Regions, batch: list[str]
             continue
         alone = regions.apart(model, [name], values)
         comparison = Comparison(Outputs(older, alone), Outputs(newer, alone), [Sample("", feeds(alone, values))])
-        for mismatch in compare(comparison).mismatches:
+        judgement = compare(comparison)
+        if doubt := next(iter(judgement.doubts.values()), None):
+            raise UncheckedError(f"{doubt}.")
+        for mismatch in judgement.mismatches:
             if mismatch.failure or mismatch.effect.size > LEAST:
                 yield replace(mismatch, nodes=tags.within(nodes), tensor=name, error=error)

@@ -27,7 +27,7 @@ from ortcheck.compare.measurement import Measurement
 from ortcheck.compare.noise import MARGIN, NEGLIGIBLE, Allowance
 from ortcheck.compare.precision import Precision
 from ortcheck.graph.model import Model
-from ortcheck.results import CPU, Kind
+from ortcheck.results import Kind
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
@@ -48,7 +48,11 @@ class OutputAccount:
 class OutputJudge:
     """Judges what candidates give on one sample, for which the reference `model` gives `want`."""
 
-    def __init__(self, runtime: Runtime, model: Model, sample: Sample, want: Values) -> None:
+    def __init__(
+        self, runtime: Runtime, model: Model, sample: Sample, want: Values, floors: Mapping[str, float] | None = None
+    ) -> None:
+        """`floors` has, for some outputs, an error that needs no account."""
+        self._floors = floors or {}
         self._runtime = runtime
         self._model = model
         self._sample = sample
@@ -73,8 +77,8 @@ class OutputJudge:
         if results and graph:
             errors = {name: error for name, error in errors.items() if not _is_just_the_sum(error, results, name)}
             if errors and self._is_what_ran(graph, got, errors):
-                return self._by_rounding_upstream(got, errors, results)
-        return self._by_own_noise(got, errors) if errors else OutputAccount()
+                return self.by_rounding_upstream(got, errors, results)
+        return self.by_own_noise(got, errors) if errors else OutputAccount()
 
     def _is_what_ran(self, graph: Model, got: Values, errors: dict[str, Difference]) -> bool:
         """The regions were cut from a saved copy. A session option that acts on the kernels leaves no trace in that."""
@@ -85,9 +89,7 @@ class OutputJudge:
         _, departure = worst_output(got, again)
         return departure.size <= min(error.size, 1) / MARGIN
 
-    def _by_rounding_upstream(
-        self, got: Values, errors: dict[str, Difference], results: RegionResults
-    ) -> OutputAccount:
+    def by_rounding_upstream(self, got: Values, errors: dict[str, Difference], results: RegionResults) -> OutputAccount:
         """Put errors of the measured size into the reference, and see whether its outputs move in the same way."""
         upstream = {name: results.rounding_upstream(name) for name in errors}
         own = {measurement.tensor: measurement.error for measurement in results.measurements}
@@ -152,7 +154,7 @@ class OutputJudge:
                 return f"{name} {error}, after a tie in {measurement.tensor} fell the other way"
         return None
 
-    def _by_own_noise(self, got: Values, errors: Mapping[str, Difference]) -> OutputAccount:
+    def by_own_noise(self, got: Values, errors: Mapping[str, Difference]) -> OutputAccount:
         """The last resort: hold each output against how far it moves when inputs and weights do, by one bit."""
         subject = noise.Subject(self._runtime, self._model, self._sample.values, self._want)
         path_taken = take_all_branches(self._runtime, self._model, self._sample)
@@ -168,9 +170,7 @@ class OutputJudge:
 
     def _allowance(self, model: Model, output: str) -> Allowance:
         floor = _FLOORS.get(precision.of_output(model, output), NEGLIGIBLE)
-        if self._runtime.provider.name != CPU:
-            floor = max(floor, VISIBLE)  # its kernels approximate functions in other ways
-        return Allowance(floor=floor)
+        return Allowance(floor=max(floor, self._floors.get(output, 0)))
 
 
 def _is_just_the_sum(error: Difference, results: RegionResults, output: str) -> bool:

@@ -10,6 +10,7 @@ from ortcheck.compare.branches import take_branches
 from ortcheck.compare.difference import Difference, difference_of
 from ortcheck.compare.measurement import Measurement, describe
 from ortcheck.compare.regions import Regions, can_cut, feeds, result_name
+from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
@@ -49,8 +50,13 @@ class RegionJudge:
         *,
         cast_readers: frozenset[int] = frozenset(),
         seconds: float = 0,
+        options: SessionOptions = UNOPTIMIZED,
     ) -> None:
-        """`known` has what was found of each rewrite before, and gains what is found now. `seconds` are one run's."""
+        """`known` has what was found of each rewrite before, and gains what is found now. `seconds` are one run's.
+
+        `options` are those that the candidate's regions run with.
+        """
+        self._options = options
         self._runtime = runtime
         self._reference = reference
         self._sample = sample
@@ -78,11 +84,18 @@ class RegionJudge:
                 regions = regions.without(obstacles)
                 continue
             results = RegionResults(regions, [self._known[digest] for digest in regions.changed.values()])
-            renamed = _perhaps_renamed(results, reshaped=reshaped)
+            renamed = self._perhaps_renamed(results, reshaped=reshaped)
             if not renamed - outputs:
                 return self._inside_branches(results, reshaped=reshaped)
             regions = regions.without(renamed)
         return None
+
+    def _perhaps_renamed(self, results: RegionResults, *, reshaped: bool) -> set[str]:
+        """An optimizer may give an inner name another meaning. Then the next region is wrong too, or the shape is."""
+        regions = results.regions
+        wrong = {measurement.tensor for measurement in results.wrong}
+        misshapen = {found.tensor for found in results.wrong if found.error.structural and not reshaped}
+        return misshapen | wrong.intersection(regions.sources(regions.candidate, wrong))
 
     def _forget_values(self) -> None:
         self._values = dict(self._sample.values)
@@ -122,7 +135,7 @@ class RegionJudge:
 
         model = regions.apart(regions.candidate, targets, values)
         feed = Sample("", feeds(model, values))
-        outputs = self._runtime.run_afresh(model, [feed]).outputs(feed)
+        outputs = self._runtime.run_afresh(model, [feed], self._options).outputs(feed)
         if outputs is None:
             theirs = self._runtime.probe(regions.candidate, [self._sample], sorted(inner)).get(self._sample, values)
             return {name for name in inner if difference_of(values[name], theirs.get(name)).structural}
@@ -220,14 +233,6 @@ class RegionJudge:
 
 def _is_doubtful(error: Difference) -> bool:
     return bool(error.flips) or max(error.l2, error.peak) > noise.NEGLIGIBLE
-
-
-def _perhaps_renamed(results: RegionResults, *, reshaped: bool) -> set[str]:
-    """An optimizer may give an inner name another meaning. Then the next region is wrong too, or the shape is."""
-    regions = results.regions
-    wrong = {measurement.tensor for measurement in results.wrong}
-    misshapen = {measurement.tensor for measurement in results.wrong if measurement.error.structural and not reshaped}
-    return misshapen | wrong.intersection(regions.sources(regions.candidate, wrong))
 
 
 def _largest(values: Iterable[object]) -> float:

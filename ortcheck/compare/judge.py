@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ortcheck.compare import evidence, failures, precision
-from ortcheck.compare.by_output import OutputJudge
+from ortcheck.compare.by_output import OutputAccount, OutputJudge
 from ortcheck.compare.by_region import RegionJudge, RegionResults
 from ortcheck.compare.comparison import Comparison, Judgement
 from ortcheck.compare.difference import VISIBLE, Difference, compare_outputs, worst_of, worst_output
 from ortcheck.compare.measurement import Measurement
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import MARGIN, NEGLIGIBLE
+from ortcheck.compare.on_provider import ProviderJudge
 from ortcheck.errors import UncheckedError
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
@@ -35,7 +36,7 @@ def compare_all(comparisons: Sequence[Comparison]) -> list[Judgement]:
     trials += [other.run_candidate for other in others]
     last_outcome, reference, *outcomes = last.runtime.map(lambda trial: trial(), trials)
 
-    judge = _Judge(last, reference)
+    judge = _judge_for(last, reference)
     runs = [_Run(*pair) for pair in zip(comparisons, [*outcomes, last_outcome], strict=True)]
     judge.examine(runs)
     judgements = [judge.judgement(run) for run in runs]
@@ -47,7 +48,7 @@ def compare_all(comparisons: Sequence[Comparison]) -> list[Judgement]:
 
 def why_untested(judgement: Judgement) -> str | None:
     """Set if a rewritten region got nothing to work on from any ordinary or given sample. It may take trials."""
-    judge = _Judge(judgement.comparison, judgement.reference)
+    judge = _judge_for(judgement.comparison, judgement.reference)
     return judge.why_untested(judgement.candidate)
 
 
@@ -205,12 +206,7 @@ class _Judge:
             return [_at_output(run, sample, self._beyond_tolerance(sample, got))]
         key = (self._reference.graph or self._model, sample)
         judge = self._memo.output_judges.setdefault(key, OutputJudge(self._runtime, self._model, sample, want))
-        account = judge.account(got, run.outcome.graph, results)
-        if account.unexplained:
-            return [_at_output(run, sample, account.unexplained)]
-        if account.doubts:
-            run.doubts[sample] = account.doubts[0]
-        return []
+        return _by_account(run, sample, judge.account(got, run.outcome.graph, results))
 
     def _at_region(self, at_output: Mismatch, results: RegionResults, wrong: Measurement) -> Mismatch:
         nodes = results.regions.tags(wrong.tensor, self._model)
@@ -225,6 +221,42 @@ class _Judge:
             is_before_run=run.outcome.failure is not None,
             nodes=failures.nodes_behind(failure, self._model, self._reference.graph, run.outcome.graph),
         )
+
+
+class _JudgeOnProvider(_Judge):
+    """For candidates on another provider, whose saved graphs do not run on the CPU."""
+
+    def _judge_regions(self, sample: Sample, outcomes: Iterable[Outcome]) -> None:
+        """They are run only where the outputs give cause."""
+
+    def _region_results(self, outcome: Outcome, sample: Sample) -> RegionResults | None:
+        return None
+
+    def _mismatches(self, run: _Run, sample: Sample) -> list[Mismatch]:
+        got = run.outcome.outputs(sample) or {}
+        new_judge = ProviderJudge(self._runtime, self._model, sample, self._reference)
+        judge = self._memo.provider_judges.setdefault((self._model, sample), new_judge)
+        account = judge.account(run.comparison.candidate, run.outcome)
+        if account.regions and account.wrong:
+            at_output = _at_output(run, sample, compare_outputs(self._want(sample), got))
+            return [self._at_region(at_output, account.regions, wrong) for wrong in account.wrong]
+        if self._tolerance:
+            return [_at_output(run, sample, self._beyond_tolerance(sample, got))]
+        return _by_account(run, sample, account.outputs)
+
+
+def _judge_for(comparison: Comparison, reference: Outcome) -> _Judge:
+    kind = _Judge if comparison.candidate.is_on_cpu else _JudgeOnProvider
+    return kind(comparison, reference)
+
+
+def _by_account(run: _Run, sample: Sample, account: OutputAccount) -> list[Mismatch]:
+    """If the sample cannot be decided, this adds a doubt to `run`."""
+    if account.unexplained:
+        return [_at_output(run, sample, account.unexplained)]
+    if account.doubts:
+        run.doubts[sample] = account.doubts[0]
+    return []
 
 
 def _at_output(run: _Run, sample: Sample, differences: dict[str, Difference]) -> Mismatch:

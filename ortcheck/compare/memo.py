@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ortcheck.compare.by_output import OutputJudge
 from ortcheck.compare.by_region import RegionResults
 from ortcheck.compare.measurement import Measurement
+from ortcheck.compare.on_provider import ProviderJudge
 from ortcheck.compare.regions import Regions
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Sample
@@ -20,6 +21,8 @@ class Memo:
     measurements: dict[tuple[Model, Sample], dict[bytes, Measurement]] = field(default_factory=dict)
     """By the digest of a rewrite, which several levels may share."""
     output_judges: dict[tuple[Model, Sample], OutputJudge] = field(default_factory=dict)
+    provider_judges: dict[tuple[Model, Sample], ProviderJudge] = field(default_factory=dict)
+    """By the reference's own model, as a provider's regions are cut from that."""
 
     def regions_of(self, reference: Model, candidate: Model) -> Regions:
         """Splitting a large graph takes a while."""

@@ -45,7 +45,7 @@ class Regions:
 
     def without(self, names: Iterable[str]) -> "Regions":
         """Each of these inner cuts is joined to the regions after it."""
-        return Regions(self.reference, self.candidate, self._joined.union(names))
+        return type(self)(self.reference, self.candidate, self._joined.union(names))
 
     @cached_property
     def changed(self) -> dict[str, bytes]:
@@ -92,6 +92,15 @@ class Regions:
         graph.ClearField("output")
         graph.output.extend(ValueInfoProto(name=result_name(name)) for name in targets)
         return side.derive(proto)
+
+
+class EveryRegion(Regions):
+    """For a candidate that has other kernels than the reference, so that no region is known to be the same."""
+
+    @cached_property
+    def changed(self) -> dict[str, bytes]:
+        """All the cuts. A digest says where its region starts."""
+        return {name: repr((name, self.sources(self.reference, [name]))).encode() for name in self._in_order}
 
 
 def result_name(name: str) -> str:

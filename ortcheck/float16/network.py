@@ -48,7 +48,7 @@ class Network:
     @classmethod
     def of(cls, model: Model, runtime: Runtime, sample: Sample) -> "Network":
         """onnx knows no types for the runtime's own operators, so a run on `sample` supplies those."""
-        expanded = model.derive(model.scopes.proto).in_order()
+        expanded = model.inlined
         foreign = [node for node in expanded.index.nodes if not defs.has(node.op_type, node.domain)]
         untyped = [name for name in walk.outputs_of(foreign) if not expanded.scopes.element_type(name)]
         values = runtime.probe(expanded, [sample], untyped).get(sample, {})

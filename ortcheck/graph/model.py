@@ -39,6 +39,11 @@ class Model:
         return self.derive(proto)
 
     @cached_property
+    def inlined(self) -> "Model":
+        """With the calls of functions expanded, every name unique, and the nodes in order."""
+        return self.derive(self.scopes.proto).in_order()
+
+    @cached_property
     def path(self) -> Path:
         """A file for ONNX Runtime to load. Equal models have the same one."""
         data = self.proto.SerializeToString()

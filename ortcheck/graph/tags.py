@@ -103,3 +103,8 @@ def locate(model: ModelProto, tag: int) -> tuple[Body, int]:
 def labels(model: ModelProto, tags: frozenset[int]) -> tuple[str, ...]:
     """What the user knows the nodes with these tags by, in the model's order."""
     return tuple(label(node) for node in all_nodes(model) if of(node) in tags)
+
+
+def operators(model: ModelProto, tags: frozenset[int]) -> frozenset[str]:
+    """The operator types of the nodes with these tags."""
+    return frozenset(node.op_type for node in all_nodes(model) if of(node) in tags)

@@ -10,6 +10,7 @@ from ortcheck.compare import repeatable
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import NEGLIGIBLE
+from ortcheck.config.provider import Provider
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.graph.diff import Diff
@@ -19,6 +20,7 @@ from ortcheck.isolate.disguise import disguise
 from ortcheck.isolate.locate import locate
 from ortcheck.isolate.oracle import Oracle
 from ortcheck.isolate.reduce import Holds, reduce
+from ortcheck.results import Level
 from ortcheck.variants.variant import Setting, Variant
 
 logger = logging.getLogger(__name__)
@@ -48,16 +50,22 @@ class Fault:
     """What cures it with every step left on."""
     is_trade_off: bool = False
     is_error: bool = True
+    provider: str | None = None
+    """Set if the CPU does not have the fault."""
+    nodes_for_cpu: tuple[str, ...] = ()
+    """The names of the nodes, if no step is to blame for what that provider gets wrong."""
 
     @property
     def is_avoidable(self) -> bool:
-        """Whether `removed_from` does anything."""
+        """Whether a step or a setting is known to remove it."""
         return self.setting is not None or self.can_switch_off
 
     def removed_from(self, variant: V) -> V:
-        """The variant with this fault's setting, or else without its culprits."""
+        """The variant with this fault's setting, or else without its culprits, or with its nodes on the CPU."""
         if self.setting:
             return variant.with_setting(self.setting)
+        if self.nodes_for_cpu and (provider := variant.options.provider.with_nodes_on_cpu(self.nodes_for_cpu)):
+            return variant.with_provider(provider)
         return variant.without(self.culprits) if self.can_switch_off else variant
 
 
@@ -91,9 +99,12 @@ def isolate(
 
     if len(fault.case.model.index.working) <= _FEW_NODES or not fault.nodes:
         fault = replace(fault, nodes=_touched_nodes(oracle, fault.case))
+    fault = replace(fault, provider=_guilty_provider(oracle, fault.case))
     if fault.culprits:
         return fault
-    culprits = guilty_settings(oracle, fault.case) or _new_operators(oracle, fault.case)
+    culprits = guilty_settings(oracle, fault.case)
+    if not (culprits or fault.provider):
+        culprits = _new_operators(oracle, fault.case)
     return replace(fault, culprits=tuple(culprits), can_switch_off=False)
 
 
@@ -140,6 +151,14 @@ def _limited(holds: Holds, tries: int) -> Holds:
     return lambda case: next(asked) < tries and holds(case)
 
 
+def _guilty_provider(oracle: Oracle, case: Case) -> str | None:
+    """The candidate's, unless an optimizer does the same on the CPU."""
+    candidate = oracle.candidate
+    if candidate.is_on_cpu or oracle.against(candidate.with_provider(Provider())).shows(case):
+        return None
+    return candidate.options.provider.name
+
+
 def _touched_nodes(oracle: Oracle, case: Case) -> frozenset[int]:
     """The nodes of a reduced case that the candidate changed. The others are only there to let it."""
     index = case.model.index
@@ -147,7 +166,7 @@ def _touched_nodes(oracle: Oracle, case: Case) -> frozenset[int]:
     present = frozenset(tag for node in working if (tag := tags.of(node)) is not None)
     before = oracle.run_reference(case).graph
     after = oracle.run(case).graph
-    if not (before and after):
+    if not (before and after) or (oracle.candidate.level is Level.DISABLE and not oracle.candidate.is_on_cpu):
         return present or tags.within(index.nodes)
     return Diff(before, after).touched(present) or present
 

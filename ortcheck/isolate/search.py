@@ -11,6 +11,7 @@ from ortcheck.compare.judge import compare_all, why_untested
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import NEGLIGIBLE
 from ortcheck.errors import OutOfTimeError, UncheckedError
+from ortcheck.graph import tags
 from ortcheck.graph.model import Model
 from ortcheck.isolate.blame import blame
 from ortcheck.isolate.case import Case
@@ -183,11 +184,28 @@ class _Searcher:
                 fault = self._switch_off(fault)
             else:
                 self._unavoidable.append(mismatch)
+                if fault.provider:
+                    fault = self._at_all_its_sites(fault)
             self._record(fault)
         except UncheckedError as error:
             self._interruption = str(error)
             self._faults.append(fault)
             self._open = []  # most of them are this very fault, so none is reported beside it
+
+    def _at_all_its_sites(self, fault: Fault) -> Fault:
+        """A provider's wrong kernel is one fault, wherever the same operators were seen to be wrong."""
+        model, mismatch = self._comparison.candidate.model, fault.mismatch
+        operators = tags.operators(model.proto, mismatch.nodes)
+        alike = [
+            other
+            for other in self._open
+            if other.nodes
+            and (other.level, other.is_on_edge_sample) == (mismatch.level, mismatch.is_on_edge_sample)
+            and tags.operators(model.proto, other.nodes) == operators
+        ]
+        self._unavoidable += alike
+        nodes = fault.nodes.union(*(other.nodes for other in alike if other.nodes.isdisjoint(fault.nodes)))
+        return replace(fault, nodes=nodes, nodes_for_cpu=tags.labels(model.proto, nodes))
 
     def _doubt(self, mismatch: Mismatch, reason: str) -> None:
         """Turn all that rests on the same unsound part of the reference from mismatches into doubts."""
@@ -247,6 +265,8 @@ class _Searcher:
     def _belongs_to(self, old: Fault, new: Fault) -> bool:
         """Whether a fault has the culprits of an earlier one, or shows at its nodes only once that is switched off."""
         if (old.is_error, old.setting) != (new.is_error, new.setting):
+            return False
+        if old.provider != new.provider or old.nodes_for_cpu or new.nodes_for_cpu:
             return False
         if old.culprits == new.culprits:
             return True

@@ -72,7 +72,9 @@ def _edits_for(case: Case, oracle: Oracle, repair: Repair) -> list[Edit]:
 
 
 def _snapshot(title: str, outcome: Outcome, oracle: Oracle, fault: Fault) -> Snapshot:
-    return Snapshot(title, outcome, _shapes(oracle, fault, outcome.graph) if outcome.graph else {})
+    if outcome.graph and oracle.candidate.is_on_cpu:  # another provider's graph runs nowhere else
+        return Snapshot(title, outcome, _shapes(oracle, fault, outcome.graph))
+    return Snapshot(title, outcome, {})
 
 
 def _shapes(oracle: Oracle, fault: Fault, model: Model) -> Shapes:

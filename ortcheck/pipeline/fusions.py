@@ -23,8 +23,8 @@ def check_fusions(task: Task, stages: Sequence[StageCheck], *, may_repair: bool)
     if search is None:
         return FusionCheck()
     optimized = search.judgements[-1].candidate.graph
-    if optimized is None:
-        reason = "--require-fusion was not checked: ONNX Runtime saves its graph only if it loads, and on the CPU."
+    if optimized is None or not search.comparison.candidate.is_on_cpu:
+        reason = "--require-fusion was not checked: fusions are counted only in a model that loads, and on the CPU."
         return FusionCheck(unchecked=reason if task.settings.require_fusion else None)
 
     task.progress("counting fusions")

@@ -4,6 +4,9 @@ import contextlib
 from dataclasses import replace
 
 from ortcheck.compare.branches import branches_not_taken
+from ortcheck.compare.difference import VISIBLE
+from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.narrow import is_narrow
 from ortcheck.errors import UncheckedError
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.isolate.severity import Policy
@@ -12,6 +15,7 @@ from ortcheck.pipeline.stage import conclude
 from ortcheck.pipeline.task import Task
 from ortcheck.report.checked import StageCheck
 from ortcheck.results import Stage
+from ortcheck.runtime.startup import require_provider
 from ortcheck.variants import optimizers
 
 
@@ -23,6 +27,7 @@ def notes_on_options(task: Task) -> list[str]:
 def check_levels(task: Task, *, may_repair: bool, allows_trade_offs: bool = True) -> StageCheck:
     """A model that is broken unoptimized is no reference for a repair."""
     try:
+        placement = require_provider(task.runtime, task.subject.model, levels_to_check(task)[-1].options)
         search = _search(task, Policy(task.settings.strict, allows_trade_offs=allows_trade_offs))
     except UncheckedError as error:
         return StageCheck(Stage.SESSION, unchecked=str(error))
@@ -42,11 +47,22 @@ def check_levels(task: Task, *, may_repair: bool, allows_trade_offs: bool = True
         notes=notes + checked.notes,
         unchecked=checked.unchecked or why_no_evidence(task.sampling, samples),
         branches_not_taken=untested,
+        placement=placement,
+        trades_precision=_trades_precision(search),
     )
 
 
+def _trades_precision(search: Search) -> bool:
+    """Whether a provider that computes with fewer bits visibly moves the outputs, which no tolerance judges."""
+    comparison = search.comparison
+    if comparison.candidate.is_on_cpu or comparison.tolerance or search.errors:
+        return False
+    figure = largest_difference("", search.judgements)
+    is_visible = figure is not None and (figure.error is None or figure.error > VISIBLE)
+    return is_visible and is_narrow(comparison.runtime, comparison.runtime.provider)
+
+
 def _search(task: Task, policy: Policy) -> Search:
-    task.runtime.require_provider(task.subject.model)
     task.progress("running each optimization level")
     doubts = unrepeatable(task.sampling)
     samples = [sample for sample in task.sampling.drawn.accepted if sample not in doubts]

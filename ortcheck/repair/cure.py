@@ -12,6 +12,7 @@ from ortcheck.isolate.minimal import minimal
 from ortcheck.isolate.oracle import Oracle
 from ortcheck.repair import fences
 from ortcheck.repair.edits import Edit, Rewrite, edited
+from ortcheck.repair.lowered import lowerings_at
 from ortcheck.rules import Evidence, Rule
 from ortcheck.variants.variant import Variant
 
@@ -33,6 +34,11 @@ class CureSearch:
         sites = rule.pattern(case.model, Evidence(self.oracle.runtime, case.samples))
         rewrites = [Rewrite(rule, site) for site in sites]
         return bool(rewrites) and self._cures(rewrites)
+
+    def lowerings(self, whole: Case) -> list[Edit]:
+        """Of the fault's nodes, at all its sites in the `whole` model. Empty if they do not cure it."""
+        edits: list[Edit] = list(lowerings_at(self.oracle.runtime, self.fault.nodes, [whole, self.fault.case]))
+        return edits if edits and self._cures(edits) else []
 
     def fences(self) -> list[Edit]:
         """One fence if that is enough, or else a minimal set. Empty if no fences cure it."""

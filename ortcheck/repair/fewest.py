@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ortcheck.compare.comparison import mismatches_of
 from ortcheck.compare.judge import compare_all
 from ortcheck.compare.mismatch import Mismatch
+from ortcheck.config.provider import Provider
 from ortcheck.graph.model import Model
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.fault import Fault, isolate
@@ -16,6 +17,7 @@ from ortcheck.isolate.search import Search, without_faults
 from ortcheck.repair import fences
 from ortcheck.repair.cure import CureSearch
 from ortcheck.repair.edits import Edit, Rewrite, edited
+from ortcheck.repair.lowered import Lowered
 from ortcheck.results import Origin
 from ortcheck.rules import Evidence, Rule, rules_for
 from ortcheck.runtime.trial import Sample
@@ -96,6 +98,8 @@ class _Planner:
         def is_needless(edit: Edit) -> bool:
             return is_enough([other for other in edits if other is not edit])
 
+        if all(isinstance(edit, Lowered) for edit in edits):  # each of these nodes was seen to be wrong
+            return edits
         # A rule's sites are mostly all needed, which is quicker to see by leaving each out, side by side.
         are_all_rewrites = all(isinstance(edit, Rewrite) for edit in edits)
         if are_all_rewrites and not any(self._comparison.runtime.map(is_needless, edits)):
@@ -104,7 +108,7 @@ class _Planner:
 
     def _with(self, edits: Sequence[Edit]) -> Model:
         """The lowest level's graph often knows shapes that a fence's annotation needs."""
-        lowest = self._levels[0].run(self._search.comparison.samples).graph
+        lowest = self._levels[0].with_provider(Provider()).run(()).graph  # another provider may turn the layout
         return edited(self._model, edits, [lowest] if lowest else [])
 
     def _left_after(self, edits: Sequence[Edit]) -> list[Mismatch]:
@@ -133,7 +137,7 @@ class _Planner:
         return fault
 
     def _cure(self, fault: Fault) -> list[Edit]:
-        """A rule at all its sites in the whole model, or else fences at this one."""
+        """A rule at all its sites in the whole model, or else fences at this one. A provider may need a lowering."""
         if not fault.case.samples:
             return []
         cures = CureSearch(fault, self._oracle(fault.mismatch), self._levels[-1])
@@ -146,4 +150,9 @@ class _Planner:
                     self._rule_of[fault] = rule
                     return rewrites
         logger.debug("no rule cures %s, so fences are tried", " + ".join(fault.culprits) or "it")
-        return cures.fences()
+        if not fault.provider:
+            return cures.fences()
+        whole = Case.of(self._model, fault.mismatch)
+        if fault.culprits:
+            return cures.fences() or cures.lowerings(whole)
+        return cures.lowerings(whole) or cures.fences()

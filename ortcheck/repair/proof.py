@@ -9,8 +9,9 @@ from ortcheck.compare import trade_offs
 from ortcheck.compare.comparison import Comparison, Judgement, mismatches_of
 from ortcheck.compare.judge import compare_all
 from ortcheck.compare.mismatch import Mismatch
+from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
-from ortcheck.graph import tags, walk
+from ortcheck.graph import tags
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind, Level
@@ -75,11 +76,25 @@ def prove_file(
     fixed = load(path, runtime.folder)
     levels = session.levels(runtime, fixed, like=precise)
     proof = prove(comparison, list(dict.fromkeys([levels[0].at(Level.DISABLE), *levels])), harmless)
+    if proof.holds and not proof.fix.is_on_cpu:
+        proof = _also_on_cpu(comparison, proof, levels)
     as_shipped = session.levels(runtime, fixed, like=shipped)[-1]
     if not proof.holds or as_shipped == levels[-1]:
         return proof
     lossy = prove(comparison, [as_shipped], harmless)
     return replace(lossy, mismatches=_beyond_trade_offs(lossy, proof), unoptimized=proof.unoptimized)
+
+
+def _also_on_cpu(comparison: Comparison, proof: Proof, levels: Sequence[Variant]) -> Proof:
+    """A fix for a provider must add no fault on the CPU. What the CPU's optimizers do to the original is another's."""
+    fixes = [level.with_provider(Provider()) for level in levels]
+    on_cpu = prove(comparison, fixes)
+    new = on_cpu.mismatches
+    if new:
+        original = comparison.reference.model
+        known = prove(comparison, [fix.on(original) for fix in fixes]).mismatches
+        new = [found for found in new if not any(old.level is found.level and old.resembles(found) for old in known)]
+    return replace(proof, mismatches=new, is_conclusive=on_cpu.is_conclusive)
 
 
 def has_same_interface(original: Model, fixed: Model) -> bool:
@@ -102,5 +117,5 @@ def _may_be_traded(mismatch: Mismatch, model: Model) -> bool:
     """Every trade-off is in the values of quantized arithmetic."""
     if mismatch.kind is not Kind.VALUES:
         return False
-    operators = {node.op_type for node in walk.all_nodes(model.proto) if tags.of(node) in mismatch.nodes}
+    operators = tags.operators(model.proto, mismatch.nodes)
     return not operators or not operators.isdisjoint(session.QUANTIZED_OPERATORS)

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ortcheck.compare.difference import compare_outputs, worst_output
-from ortcheck.graph import walk
+from ortcheck.config.provider import short_name
+from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
 from ortcheck.report import notation, shareable
 from ortcheck.report.checked import Exhibit
 from ortcheck.report.render import templates
-from ortcheck.results import CPU, OPTIMIZED_MODEL, REDUCED_MODEL, Finding
+from ortcheck.report.render.snippets import languages
+from ortcheck.results import OPTIMIZED_MODEL, REDUCED_MODEL, Finding, Level
 from ortcheck.runtime import worker
 from ortcheck.runtime.trial import Failure, Values
 
@@ -53,6 +55,7 @@ def write(folder: Path, fault: Fault, exhibit: Exhibit, finding: Finding) -> lis
         "issue.md.jinja",
         **facts,
         observed=_observed(want, got),
+        operators=sorted(tags.operators(case.model.proto, fault.nodes) or case.model.operators),
         real=real_values,
         can_switch_off=fault.can_switch_off,
         listing=notation.equations(case.model, names),
@@ -69,7 +72,8 @@ def write(folder: Path, fault: Fault, exhibit: Exhibit, finding: Finding) -> lis
 def _optimized(exhibit: Exhibit) -> Model | None:
     """What a tool wrote, or else the graph that the runtime saved."""
     if exhibit.candidate.script() is None:
-        return exhibit.faulty.outcome.graph
+        is_optimized = exhibit.candidate.level is not Level.DISABLE
+        return exhibit.faulty.outcome.graph if is_optimized or exhibit.candidate.is_on_cpu else None
     return exhibit.product if isinstance(exhibit.product, Model) else None
 
 
@@ -77,11 +81,16 @@ def _facts(exhibit: Exhibit, finding: Finding) -> dict[str, Any]:
     """What both templates need."""
     candidate = exhibit.candidate
     library = candidate.runtime.custom_ops
+    provider = candidate.options.provider
     return {
         "finding": finding,
         "runtime": candidate.runtime,
         "library": library.name if library and _has_custom_operator(candidate.model) else None,
-        "is_cpu": candidate.runtime.provider.name == CPU,
+        "is_cpu": candidate.is_on_cpu,
+        "provider": provider,
+        "provider_name": short_name(provider.name),
+        "provider_setup": languages.python_setup(provider),
+        "provider_item": languages.python_provider(provider),
         "level": worker.LEVELS[finding.level],
         "disabled": sorted(candidate.options.disabled),
         "config": dict(sorted(candidate.options.config)),

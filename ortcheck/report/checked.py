@@ -16,7 +16,7 @@ from ortcheck.isolate.search import Search
 from ortcheck.reference.files import Parting
 from ortcheck.reference.lossy import Layer
 from ortcheck.repair.repair import Repair
-from ortcheck.results import Finding, Fix, Level, OutputDifference, RuntimeInfo, Stage, TensorRange, ToolRun
+from ortcheck.results import Finding, Fix, Level, OutputDifference, Placement, RuntimeInfo, Stage, TensorRange, ToolRun
 from ortcheck.runtime.trial import Failure, Outcome, Sample
 from ortcheck.variants.variant import Variant
 
@@ -60,7 +60,9 @@ class StageCheck:
     unchecked: str | None = None
     """Why it is no pass, though no error may have been found."""
     branches_not_taken: list[str] = field(default_factory=list)
-    """For the levels."""
+    placement: Placement | None = None
+    trades_precision: bool = False
+    """These three are for the levels. The last says that the provider's narrow arithmetic shows in the outputs."""
     tool: ToolRun | None = None
     """For a tool."""
     product: Model | None = None

@@ -45,8 +45,11 @@ def of_fault(fault: Fault, exhibit: Exhibit) -> list[Drawing]:
             return replace(drawing, note=f"It does not run, so shapes are as declared. {drawing.note}")
         return drawing
 
-    drawings = [sketch.draw("Before the optimizer", model, nodes, dict.fromkeys(guilty, "guilty"), sizes)]
-    drawings.append(after(exhibit.faulty, "wrong"))
+    is_of_kernel = fault.provider is not None and not fault.culprits
+    title = "What the provider gets wrong" if is_of_kernel else "Before the optimizer"
+    drawings = [sketch.draw(title, model, nodes, dict.fromkeys(guilty, "guilty"), sizes)]
+    if not is_of_kernel:
+        drawings.append(after(exhibit.faulty, "wrong"))
     if exhibit.cured:
         drawings.append(after(exhibit.cured, "cured"))
     return drawings

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from ortcheck.compare.largest import largest_difference
 from ortcheck.compare.mismatch import Mismatch
+from ortcheck.config.provider import short_name
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
@@ -24,7 +26,36 @@ def of_fault(fault: Fault, stage: Stage, model: Model, rule: Rule | None) -> Fin
         message=str(mismatch),
         sample=mismatch.sample.name if mismatch.sample and not mismatch.is_before_run else None,
         setting=str(fault.setting) if fault.setting else None,
-        explanation=rule.explanation if rule else None,
+        explanation=rule.explanation if rule else _whose(fault, model),
+        provider=fault.provider,
+    )
+
+
+def _whose(fault: Fault, model: Model) -> str | None:
+    """For a fault that the CPU does not have."""
+    if fault.provider is None:
+        return None
+    provider = short_name(fault.provider)
+    if fault.culprits:
+        return f"It takes both: {provider} is right without this step, and the CPU is right with it."
+    operators = ", ".join(sorted(tags.operators(model.proto, fault.nodes)))
+    return f"No optimizer is to blame: {provider} goes wrong on this {operators or 'model'}, and the CPU does not."
+
+
+def of_narrow_provider(search: Search) -> Finding:
+    """A trade-off of the whole provider, which has no place in the model."""
+    candidate = search.comparison.candidate
+    figure = largest_difference("", search.judgements)
+    assert figure
+    amount = "differs" if figure.error is None else f"is off by {figure.error:.2g} of its peak"
+    return Finding(
+        Stage.SESSION,
+        Severity.ERROR if search.policy.strict else Severity.WARNING,
+        Kind.PRECISION,
+        candidate.level,
+        message=f"{figure.output} {amount}",
+        explanation="It computes float32 with fewer bits, as TF32 and float16 do. Its options may switch that off.",
+        provider=candidate.options.provider.name,
     )
 
 

@@ -28,7 +28,9 @@ def of_stage(stage: StageCheck, subject: Subject, folder: Path) -> Fix | None:
         return fix
     options = replace(repair.session_proof.fix.options, threads=subject.threads)
     session, code = write_session(folder, options, subject)
-    return replace(fix, session=session, session_file=SESSION, snippets=code)
+    return replace(
+        fix, session=session, session_file=SESSION, snippets=code, nodes_on_cpu=options.provider.nodes_on_cpu
+    )
 
 
 def of_repair(repair: Repair) -> Fix:

@@ -51,7 +51,7 @@ def build_result(checked: Checked, folder: Path) -> Result:
     for stage in checked.stages:
         if stage.stage is Stage.SESSION and stage.search:
             tested = coverage.of_search(stage.search, stage.branches_not_taken)
-            tested = replace(tested, patterns=fusions.patterns(checked.fusions))
+            tested = replace(tested, patterns=fusions.patterns(checked.fusions), placement=stage.placement)
             result = replace(result, levels=findings.level_states(stage.search), coverage=tested)
     return result
 
@@ -119,4 +119,6 @@ def _faults(stage: StageCheck, checked: Checked, folder: Path, first_number: int
         if exhibit:
             finding = replace(finding, drawings=figures.of_fault(fault, exhibit))
         found.append(finding)
+    if stage.search and stage.trades_precision:
+        found.append(findings.of_narrow_provider(stage.search))
     return found

@@ -24,7 +24,6 @@ LOG_VERBOSE = 0  # it then says where nodes are placed
 LOG_INFO = 1  # it then says which optimizers ran
 
 _OPTIMIZER_LINE = re.compile(r"GraphTransformer (\S+) modified: ([01])")
-_PLACEMENT_LINE = re.compile(r"(?:placed on|Provider:) \[(\w+)\]")
 _NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|MemoryError")
 _BAD_LIBRARY = re.compile(r"Failed to load library|RegisterCustomOps")
 _SCRATCH_PATH = re.compile(r"Load model from .*? failed:")
@@ -48,10 +47,6 @@ class Reply:
         fired = dict.fromkeys(name for name, modified in lines if modified == "1")
         return tuple(applied), tuple(fired)
 
-    def providers_with_nodes(self) -> list[str]:
-        """It needs `LOG_VERBOSE`, and is empty if this release does not say."""
-        return _PLACEMENT_LINE.findall(self.log)
-
 
 class WorkerClient:
     """Sends trials to the workers of one interpreter. Samples, outputs and logs travel as files in `folder`."""
@@ -70,6 +65,11 @@ class WorkerClient:
         """End the workers."""
         self._pool.close()
         self._cold_pool.close()
+
+    def plugins(self, timeout: float) -> dict[str, str]:
+        """By the name of a provider, the package in this interpreter that has it."""
+        request = {"list_plugins": True, "scratch": str(self._folder / "plugins"), "timeout": timeout}
+        return dict(self._pool.ask(request)[0].get("plugins", {}))
 
     def ask(
         self,
@@ -104,6 +104,7 @@ class WorkerClient:
             request["profile"] = str(profile_to)
         if log_level is not None:
             request["log_level"] = log_level
+            request["placement"] = log_level == LOG_VERBOSE
 
         pool = self._cold_pool if options.config else self._pool
         with self._memory.room_for(model):

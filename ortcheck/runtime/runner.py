@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,7 +26,6 @@ from ortcheck.runtime.pool import Message, Pool
 from ortcheck.runtime.profile import NodeTime
 from ortcheck.runtime.protocol import (
     LOG_INFO,
-    LOG_VERBOSE,
     Reply,
     WorkerClient,
     failure_of,
@@ -105,35 +105,23 @@ class Runtime:
         """The optimizing levels that this release has, lowest first."""
         return [Level(name) for name in self._greeting["levels"] if name != Level.DISABLE]
 
-    @property
+    @cached_property
     def provider(self) -> Provider:
         """The execution provider to check, with its name in full."""
-        return self._provider.spelt(self._greeting["known"])
+        if self._provider == Provider():
+            return self._provider
+        built_in = self._greeting["available"]
+        plugins = {name: module for name, module in self._client.plugins(self.timeout).items() if name not in built_in}
+        return self._provider.spelt(self._greeting["known"], plugins)
 
-    def require_provider(self, model: Model) -> None:
-        """Raise unless the provider runs some of the model.
+    @property
+    def available_providers(self) -> list[str]:
+        """Those that are built in."""
+        return list(self._greeting["available"])
 
-        ONNX Runtime falls back to the CPU without a word, for a whole session or node by node.
-        """
-        provider = self.provider
-        if provider.name == CPU:
-            return
-        provider.require(self._greeting["available"])
-
-        for level in (Level.ALL, Level.DISABLE):  # if only the first fails, that is a fault for the check to find
-            options = SessionOptions(level, provider=provider)
-            reply = self._client.ask(model, (), options, self.timeout, log_level=LOG_VERBOSE)
-            if "failure" not in reply.load:
-                break
-        else:
-            reason = failure_of(reply.load, Kind.LOAD_ERROR).summary
-            raise UncheckedError(f"{provider.name} cannot load the model at all ({reason}); check its options.")
-
-        session_fell_back = provider.name not in reply.load["providers"]
-        with_nodes = reply.providers_with_nodes()
-        every_node_fell_back = bool(with_nodes) and provider.name not in with_nodes
-        if session_fell_back or every_node_fell_back:
-            raise UncheckedError(f"{provider.name} took no node, and all fell back to the CPU; check its options.")
+    def load(self, model: Model, options: SessionOptions, log_level: int | None = None) -> Reply:
+        """A trial without samples, for the sake of its log."""
+        return self._client.ask(model, (), options, self.timeout, log_level=log_level)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call a function that runs trials on each item, side by side."""
@@ -160,8 +148,6 @@ class Runtime:
         """
         if options.provider.name == CPU:
             options = replace(options, provider=Provider())  # so that level `disable` is the reference's very trial
-        else:
-            save = False  # another provider's graph runs nowhere else
 
         key = TrialKey.of(model, options, save)
         with self._cache.lock(key):
@@ -171,7 +157,7 @@ class Runtime:
                     model, samples, options, save=save, timeout=timeout, dirty_memory=dirty_memory
                 )
                 if save and outcome.failure and outcome.failure.kind != Kind.HANG:
-                    # Saving can fail where loading does not.
+                    # Saving can fail where loading does not, as it does if a provider has compiled some nodes.
                     unsaved = self.run(model, samples, options, timeout=timeout)
                     outcome = replace(unsaved, steps=outcome.steps, fired=outcome.fired)
             elif not outcome.failure:

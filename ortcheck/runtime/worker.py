@@ -1,7 +1,7 @@
 """The script that runs trials: it loads a model in ONNX Runtime, and runs samples on it.
 
 It runs under the interpreter that is being checked, so it needs only numpy and onnxruntime, on Python 3.8 or later, and
-of ortcheck only its neighbours `worker_supervisor.py` and `worker_values.py`. `protocol.py` is the other end.
+of ortcheck only its neighbours `worker_*.py`. `protocol.py` is the other end.
 """
 
 from __future__ import annotations
@@ -18,10 +18,12 @@ from typing import TYPE_CHECKING, Any, Iterator
 import numpy as np
 
 if TYPE_CHECKING or __package__:
+    from ortcheck.runtime.worker_providers import CPU, attach, plugins
     from ortcheck.runtime.worker_supervisor import LIBC, STDERR, Message, failure, in_new_child, serve, start_method
     from ortcheck.runtime.worker_values import read_values, write_values
 else:  # as a script, under an interpreter that has no ortcheck
     sys.path.append(str(Path(__file__).parent))  # with PYTHONSAFEPATH, Python does not look beside a script
+    from worker_providers import CPU, attach, plugins
     from worker_supervisor import LIBC, STDERR, Message, failure, in_new_child, serve, start_method
     from worker_values import read_values, write_values
 
@@ -55,10 +57,14 @@ _BITS_IN_BYTE = 8
 _M_PERTURB = -6  # of glibc's mallopt: fill new memory with the complement of a byte
 _DIRTY_BYTE = 0x41  # four of them are the float 12.08; a NaN would spoil healthy products with zero
 _LOG_WARNINGS = 2  # ONNX Runtime's default severity
-_CPU = "CPUExecutionProvider"
+_RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 _WARM_UP_MODEL = bytes.fromhex(  # y = Neg(x), at opset 9
     "08043a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042021009"
 )
+
+
+class FellBackError(Exception):
+    """ONNX Runtime could not use the provider, and took the CPU instead. Why is in its log."""
 
 
 def open_session(request: Message) -> Any:
@@ -82,13 +88,11 @@ def open_session(request: Message) -> Any:
         options.register_custom_ops_library(request["custom_ops"])
     for key, value in request["config"].items():
         options.add_session_config_entry(key, value)
+    if request.get("placement"):
+        options.add_session_config_entry(_RECORD_ASSIGNMENT, "1")
 
-    # Old releases know neither provider options nor disabled optimizers, so each is passed only if there are any.
-    provider, provider_options = request["provider"]
-    keywords: Message = {"providers": [provider]}
-    if provider_options:
-        keywords["providers"] = [(provider, provider_options)]
-    if request["disabled"]:
+    keywords = attach(options, *request["provider"])
+    if request["disabled"]:  # old releases do not know the keyword
         keywords["disabled_optimizers"] = set(request["disabled"])
 
     session = ort.InferenceSession(request["model"], options, **keywords)
@@ -99,8 +103,12 @@ def open_session(request: Message) -> Any:
 def trial(request: Message) -> Iterator[Message]:
     """Load a model and run each sample: one event for the load, and one a sample."""
     session = open_session(request)
+    provider, _ = request["provider"]
+    if provider not in session.get_providers():
+        sys.stdout.flush()
+        raise FellBackError(f"{provider} fell back to the CPU")
     output_names = [output.name for output in session.get_outputs() if not _NOT_IN_NUMPY.search(output.type)]
-    yield {"providers": session.get_providers()}
+    yield {"assigned": _parts_taken(session, provider) if request.get("placement") else []}
 
     if request.get("dirty_memory") and hasattr(LIBC, "mallopt"):
         LIBC.mallopt(_M_PERTURB, 0xFF ^ _DIRTY_BYTE)
@@ -123,10 +131,17 @@ def trial(request: Message) -> Iterator[Message]:
         yield from events
 
 
+def _parts_taken(session: Any, provider: str) -> list[int]:
+    """How many nodes each has. Releases before 1.24 do not say."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return []
+    return [len(part.get_nodes()) for part in session.get_provider_graph_assignment_info() if part.ep_name == provider]
+
+
 def _can_fork_session(request: Message) -> bool:
     """Threads do not survive a fork, and another provider or a library of operators may have started some."""
     provider, _ = request["provider"]
-    may_have_threads = request["threads"] != 1 or provider != _CPU or request["custom_ops"]
+    may_have_threads = request["threads"] != 1 or provider != CPU or request["custom_ops"]
     return start_method() == "fork" and not may_have_threads
 
 
@@ -189,7 +204,7 @@ def _warm_up() -> None:
 
     It is not run, for that would start the threads of a build with OpenMP, and those do not survive a fork.
     """
-    options = {"level": "all", "threads": 1, "config": {}, "disabled": [], "provider": [_CPU, {}]}
+    options = {"level": "all", "threads": 1, "config": {}, "disabled": [], "provider": [CPU, {}]}
     with contextlib.suppress(Exception):
         open_session({"model": _WARM_UP_MODEL, **options})
 
@@ -210,5 +225,12 @@ def _describe() -> Message:
     }
 
 
+def _answer(request: Message) -> Iterator[Message]:
+    """Plugins are listed only on request and in a child, as that imports them."""
+    if request.get("list_plugins"):
+        return iter([{"plugins": plugins()}])
+    return trial(request)
+
+
 if __name__ == "__main__":
-    serve(trial, _describe)
+    serve(_answer, _describe)

@@ -21,7 +21,7 @@ def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> Rewrite
     The candidate of `right` has the options at the start, and that of `chosen` the fastest.
     """
     optimized = right.run_candidate().graph
-    if optimized is None:
+    if optimized is None or not right.candidate.is_on_cpu:
         return None
     task.progress("rewriting the sites that are not fused")
     inventory = Inventory.of(task.subject.model)

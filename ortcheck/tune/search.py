@@ -16,6 +16,7 @@ from ortcheck.pipeline.samples import why_no_evidence
 from ortcheck.pipeline.task import Task
 from ortcheck.report.fixes import write_session
 from ortcheck.results import Candidate, Kind, Origin, Tuning
+from ortcheck.runtime.startup import require_provider
 from ortcheck.tune.candidates import Change, changes
 from ortcheck.tune.profile import profile
 from ortcheck.tune.rewritten import race_rewritten
@@ -85,6 +86,7 @@ def tune(task: Task) -> Tuning:
         atol=task.settings.atol,
         operators=operators,
         slowest_nodes=slowest_nodes,
+        nodes_on_cpu=best.options.provider.nodes_on_cpu,
         rewrite=race_rewritten(task, _with_options(comparison, start.options), chosen),
     )
 
@@ -124,8 +126,8 @@ def _comparison(task: Task) -> Comparison:
     samples = [sample for sample in task.sampling.drawn.accepted if sample.origin is not Origin.EDGE]
     if reason := why_no_evidence(task.sampling, samples):
         raise UncheckedError(reason)
-    task.runtime.require_provider(task.subject.model)
     highest = session.levels(task.runtime, task.subject.model)[-1]
+    require_provider(task.runtime, task.subject.model, highest.options)
     return task.comparison(highest, samples + task.sampling.unseen(1))
 
 

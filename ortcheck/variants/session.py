@@ -87,7 +87,7 @@ class Session(Variant):
         own = optimizers.transformers(self.runtime, self.level)
         if self.level is not Level.BASIC:
             return highest if fired.issubset(own) else None
-        if not fired.isdisjoint(own):
+        if not (fired.isdisjoint(own) and self.is_on_cpu):
             return None
         graph = load(self.options).graph
         return UNOPTIMIZED if graph and graph is load(UNOPTIMIZED).graph else None
@@ -141,7 +141,10 @@ def shipped(runtime: Runtime, model: Model, stored: SessionOptions) -> Session:
     """The options of a `session.json`, as far as this release has them."""
     if not optimizers.can_switch_off(runtime) and (stored.disabled or stored.config):
         raise UncheckedError(f"onnxruntime {runtime.version} cannot take these session options; 1.8 can.")
-    options = replace(stored, threads=stored.threads or 1, provider=runtime.provider)
+    provider = runtime.provider
+    if provider.name == stored.provider.name:  # --provider adds to its options
+        provider = replace(provider, options={**stored.provider.options, **provider.options})
+    options = replace(stored, threads=stored.threads or 1, provider=provider)
     if options.level not in (Level.DISABLE, *runtime.levels):
         options = replace(options, level=Level.ALL)  # which did what `layout` does now
     return Session(runtime, model, options, is_exact=True)

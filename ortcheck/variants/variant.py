@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
+from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.graph.model import Model
-from ortcheck.results import Level, Stage
+from ortcheck.results import CPU, Level, Stage
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Sample
 
@@ -53,6 +54,15 @@ class Variant(ABC):
     def level(self) -> Level:
         """The optimization level that the runtime applies."""
         return self.options.level
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """Whether it runs on the reference's provider."""
+        return self.options.provider.name == CPU
+
+    def with_provider(self, provider: Provider) -> Self:
+        """The same on another provider, or with other options for it."""
+        return replace(self, options=replace(self.options, provider=provider))
 
     def on(self, model: Model) -> Self:
         """The same treatment of another model, such as a piece or an edited copy of this one."""

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ortcheck.compare import batches
-from ortcheck.graph import shapes, walk, weights
+from ortcheck.graph import shapes, tags, walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.isolate.minimal import first
@@ -28,6 +28,8 @@ class Operands:
 
     original: Model
     evidence: Evidence
+    among: frozenset[int] | None = None
+    """The tags of the nodes that are wanted, risky or not."""
 
     def uses(self) -> Iterator[Use]:
         """The real ones first."""
@@ -46,17 +48,25 @@ class Operands:
     @cached_property
     def _model(self) -> Model:
         """A node in a function has other attributes and operands at each call."""
-        return self.original.derive(self.original.scopes.proto).in_order()
+        return self.original.inlined
 
     @cached_property
     def _risky(self) -> list[NodeProto]:
-        return [node for node in walk.with_inner(self._model.index.nodes) if _is_risky(node)]
+        return [node for node in walk.with_inner(self._model.index.nodes) if self._is_wanted(node)]
 
     @cached_property
     def _in_main_graph(self) -> list[NodeProto]:
         index = self._model.index
         live = index.ancestors(index.outputs)
-        return [index.nodes[i] for i in index.working if i in live and _is_risky(index.nodes[i])]
+        return [index.nodes[i] for i in index.working if i in live and self._is_wanted(index.nodes[i])]
+
+    def _is_wanted(self, node: NodeProto) -> bool:
+        is_known = node.op_type in lowerings() and node.domain in walk.STANDARD_DOMAINS
+        if not (is_known and node.input and all((*node.input[:1], *node.output[:1]))):
+            return False
+        if self.among is None:
+            return lowering_of(node).is_risky(node)
+        return tags.of(node) in self.among and not any(node.output[1:])
 
     def _probed(self) -> Iterator[Values]:
         """A small model is read on every sample. A larger one takes a run for each, so only on the user's, or one."""
@@ -129,10 +139,3 @@ class Operands:
 
 def _elements(sample: Sample) -> int:
     return sum(value.size for value in sample.values.values() if isinstance(value, np.ndarray))
-
-
-def _is_risky(node: NodeProto) -> bool:
-    is_known = node.op_type in lowerings() and node.domain in walk.STANDARD_DOMAINS
-    return (
-        is_known and all((*node.input[:1], *node.output[:1])) and bool(node.input) and lowering_of(node).is_risky(node)
-    )

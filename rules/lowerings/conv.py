@@ -1,6 +1,7 @@
-"""Conv with SAME padding, or with dilations.
+"""Conv with padding, or with dilations.
 
 Conv<auto_pad=SAME>(x, w)  ->  Conv<pads=...>(x, w), or Conv(Pad(x), w) where the pads depend on the size
+Conv<pads>(x, w)           ->  Conv(Pad(x), w)
 Conv<dilations>(x, w)      ->  the sum, over the kernel's elements, of Conv(Slice(x), that element)
 """
 
@@ -28,11 +29,15 @@ def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     axes = _windows.window(use)
     before, after = zip(*(axis.pads(x) for axis in axes), strict=True)
     settings = {"group": use.attribute("group", 1), "strides": [axis.stride for axis in axes]}
-    if axes[0].is_same:
-        dilations = [axis.dilation for axis in axes]
-        if all(isinstance(amount, int) for amount in before):
+    dilations = [axis.dilation for axis in axes]
+    if axes[0].is_same or max(dilations) == 1:
+        are_fixed = all(isinstance(amount, int) for amount in before)
+        # A provider's shortcut for a Conv without padding may look at the start of each axis alone.
+        if axes[0].is_same and are_fixed and (any(before) or not any(after)):
             return x.op("Conv", weight, bias, dilations=dilations, pads=[*before, *after], **settings)
-        return x.padded(before, after).op("Conv", weight, bias, dilations=dilations, **settings)
+        padded = x.padded(before, after)
+        fenced = padded.op("Reshape", padded.op("Shape"))  # or the Pad would be fused into the Conv again
+        return fenced.op("Conv", weight, bias, dilations=dilations, **settings)
 
     if math.prod(axis.kernel for axis in axes) > _MOST_ELEMENTS:
         raise NoOpinionError

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ortcheck.config.provider import short_name
 from ortcheck.report.render import words
 from ortcheck.results import Coverage, Origin, Result
 
@@ -93,6 +94,23 @@ def missed(result: Result) -> list[str]:
         for reason, sites in sites_by_reason.items()
         if reason not in in_findings
     ]
+
+
+def placement(result: Result) -> str:
+    """Which nodes the provider runs. Empty on the CPU."""
+    placed = result.coverage.placement
+    if placed is None:
+        return ""
+    provider = short_name(result.runtime.provider)
+    parts = f", compiled into {words.count(placed.compiled_parts, 'part')}" if placed.compiled_parts else ""
+    if not placed.cpu_nodes:
+        return f"Placement: {provider} runs every node ({placed.nodes}){parts}."
+    operators = words.some((f"{number} {operator}" for operator, number in placed.cpu_operators.items()), 4)
+    copies = ""
+    if placed.copies or not placed.compiled_parts:
+        copies = f", which costs {placed.copies} {'copy' if placed.copies == 1 else 'copies'} between the two"
+    total = placed.nodes + len(placed.cpu_nodes)
+    return f"Placement: {provider} runs {placed.nodes} of {total} nodes{parts}. The CPU runs {operators}{copies}."
 
 
 def gaps(coverage: Coverage) -> list[str]:

@@ -90,6 +90,7 @@ def _result(result: Result) -> Iterator[str]:
         if fix.recipe:
             yield block(fix.recipe)
         if fix.session and fix.session_file:
-            yield f"Session options: {code(fix.session_file)} ({code(words.what_session_does(fix.session))})"
+            change = words.what_session_does(fix.session, fix.nodes_on_cpu)
+            yield f"Session options: {code(fix.session_file)} ({code(change)})"
             for language, snippet in fix.snippets.items():
                 yield f"<details><summary>{language}</summary>\n\n{block(snippet, language.lower())}\n\n</details>"

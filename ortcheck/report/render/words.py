@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from ortcheck.config.provider import short_name
 from ortcheck.results import (
     Coverage,
     Finding,
@@ -193,6 +194,9 @@ def headline(finding: Finding) -> str:
 
 def _culprit(finding: Finding) -> str:
     steps = " + ".join(finding.culprits)
+    if finding.provider:
+        provider = short_name(finding.provider)
+        return f"{steps} on {provider}" if steps else provider
     if finding.stage == Stage.SESSION:
         return steps or f"Level {finding.level}"
     if finding.stage == Stage.RELEASE:
@@ -243,9 +247,11 @@ def exclusion(fix: Fix) -> str:
     return f"Or quantize again, with nodes_to_exclude={fix.nodes_to_exclude!r}"
 
 
-def what_session_does(session: Session) -> str:
+def what_session_does(session: Session, nodes_on_cpu: Sequence[str] = ()) -> str:
     """How session options differ from the defaults."""
     changes = []
+    if nodes_on_cpu:
+        changes.append(f"leaves {some(nodes_on_cpu, 2)} to the CPU")
     if session.level != Level.ALL:
         changes.append(f"lowers the level to {session.level}")
     if session.disabled_optimizers:

@@ -2,6 +2,7 @@
 
 import json
 
+from ortcheck.config.provider import WEBGPU, Provider
 from ortcheck.config.session_file import SessionFile
 from ortcheck.report.render.snippets import languages
 from ortcheck.report.render.snippets.languages import DISABLE_KEY, disable_value
@@ -21,18 +22,29 @@ _OTHER_LANGUAGES = {
 def snippets(session: SessionFile, model: str, library: str | None = None) -> dict[str, str]:
     """By language, the code that opens `model` with these options and a `library` of custom operators."""
     code = {"Python": languages.python(session.options, model, library)}
-    comments = [f"// {caveat}" for caveat in _caveats(session)]
     for language, write in _OTHER_LANGUAGES.items():
-        code[language] = comments + write(session.options, model, library)
+        caveats = _on_the_provider(session.options.provider, language) + _on_the_release(session)
+        code[language] = [f"// {caveat}" for caveat in caveats] + write(session.options, model, library)
     return {language: "\n".join(lines) + "\n" for language, lines in code.items()}
 
 
-def _caveats(session: SessionFile) -> list[str]:
-    """What the code does not do outside Python."""
+def _on_the_provider(provider: Provider, language: str) -> list[str]:
+    """What the code leaves to its reader. Each language has other calls for each provider."""
+    is_in_the_code = language == "JavaScript" and provider.name == WEBGPU
+    if provider.name == CPU or (is_in_the_code and len(provider.options) == bool(provider.nodes_on_cpu)):
+        return []
+    options = f", with the options {json.dumps(provider.options)}" if provider.options else ""
+    if is_in_the_code:
+        return [f"The provider was checked{options.removeprefix(',')}; set those too."]
+    caveats = [f"Also append the provider {json.dumps(provider.name)}{options}."]
+    if provider.plugin:
+        caveats.append("It is a plugin: register its library with the environment first, and append it by its device.")
+    return caveats
+
+
+def _on_the_release(session: SessionFile) -> list[str]:
+    """Outside Python, an old one cannot switch an optimizer off."""
     caveats = []
-    provider = session.options.provider.name
-    if provider != CPU:
-        caveats.append(f"Also append the provider {json.dumps(provider)}.")
     release = RuntimeInfo(session.runtime or "").release
     if session.options.disabled and release and release < _FIRST_RELEASE_WITH_KEY:
         caveats.append(f"ONNX Runtime {release[0]}.{release[1]} is too old for {DISABLE_KEY} and ignores it.")

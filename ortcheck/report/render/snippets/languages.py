@@ -6,6 +6,7 @@ JSON's escapes make a string literal in each of the four languages that are not 
 import json
 from typing import NamedTuple
 
+from ortcheck.config.provider import WEBGPU, Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.results import Level
 from ortcheck.runtime import worker
@@ -48,16 +49,37 @@ def python(options: SessionOptions, model: str, library: str | None) -> list[str
     if library:
         lines.append(f"options.register_custom_ops_library({library!a})")
 
-    provider = ascii(options.provider.name)
-    if options.provider.options:
-        provider = ascii((options.provider.name, options.provider.options))
-    arguments = f"{model!a}, options, providers=[{provider}]"
+    lines += python_setup(options.provider)
+    arguments = f"{model!a}, options"
+    if options.provider.plugin:
+        lines.append(f"options.add_provider_for_devices([device], {options.provider.options!a})")
+    else:
+        arguments += f", providers=[{python_provider(options.provider)}]"
     if options.disabled:
         arguments += f", disabled_optimizers={sorted(options.disabled)!a}"
     lines.append(f"session = ort.InferenceSession({arguments})")
     if options.disabled:
         lines.append("session.disable_fallback()  # a fall-back would forget disabled_optimizers")
     return lines
+
+
+def python_setup(provider: Provider) -> list[str]:
+    """What a process does once before it can use the provider. For a plugin, these lines define `device`."""
+    lines = []
+    if "CUDA" in provider.name or "tensorrt" in provider.name.lower():
+        lines += ['if hasattr(ort, "preload_dlls"):', "    ort.preload_dlls()  # the CUDA libraries that pip installed"]
+    if provider.plugin:
+        lines += [
+            f"import {provider.plugin} as plugin",
+            f"ort.register_execution_provider_library({provider.plugin!a}, plugin.get_library_path())  # only once",
+            f"device = next(device for device in ort.get_ep_devices() if device.ep_name == {provider.name!a})",
+        ]
+    return lines
+
+
+def python_provider(provider: Provider) -> str:
+    """One that is built in, as an item of `providers`."""
+    return ascii((provider.name, provider.options) if provider.options else provider.name)
 
 
 def cpp(options: SessionOptions, model: str, library: str | None) -> list[str]:
@@ -109,12 +131,19 @@ def java(options: SessionOptions, model: str, library: str | None) -> list[str]:
 
 
 def javascript(options: SessionOptions, model: str, library: str | None) -> list[str]:
-    """For `onnxruntime-web`, which cannot load a library."""
+    """For `onnxruntime-web` and `onnxruntime-node`, which cannot load a library."""
     lines = []
+    if _config(options):
+        lines.append("// onnxruntime-node ignores `extra` before 1.21; there, ship the fixed model.")
     if library:
         lines.append(f"// Use a build that has the custom operators of {json.dumps(library)}.")
     lines.append(f"const session = await ort.InferenceSession.create({json.dumps(model)}, {{")
     lines.append(f'  graphOptimizationLevel: "{_LEVELS[options.level].javascript}",')
+    if options.provider.name == WEBGPU:
+        provider: dict[str, object] = {"name": "webgpu"}
+        if options.provider.nodes_on_cpu:
+            provider["forceCpuNodeNames"] = options.provider.nodes_on_cpu
+        lines.append(f"  executionProviders: [{json.dumps(provider)}],")
     if options.threads:
         lines.append(f"  intraOpNumThreads: {options.threads},")
     if config := _config(options):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ortcheck.config.provider import short_name
 from ortcheck.report.render import coverage, differences, tools, words
 from ortcheck.report.render.terminal.screen import BLANK, COLOURS, WIDTH, Line, wrap
 from ortcheck.results import Finding, Fix, Result, Severity, ToolRun, Verdict
@@ -71,7 +72,7 @@ def fix_lines(fixes: Iterable[Fix], folder: Path | None, detail: Detail) -> Iter
         if fix.nodes_to_exclude:
             yield from wrap(words.exclusion(fix), indent=4, max_lines=detail.max_lines)
         if fix.session:
-            change = words.what_session_does(fix.session)
+            change = words.what_session_does(fix.session, fix.nodes_on_cpu)
             yield from wrap(str(folder / str(fix.session_file)), indent=2, style="green")
             yield from _change(change, words.speed(fix, "session"))
 
@@ -115,8 +116,7 @@ def _recipe(fix: Fix, detail: Detail) -> Iterator[Line]:
 
 
 def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
-    provider = result.runtime.provider.removesuffix("ExecutionProvider")
-    runtime = f"onnxruntime {result.runtime.version} ({provider})"
+    runtime = f"onnxruntime {result.runtime.version} ({short_name(result.runtime.provider)})"
     if result.coverage.samples:
         yield from wrap(f"Tested on {runtime} with {words.tested(result.coverage)}:")
     else:
@@ -125,6 +125,8 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
         yield from wrap(f"Input sizes: {sizes}", indent=2, max_lines=2)
     if levels := _levels(result):
         yield from wrap(f"Optimization levels: {levels}", indent=2)
+    if placement := coverage.placement(result):
+        yield from wrap(placement, indent=2, max_lines=3)
     for text in differences.for_the_terminal(result):
         yield from wrap(text, indent=2, max_lines=2)
     if result.verdict == Verdict.PASS or result.coverage.patterns:
