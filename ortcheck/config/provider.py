@@ -57,10 +57,9 @@ class Provider:
             advice = "install onnxruntime-ep-webgpu in its environment"
         raise UncheckedError(f"this runtime has no {self.name}; {advice}.")
 
-    @property
-    def advice(self) -> str:
-        """A sentence to add if it does not start, or nothing."""
-        if self.name == WEBGPU:
+    def advice_on(self, error: str) -> str:
+        """A sentence to add if it does not start with this error, or nothing."""
+        if self.name == WEBGPU and ("no device" in error or "adapter" in error):
             return " Without a GPU it needs a software Vulkan driver; see docs/providers.md."
         return ""
 

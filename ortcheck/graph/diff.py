@@ -11,8 +11,8 @@ from ortcheck.graph.model import Model
 
 _DIGEST_BYTES = 16
 _ONLY_MOVE_DATA = frozenset(
-    """Cast DequantizeLinear Identity QuantizeLinear ReorderInput ReorderOutput Reshape SequenceAt SequenceConstruct
-    Shape Squeeze Transpose Unsqueeze""".split()
+    """Cast DequantizeLinear Identity MemcpyFromHost MemcpyToHost QuantizeLinear ReorderInput ReorderOutput Reshape
+    SequenceAt SequenceConstruct Shape Squeeze Transpose Unsqueeze""".split()
 )
 
 

@@ -61,6 +61,15 @@ class Search:
         return self.comparison.candidate.model
 
     @property
+    def unoptimized(self) -> Model:
+        """The graph that fusions are counted against. Another provider makes changes of its own at every level."""
+        lowest = self.judgements[0]
+        graph = lowest.candidate.graph if lowest.comparison.candidate.level is Level.DISABLE else None
+        if self.comparison.candidate.is_on_cpu or graph is None:
+            graph = lowest.reference.graph
+        return graph or self.model
+
+    @property
     def errors(self) -> list[Fault]:
         """The faults that fail the check."""
         return [fault for fault in self.faults if fault.is_error]

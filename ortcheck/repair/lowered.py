@@ -12,6 +12,7 @@ from ortcheck.isolate.case import Case
 from ortcheck.rules import Evidence, Site, wrong_kernel
 from ortcheck.rules.lowerings import FIRST_OPSET, NoOpinionError, attributes_key
 from ortcheck.rules.lowerings._operands import Operands
+from ortcheck.rules.lowerings._opinion import Vote, dissent_on
 from ortcheck.runtime.runner import Runtime
 
 
@@ -44,3 +45,10 @@ def lowerings_at(runtime: Runtime, nodes: frozenset[int], cases: Sequence[Case])
                 site = found.setdefault(tag, Site(frozenset([tag]), {}))
                 site.details.setdefault(attributes_key(use.node), use)
     return [Lowered(tag, site) for tag, site in found.items()]
+
+
+def is_wrong_on_cpu(runtime: Runtime, nodes: frozenset[int], case: Case) -> bool:
+    """Whether the CPU's own kernel is outvoted at one of these nodes. It is then no reference for this sample."""
+    uses = Operands(case.model, Evidence(runtime, case.samples), among=nodes).uses()
+    dissents = (dissent_on(runtime, use) for use in uses if not use.is_invented)
+    return any(dissent and dissent.vote is Vote.OUTVOTED for dissent in dissents)

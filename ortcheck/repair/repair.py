@@ -12,10 +12,12 @@ from ortcheck.compare.comparison import Comparison
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import discard, save
+from ortcheck.isolate.case import Case
 from ortcheck.isolate.search import Progress, Search, find_faults, without_faults
 from ortcheck.isolate.severity import Policy
 from ortcheck.repair import timing
 from ortcheck.repair.fewest import EditPlan, binding_samples, fewest_edits
+from ortcheck.repair.lowered import is_wrong_on_cpu
 from ortcheck.repair.proof import Proof, has_same_interface, prove, prove_file
 from ortcheck.results import Level
 from ortcheck.runtime.trial import Sample
@@ -66,7 +68,7 @@ def repair(
     """
     for attempt in range(1, MAX_ATTEMPTS + 1):
         discard(path)
-        new_samples = unseen(attempt)
+        new_samples = _with_sound_reference(search, unseen(attempt))
         found = _attempt(search, session_search or search, new_samples, path)
         new_failures = [sample for sample in new_samples if sample in found.failed_samples]
         if not new_failures or attempt == MAX_ATTEMPTS:
@@ -75,6 +77,15 @@ def repair(
         wider = search.comparison.with_samples([*search.comparison.samples, *new_failures])
         search = find_faults(wider.against_each(search.candidates), search.policy, progress, search.doubts)
     return found
+
+
+def _with_sound_reference(search: Search, samples: list[Sample]) -> list[Sample]:
+    """A node that is hard for a provider may be too hard for the CPU on some sample, and a right fix differs there."""
+    nodes = frozenset(tag for fault in search.errors if fault.provider for tag in fault.nodes)
+    if not nodes:
+        return samples
+    runtime = search.comparison.runtime
+    return [sample for sample in samples if not is_wrong_on_cpu(runtime, nodes, Case(search.model, (sample,)))]
 
 
 def _attempt(search: Search, session_search: Search, new_samples: list[Sample], path: Path) -> Repair:

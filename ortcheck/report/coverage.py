@@ -25,7 +25,7 @@ def of_search(search: Search, branches_not_taken: list[str]) -> Coverage:
     return Coverage(
         samples=[_described(sample) for sample in samples],
         fired=list(dict.fromkeys(fired)),
-        fused=Diff(reference.graph or search.model, graphs[-1]).fusions() if graphs else {},
+        fused=Diff(search.unoptimized, graphs[-1]).fusions() if graphs else {},
         branches_not_taken=branches_not_taken,
         constant_outputs=_constant_outputs(usual_outputs),
     )

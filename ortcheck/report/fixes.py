@@ -73,6 +73,5 @@ def _fusions(repair: Repair) -> dict[str, dict[str, int]]:
     graphs = {}
     for name, proof in repair.proofs.items():
         graphs[name] = proof.unoptimized, proof.judgement.candidate.graph
-    faulty = repair.search.judgements[-1]
-    graphs["default"] = faulty.reference.graph or repair.search.model, faulty.candidate.graph
+    graphs["default"] = repair.search.unoptimized, repair.search.judgements[-1].candidate.graph
     return {name: Diff(before, after).fusions() for name, (before, after) in graphs.items() if after}

@@ -16,6 +16,7 @@ from ortcheck.runtime.trial import Failure
 
 _ANY_MODEL = '<ir_version: 7, opset_import: ["": 13]> any (float[4] x) => (float[4] y) { y = Relu(x) }'
 _ERROR_IN_LOG = re.compile(r"\[E:onnxruntime[^\]]*\] ([^\x1b\n]+)|^EP Error (.+?) when using", re.MULTILINE | re.DOTALL)
+_FAILED_ASSERTION = re.compile(r"^.* was false\. (?=.)")
 _WARNING_IN_LOG = re.compile(r"\[W:onnxruntime[^\]]*\] ([^\x1b\n]+)")
 
 
@@ -37,7 +38,8 @@ def require_provider(runtime: Runtime, model: Model, options: SessionOptions) ->
     trivial = Model(parser.parse_model(_ANY_MODEL), runtime.folder)
     reply = runtime.load(trivial, SessionOptions(provider=provider))
     if "failure" in reply.load:
-        raise UncheckedError(f"{provider.name} does not start: {_own_error(reply).rstrip('.')}.{provider.advice}")
+        error = _own_error(reply).rstrip(".")
+        raise UncheckedError(f"{provider.name} does not start: {error}.{provider.advice_on(error)}")
     return None  # so it refuses something in this model, which the check goes on to find
 
 
@@ -47,4 +49,4 @@ def _own_error(reply: Reply) -> str:
     logged = _ERROR_IN_LOG.search(reply.log) or _WARNING_IN_LOG.search(reply.log)
     if logged and reply.load.get("exception") == "FellBackError":
         failure = Failure(failure.kind, " ".join(logged[logged.lastindex or 0].split()))
-    return failure.summary
+    return _FAILED_ASSERTION.sub("", failure.summary)
