@@ -1,11 +1,10 @@
-"""Many models, many releases, other providers, and stored settings."""
+"""Many models, many releases, and stored settings."""
 
 import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,6 @@ import numpy as np
 import outside
 import pytest
 from models import CRASH, HEALTHY, TODAY, WRONG_SHAPE, numbers, text, write
-from uv import find_uv_bin
 
 import ortcheck
 from ortcheck.rules import bias_gelu_operand_order
@@ -94,29 +92,6 @@ def test_the_cache_is_shared_heals_and_needs_no_network(runtime, monkeypatch, tm
     monkeypatch.setenv("UV_NO_CACHE", "1")
     assert releases.install("1.4") == python
     assert ortcheck.check(write(HEALTHY), ort="1.5").exit_status == 3
-
-
-@pytest.fixture(scope="session")
-def openvino(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("openvino")
-    subprocess.run([find_uv_bin(), "venv", "-q", "--python", sys.executable, folder], check=True)
-    words = [find_uv_bin(), "pip", "install", "-q", "--python", folder / "bin/python", "onnxruntime-openvino==1.24.1"]
-    if subprocess.run(words, check=bool(os.environ.get("CI"))).returncode:
-        pytest.skip("onnxruntime-openvino does not install here")
-    return folder / "bin/python"
-
-
-def test_another_provider_is_checked_and_a_fall_back_is_not_a_pass(openvino):
-    options = {"python": openvino, "provider": "openvino:device_type=CPU,precision=FP32", "samples": 2}
-    (result,) = ortcheck.check(write(HEALTHY), **options).results
-    assert (result.verdict, result.runtime.provider, result.levels["disable"]) == (
-        "pass",
-        "OpenVINOExecutionProvider",
-        "ok",
-    )
-    (result,) = ortcheck.check(write(text("g (float[3,3] x) => (float y) { y = Det(x) }")), **options).results
-    assert (result.verdict, "fell back" in result.reason) == ("unchecked", True)
-    assert ortcheck.check(write(HEALTHY), provider="openvino").exit_status == 3
 
 
 def test_a_library_of_custom_operators():

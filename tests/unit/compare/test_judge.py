@@ -114,7 +114,7 @@ def test_a_fault_in_labels_beside_a_quantizer_is_found(ort):
 
 
 def judged_without_regions(ort, source, values, change):
-    """As a provider's run is judged, which saves no graph."""
+    """As a run is judged that saves no graph."""
     reference = session.unoptimized(ort, loaded(ort, text(source)))
     given = Sample("", values, Origin.GIVEN)
     changed = change(reference.run([given]).outputs(given)["y"].copy())

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 import pytest
-from random_nodes import FAMILIES, data
+from random_nodes import FAMILIES, data, use_of
 
 from ortcheck.rules.lowerings import NoOpinionError, lowering_of
 
@@ -155,3 +155,19 @@ def test_a_lowering_that_was_written_for_one_size_is_right_at_another(family):
             np.testing.assert_array_equal(run(use.lowered(), other.feeds), run(other.lowered(), other.feeds))
             compared += 1
     assert compared > SEEDS / 6
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+@pytest.mark.parametrize("keepdims", [0, 1])
+@pytest.mark.parametrize("axes", [[-1], [0, 2], None])
+def test_log_sum_exp_agrees_with_pytorch_on_huge_and_infinite_values(opset, keepdims, axes):
+    x = 300 * data(np.random.default_rng(0), 2, 3, 4)
+    x[:, 0], x[0, 1, 0] = -np.inf, np.inf
+    operands, attributes = [x], {"keepdims": keepdims}
+    if axes and opset >= 18:
+        operands.append(np.array(axes))
+    elif axes:
+        attributes["axes"] = axes
+    use = use_of("ReduceLogSumExp", opset, operands, **attributes)
+    want = torch.logsumexp(torch.from_numpy(x), axes or [0, 1, 2], bool(keepdims))
+    np.testing.assert_allclose(run(use.lowered(), use.feeds), want.numpy(), rtol=1e-6)

@@ -13,3 +13,4 @@ def test_snippets_join_names_as_the_runtime_does_and_say_when_it_is_too_old():
         for language in ("C++", "C#", "Java", "JavaScript"):
             assert '"A;B"' in found[language]
             assert ("too old" in found[language]) == is_too_old
+        assert "onnxruntime-node ignores `extra` before 1.21" in found["JavaScript"]
