@@ -1,22 +1,29 @@
 """The Python interface."""
 
+import contextlib
 import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ortcheck import results
 from ortcheck.batch import run
 from ortcheck.config import session_file
 from ortcheck.config.settings import ExportTerms
 from ortcheck.report.render import snippets, terminal
-from ortcheck.runtime import worker
+from ortcheck.runtime import scratch, worker
 
 AnyPath = str | os.PathLike[str]
 Paths = AnyPath | Iterable[AnyPath]
+Samples = Paths | Mapping[str, Any] | Iterable[Any]
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    AnyModel = AnyPath | ModelProto
 
 
 class Report(results.Report):
@@ -33,11 +40,11 @@ class Report(results.Report):
 
 
 def check(
-    model: Paths,
+    model: "AnyModel | Iterable[AnyModel]",
     *,
-    inputs: Paths | None = None,
-    expected: Paths | None = None,
-    reference: AnyPath | None = None,
+    inputs: Samples | None = None,
+    expected: Samples | None = None,
+    reference: "AnyModel | None" = None,
     shape: Mapping[str, Sequence[int]] | None = None,
     dim: Mapping[str, int | Sequence[int]] | None = None,
     samples: int | None = None,
@@ -64,19 +71,49 @@ def check(
 ) -> Report:
     """Do what `ortcheck check` does, and return the report that `--json` prints.
 
-    The keywords are the command's options. Where the command stops with one line and exit status 2, this raises
+    The keywords are the command's options. A model may also be a `ModelProto`, and `inputs` and `expected` an array, a
+    dict of arrays, or a list of either. Where the command stops with one line and exit status 2, this raises
     `ValueError`. So it does if the results cannot go to `out`, where the caller would look for them next.
     """
     options = dict(locals())
     del options["model"]
     is_several = isinstance(model, Iterable) and not isinstance(model, str | bytes)
-    paths: list[Any] = list(cast(Iterable[Any], model)) if is_several else [model]
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise TypeError("model must be a path, or several; write a loaded model to a file with onnx.save.")
-    return check_paths(list(map(Path, paths)), options)
+    models: list[Any] = list(cast(Iterable[Any], model)) if is_several else [model]
+    if not all(_is_proto(one) or isinstance(one, str | os.PathLike) for one in models):
+        raise TypeError("model must be a path or an onnx.ModelProto, or several.")
+
+    with contextlib.ExitStack() as stack:
+        names: dict[str, str] = {}
+
+        def path_of(one: Any, name: str) -> Any:
+            if not _is_proto(one):
+                return one
+            from ortcheck.graph.save import save_as_it_is
+
+            # A cluster sees our files, but not our temporary folder.
+            path = stack.enter_context(scratch.folder(".ortcheck-", Path.cwd() if scheduler else None)) / name
+            save_as_it_is(one, path)
+            names[str(path)] = f"{name} (in memory)"
+            return path
+
+        options["reference"] = path_of(reference, "reference.onnx")
+        numbers = range(1, len(models) + 1) if len(models) > 1 else [""]
+        paths = [Path(path_of(one, f"model{number}.onnx")) for one, number in zip(models, numbers, strict=False)]
+        return check_paths(paths, options, names=names)
 
 
-def check_paths(paths: Sequence[Path], keywords: Mapping[str, Any], *, export: ExportTerms | None = None) -> Report:
+def _is_proto(model: Any) -> bool:
+    """Without importing onnx, which the workers' start is not to wait for."""
+    return type(model).__name__ == "ModelProto"
+
+
+def check_paths(
+    paths: Sequence[Path],
+    keywords: Mapping[str, Any],
+    *,
+    export: ExportTerms | None = None,
+    names: Mapping[str, str] | None = None,
+) -> Report:
     """`check`, for the export helper too. It is not public."""
     options = dict(keywords)
     destinations = {}
@@ -85,7 +122,7 @@ def check_paths(paths: Sequence[Path], keywords: Mapping[str, Any], *, export: E
             destinations[name] = Path(path)
     to = run.Destinations(**destinations)
     scheduler = options.pop("scheduler", None)
-    finished = run.check(paths, options, to, scheduler, lambda _: None, export=export)
+    finished = run.check(paths, options, to, scheduler, lambda _: None, export=export, names=names)
     report = Report(**vars(finished.report))
     if to.out and finished.refusal:
         finished.refusal.add_note(str(report))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -44,4 +45,11 @@ def agree(want, got):
 
 def command(*words, **keywords):
     words = [sys.executable, "-m", "ortcheck", *map(os.fspath, words)]
-    return subprocess.run(words, capture_output=True, text=True, check=False, **keywords)
+    done = subprocess.run(words, capture_output=True, text=True, check=False, **keywords)
+    done.stderr = without_progress(done.stderr)
+    return done
+
+
+def without_progress(text):
+    """A busy machine brings such lines into any run."""
+    return re.sub(r"(?m)^\[\d+ s\] .*\n", "", text)

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from outside import without_progress
 
 from ortcheck.cli import main
 
@@ -23,7 +24,7 @@ def refused(*words):
         pytest.raises(SystemExit) as stopped,
     ):
         main()
-    line = err.getvalue()
+    line = without_progress(err.getvalue())
     assert (stopped.value.code, out.getvalue(), line.count("\n")) == (2, "", 1), line
     assert set(Path().rglob("*")) == before
     assert "; " in line

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from importlib.util import find_spec
+from typing import Any, Protocol
 
 from ortcheck.batch import jobs
 from ortcheck.batch.jobs import Job, Progress
@@ -53,6 +54,7 @@ class Dask:
             raise UsageError(f"no Dask scheduler answers at {self.address}; check --scheduler.") from None
         answers: list[Result | Refusal] = []
         with client:
+            _require_ortcheck(client)
             futures = [client.submit(jobs.run, job.with_absolute_paths(), pure=False) for job in work]
             for job, future in zip(work, futures, strict=True):
                 progress(f"{len(answers)}/{len(work)} done on the cluster")
@@ -62,3 +64,12 @@ class Dask:
                     answer = jobs.unchecked(job, "every Dask worker that took it was lost; give them more memory.")
                 answers.append(replace(answer, model=str(job.model)))  # as the user named it
         return answers
+
+
+def _require_ortcheck(client: Any) -> None:
+    """The scheduler unpickles each job too. Asking takes only the standard library there."""
+    found = {"scheduler": client.run_on_scheduler(find_spec, "ortcheck")}
+    found |= {f"worker at {address}": spec for address, spec in client.run(find_spec, "ortcheck").items()}
+    for place, spec in found.items():
+        if spec is None:
+            raise UsageError(f"the Dask {place} has no ortcheck; install the same release on the whole cluster.")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ortcheck.config import session_file
 from ortcheck.config.provider import Provider
-from ortcheck.config.settings import Settings
+from ortcheck.config.settings import Settings, Source
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.report import record, writing
 from ortcheck.results import Refusal, Result, RuntimeInfo, Verdict
@@ -53,13 +53,17 @@ class Job:
         old = self.settings
         settings = replace(
             old,
-            inputs=tuple(path.absolute() for path in old.inputs),
-            expected=tuple(path.absolute() for path in old.expected),
+            inputs=tuple(map(_absolute, old.inputs)),
+            expected=tuple(map(_absolute, old.expected)),
             reference=old.reference.absolute() if old.reference else None,
             custom_ops=old.custom_ops.absolute() if old.custom_ops else None,
             session=old.session.absolute() if old.session else None,
         )
         return replace(self, model=self.model.absolute(), root=self.root.absolute(), settings=settings)
+
+
+def _absolute(source: Source) -> Source:
+    return source.absolute() if isinstance(source, Path) else source
 
 
 def find_models(paths: Sequence[Path], results: Path) -> list[Path]:

@@ -54,10 +54,12 @@ def check(
     progress: Progress,
     *,
     export: ExportTerms | None = None,
+    names: Mapping[str, str] | None = None,
 ) -> Finished:
     """Checks every model in `paths` on every runtime, and writes the results.
 
     A destination that the user named is tried before the work. Once there is a verdict, nothing withholds it.
+    `names` has, by its path, what to call a model that is in a file only for this run.
     """
     stored = project.find()
     results_folder = to.out or _default_folder(paths)
@@ -84,6 +86,8 @@ def check(
         work = jobs.plan(models, staged)
         summaries.require_room(to.summaries, results_folder, [job.subfolder for job in work], named)
         report = _gather(work, executor.run(work, step), step)
+        report = _renamed(report, names or {})
+        report.notes.extend(stored.notes)
         for pattern in stored.unmatched_patterns(models):
             report.notes.append(
                 f"The pattern {pattern!r} of [tool.ortcheck.models] matches no file, so its settings apply to nothing."
@@ -97,6 +101,15 @@ def check(
             finished = Finished(report)
     _write_summaries(finished.report, to)
     return finished
+
+
+def _renamed(report: Report, names: Mapping[str, str]) -> Report:
+    results = [replace(result, model=names.get(result.model, result.model)) for result in report.results]
+    errors = []
+    for refusal in report.errors:
+        name = names.get(refusal.model, refusal.model)
+        errors.append(Refusal(name, refusal.message.replace(refusal.model, name)))
+    return replace(report, results=results, errors=errors)
 
 
 def _raise_if_only_refused(report: Report) -> None:

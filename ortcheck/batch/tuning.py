@@ -25,7 +25,7 @@ def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Prog
     if more:
         raise UsageError("tune works on one runtime; name one with --ort or --python.")
     destination = out or Path(f"{model.stem}.ortcheck")
-    named = [model, *settings.inputs]
+    named = [model, *settings.files]
     folder.require_room(destination, (record.TUNING, SESSION), named)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:
         from ortcheck.pipeline.task import Task

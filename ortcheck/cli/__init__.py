@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import traceback
+from pathlib import Path
 
 import click
 
@@ -30,7 +31,7 @@ def main() -> None:
 def _run() -> None:
     """Runs the command, and turns each kind of error into its one line and exit status."""
     try:
-        sys.exit(app(_with_command(sys.argv[1:]), prog_name="ortcheck", standalone_mode=False))
+        sys.exit(app(_with_data_options(_with_command(sys.argv[1:])), prog_name="ortcheck", standalone_mode=False))
     except (KeyboardInterrupt, click.Abort):
         sys.exit(130)
     except UncheckedError as error:
@@ -61,3 +62,25 @@ def _with_command(words: list[str]) -> list[str]:
         hint = suggest(first, app.commands)
         raise UsageError(f"no command {first!r}; {hint} For a file or folder, write ./{first}")
     return ["check", *words]
+
+
+def _with_data_options(words: list[str]) -> list[str]:
+    """A shell makes `--inputs a.npz b.npz` of `--inputs *.npz`. This repeats the option for each further file."""
+    has_model_first = len(words) > 1 and not words[1].startswith("-")
+    result: list[str] = []
+    for word in words:
+        option, previous = result[-2:] if len(result) > 1 else ("", "")
+        if option in ("--inputs", "--expected") and _is_more_data(word, previous, may_be_model=not has_model_first):
+            result.append(option)
+        result.append(word)
+    return result
+
+
+def _is_more_data(word: str, previous: str, *, may_be_model: bool) -> bool:
+    path, before = Path(word), Path(previous)
+    suffix = path.suffix.lower()
+    if word.startswith("-"):
+        return False
+    if suffix in (".npz", ".npy") or path.name.startswith("test_data_set_"):
+        return True
+    return suffix in (".json", ".pb") and suffix == before.suffix.lower() and not may_be_model

@@ -2,16 +2,14 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ortcheck.cli import options
+from ortcheck.cli import options, progress
 from ortcheck.config.settings import Settings, interpret
 from ortcheck.report.render import terminal
-from ortcheck.report.render.words import printable
 
 app = click.Group(context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -43,11 +41,11 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
       ortcheck optimizers    the optimizer names of a runtime, by level
       ortcheck view PATH     open a result or a model in Netron
     """
-    with _spinner() as progress:
+    with progress.shown() as show:
         from ortcheck.batch import run
 
         to = run.Destinations(given.pop("out"), given.pop("junit"), given.pop("markdown"))
-        finished = run.check(models, given, to, scheduler, progress)
+        finished = run.check(models, given, to, scheduler, show)
     report = finished.report
     if json:
         sys.stdout.write(report.to_json())
@@ -64,10 +62,10 @@ def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
 
     The first sample is the one that is timed. Lossy switches are chosen only within --atol or --rtol.
     """
-    with _spinner() as progress:
+    with progress.shown() as show:
         from ortcheck.batch import tuning
 
-        tuned, folder = tuning.tune(model, given, out, progress)
+        tuned, folder = tuning.tune(model, given, out, show)
     if json:
         sys.stdout.write(tuned.to_json())
     else:
@@ -114,26 +112,3 @@ def view(path: Path) -> None:
             webbrowser.open(shown.url)
         while True:
             time.sleep(1)
-
-
-@contextlib.contextmanager
-def _spinner() -> Iterator[Callable[[str], None]]:
-    """Gives a function that shows the current step, but only on a terminal: logs and pipes get the result alone."""
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    status = Console(stderr=True).status("")
-    with contextlib.ExitStack() as running:
-        is_started = False
-
-        def show(text: str) -> None:
-            nonlocal is_started
-            status.update(Text(printable(text)))
-            if not is_started:  # not before the first step, as a verbose run sends none here
-                running.enter_context(status)
-                is_started = True
-
-        yield show

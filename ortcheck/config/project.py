@@ -4,7 +4,8 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
@@ -24,6 +25,7 @@ class Project:
     folder: Path
     common: dict[str, Any] = field(default_factory=dict)
     by_pattern: dict[str, dict[str, Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def settings(self, model: Path, options: Mapping[str, Any]) -> Settings:
         """The caller's options win over the model's table, and that over the common one."""
@@ -75,25 +77,39 @@ def find() -> Project:
     path = next(filter(os.path.isfile, candidates), None)
     if path is None:
         return Project(here)
-    table = _load_tools(path).get("ortcheck", {})
+    document = _load(path)
+    table = document.get("tool", {}).get("ortcheck", {})
+    notes = [f"{path} has [{name}], which is not read; write [tool.ortcheck]." for name in _near_misses(document)]
     try:
-        return _project(table, path)
+        return replace(_project(table, path), notes=notes)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _load_tools(path: Path) -> dict[str, Any]:
-    """The file's `[tool]` table."""
+def _near_misses(document: Mapping[str, Any]) -> list[str]:
+    """Tables that were likely meant for ortcheck. A gate would run without their settings, unnoticed."""
+
+    def is_near(name: str) -> bool:
+        return bool(get_close_matches(name.lower(), ["ortcheck"], cutoff=0.85))
+
+    names = list(filter(is_near, document))
+    for section, tables in document.items():
+        if section.lower() in ("tool", "tools") and isinstance(tables, dict):
+            names += [f"{section}.{name}" for name in tables if is_near(name)]
+    return [name for name in names if name != "tool.ortcheck"]
+
+
+def _load(path: Path) -> dict[str, Any]:
     try:
-        tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {})
+        document = tomllib.loads(path.read_text("utf-8-sig"))
     except RecursionError:
         raise UsageError(f"cannot read {path}: it is nested too deeply; flatten it.") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}; it must be valid TOML in UTF-8.") from None
-    if not isinstance(tools, dict):
+    if not isinstance(document.get("tool", {}), dict):
         # Not ignored: `tool = "none"` is likely a setting of ours above its heading, and others may be there too.
         raise UsageError(f"{path}: tool must be a table; put ortcheck's settings below the line [tool.ortcheck].")
-    return tools
+    return document
 
 
 def _project(value: Any, path: Path) -> Project:

@@ -76,6 +76,7 @@ def parse(stored: Any) -> SessionFile:
     for key in stored:
         if key not in _FIELD_DEFAULTS:
             raise UsageError(f"there is no field {key!r}; {suggest(key, _FIELD_DEFAULTS)}")
+    fields["level"] = _level_named(fields["level"])
     if fields["level"] not in list(Level):
         raise UsageError(f"there is no level {fields['level']!r}; {suggest(str(fields['level']), Level)}")
     _check_types(fields)
@@ -87,6 +88,14 @@ def parse(stored: Any) -> SessionFile:
         provider=Provider(fields["provider"], fields["provider_options"]),
     )
     return SessionFile(options, fields["runtime"], fields["sha256"])
+
+
+def _level_named(name: object) -> object:
+    """ONNX Runtime's own names are taken too, as `ORT_ENABLE_BASIC` for `basic`."""
+    if not isinstance(name, str):
+        return name
+    short = name.lower().removeprefix("ort_").removeprefix("enable_").replace("disable_all", "disable")
+    return short if short in list(Level) else name
 
 
 def _check_schema(schema: object) -> None:

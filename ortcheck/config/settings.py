@@ -38,12 +38,25 @@ class ExportTerms:
     """By the name of a sample and of an output, a distance from the expected value that is accepted in any case."""
 
 
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """Samples that a Python caller gave in place of a path: an array, a list of arrays, or a dict of them."""
+
+    value: Any
+
+    def __str__(self) -> str:
+        return "(arrays)"
+
+
+Source = Path | InMemory
+
+
 @dataclass(frozen=True)
 class Settings:
     """The options of one model's check, under the names that the command line gives them."""
 
-    inputs: tuple[Path, ...] = ()
-    expected: tuple[Path, ...] = ()
+    inputs: tuple[Source, ...] = ()
+    expected: tuple[Source, ...] = ()
     reference: Path | None = None
     shape: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     dim: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -76,8 +89,8 @@ class Settings:
     @property
     def files(self) -> list[Path]:
         """The files and folders that these settings make a check read."""
-        optional = [path for path in (self.reference, self.custom_ops, self.session) if path]
-        return [*self.inputs, *self.expected, *optional]
+        named = (*self.inputs, *self.expected, self.reference, self.custom_ops, self.session)
+        return [path for path in named if isinstance(path, Path)]
 
 
 def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str, Any]:
@@ -103,8 +116,8 @@ def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str,
 def _readers(base: Path | None) -> dict[str, Callable[[Any], Any]]:
     """For each option, the function that checks a user's value and converts it."""
     return {
-        "inputs": partial(_paths, base=base),
-        "expected": partial(_paths, base=base),
+        "inputs": partial(_sources, base=base),
+        "expected": partial(_sources, base=base),
         "reference": partial(_path, base=base),
         "shape": _shapes,
         "dim": _dims,
@@ -134,10 +147,20 @@ def _path(value: Any, base: Path | None) -> Path:
     return Path(base or "", os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises on ~nobody
 
 
-def _paths(value: Any, base: Path | None) -> tuple[Path, ...]:
-    if isinstance(value, Mapping):
+def _sources(value: Any, base: Path | None) -> tuple[Source, ...]:
+    if base and isinstance(value, Mapping):
         raise UsageError("give a path; numpy.savez writes arrays to one.")
-    return tuple(_path(item, base) for item in _several(value))
+    if isinstance(value, Mapping) or _is_array(value):
+        return (InMemory(value),)
+    items = _several(value)
+    if any(map(_is_array, items)):
+        return (InMemory(items),)
+    return tuple(InMemory(item) if isinstance(item, Mapping) and not base else _path(item, base) for item in items)
+
+
+def _is_array(value: Any) -> bool:
+    """Of numpy, PyTorch or the like. A path may be one of numpy's texts, which have `__array__` too."""
+    return hasattr(value, "__array__") and not isinstance(value, str)
 
 
 def _interpreters(value: Any, base: Path | None) -> tuple[str, ...]:
@@ -205,10 +228,17 @@ def _shapes(value: Any) -> dict[str, tuple[int, ...]]:
 
 def _dims(value: Any) -> dict[str, tuple[int, ...]]:
     form = "NAME=8 or NAME=8,64"
+    if not isinstance(value, Mapping):
+        value = [part for item in _several(value) for part in _assignments(item)]
     dims = _named_sizes(value, "=", form)
     if not all(dims.values()):  # unlike a shape, which is empty for a scalar
         raise UsageError(f"write it as {form}.")
     return dims
+
+
+def _assignments(item: Any) -> list[Any]:
+    """`batch=1,2,seq=5` is two."""
+    return re.split(r"(?<=[\d\])])\s*,\s*(?=[^\W\d][^,=]*=)", item) if isinstance(item, str) else [item]
 
 
 def _named_sizes(value: Any, separator: str, form: str) -> dict[str, tuple[int, ...]]:
@@ -231,11 +261,13 @@ def _named_sizes(value: Any, separator: str, form: str) -> dict[str, tuple[int, 
     return found
 
 
+def _listed(value: Any, description: str) -> list[str]:
+    """From one text or several, each of which may hold more between commas."""
+    return [part.strip() for item in _several(value) for part in _of_type(item, str, description).split(",")]
+
+
 def _releases(value: Any) -> tuple[str, ...]:
-    releases: list[str] = []
-    for item in _several(value):
-        text = _of_type(item, str, 'releases as text, such as "1.20"')
-        releases.extend(part.strip() for part in text.split(","))
+    releases = _listed(value, 'releases as text, such as "1.20"')
     for release in releases:
         if not re.fullmatch(rf"{_RELEASE}(\.\.{_RELEASE})?", release):
             raise UsageError("give releases from 1.2 on, as in 1.17.3,1.23,latest or 1.17..latest.")
@@ -244,14 +276,11 @@ def _releases(value: Any) -> tuple[str, ...]:
 
 def _fusions(value: Any) -> tuple[str, ...]:
     """Whether they are known is asked once the models are, so that a refusal can say which they hold."""
-    names: list[str] = []
-    for item in _several(value):
-        names += (part.strip() for part in _of_type(item, str, "a name, such as LayerNorm").split(","))
-    return tuple(dict.fromkeys(names))
+    return tuple(dict.fromkeys(_listed(value, "a name, such as LayerNorm")))
 
 
 def _tools(value: Any) -> tuple[str, ...]:
-    names = tuple(dict.fromkeys(_of_type(name, str, "a name") for name in _several(value)))
+    names = tuple(dict.fromkeys(_listed(value, "a name")))
     known = [*tool_names(), "none"]
     for name in names:
         if name not in known:

@@ -9,6 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import onnx
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
@@ -30,6 +31,10 @@ _NOT_MODELS = {
     rb"\s*<(!doctype|html)": "is a web page; download the raw model file",
 }
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
+_PROTOBUF_TEXTS = {
+    **dict.fromkeys((".json", ".onnxjson"), "json"),
+    **dict.fromkeys((".txtpb", ".pbtxt", ".textproto", ".prototxt"), "textproto"),
+}
 # A comment ends at its newline and nowhere else. Any choice there makes a row of # take exponential time.
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:#[^\n]*\n\s*)*<\s*[a-z_]+\s*:")
 _MOST_PARENTHESES = 200  # inside each other, as in seq(seq(...))
@@ -49,11 +54,7 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
         raise _too_deep(path)
     for tensor in all_tensors(proto):
         if weights.is_external(tensor):
-            data = _external_bytes(tensor, path)
-            if len(data) >= weights.LARGE:
-                weights.set_aside(tensor, data, folder)
-            else:
-                weights.embed(tensor, data)
+            weights.keep(tensor, _external_bytes(tensor, path), folder)
     weights.set_large_aside(proto, folder)
     if is_new:
         tags.add(proto)
@@ -96,7 +97,7 @@ def data_changed_since(path: Path, moment: float) -> bool:
 
 
 def _parse(path: Path) -> tuple[ModelProto, bool]:
-    """The model in a file, and whether the file is ONNX text."""
+    """The model in a file, and whether the file is a text, which ONNX Runtime cannot load."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -105,12 +106,29 @@ def _parse(path: Path) -> tuple[ModelProto, bool]:
         raise UsageError(f"cannot read {path}: {error.strerror}; name an .onnx file that you may read.") from None
     if not data:
         raise UsageError(f"{path} is empty; export or download it again.")
+    if path.suffix.lower() in (".npz", ".npy"):
+        raise UsageError(f"{path} holds arrays, and is no model; give it with --inputs.")
     for start, cause in _NOT_MODELS.items():
         if re.match(start, data, re.DOTALL | re.IGNORECASE):
             raise UsageError(f"{path} {cause}.")
-    if path.suffix in _TEXT_SUFFIXES or _TEXT_START.match(data):
+    if path.suffix.lower() in _TEXT_SUFFIXES or _TEXT_START.match(data):
         return _parse_text(data, path), True
+    if form := _PROTOBUF_TEXTS.get(path.suffix.lower()):
+        return _parse_protobuf_text(data, path, form), True
     return _parse_binary(data, path), False
+
+
+def _parse_protobuf_text(data: bytes, path: Path, form: str) -> ModelProto:
+    try:
+        proto = onnx.load_model_from_string(data.decode("utf-8-sig"), form)
+    except RecursionError:
+        raise _too_deep(path) from None
+    except (json_format.ParseError, text_format.ParseError, ValueError) as error:
+        reason = " ".join(str(error).split())[:_LONGEST_REASON]
+        raise UsageError(
+            f"{path} is not an ONNX model as {form} ({reason}); name a file that onnx.save wrote."
+        ) from None
+    return _whole(proto, path)
 
 
 def _parse_text(data: bytes, path: Path) -> ModelProto:
@@ -134,7 +152,11 @@ def _parse_binary(data: bytes, path: Path) -> ModelProto:
         if re.search("depth|nest|recursion", str(error), re.IGNORECASE):
             raise _too_deep(path) from None
         proto = ModelProto()
-    # Many files that are no model still parse, to a message that is nearly empty.
+    return _whole(proto, path)
+
+
+def _whole(proto: ModelProto, path: Path) -> ModelProto:
+    """Many files that are no model still parse, to a message that is nearly empty."""
     has_version = bool(proto.opset_import) or 0 < proto.ir_version < _FIRST_IR_WITH_OPSETS
     if not proto.graph.output or not has_version:
         raise UsageError(f"{path} is truncated or not an ONNX model; export or download it again.")

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import onnx
+
 from ortcheck.graph import tags, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import all_tensors, copy
@@ -32,6 +34,14 @@ def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
                 weights.point_at(tensor, name, file.tell(), len(data))
                 file.write(data)
     path.write_bytes(proto.SerializeToString())
+
+
+def save_as_it_is(proto: onnx.ModelProto, path: Path) -> None:
+    """Write a caller's model, and leave it unchanged."""
+    if weights.total_bytes(proto) < ONE_FILE:
+        path.write_bytes(proto.SerializeToString())
+    else:
+        onnx.save(copy(proto), path, save_as_external_data=True, location=f"{path.name}.data")
 
 
 def discard(path: Path) -> None:

@@ -5,6 +5,7 @@ Each goes to a file of the scratch folder that is named by its content, and beco
 
 import hashlib
 import math
+import re
 import uuid
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from ortcheck.graph.walk import Array, all_tensors
 
 LARGE = 1 << 16  # bytes; ONNX Runtime must be able to read smaller tensors, such as shapes, from the graph itself
-_FOUR_BIT_TYPES = ("INT4", "UINT4", "FLOAT4E2M1")
+_PACKED_TYPE = re.compile(r"(?:U?INT|FLOAT)([1-7])(?:E.*)?")  # with its bits, as UINT2 or FLOAT6E2M3
 _NAME_LENGTH = 32
 
 
@@ -38,8 +39,8 @@ def stored_bytes(tensor: TensorProto, folder: Path) -> bytes:
 def total_size(tensor: TensorProto) -> int:
     """The bytes that the tensor's shape and type call for."""
     count: int = math.prod(tensor.dims)
-    if TensorProto.DataType.Name(tensor.data_type) in _FOUR_BIT_TYPES:
-        return (count + 1) // 2
+    if packed := _PACKED_TYPE.fullmatch(TensorProto.DataType.Name(tensor.data_type)):
+        return (count * int(packed[1]) + 7) // 8
     return count * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
@@ -64,6 +65,14 @@ def set_aside(tensor: TensorProto, data: bytes, folder: Path) -> None:
     name = f"{content_name(data)}.bin"
     write_once(folder / name, data)
     point_at(tensor, name, 0, len(data))
+
+
+def keep(tensor: TensorProto, data: bytes, folder: Path) -> None:
+    """Give a tensor this data: in a file in `folder` if it is large, and else in the tensor itself."""
+    if len(data) >= LARGE:
+        set_aside(tensor, data, folder)
+    else:
+        embed(tensor, data)
 
 
 def set_large_aside(model: ModelProto, folder: Path) -> None:

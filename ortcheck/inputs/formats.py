@@ -1,28 +1,33 @@
 """Reads arrays from the files that people keep them in. Nothing here unpickles."""
 
 import base64
+import contextlib
+import glob
 import io
 import json
+import os
 import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, numpy_helper
+from onnx import SequenceProto, TensorProto, numpy_helper
 
 from ortcheck.errors import UsageError
 from ortcheck.graph.walk import Array
 from ortcheck.inputs.sides import Side
 
-Arrays = dict[str, Array]
-"""One sample. Arrays that came without names are `arr_0`, `arr_1` and so on."""
+Arrays = dict[str, Any]
+"""One sample, in which a sequence is a list. Arrays that came without names are `arr_0`, `arr_1` and so on."""
 
 _NUMPY_STARTS = (b"PK", b"\x93NUMPY", b"\x80")  # .npz, .npy, and a pickle, which numpy is left to refuse
+_ONE_TENSOR = (".npy", ".pb")
 _FORMATS = "an .npz or .npy file, a folder of them, test_data_set_N folders, or JSON with an object a sample"
 _DAMAGED = (
     OSError,
@@ -48,10 +53,35 @@ class _NoArrayError(Exception):
     """A JSON value that is no array of numbers or text. The argument is its key."""
 
 
+def expanded(path: Path) -> list[Path]:
+    """The files of a pattern that no shell has expanded, as in `pyproject.toml` or on Windows."""
+    if os.path.lexists(path):
+        return [path]
+    return _in_order(map(Path, glob.glob(str(path)))) or [path]  # noqa: PTH207 - Path.glob takes no absolute pattern
+
+
+def read_all(paths: Sequence[Path], side: Side) -> list[tuple[str, Arrays]]:
+    """The samples in these files and folders, with their names. Files of one tensor each may make up a sample."""
+    samples = [sample for path in paths for sample in read(path, side).items()]
+    are_parts = all(path.suffix.lower() in _ONE_TENSOR and path.is_file() for path in paths)
+    if len(side.names) < 2 or not are_parts or any(len(arrays) != 1 for _, arrays in samples):
+        return samples
+    # The second file for a tensor belongs to the second sample, however the files are ordered.
+    joined: list[tuple[str, Arrays]] = []
+    seen: Counter[str] = Counter()
+    for source, arrays in samples:
+        (name,) = arrays
+        if seen[name] == len(joined):
+            joined.append((source, {}))
+        joined[seen[name]][1].update(arrays)
+        seen[name] += 1
+    return joined
+
+
 def read(path: Path, side: Side) -> dict[str, Arrays]:
     """The samples at `path`, each under the name of its file."""
     try:
-        samples = _folder(path, side) if path.is_dir() else _file(path, side.names)
+        samples = _folder(path, side) if path.is_dir() else _file(path, side)
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist; check the path.") from None
     except PermissionError:
@@ -76,58 +106,84 @@ def read(path: Path, side: Side) -> dict[str, Arrays]:
 def _in_order(paths: Iterable[Path]) -> list[Path]:
     """`_10` comes after `_9`. Hidden files, such as those that macOS adds, are left out."""
     visible = (path for path in paths if not path.name.startswith("."))
-    return sorted(visible, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(12), path.name))
+    return sorted(visible, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(path)))
+
+
+def _named_like(folder: Path, pattern: str) -> list[Path]:
+    """In capitals too."""
+    return _in_order(path for path in folder.iterdir() if re.fullmatch(pattern, path.name, re.IGNORECASE | re.DOTALL))
 
 
 def _folder(folder: Path, side: Side) -> dict[str, Arrays]:
-    if tensor_files := _in_order(folder.glob(f"{side.direction}_*.pb")):
-        return {folder.name: _tensor_protos(tensor_files, side.names)}
+    if tensor_files := _named_like(folder, rf"{side.direction}_.*\.pb"):
+        return {folder.name: _tensor_protos(tensor_files, side)}
     samples: dict[str, Arrays] = {}
-    if data_sets := _in_order(folder.glob("test_data_set_*")):
+    if data_sets := _named_like(folder, "test_data_set_.*"):
         for data_set in data_sets:
             samples |= _folder(data_set, side)
         return samples
-    files = _in_order(path for path in folder.iterdir() if path.suffix.lower() in (".npz", ".npy"))
+    files = _named_like(folder, r".*\.np[yz]") or _named_like(folder, r".*\.json")  # Polygraphy writes one a sample
     files = side.own_files(folder, files)
     is_one_sample = len(side.names) > 1 and all(path.suffix.lower() == ".npy" for path in files)
     if files and is_one_sample:
         arrays = {_array_name(path, side): np.load(path, allow_pickle=False) for path in files}
         return {folder.name: arrays}
     for path in files:
-        samples |= _file(path, side.names)
+        samples |= _file(path, side)
     return samples
 
 
-def _tensor_protos(files: list[Path], names: list[str]) -> Arrays:
+def _tensor_protos(files: list[Path], side: Side) -> Arrays:
     """One sample of ONNX's test data. Its tensors go by position unless all bear names of the model."""
-    protos = [TensorProto.FromString(path.read_bytes()) for path in files]
-    if all(proto.name in names for proto in protos):
-        return {proto.name: numpy_helper.to_array(proto) for proto in protos}
-    return {f"arr_{number}": numpy_helper.to_array(proto) for number, proto in enumerate(protos)}
+    by_position = [*side.names, *[""] * len(files)]
+    found = [_proto(path, side, name) for path, name in zip(files, by_position, strict=False)]
+    if all(name in side.names for name, _ in found):
+        return dict(found)
+    return {f"arr_{number}": value for number, (_, value) in enumerate(found)}
+
+
+def _proto(path: Path, side: Side, likely_name: str) -> tuple[str, Any]:
+    """The name and the value in a .pb file. Only the model tells whether it is a tensor's or a sequence's."""
+    data = path.read_bytes()
+    if side.sequences:
+        with contextlib.suppress(DecodeError):
+            sequence = SequenceProto.FromString(data)
+            is_tensor = TensorProto.FromString(data).name in set(side.names).difference(side.sequences)
+            if sequence.name in side.sequences or (likely_name in side.sequences and not is_tensor):
+                return sequence.name, [numpy_helper.to_array(tensor) for tensor in sequence.tensor_values]
+    tensor = TensorProto.FromString(data)
+    return tensor.name, numpy_helper.to_array(tensor)
 
 
 def _array_name(path: Path, side: Side) -> str:
     """`input_1.npy` is the second input, unless the model has such names itself."""
-    pattern = re.compile(rf"{side.direction}_(\d+)")
+    pattern = re.compile(rf"{side.direction}_(\d+)", re.IGNORECASE)
     numbered = pattern.fullmatch(path.stem)
     if numbered and not any(map(pattern.fullmatch, side.names)):
         return f"arr_{numbered[1]}"
     return path.stem
 
 
-def _file(path: Path, names: list[str]) -> dict[str, Arrays]:
+def _name_of_lone(path: Path, side: Side) -> str:
+    """For the only array in a file that was named by itself."""
+    name = _array_name(path, side)
+    return name if name in side.names or len(side.names) > 1 else "arr_0"
+
+
+def _file(path: Path, side: Side) -> dict[str, Arrays]:
     with path.open("rb") as file:
         start = file.read(6)
     if not start.startswith(_NUMPY_STARTS):
-        if path.suffix == ".pb":
-            tensor = TensorProto.FromString(path.read_bytes())
-            return {path.name: {"arr_0": numpy_helper.to_array(tensor)}}
+        if path.suffix.lower() == ".pb":
+            name = _name_of_lone(path, side)
+            by_position = {f"arr_{number}": known for number, known in enumerate(side.names)}
+            own_name, value = _proto(path, side, by_position.get(name, name))
+            return {path.name: {own_name if own_name in side.names else name: value}}
         runs = _json_samples(json.loads(path.read_bytes()))
         return {f"{path.name} #{number + 1}": arrays for number, arrays in enumerate(runs)}
     loaded = np.load(path, allow_pickle=False)
     if isinstance(loaded, np.ndarray):
-        name = path.stem if path.stem in names else "arr_0"
-        return {path.name: {name: loaded}}
+        return {path.name: {_name_of_lone(path, side): loaded}}
     with loaded:
         arrays = dict(loaded)
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
@@ -140,6 +196,8 @@ def _json_samples(document: Any) -> list[Arrays]:
     if isinstance(document, dict):
         is_run_results = "lst" in document
         document = [run["outputs"] for run in document["lst"][0][1]] if is_run_results else [document]
+    elif isinstance(document, list) and document and not isinstance(document[0], dict):  # the only tensor's values
+        document = [{"arr_0": document}]
     samples = []
     for run in document:
         samples.append({name: _json_array(name, entry) for name, entry in run.items()})

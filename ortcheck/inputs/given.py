@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from onnx import TypeProto
 
+from ortcheck.config.settings import InMemory, Source
 from ortcheck.errors import UsageError, suggest
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.inputs import formats
+from ortcheck.inputs import formats, in_memory
 from ortcheck.inputs.sides import Direction, Side
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample, Values
@@ -30,21 +31,33 @@ class Given:
     notes: list[str] = field(default_factory=list)
 
 
-def read(model: Model, inputs: Sequence[Path], expected: Sequence[Path]) -> Given:
+def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source]) -> Given:
     """Read the files of `--inputs` and `--expected`. Raises `UsageError` if they do not fit the model."""
     given = Given()
     index = model.index
     input_types = {value.name: value.type for value in model.proto.graph.input}
     required = [name for name, value in index.inputs.items() if not value.type.HasField("optional_type")]
-    input_side = Side(Direction.INPUT, list(index.inputs), _only_outputs(model), expected)
+    sequences = {
+        value.name for value in (*model.proto.graph.input, *model.proto.graph.output) if _is_sequence(value.type)
+    }
+    input_side = Side(Direction.INPUT, list(index.inputs), _only_outputs(model), _paths(expected), sequences)
+    unused: dict[str, None] = {}
     for source, arrays in _read_all(inputs, input_side):
+        if required and arrays.keys() >= set(required):  # otherwise another name is more likely a misspelling
+            unused |= dict.fromkeys(name for name in arrays if name not in input_types)
+            arrays = {name: array for name, array in arrays.items() if name in input_types}
         named = _name(source, arrays, Direction.INPUT, list(index.inputs), list(input_types))
         if missing := [name for name in required if name not in named]:
             raise UsageError(f"{source} has no array for input {missing[0]!r}; add it.")
         fitted = {name: _fit(source, name, array, input_types[name], given.notes) for name, array in named.items()}
         given.samples.append(Sample(source, fitted, Origin.GIVEN))
 
-    answers = _read_all(expected, Side(Direction.OUTPUT, index.outputs, list(input_types), inputs))
+    if unused:
+        given.notes.append(f"The model takes no {', '.join(map(repr, unused))}, so that was left out of the samples.")
+
+    answers = _read_all(
+        expected, Side(Direction.OUTPUT, index.outputs, [*input_types, *unused], _paths(inputs), sequences)
+    )
     if answers and len(answers) != len(given.samples):
         raise UsageError(f"--inputs has {len(given.samples)} samples and --expected {len(answers)}; give one for each.")
     for sample, (source, arrays) in zip(given.samples, answers, strict=False):
@@ -56,10 +69,12 @@ def _expected_outputs(model: Model, sample: Sample, source: str, arrays: formats
     types = {value.name: value.type for value in model.proto.graph.output}
     sizes = shapes.named_sizes(model.index.inputs, sample.values)
     names = model.index.outputs
-    outputs = {}
+    outputs: dict[str, Any] = {}
     for name, array in _name(source, arrays, Direction.OUTPUT, names, names).items():
-        array = _as_output(source, name, array, types[name])
-        outputs[name] = _with_named_batch_axis(array, types[name], sizes)
+        if isinstance(array, list):
+            outputs[name] = [_as_output(source, name, item, shapes.element(types[name])) for item in array]
+        else:
+            outputs[name] = _with_named_batch_axis(_as_output(source, name, array, types[name]), types[name], sizes)
     return outputs
 
 
@@ -75,17 +90,31 @@ def shuffled(sample: Sample, seed: int) -> Sample:
     random = np.random.default_rng(seed)
     values = dict(sample.values)
     for name, value in sample.values.items():
-        is_data = value.dtype.kind == "f" and value.size > _MOST_ELEMENTS_OF_SETTING and "mask" not in name.lower()
-        if is_data:
+        is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        if is_float and value.size > _MOST_ELEMENTS_OF_SETTING and "mask" not in name.lower():
             values[name] = random.permutation(value.ravel()).reshape(value.shape)
     return Sample(f"{sample.name}, shuffled", values)
 
 
-def _read_all(paths: Sequence[Path], side: Side) -> list[tuple[str, formats.Arrays]]:
-    samples: list[tuple[str, formats.Arrays]] = []
-    for path in paths:
-        samples += formats.read(path, side).items()
+def _read_all(sources: Sequence[Source], side: Side) -> list[tuple[str, formats.Arrays]]:
+    paths = [path for pattern in _paths(sources) for path in formats.expanded(pattern)]
+    samples = formats.read_all(paths, side)
+    for source in sources:
+        if isinstance(source, InMemory):
+            for arrays in in_memory.samples_of(source.value, side):
+                samples.append((f"given sample {len(samples) + 1}", arrays))
     return samples
+
+
+def _paths(sources: Sequence[Source]) -> list[Path]:
+    paths = [source for source in sources if isinstance(source, Path)]
+    if 0 < len(paths) < len(sources):
+        raise UsageError("samples are given both as paths and as arrays; give one kind.")
+    return paths
+
+
+def _is_sequence(declared: TypeProto) -> bool:
+    return "sequence_type" in str(declared)
 
 
 def _only_outputs(model: Model) -> list[str]:
@@ -161,12 +190,20 @@ def _name(source: str, arrays: formats.Arrays, side: Direction, order: list[str]
     return arrays
 
 
-def _fit(source: str, name: str, array: Array, declared: TypeProto, notes: list[str]) -> Array:
-    """The array in the input's type. A cast that loses no range is made, and is added to `notes`."""
-    is_sequence = "sequence_type" in str(declared)
-    declared = shapes.element(declared)
-    if is_sequence or not declared.tensor_type.elem_type:
+def _fit(source: str, name: str, value: Any, declared: TypeProto, notes: list[str]) -> Any:
+    """A tensor or a sequence of them, in the input's type."""
+    element = shapes.element(declared)
+    if not element.tensor_type.elem_type:
         raise UsageError(f"input {name!r} is not a tensor, so {source} cannot hold it; leave out --inputs.")
+    if not _is_sequence(declared):
+        return _fit_tensor(source, name, value, element, notes)
+    if not isinstance(value, list):
+        raise UsageError(f"input {name!r} is not a tensor, so {source} cannot hold it; give a sequence's .pb file.")
+    return [_fit_tensor(source, name, item, element, notes) for item in value]
+
+
+def _fit_tensor(source: str, name: str, array: Array, declared: TypeProto, notes: list[str]) -> Array:
+    """A cast that loses nothing, or only rounds floats, is made and added to `notes`."""
     dims = shapes.dims(declared)
     wanted = shapes.dtype(declared)
     array = _typed(array, wanted)
@@ -179,21 +216,26 @@ def _fit(source: str, name: str, array: Array, declared: TypeProto, notes: list[
         return _as_text(source, name, array)
     if array.dtype.newbyteorder("=") == wanted:
         return array.astype(wanted, copy=False)
-    if array.dtype.kind == wanted.kind and wanted.kind in "fi":
-        with np.errstate(over="ignore"):
-            cast = array.astype(wanted)
-        if not _keeps_range(array, cast):
-            raise UsageError(f"{source}: input {name!r} has values beyond the model's type, {wanted}; correct them.")
+    cast = _cast(array, wanted)
+    if cast is not None:
         note = f"Input {name!r} was cast from {array.dtype} to {wanted}."
         if note not in notes:
             notes.append(note)
         return cast
+    if array.dtype.kind == wanted.kind and wanted.kind in "fiu":
+        raise UsageError(f"{source}: input {name!r} has values beyond the model's type, {wanted}; correct them.")
     kind = "string" if wanted.kind == "O" else wanted
     raise UsageError(f"{source}: input {name!r} is {array.dtype}, but the model takes {kind}; convert it with astype.")
 
 
-def _keeps_range(array: Array, cast: Array) -> bool:
-    """Integers must stay as they are. Floats may be rounded, but not to infinity."""
-    if cast.dtype.kind == "i":
-        return np.array_equal(cast, array)
-    return np.array_equal(np.isinf(cast), np.isinf(array))
+def _cast(array: Array, wanted: np.dtype[Any]) -> Array | None:
+    """None unless every value stays as it is. From one float to another it may be rounded, but not to infinity."""
+    if any(dtype.kind in "USOMmc" or dtype.names or dtype.type is np.void for dtype in (array.dtype, wanted)):
+        return None
+    with np.errstate(all="ignore"):
+        cast = array.astype(wanted)
+        if all("float" in dtype.name for dtype in (array.dtype, wanted)):
+            is_kept = np.array_equal(np.isinf(cast), np.isinf(array))
+        else:  # both ways, as -1 comes back from an unsigned type, and a comparison of mixed types may round
+            is_kept = np.array_equal(cast, array) and np.array_equal(cast.astype(array.dtype), array)
+    return cast if is_kept else None

@@ -35,6 +35,8 @@ class Side:
     """Those of the other side."""
     other_paths: Collection[Path] = ()
     """Where the other side is read from."""
+    sequences: Collection[str] = ()
+    """Those of `names` that are lists of tensors."""
 
     def own_files(self, folder: Path, files: list[Path]) -> list[Path]:
         """Those of a folder's files that are for this side, by their names."""

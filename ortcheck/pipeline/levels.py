@@ -15,13 +15,18 @@ from ortcheck.pipeline.stage import conclude
 from ortcheck.pipeline.task import Task
 from ortcheck.report.checked import StageCheck
 from ortcheck.results import Stage
+from ortcheck.runtime import config_keys
 from ortcheck.runtime.startup import require_provider
 from ortcheck.variants import optimizers
 
 
 def notes_on_options(task: Task) -> list[str]:
-    """ONNX Runtime silently ignores a misspelt optimizer."""
-    return optimizers.notes_on_unknown(task.runtime, task.shipped.disabled) if task.shipped else []
+    """ONNX Runtime silently ignores a misspelt optimizer or config key."""
+    if task.shipped is None:
+        return []
+    runtime, keys = task.runtime, dict(task.shipped.config)
+    notes = optimizers.notes_on_unknown(runtime, task.shipped.disabled)
+    return notes + config_keys.notes_on_unknown(keys, runtime.library, runtime.version)
 
 
 def check_levels(task: Task, *, may_repair: bool, allows_trade_offs: bool = True) -> StageCheck:

@@ -1,6 +1,7 @@
 """What a check tested, and what it did not."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +33,15 @@ def of_search(search: Search, branches_not_taken: list[str]) -> Coverage:
 
 
 def _described(sample: Sample) -> SampleInfo:
-    shapes = {name: list(np.shape(value)) for name, value in sample.values.items()}
+    shapes = {name: _shape(value) for name, value in sample.values.items()}
     return SampleInfo(sample.name, sample.origin, shapes)
+
+
+def _shape(value: Any) -> list[int]:
+    """Of a sequence whose tensors differ in shape, only the length."""
+    if isinstance(value, list) and len({np.shape(item) for item in value}) > 1:
+        return [len(value)]
+    return list(np.shape(value))
 
 
 def _constant_outputs(runs: Sequence[Values]) -> list[str]:

@@ -79,13 +79,15 @@ class WorkerClient:
         timeout: float,
         *,
         save_to: Path | None = None,
+        save_weights_to: Path | None = None,
         profile_to: Path | None = None,
         log_level: int | None = None,
         dirty_memory: bool = False,
     ) -> Reply:
         """Run one trial. `timeout` limits the load and each sample.
 
-        `save_to` receives the optimized graph, and `profile_to` what the profiler saw of the runs.
+        `save_to` receives the optimized graph, `save_weights_to` in the same folder its weights, and `profile_to` what
+        the profiler saw of the runs.
         """
         scratch = self._folder / uuid.uuid4().hex  # the stem of the files that the worker writes
         request = {
@@ -100,6 +102,8 @@ class WorkerClient:
         }
         if save_to is not None:
             request["save"] = str(save_to)
+        if save_weights_to is not None:
+            request["save_weights"] = save_weights_to.name
         if profile_to is not None:
             request["profile"] = str(profile_to)
         if log_level is not None:

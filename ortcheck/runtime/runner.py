@@ -19,7 +19,7 @@ from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph import weights
 from ortcheck.graph.model import Model
-from ortcheck.graph.walk import copy
+from ortcheck.graph.walk import all_tensors, copy
 from ortcheck.results import CPU, Kind, Level, Origin, RuntimeInfo
 from ortcheck.runtime import probes, profile
 from ortcheck.runtime.pool import Message, Pool
@@ -96,6 +96,11 @@ class Runtime:
         return str(self._greeting["version"])
 
     @property
+    def library(self) -> Path:
+        """The compiled part of its Python package."""
+        return Path(self._greeting["library"])
+
+    @property
     def release(self) -> tuple[int, ...]:
         """The major and minor version, such as `(1, 23)`."""
         return RuntimeInfo(self.version).release
@@ -159,7 +164,8 @@ class Runtime:
                 if save and outcome.failure and outcome.failure.kind != Kind.HANG:
                     # Saving can fail where loading does not, as it does if a provider has compiled some nodes.
                     unsaved = self.run(model, samples, options, timeout=timeout)
-                    outcome = replace(unsaved, steps=outcome.steps, fired=outcome.fired)
+                    graph = None if unsaved.failure else self._graph_with_weights_apart(model, options, timeout)
+                    outcome = replace(unsaved, graph=graph, steps=outcome.steps, fired=outcome.fired)
             elif not outcome.failure:
                 missing = [sample for sample in samples if sample not in outcome.runs]
                 if missing:
@@ -247,12 +253,29 @@ class Runtime:
         graph = self._read_graph(graph_path) if graph_path else None
         return Outcome(runs=runs, graph=graph, steps=steps, fired=fired, seconds=seconds)
 
-    def _read_graph(self, path: Path) -> Model | None:
+    def _graph_with_weights_apart(
+        self, model: Model | Path, options: SessionOptions, timeout: float | None
+    ) -> Model | None:
+        """The weights that optimizers rewrite are saved inside the graph's file, which cannot pass 2 GB."""
+        if options.provider.name != CPU or not isinstance(model, Model):
+            return None
+        path = self.folder / f"{uuid.uuid4().hex}.onnx"
+        data = path.with_suffix(".data")
+        try:
+            reply = self._client.ask(model, (), options, timeout or self.timeout, save_to=path, save_weights_to=data)
+            return None if "failure" in reply.load else self._read_graph(path, data.name)
+        finally:
+            data.unlink(missing_ok=True)
+
+    def _read_graph(self, path: Path, data_file: str = "") -> Model | None:
         """Equal graphs become the same object, so that what is known of one is known of the other."""
         if not path.exists():
             return None
         proto = ModelProto.FromString(path.read_bytes())
         path.unlink()
+        for tensor in all_tensors(proto) if data_file else ():
+            if weights.reference(tensor).get("location") == data_file:
+                weights.keep(tensor, weights.stored_bytes(tensor, self.folder), self.folder)
         weights.set_large_aside(proto, self.folder)
         digest = hashlib.sha256(proto.SerializeToString()).digest()
         return self._graphs_by_digest.setdefault(digest, Model(copy(proto), self.folder))

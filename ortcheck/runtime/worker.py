@@ -57,6 +57,7 @@ _BITS_IN_BYTE = 8
 _M_PERTURB = -6  # of glibc's mallopt: fill new memory with the complement of a byte
 _DIRTY_BYTE = 0x41  # four of them are the float 12.08; a NaN would spoil healthy products with zero
 _LOG_WARNINGS = 2  # ONNX Runtime's default severity
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 _RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 _WARM_UP_MODEL = bytes.fromhex(  # y = Neg(x), at opset 9
     "08043a2a0a0b0a017812017922034e65671201675a0b0a017812060a0408011200620b0a017912060a040801120042021009"
@@ -76,6 +77,8 @@ def open_session(request: Message) -> Any:
     options.intra_op_num_threads = request["threads"]
     options.log_severity_level = request.get("log_level", _LOG_WARNINGS)
     options.optimized_model_filepath = request.get("save") or ""
+    if request.get("save_weights"):
+        options.add_session_config_entry(_WEIGHTS_FILE, request["save_weights"])
     if request.get("profile"):
         options.enable_profiling = True
         options.profile_file_prefix = request["profile"]
@@ -220,6 +223,7 @@ def _describe() -> Message:
     return {
         "version": ort.__version__,
         "levels": [name for name, constant in LEVELS.items() if hasattr(ort.GraphOptimizationLevel, constant)],
+        "library": ort.capi.onnxruntime_pybind11_state.__file__,
         "known": ort.get_all_providers(),
         "available": ort.get_available_providers(),
     }

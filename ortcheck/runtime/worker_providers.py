@@ -24,7 +24,8 @@ def attach(options: Any, name: str, provider_options: dict[str, str]) -> dict[st
     if name != CPU:
         if hasattr(ort, "preload_dlls"):  # it finds CUDA's libraries where pip has put them
             ort.preload_dlls()
-        if device := _plugin_device(name):
+        device = _plugin_device(name)
+        if device:
             options.add_provider_for_devices([device], provider_options)
             return {}
     # Old releases know no provider options, so they are passed only if there are any.

@@ -27,6 +27,7 @@ import queue
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Any, Callable, Dict, Iterator
 
 Message = Dict[str, Any]
@@ -53,6 +54,9 @@ def serve(job: Job, describe: Callable[[], Message]) -> None:
     os.dup2(STDERR, STDOUT)
     requests: queue.Queue[Message] = queue.Queue()
     threading.Thread(target=_listen, args=(os.dup(STDIN), requests), daemon=True).start()
+    # No child may inherit that pipe: on Windows, starting Python waits for the read that is pending on it.
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), STDIN)
 
     try:
         greeting = describe()

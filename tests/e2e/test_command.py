@@ -100,7 +100,7 @@ def test_a_reader_that_leaves_early_does_not_change_the_exit_status(form):
     words = [sys.executable, "-m", "ortcheck", write(HEALTHY), *form]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         child.stdout.close()
-        assert (child.stderr.read(), child.wait()) == (b"", 0)
+        assert (outside.without_progress(child.stderr.read().decode()), child.wait()) == ("", 0)
 
 
 def test_a_summary_goes_to_standard_output_that_is_a_file():

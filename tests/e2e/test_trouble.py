@@ -138,7 +138,11 @@ def test_a_closed_or_full_stream_does_not_change_the_exit_status(words, redirect
     script = f'"$0" -m ortcheck {words} {redirection}'
     done = subprocess.run(["sh", "-c", script, sys.executable], capture_output=True, text=True, check=False)
     line = "ortcheck: cannot write to standard output: No space left on device; send it elsewhere.\n"
-    assert (done.returncode, done.stdout, done.stderr) == (status, "", line if is_told else "")
+    assert (done.returncode, done.stdout, outside.without_progress(done.stderr)) == (
+        status,
+        "",
+        line if is_told else "",
+    )
 
 
 def test_two_runs_at_once_do_not_mix(runtime):

@@ -8,8 +8,8 @@ from models import HEALTHY, write
 import ortcheck
 
 
-def test_loaded_models_and_arrays_are_refused_with_the_way_out():
-    with pytest.raises(TypeError, match=r"onnx\.save"):
-        ortcheck.check(onnx.parser.parse_model(HEALTHY))
-    with pytest.raises(ValueError, match=r"numpy\.savez"):
-        ortcheck.check(write(HEALTHY), inputs={"x": np.zeros((100, 4), "f4")})
+def test_what_is_neither_a_model_nor_arrays_is_refused():
+    with pytest.raises(TypeError, match="ModelProto"):
+        ortcheck.check(onnx.parser.parse_model(HEALTHY).graph)
+    with pytest.raises(ValueError, match="both as paths and as arrays"):
+        ortcheck.check(write(HEALTHY), inputs=[{"x": np.zeros((100, 4), "f4")}, "more.npz"])

@@ -1,5 +1,6 @@
 """The report as JUnit XML: a test case for each model and runtime."""
 
+from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ortcheck.report.render import words
@@ -17,7 +18,10 @@ def render(report: Report) -> str:
         suite.append(_test_case(result))
     for refusal in report.errors:
         case = SubElement(suite, "testcase", classname=printable(refusal.model), name="read")
-        SubElement(case, "error", type=words.REFUSED, message=printable(refusal.message))
+        SubElement(case, "error", type=words.REFUSED, message=printable(refusal.message)).text = printable(
+            refusal.message
+        )
+    _number_twins(suite)
     counts = {
         "tests": str(len(suite)),
         "failures": str(len(suite.findall("*/failure"))),
@@ -32,10 +36,20 @@ def render(report: Report) -> str:
     return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"
 
 
+def _number_twins(suite: Element) -> None:
+    """Two interpreters may have one release, and a viewer shows only one case of a name."""
+    seen: Counter[tuple[str, str]] = Counter()
+    for case in suite:
+        key = case.attrib["classname"], case.attrib["name"]
+        seen[key] += 1
+        if seen[key] > 1:
+            case.attrib["name"] += f" #{seen[key]}"
+
+
 def _test_case(result: Result) -> Element:
     name = printable(f"onnxruntime {result.runtime.version} {result.runtime.provider}")
     case = Element("testcase", classname=printable(result.model), name=name)
-    lines = []
+    lines = [result.reason] if result.reason else []  # many viewers show the body alone
     for finding in result.findings:
         lines.append(words.titled(finding))
         lines.extend(words.details(finding))

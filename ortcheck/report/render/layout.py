@@ -49,9 +49,12 @@ class _Texts(NamedTuple):
     shape: str
 
 
-def lay_out(drawing: Drawing) -> Layout:
-    """Places the boxes from top to bottom, and routes the arrows between them."""
-    from pygraphviz import AGraph
+def lay_out(drawing: Drawing) -> Layout | None:
+    """Places the boxes from top to bottom, and routes the arrows between them. None without pygraphviz."""
+    try:
+        from pygraphviz import AGraph
+    except ImportError:
+        return None
 
     graph = AGraph(directed=True, ranksep=0.2, nodesep=0.2)
     graph.node_attr.update(shape="box", label="", fixedsize="true")

@@ -1,0 +1,68 @@
+"""Shows on standard error which step a run is at: as a spinner on a terminal, and as lines anywhere else."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from ortcheck.report.render.words import printable
+
+Show = Callable[[str], None]
+
+QUIET_SECONDS = 5.0
+"""A run that is shorter writes nothing to a log."""
+_SECONDS_BETWEEN_LINES = 2
+_SECONDS_TO_REPEAT = 30  # some CI services stop a job that stays silent
+
+
+def shown() -> contextlib.AbstractContextManager[Show]:
+    """Gives the function to call with each step. A verbose run calls it with none, and then nothing is shown."""
+    return _spinner() if sys.stderr.isatty() else _lines()
+
+
+@contextlib.contextmanager
+def _spinner() -> Iterator[Show]:
+    from rich.console import Console
+    from rich.text import Text
+
+    status = Console(stderr=True).status("")
+    with contextlib.ExitStack() as running:
+        is_started = False
+
+        def show(text: str) -> None:
+            nonlocal is_started
+            status.update(Text(printable(text)))
+            if not is_started:
+                running.enter_context(status)
+                is_started = True
+
+        yield show
+
+
+@contextlib.contextmanager
+def _lines() -> Iterator[Show]:
+    start = time.monotonic()
+    has_ended = threading.Event()
+    step = ""
+
+    def show(text: str) -> None:
+        nonlocal step
+        step = text
+
+    def write_lines() -> None:
+        written, written_at = "", start
+        wait = QUIET_SECONDS
+        while not has_ended.wait(wait):
+            now, wait = time.monotonic(), _SECONDS_BETWEEN_LINES
+            if step and (step != written or now - written_at >= _SECONDS_TO_REPEAT):
+                written, written_at = step, now
+                print(f"[{now - start:.0f} s] {printable(written)}", file=sys.stderr, flush=True)
+
+    writer = threading.Thread(target=write_lines, daemon=True)
+    writer.start()
+    try:
+        yield show
+    finally:
+        has_ended.set()
+        writer.join()
