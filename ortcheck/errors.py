@@ -14,10 +14,6 @@ class UncheckedError(Exception):
     """The check cannot go on, through no fault of an optimizer. It ends in the verdict `unchecked`."""
 
 
-class OutOfTimeError(Exception):
-    """A try that the user did not ask for has had its share of time."""
-
-
 class UnsupportedError(UncheckedError):
     """The runtime lacks something that the model needs in order to load or run."""
 

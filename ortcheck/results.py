@@ -241,6 +241,8 @@ class ToolRun:
     """If not, the `sites` of its steps say only whether each changed anything."""
     float16: Float16Run | None = None
     """For that tool, which has no steps."""
+    is_on_whole_model: bool = True
+    """If not, it was tried on one of each distinct site, and its steps count only those."""
 
 
 @dataclass(frozen=True)

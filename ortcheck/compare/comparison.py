@@ -85,6 +85,8 @@ class Judgement:
     """The samples that are neither right nor wrong, each with the reason."""
     measurements: list[Measurement]
     """Of each rewritten region, on the first sample whose regions were judged."""
+    is_by_outputs_alone: bool = False
+    """Whether regions were wanted, and a graph could not be saved or its regions could not be run apart."""
 
     @property
     def why_inconclusive(self) -> str | None:

@@ -103,7 +103,8 @@ class _Judge:
         doubts = {sample: run.doubts[sample] for sample in self._samples if sample in run.doubts}
         judged = filter(None, (self._region_results(run.outcome, sample) for sample in self._samples))
         measurements = next((results.measurements for results in judged), [])
-        return Judgement(run.comparison, self._reference, run.outcome, mismatches, doubts, measurements)
+        lacks_regions = self._lacks_regions(run)
+        return Judgement(run.comparison, self._reference, run.outcome, mismatches, doubts, measurements, lacks_regions)
 
     def why_untested(self, outcome: Outcome) -> str | None:
         """Regions are judged on one sample after another, until they have had something to work on."""
@@ -118,6 +119,13 @@ class _Judge:
             if tested.why_too_little() is None:
                 break
         return tested.why_too_little()
+
+    def _lacks_regions(self, run: _Run) -> bool:
+        """Without a tolerance, they are judged on the first sample at least."""
+        ran = run.outcome.accepted(self._samples)
+        if self._tolerance or not ran or not run.comparison.candidate.is_on_cpu:
+            return False
+        return not any(self._region_results(run.outcome, sample) for sample in ran)
 
     @cached_property
     def _cast_readers(self) -> frozenset[int]:

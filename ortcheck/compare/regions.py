@@ -8,7 +8,7 @@ Here `h` and `y` are cuts. The region of `h` was rewritten, and that of `y` was 
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
@@ -79,7 +79,7 @@ class Regions:
     def apart(self, side: Model, targets: Collection[str], values: Values) -> Model:
         """A model that runs these regions side by side, each on given values and not on another's results."""
         index = side.index
-        inputs = [index.inputs.get(name) or shapes.declare(name, values[name]) for name in self.sources(side, targets)]
+        inputs = [index.inputs.get(name) or _declare(name, values[name]) for name in self.sources(side, targets)]
         folded = [name for name in targets if name in index.constant]
         proto = cut.extract(side, self.nodes(side, targets), inputs, [ValueInfoProto(name=name) for name in folded])
         graph = proto.graph
@@ -101,6 +101,12 @@ class EveryRegion(Regions):
     def changed(self) -> dict[str, bytes]:
         """All the cuts. A digest says where its region starts."""
         return {name: repr((name, self.sources(self.reference, [name]))).encode() for name in self._in_order}
+
+
+def _declare(name: str, value: Any) -> ValueInfoProto:
+    """ONNX Runtime's inference takes a list of sizes of unknown length for an empty one, and refuses the node."""
+    is_list_of_sizes = can_cut(value) and value.dtype == np.int64 and value.ndim <= 1
+    return shapes.declare(name, value, value.shape if is_list_of_sizes else None)
 
 
 def result_name(name: str) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from ortcheck.graph import cut, shapes
+from ortcheck.graph.model import Model
 from ortcheck.isolate.case import Case
 from ortcheck.runtime.runner import Runtime
 
@@ -41,6 +42,20 @@ class Cutter:
         proto = cut.extract(self._model, nodes, map(self._declare, inputs), map(self._declare, ends))
         return self._case.changed(self._model.derive(proto), self._values)
 
+    def piece_for_all(self, nodes: Collection[int]) -> Model | None:
+        """Like `piece`, for a case with several samples that each hold the values that these nodes start from."""
+        inputs, ends = cut.boundary(self._model, nodes)
+        samples = self._case.samples
+        if not ends or not all(
+            isinstance(sample.values.get(name), np.ndarray) for sample in samples for name in inputs
+        ):
+            return None
+        declared = list(map(self._declare, inputs))
+        for value in declared:
+            if value.name not in self._declared:
+                _free_varying_axes(value, [sample.values[value.name].shape for sample in samples])
+        return self._model.derive(cut.extract(self._model, nodes, declared, map(self._declare, ends)))
+
     def _declare(self, name: str) -> ValueInfoProto:
         """As the optimizer saw it in the whole model, for fusions depend on what is known of shapes."""
         if name in self._declared and self._declared[name].HasField("type"):
@@ -52,3 +67,14 @@ class Cutter:
         sizes = shapes.named_sizes(self._model.index.inputs, self._case.values)
         axis_names = {size: axis for axis, size in sizes.items()}
         return shapes.declare_as_inferred(name, value, inferred, axis_names)
+
+
+def _free_varying_axes(value: ValueInfoProto, seen: list[tuple[int, ...]]) -> None:
+    """In place. Axes that vary alike get one name, as fusions ask whether two sizes are the same."""
+    tensor_type = value.type.tensor_type
+    if len({len(shape) for shape in seen}) > 1:
+        tensor_type.ClearField("shape")
+        return
+    for dim, sizes in zip(tensor_type.shape.dim, zip(*seen, strict=True), strict=True):
+        if len(set(sizes)) > 1 and not dim.dim_param:
+            dim.dim_param = "size_" + "_".join(map(str, sizes))

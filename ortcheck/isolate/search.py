@@ -10,7 +10,7 @@ from ortcheck.compare.difference import GROSS
 from ortcheck.compare.judge import compare_all, why_untested
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.noise import NEGLIGIBLE
-from ortcheck.errors import OutOfTimeError, UncheckedError
+from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
 from ortcheck.isolate.blame import blame
@@ -138,15 +138,12 @@ class _Searcher:
     def run(self) -> Search:
         judgements = self._compare(self._given_by_level.values(), self._comparison.samples)
         self._open = first_mismatches = mismatches_of(judgements)
-        try:
-            for _ in range(_MOST_ROUNDS):
-                self._open = [mismatch for mismatch in self._open if not self._is_explained(mismatch)]
-                if not self._open or self._interruption:
-                    break
-                self._explain(min(self._open, key=_priority))
-            self._give_up(self._open)
-        except OutOfTimeError:
-            self._give_up([] if self._faults else self._open)
+        for _ in range(_MOST_ROUNDS):
+            self._open = [mismatch for mismatch in self._open if not self._is_explained(mismatch)]
+            if not self._open or self._interruption:
+                break
+            self._explain(min(self._open, key=_priority))
+        self._give_up(self._open)
         return Search(
             judgements,
             self._policy,

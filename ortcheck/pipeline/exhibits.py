@@ -2,7 +2,7 @@
 
 import logging
 
-from ortcheck.errors import OutOfTimeError, UncheckedError
+from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.fault import Fault
@@ -34,7 +34,7 @@ def exhibit_of(fault: Fault, search: Search, repair: Repair | None) -> Exhibit |
             faulty=_snapshot("After the optimizer", oracle.run(fault.case), oracle, fault),
             cured=_cured(fault, oracle, repair) if repair and is_fixed else None,
         )
-    except (OutOfTimeError, UncheckedError):
+    except UncheckedError:
         return None
 
 

@@ -9,7 +9,6 @@ from ortcheck.pipeline.task import Task
 from ortcheck.repair.repair import Repair, repair
 from ortcheck.report.checked import StageCheck
 from ortcheck.report.fixes import fixed_model_name
-from ortcheck.results import Level, Stage
 
 
 def conclude(
@@ -59,20 +58,11 @@ def _caveats(search: Search) -> list[str]:
     notes = []
     if search.harmless and not search.policy.only_warns:
         notes.append("An inner tensor changed, but no output did, nor any piece of the model run by itself.")
-    if levels := _judged_by_outputs_alone(search):
-        where = (
-            f"at level {levels[0]}" if search.comparison.candidate.stage is Stage.SESSION else "of the tool's result"
-        )
-        notes.append(f"ONNX Runtime could not save its graph {where}, so only outputs were judged, and no regions.")
+    if unsplit := [judgement.comparison.candidate for judgement in search.judgements if judgement.is_by_outputs_alone]:
+        notes.append(f"The graph of {unsplit[0]} could not be judged region by region, so only its outputs were.")
     if search.interruption:
         notes.append(f"The search stopped early, so there may be more faults: {search.interruption}")
     if search.doubts:
         sample, doubt = next(iter(search.doubts.items()))
         notes.append(f"Of the samples, {len(search.doubts)} could not be judged. On {sample.name}, {doubt}.")
     return notes
-
-
-def _judged_by_outputs_alone(search: Search) -> list[Level]:
-    """Another provider's regions need no saved graph."""
-    ran = [one for one in search.judgements if one.comparison.candidate.is_on_cpu and one.candidate.successes()]
-    return [one.comparison.candidate.level for one in ran if not (one.candidate.graph and one.reference.graph)]

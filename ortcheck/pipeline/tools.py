@@ -1,24 +1,30 @@
 """Checks an offline tool, by the same steps as the optimization levels."""
 
 import contextlib
-import math
 from dataclasses import replace
 
+from ortcheck.compare.comparison import Agreement, Comparison
+from ortcheck.compare.judge import compare
 from ortcheck.config.settings import tool_names
 from ortcheck.diagnose import support
-from ortcheck.errors import OutOfTimeError, UncheckedError
+from ortcheck.errors import UncheckedError
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
+from ortcheck.isolate.digest import digest_of
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.isolate.severity import Policy
 from ortcheck.pipeline.stage import conclude
 from ortcheck.pipeline.task import Task
 from ortcheck.report.checked import StageCheck
-from ortcheck.results import Fusion, Origin, Stage, ToolRun
+from ortcheck.results import Fusion, Kind, Origin, Stage, ToolRun
 from ortcheck.runtime.trial import Failure
 from ortcheck.variants.tool import Tool, named
 
-_UNASKED_SECONDS = 15
+_MOST_INVENTED = 3  # samples for a digest; these have each kind of mask
+
+
+class _TimedOutError(UncheckedError):
+    """Under `--strict` it is no pass, or the verdict would depend on the machine's speed."""
 
 
 def start_tools(task: Task) -> list[type[Tool]]:
@@ -42,20 +48,19 @@ def check_tool(task: Task, tool_class: type[Tool], session_search: Search) -> St
     is_named = name in task.settings.tool
     task.progress(f"running {name}")
     try:
-        tool, search = _search(task, tool_class, session_search, is_named=is_named)
+        search = _search(task, tool_class, session_search, is_named=is_named)
     except UncheckedError as error:
-        if is_named:
+        if is_named or (task.settings.strict and isinstance(error, _TimedOutError)):
             return StageCheck(Stage(name), unchecked=f"--tool {name} was not checked: {error}")
         return StageCheck(Stage(name), notes=[f"{name} was not checked: {error}"])
 
-    unhurried = replace(tool, budget=math.inf)
-    if search.errors:  # the repair of an error gets all the time that it needs
-        (judgement,) = search.judgements
-        search = replace(search, judgements=[replace(judgement, comparison=judgement.comparison.against(unhurried))])
+    tool = search.comparison.candidate
+    assert isinstance(tool, Tool)
+    is_whole = tool.model is session_search.model
     summary, product = None, None
     with contextlib.suppress(UncheckedError):  # the faults stand without it
-        summary = _summary(unhurried, search, is_named=is_named)
-        product = unhurried.product()
+        summary = replace(_summary(tool, search, is_named=is_named), is_on_whole_model=is_whole)
+        product = tool.product() if is_whole else None
     checked = conclude(task, search, session_search)
     if search.faults and not tool.steps():
         note = f"This release of {name} has moved the internals that ortcheck uses, so no step could be named."
@@ -64,23 +69,45 @@ def check_tool(task: Task, tool_class: type[Tool], session_search: Search) -> St
     return replace(checked, tool=summary, product=product if isinstance(product, Model) else None, unchecked=unchecked)
 
 
-def _search(task: Task, tool_class: type[Tool], session_search: Search, *, is_named: bool) -> tuple[Tool, Search]:
+def _search(task: Task, tool_class: type[Tool], session_search: Search, *, is_named: bool) -> Search:
     """Raises `UncheckedError` where the tool cannot run, or its result cannot."""
     samples = session_search.comparison.samples
     tool = tool_class.for_model(task.runtime, session_search.model, samples, task.settings)
+    comparison = session_search.comparison.against(tool)
+    policy = Policy(task.settings.strict, only_warns=not is_named)
     if not is_named:
-        tool = replace(tool, budget=_UNASKED_SECONDS)
-        samples = [sample for sample in samples if sample.origin is not Origin.EDGE]
-    comparison = session_search.comparison.against(tool).with_samples(samples)
-    try:
-        failure = comparison.run_candidate().failure
-        if failure and isinstance(tool.product(), Model) and (lack := support.lack(failure)):
-            raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.summary}).")
-        search = find_faults([comparison], Policy(task.settings.strict, only_warns=not is_named), task.progress)
-    except OutOfTimeError:
-        advice = f"give it longer with --tool {tool.name()}"
-        raise UncheckedError(f"it did not finish in {_UNASKED_SECONDS} s; {advice}.") from None
-    return tool, search
+        comparison = comparison.with_samples(sample for sample in samples if sample.origin is not Origin.EDGE)
+        if search := _search_digest(task, comparison, policy):
+            return search
+
+    failure = comparison.run_candidate().failure
+    if failure and isinstance(tool.product(), Model) and (lack := support.lack(failure)):
+        raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.summary}).")
+    if failure and failure.kind is Kind.HANG and not is_named:  # that it is slow is no fault of the model
+        raise _TimedOutError(f"it gave {failure.summary}; raise --timeout.")
+    return find_faults([comparison], policy, task.progress)
+
+
+def _search_digest(task: Task, whole: Comparison, policy: Policy) -> Search | None:
+    """On one of each distinct site. None where the whole model must decide.
+
+    So it must for an error, which needs a fix; for a failure, which the cut may have caused; and for a fault under the
+    user's tolerance, which is for the model's own outputs.
+    """
+    given = [sample for sample in whole.samples if sample.origin is Origin.GIVEN]
+    invented = [sample for sample in whole.samples if sample.origin is not Origin.GIVEN]
+    digest = digest_of(task.runtime, whole.candidate.model, given + invented[:_MOST_INVENTED])
+    if digest is None:
+        return None
+    comparison = replace(whole.on(digest.model).with_samples(digest.samples), tolerance=None)
+    judgement = compare(comparison)
+    if len(judgement.reference.accepted(digest.samples)) < len(digest.samples):
+        return None
+    if judgement.agreement is not Agreement.SAME and (policy.strict or whole.tolerance):
+        return None
+    if any(mismatch.failure for mismatch in judgement.mismatches):
+        return None
+    return find_faults([comparison], replace(policy, strict=False), task.progress)
 
 
 def _summary(tool: Tool, search: Search, *, is_named: bool) -> ToolRun:

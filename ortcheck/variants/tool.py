@@ -6,7 +6,6 @@ Nothing else lists it. `tools/onnxsim.py` is a short example.
 
 import importlib
 import logging
-import math
 import shutil
 import sys
 import time
@@ -17,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from ortcheck.config.settings import Settings
-from ortcheck.errors import OutOfTimeError, UncheckedError, UsageError
+from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import ONE_FILE
@@ -30,8 +29,6 @@ from ortcheck.variants.variant import Setting, Variant
 
 logger = logging.getLogger(__name__)
 
-_LEAST_SECONDS = 0.001
-
 
 @dataclass(frozen=True)
 class Conversion:
@@ -40,7 +37,6 @@ class Conversion:
     result: Model | Failure
     sites: dict[str, int] = field(default_factory=dict)
     """For each step that ran, at how many places it changed the graph. Empty if the tool does not tell."""
-    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,6 @@ class Tool(Variant):
     """The steps that `script` must leave out."""
     applied: frozenset[Setting] = frozenset()
     """The settings that `script` must apply."""
-    budget: float = math.inf
-    """Seconds for all its runs together. After them, `OutOfTimeError` is raised."""
     _conversions: dict[object, Conversion] = field(default_factory=dict, compare=False)
 
     title: ClassVar[str]
@@ -179,14 +173,10 @@ class Tool(Variant):
         known = self._conversions.get(key)
         if known and not (isinstance(known.result, Failure) and known.result.may_end_within(limit)):
             return known
-        seconds_left = self.budget - sum(conversion.seconds for conversion in self._conversions.values())
         start = time.monotonic()
-        conversion = self._run_script(max(min(limit, seconds_left), _LEAST_SECONDS))
-        conversion = replace(conversion, seconds=time.monotonic() - start)
-        has_failed = isinstance(conversion.result, Failure)
-        logger.debug("%s %s in %.2f s", self, "failed" if has_failed else "wrote a model", conversion.seconds)
-        if has_failed and conversion.seconds >= seconds_left:
-            raise OutOfTimeError
+        conversion = self._run_script(limit)
+        ending = "failed" if isinstance(conversion.result, Failure) else "wrote a model"
+        logger.debug("%s %s in %.2f s", self, ending, time.monotonic() - start)
         self._conversions[key] = conversion
         return conversion
 

@@ -153,4 +153,4 @@ def test_a_graph_that_does_not_fit_in_one_file_is_still_judged_or_a_note_says_no
         {{ t = Transpose(w) m = MatMul(x, t) y = Relu(m) }}""")
     (result,) = ortcheck.check(write(source), **QUICK).results
     assert (result.verdict, bool(result.profiles)) == ("pass", saves_weights_apart)
-    assert any("only outputs were judged" in note for note in result.notes) != saves_weights_apart
+    assert any("only its outputs were" in note for note in result.notes) != saves_weights_apart

@@ -61,7 +61,7 @@ def test_external_data_that_is_not_there(location, size, cause):
     [
         ({"X": X}, "did you mean 'x'?"),
         ({"x": X.T}, "has shape [4,2], but the model takes [N,4]"),
-        ({"x": X.astype("i8") + 2**24 + 1}, "is int64, but the model takes float32"),
+        ({"x": X.astype("i8") + 2**40 + 1}, "is int64, but the model takes float32"),
         ({"x": X.astype("f8") * 1e300}, "beyond the model's type"),
         ({"arr_0": X, "arr_1": X}, "2 unnamed arrays"),
         ({"x": np.array([{}], object)}, "pickled objects"),

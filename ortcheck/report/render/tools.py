@@ -17,15 +17,16 @@ def title(tool: ToolRun) -> str:
     """The heading of a tool's table, with the model type that it was given."""
     name = tool.title or tool.name
     if model_type := tool.arguments.get("model_type"):
-        return f"{name} as {model_type}"
-    return name
+        name += f" as {model_type}"
+    return name if tool.is_on_whole_model else f"{name}, on one of each distinct site"
 
 
 def outcome(tool: ToolRun, result: Result) -> str:
     """The answer for one tool, as `Offline transformer optimizer: right. Attention fused at 0 of 6 sites.`"""
     if tool.float16:
         return _in_float16(tool, tool.float16, result)
-    text = f"{tool.title or tool.name}: {_judgement(tool, result)}."
+    where = "" if tool.is_on_whole_model else ", on one of each distinct site"
+    text = f"{tool.title or tool.name}{where}: {_judgement(tool, result)}."
     for pattern in result.coverage.patterns:
         # A session hardly ever fuses attention, so that is what these tools are run for.
         if pattern.name == "Attention" and tool.counts_sites and tool.name in pattern.fused_by_tool:
