@@ -18,7 +18,9 @@ def blame(oracle: Oracle, case: Case) -> list[str]:
         # A wrong result that turns into a failure is not cured.
         return not any(mismatch.failure for mismatch in oracle.mismatches(case, steps))
 
-    return fewest_steps(oracle.candidate.suspects(oracle.run(case)), cures)
+    outcome = oracle.run(case)
+    makers = oracle.candidate.makers(outcome, oracle.mismatch.tensor)
+    return fewest_steps(filter(None, [makers, *oracle.candidate.suspects(outcome)]), cures)
 
 
 def with_successors(oracle: Oracle, case: Case, culprits: Sequence[str]) -> list[str]:

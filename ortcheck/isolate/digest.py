@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ortcheck.graph import cut, walk, weights
 from ortcheck.graph.model import Model
@@ -19,8 +19,10 @@ from ortcheck.runtime.trial import Sample
 
 _SMALL_NODES, _SMALL_BYTES = 200, 20_000_000  # a model up to this is quick to try whole
 _MOST_ELEMENTS_COMPARED = 8  # of a constant such as an epsilon; of a larger one only the shape counts
+_LEAST_WEIGHT = 1024  # elements
 _VOCABULARY = 16_384  # no other axis of a weight is so long
 _ROWS_KEPT = 512
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,11 @@ def digest_of(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> Dige
     if piece is None:
         return None
     taken = {value.name for value in piece.proto.graph.input}
-    fed = [
-        Sample(one.name, {name: one.values[name] for name in one.values if name in taken}, one.origin)
-        for one in with_values
-    ]
-    return _with_short_tables(Digest(piece, fed))
+    fed = []
+    for sample in with_values:
+        values = {name: value for name, value in sample.values.items() if name in taken}
+        fed.append(Sample(sample.name, values, sample.origin))
+    return _with_capped_ends(_with_short_tables(Digest(piece, fed)), model)
 
 
 def _distinct_sites(model: Model) -> set[int]:
@@ -119,7 +121,7 @@ def _kinds(model: Model) -> list[int]:
 def _weightless_ancestors(model: Model, nodes: set[int]) -> set[int]:
     """Those that make masks and positions of the inputs. A fusion follows them back to there."""
     index = model.index
-    weighted = {name for name, tensor in index.initializers.items() if weights.is_external(tensor)}
+    weighted = {name for name, tensor in walk.constants(model.proto).items() if np.prod(tensor.dims) >= _LEAST_WEIGHT}
     for node, reads in zip(index.nodes, index.reads, strict=True):
         if not weighted.isdisjoint(reads):
             weighted.update(node.output)
@@ -160,3 +162,29 @@ def _with_short_tables(digest: Digest) -> Digest:
         wrapped = {name: sample.values[name] % _ROWS_KEPT for name in ids}
         samples.append(Sample(sample.name, {**sample.values, **wrapped}, sample.origin))
     return Digest(model.derive(proto), samples)
+
+
+def _with_capped_ends(digest: Digest, whole: Model) -> Digest:
+    """Each float where a cut was made gets a Sum of itself alone. Fusions crash if half a pattern has no neighbour."""
+    proto = walk.copy(digest.model.proto)
+    graph = proto.graph
+    own = {*whole.index.inputs, *whole.index.outputs, *whole.index.initializers}
+    starts, ends = (
+        [value for value in values if value.name not in own and value.type.tensor_type.elem_type in _FLOATS]
+        for values in (graph.input, graph.output)
+    )
+    fed_as = {value.name: f"{value.name}#cut" for value in starts}
+    for value in starts:
+        walk.insert(graph, 0, [helper.make_node("Sum", [fed_as[value.name]], [value.name])])
+        value.name = fed_as[value.name]
+    for value in ends:
+        inner = f"{value.name}#cut"
+        for node in graph.node:
+            node.output[:] = [inner if name == value.name else name for name in node.output]
+        graph.node.append(helper.make_node("Sum", [inner], [value.name]))
+
+    samples = []
+    for sample in digest.samples:
+        values = {fed_as.get(name, name): value for name, value in sample.values.items()}
+        samples.append(Sample(sample.name, values, sample.origin))
+    return Digest(digest.model.derive(proto), samples)

@@ -82,7 +82,12 @@ def isolate(
     """
     oracle = Oracle(comparison, mismatch)
     logger.debug("locating, on pieces of the model: %s", mismatch)
-    site = locate(oracle, Case.of(comparison.candidate.model, mismatch))
+    site = Case.of(comparison.candidate.model, mismatch)
+    is_located = bool(mismatch.nodes) and mismatch.effect.size > site.visible_error
+    if (
+        for_sharing or site.model.is_whole or not is_located
+    ):  # a warning on what is a piece already needs no smaller one
+        site = locate(oracle, site)
     logger.debug("located in %s", site.model)
     if not mismatch.failure:
         if max(oracle.output_error(site), mismatch.effect.size) <= NEGLIGIBLE and not comparison.tolerance:

@@ -10,7 +10,7 @@ from ortcheck.compare.difference import GROSS, compare_outputs
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
 from ortcheck.diagnose import expected
-from ortcheck.pipeline.samples import levels_to_check
+from ortcheck.pipeline.samples import shipped_options
 from ortcheck.pipeline.task import Task
 from ortcheck.report.checked import Held
 from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage
@@ -23,7 +23,7 @@ def hold_expected(task: Task) -> Held:
     if comparison is None:
         return Held()
     unoptimized = compare(comparison)
-    options = levels_to_check(task)[-1].options
+    options = shipped_options(task)
     shipped = compare(comparison.against(AsWritten(task.runtime, task.subject.model, options)))
     figure = largest_difference("expected", [unoptimized, shipped])
     tolerance = comparison.tolerance

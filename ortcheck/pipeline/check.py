@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from ortcheck.diagnose.defects import diagnose
 from ortcheck.errors import UncheckedError
 from ortcheck.pipeline.as_shipped import hold_expected
 from ortcheck.pipeline.float16 import check_float16
@@ -10,13 +9,15 @@ from ortcheck.pipeline.fusions import check_fusions
 from ortcheck.pipeline.levels import check_levels, notes_on_options
 from ortcheck.pipeline.own_files import repair_defects
 from ortcheck.pipeline.reference import check_reference, open_reference
-from ortcheck.pipeline.samples import run_unoptimized
+from ortcheck.pipeline.samples import diagnose_beside_levels, run_unoptimized
 from ortcheck.pipeline.task import Task
-from ortcheck.pipeline.tools import check_tool, start_tools
+from ortcheck.pipeline.tools import Tries, check_tool, start_tools, tried_meanwhile
+from ortcheck.reference.interface import Bridge
 from ortcheck.repair.edits import edited
 from ortcheck.report.checked import Checked
 from ortcheck.report.result import build_result
 from ortcheck.results import Result
+from ortcheck.variants.tool import Tool
 
 
 def check(task: Task) -> Result:
@@ -30,8 +31,18 @@ def run_steps(task: Task) -> Checked:
     original = open_reference(task)
     notes = task.sampling.given.notes + notes_on_options(task)
     try:
-        samples = run_unoptimized(task)
-        diagnosis = diagnose(task.sampling)
+        run_unoptimized(task)
+    except UncheckedError as error:
+        return Checked(task.subject, notes, stopped=error)
+    with tried_meanwhile(task, tools) as tries:
+        return _steps_on_samples(task, tools, tries, original, notes)
+
+
+def _steps_on_samples(
+    task: Task, tools: list[type[Tool]], tries: Tries, original: Bridge | None, notes: list[str]
+) -> Checked:
+    try:
+        diagnosis = diagnose_beside_levels(task)
         expected = hold_expected(task)
     except UncheckedError as error:
         return Checked(task.subject, notes, stopped=error)
@@ -44,17 +55,17 @@ def run_steps(task: Task) -> Checked:
         checked = replace(checked, defect_fix=repair_defects(task, diagnosis.edits))
         if checked.defect_fix is None:
             notes.append("A rule's edit was tried, but the model did not pass with it; export it again.")
-    if diagnosis.is_broken and not samples.accepted:
+    if diagnosis.is_broken and not task.sampling.drawn.accepted:
         return checked
 
     if mending := diagnosis.edits_of_wrong_results:  # or an optimizer would get the blame for a kernel
-        task = task.on(edited(task.subject.model, mending))
+        task, tries = task.on(edited(task.subject.model, mending)), {}
     may_repair = not (diagnosis.is_broken or reference.errors)
     is_within_limits = not (expected.only_as_shipped or reference.held.only_as_shipped)
     levels = check_levels(task, may_repair=may_repair, allows_trade_offs=is_within_limits)
     stages = [levels]
     if levels.search:  # without it there is no sound reference for a tool either
-        stages += [check_tool(task, tool, levels.search) for tool in tools if not tool.lowers_precision]
+        stages += [check_tool(task, tool, levels.search, tries) for tool in tools if not tool.lowers_precision]
         if any(tool.lowers_precision for tool in tools):
             checked = replace(checked, float16=check_float16(task, levels.search))
     if mending:  # the fusions would be counted in another model than the user's

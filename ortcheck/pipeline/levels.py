@@ -10,7 +10,7 @@ from ortcheck.compare.narrow import is_narrow
 from ortcheck.errors import UncheckedError
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.isolate.severity import Policy
-from ortcheck.pipeline.samples import levels_to_check, unrepeatable, why_no_evidence
+from ortcheck.pipeline.samples import levels_to_check, shipped_options, unrepeatable, why_no_evidence
 from ortcheck.pipeline.stage import conclude
 from ortcheck.pipeline.task import Task
 from ortcheck.report.checked import StageCheck
@@ -32,7 +32,7 @@ def notes_on_options(task: Task) -> list[str]:
 def check_levels(task: Task, *, may_repair: bool, allows_trade_offs: bool = True) -> StageCheck:
     """A model that is broken unoptimized is no reference for a repair."""
     try:
-        placement = require_provider(task.runtime, task.subject.model, levels_to_check(task)[-1].options)
+        placement = require_provider(task.runtime, task.subject.model, shipped_options(task))
         search = _search(task, Policy(task.settings.strict, allows_trade_offs=allows_trade_offs))
     except UncheckedError as error:
         return StageCheck(Stage.SESSION, unchecked=str(error))

@@ -12,7 +12,7 @@ from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.inputs.roles import Purpose
 from ortcheck.pipeline.as_shipped import beyond_the_limit
-from ortcheck.pipeline.samples import levels_to_check
+from ortcheck.pipeline.samples import shipped_options
 from ortcheck.pipeline.task import Task
 from ortcheck.reference import failing
 from ortcheck.reference.files import Files, Parting
@@ -79,7 +79,7 @@ def samples_within_limit(task: Task, lossy: Lossy) -> set[Sample]:
 
 
 def _shipped(task: Task) -> SessionOptions:
-    return levels_to_check(task)[-1].options
+    return shipped_options(task)
 
 
 def _held(task: Task, lossy: Lossy, unoptimized: Judgement) -> Held:

@@ -10,7 +10,7 @@ from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.tolerance import ShareOfPeak, given_in
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
-from ortcheck.pipeline.samples import levels_to_check
+from ortcheck.pipeline.samples import shipped_options
 from ortcheck.pipeline.task import Task
 from ortcheck.repair import timing
 from ortcheck.results import Finding, Level, Origin, OutputDifference, Severity, Stage
@@ -65,7 +65,7 @@ def _usual_samples(task: Task) -> list[Sample]:
 
 
 def _shipped(task: Task, runtime: Runtime) -> Outputs:
-    return Outputs(runtime, task.subject.model, levels_to_check(replace(task, runtime=runtime))[-1].options)
+    return Outputs(runtime, task.subject.model, shipped_options(replace(task, runtime=runtime)))
 
 
 def _finding(task: Task, older: Runtime, mismatch: Mismatch) -> Finding:

@@ -1,16 +1,20 @@
 """Runs the samples on the unoptimized model, and decides which of them can serve as evidence."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from ortcheck.compare import repeatable
+from ortcheck.config.session_options import SessionOptions
+from ortcheck.diagnose.defects import Diagnosis, diagnose
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
 from ortcheck.inputs.drawn import Drawn
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.pipeline.task import Task
-from ortcheck.results import CPU, Kind, Origin
+from ortcheck.results import Kind, Origin
 from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants import session
 from ortcheck.variants.session import Session
@@ -27,11 +31,34 @@ def run_unoptimized(task: Task) -> Drawn:
     """While one core runs the samples, the other loads the highest level, which is wanted whatever those show."""
     task.progress("running it unoptimized")
     highest = levels_to_check(task)[-1]
-    work: list[Callable[[], Outcome]] = [lambda: _run_again(task.sampling)]
-    if task.runtime.provider.name == CPU:
+    work: list[Callable[[], object]] = [lambda: task.sampling.drawn]
+    if highest.is_on_cpu:
         work.append(lambda: highest.run(task.sampling.given.samples))
     task.runtime.map(lambda job: job(), work)
     return task.sampling.drawn
+
+
+def diagnose_beside_levels(task: Task) -> Diagnosis:
+    """The other cores meanwhile make the runs that the check of the levels asks for next. The runtime keeps them."""
+    samples = list(task.sampling.drawn.accepted)
+    *lower, highest = levels_to_check(task)
+    ahead: list[Callable[[], object]] = [lambda: _run_again(task.sampling)]
+    if samples and highest.is_on_cpu:
+        ahead += [partial(level.run, samples) for level in (highest, *lower)]
+
+    def run_ahead(work: Callable[[], object]) -> None:
+        with contextlib.suppress(UncheckedError):  # it is raised again in its turn
+            work()
+
+    work: list[Callable[[], Diagnosis | None]] = [partial(diagnose, task.sampling)]
+    diagnosis, *_ = task.runtime.map(lambda job: job(), work + [partial(run_ahead, job) for job in ahead])
+    assert diagnosis
+    return diagnosis
+
+
+def shipped_options(task: Task) -> SessionOptions:
+    """Those of `--session`, or else of the highest level."""
+    return levels_to_check(task)[-1].options
 
 
 def unrepeatable(sampling: Sampling) -> dict[Sample, str]:

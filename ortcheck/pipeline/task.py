@@ -1,5 +1,6 @@
 """What every step of a check is given."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,10 +42,12 @@ class Task:
     ) -> "Task":
         """Read the user's files. Nothing is run yet."""
         progress("reading the model")
-        model = load(path, runtime.folder)
+        with ThreadPoolExecutor(1) as beside:
+            digest = beside.submit(sha256, path)
+            model = load(path, runtime.folder)
         shipped = session_file.read(settings.session).options if settings.session else None
         info = RuntimeInfo(runtime.version, runtime.provider.name)
-        subject = Subject(path, sha256(path), model, info, runtime.custom_ops, shipped.threads if shipped else 0)
+        subject = Subject(path, digest.result(), model, info, runtime.custom_ops, shipped.threads if shipped else 0)
         sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, settings.expected))
         return cls(subject, runtime, settings, shipped, sampling, folder, progress)
 

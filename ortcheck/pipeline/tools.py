@@ -1,6 +1,8 @@
 """Checks an offline tool, by the same steps as the optimization levels."""
 
 import contextlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from ortcheck.compare.comparison import Agreement, Comparison
@@ -13,12 +15,15 @@ from ortcheck.graph.model import Model
 from ortcheck.isolate.digest import digest_of
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.isolate.severity import Policy
+from ortcheck.pipeline.samples import unrepeatable
 from ortcheck.pipeline.stage import conclude
 from ortcheck.pipeline.task import Task
 from ortcheck.report.checked import StageCheck
 from ortcheck.results import Fusion, Kind, Origin, Stage, ToolRun
 from ortcheck.runtime.trial import Failure
 from ortcheck.variants.tool import Tool, named
+
+Tries = Mapping[type[Tool], Future[Search]]
 
 _MOST_INVENTED = 3  # samples for a digest; these have each kind of mask
 
@@ -42,13 +47,26 @@ def start_tools(task: Task) -> list[type[Tool]]:
     return tools
 
 
-def check_tool(task: Task, tool_class: type[Tool], session_search: Search) -> StageCheck:
+@contextlib.contextmanager
+def tried_meanwhile(task: Task, tools: list[type[Tool]]) -> Iterator[Tries]:
+    """Starts the searches of the tools that were not named. A tool uses one core, and the levels leave that idle."""
+    unasked = [tool for tool in tools if not (task.settings.tool or tool.lowers_precision)]
+    beside = ThreadPoolExecutor(1)
+    quietly = replace(task, progress=lambda _: None)
+    try:
+        yield {tool: beside.submit(_search, quietly, tool) for tool in unasked if task.sampling.drawn.accepted}
+        beside.shutdown()
+    finally:
+        beside.shutdown(wait=False, cancel_futures=True)  # on Ctrl-C, closing the runtime ends what still runs
+
+
+def check_tool(task: Task, tool_class: type[Tool], session_search: Search, tries: Tries) -> StageCheck:
     """A tool that the user did not name only warns, and that it could not be checked is only a note."""
     name = tool_class.name()
     is_named = name in task.settings.tool
     task.progress(f"running {name}")
     try:
-        search = _search(task, tool_class, session_search, is_named=is_named)
+        search = tries[tool_class].result() if tool_class in tries else _search(task, tool_class, session_search)
     except UncheckedError as error:
         if is_named or (task.settings.strict and isinstance(error, _TimedOutError)):
             return StageCheck(Stage(name), unchecked=f"--tool {name} was not checked: {error}")
@@ -69,11 +87,16 @@ def check_tool(task: Task, tool_class: type[Tool], session_search: Search) -> St
     return replace(checked, tool=summary, product=product if isinstance(product, Model) else None, unchecked=unchecked)
 
 
-def _search(task: Task, tool_class: type[Tool], session_search: Search, *, is_named: bool) -> Search:
+def _search(task: Task, tool_class: type[Tool], session_search: Search | None = None) -> Search:
     """Raises `UncheckedError` where the tool cannot run, or its result cannot."""
-    samples = session_search.comparison.samples
-    tool = tool_class.for_model(task.runtime, session_search.model, samples, task.settings)
-    comparison = session_search.comparison.against(tool)
+    is_named = tool_class.name() in task.settings.tool
+    doubts = unrepeatable(task.sampling)
+    samples = [sample for sample in task.sampling.drawn.accepted if sample not in doubts]
+    tool = tool_class.for_model(task.runtime, task.subject.model, samples, task.settings)
+    comparison = task.comparison(tool, samples)
+    if session_search:  # it has measured much already, and a failed proof may have added samples
+        comparison = session_search.comparison.against(tool)
+        samples = list(comparison.samples)
     policy = Policy(task.settings.strict, only_warns=not is_named)
     if not is_named:
         comparison = comparison.with_samples(sample for sample in samples if sample.origin is not Origin.EDGE)
@@ -91,8 +114,8 @@ def _search(task: Task, tool_class: type[Tool], session_search: Search, *, is_na
 def _search_digest(task: Task, whole: Comparison, policy: Policy) -> Search | None:
     """On one of each distinct site. None where the whole model must decide.
 
-    So it must for an error, which needs a fix; for a failure, which the cut may have caused; and for a fault under the
-    user's tolerance, which is for the model's own outputs.
+    So it must for an error, which needs a fix; for a failure that only the cut has; and for a fault under the user's
+    tolerance, which is for the model's own outputs.
     """
     given = [sample for sample in whole.samples if sample.origin is Origin.GIVEN]
     invented = [sample for sample in whole.samples if sample.origin is not Origin.GIVEN]
@@ -105,8 +128,10 @@ def _search_digest(task: Task, whole: Comparison, policy: Policy) -> Search | No
         return None
     if judgement.agreement is not Agreement.SAME and (policy.strict or whole.tolerance):
         return None
-    if any(mismatch.failure for mismatch in judgement.mismatches):
-        return None
+    if failure := next(filter(None, (mismatch.failure for mismatch in judgement.mismatches)), None):
+        of_whole = whole.run_candidate().failure
+        if of_whole is None or of_whole.signature != failure.signature:
+            return None
     return find_faults([comparison], replace(policy, strict=False), task.progress)
 
 

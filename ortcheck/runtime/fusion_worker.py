@@ -24,7 +24,15 @@ def steps_by_type(table: dict[str, Any]) -> dict[str, list[str]]:
     """`table` is the optimizer's own, in which each model type's entry starts with its class."""
     with contextlib.suppress(ImportError):
         importlib.import_module("shape_infer_helper")  # once here, and not in every trial
+        _warm_up_sympy()
     return {model_type: list(_owners(entry[0])) for model_type, entry in table.items()}
+
+
+def _warm_up_sympy() -> None:
+    """Its first comparison of symbols imports much and fills caches. Shape inference makes one for each Slice."""
+    sympy = importlib.import_module("sympy")
+    length = sympy.Symbol("length", integer=True, nonnegative=True)
+    sympy.simplify(sympy.Min(length, 512) + sympy.Max(length - 1, 0) // 2)
 
 
 def count_sites(table: dict[str, Any], model_type: str) -> dict[str, int]:

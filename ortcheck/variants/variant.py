@@ -80,6 +80,10 @@ class Variant(ABC):
         """Steps to leave out, in running order: first the likely ones for this outcome, then ever wider lists."""
         return []
 
+    def makers(self, outcome: Outcome, tensor: str) -> list[str]:
+        """The steps that are known to have written the node which computes this tensor. They are tried first."""
+        return []
+
     def without(self, steps: Iterable[str]) -> Self:
         """With these steps left out too."""
         return self

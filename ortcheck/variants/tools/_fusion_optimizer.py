@@ -8,7 +8,7 @@ from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Sample
+from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants.tool import Tool
 from ortcheck.variants.tools._architecture import Architecture, infer_architecture
 
@@ -66,6 +66,13 @@ class FusionOptimizer(Tool):
 
     def steps(self) -> list[str]:
         return list(self.offered_steps(self.runtime)[self.architecture.model_type])
+
+    def makers(self, outcome: Outcome, tensor: str) -> list[str]:
+        """A step is named after the operator that it makes."""
+        if outcome.graph is None or tensor not in outcome.graph.index.producer:
+            return []
+        operator = outcome.graph.index.nodes[outcome.graph.index.producer[tensor]].op_type
+        return [step for step in outcome.fired if operator.startswith(self.title_of(step))]
 
     def arguments(self) -> dict[str, str | int]:
         return {
