@@ -4,10 +4,20 @@ import os
 import pytest
 import warm_workers
 
+from ortcheck.runtime import pool
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
+
+
+def pytest_addoption(parser):
+    parser.addoption("--spawn", action="store_true", help="start trials by spawning, as on macOS and Windows")
+
+
+def pytest_configure(config):
+    if config.getoption("--spawn"):
+        pool.START_METHOD = "spawn"
 
 
 @pytest.fixture(scope="session")

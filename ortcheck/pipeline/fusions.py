@@ -28,7 +28,7 @@ def check_fusions(task: Task, stages: Sequence[StageCheck], *, may_repair: bool)
         return FusionCheck(unchecked=reason if task.settings.require_fusion else None)
 
     task.progress("counting fusions")
-    inventory = Inventory.of(task.subject.model)
+    inventory = task.inventory
     required = [pattern for pattern in inventory.sites if is_among(pattern, task.settings.require_fusion)]
     options = replace(search.comparison.candidate.options, threads=1)
     misses = explain_misses(task.runtime, options, inventory, optimized, thorough=required)
@@ -88,5 +88,5 @@ def has_required_fusions(task: Task) -> bool:
     optimized = levels_to_check(task)[-1].run(()).graph
     if optimized is None:
         return False
-    missed = Inventory.of(task.subject.model).missed(optimized)
+    missed = task.inventory.missed(optimized)
     return not any(sites and is_among(pattern, task.settings.require_fusion) for pattern, sites in missed.items())

@@ -45,6 +45,7 @@ def diagnose_beside_levels(task: Task) -> Diagnosis:
     ahead: list[Callable[[], object]] = [lambda: _run_again(task.sampling)]
     if samples and highest.is_on_cpu:
         ahead += [partial(level.run, samples) for level in (highest, *lower)]
+        ahead.append(lambda: task.inventory)
 
     def run_ahead(work: Callable[[], object]) -> None:
         with contextlib.suppress(UncheckedError):  # it is raised again in its turn

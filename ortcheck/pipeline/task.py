@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ortcheck.compare.comparison import Comparison
@@ -9,6 +10,7 @@ from ortcheck.compare.tolerance import given_in
 from ortcheck.config import session_file
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.config.settings import Settings
+from ortcheck.fusion.inventory import Inventory
 from ortcheck.graph.load import load, sha256
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given
@@ -50,6 +52,11 @@ class Task:
         subject = Subject(path, digest.result(), model, info, runtime.custom_ops, shipped.threads if shipped else 0)
         sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, settings.expected))
         return cls(subject, runtime, settings, shipped, sampling, folder, progress)
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        """The sites of the patterns that can be fused."""
+        return Inventory.of(self.subject.model)
 
     def on(self, model: Model) -> "Task":
         """With an edited copy of the model."""

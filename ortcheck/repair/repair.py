@@ -96,13 +96,20 @@ def _attempt(search: Search, session_search: Search, new_samples: list[Sample], 
     test = search.comparison.with_samples([*failing, *new_samples])
     candidate = search.comparison.candidate
 
-    has_users_options = isinstance(candidate, Session) and candidate.is_exact
-    if has_users_options:  # then the model is not meant to run under the defaults
-        found = Repair(search)
-    else:
-        found = _ModelFixer(search, session_search, test, path).fix()
+    def fix_model() -> Repair:
+        has_users_options = isinstance(candidate, Session) and candidate.is_exact
+        if has_users_options:  # then the model is not meant to run under the defaults
+            return Repair(search)
+        return _ModelFixer(search, session_search, test, path).fix()
+
+    def fix_session() -> Repair:
+        return _session_fix(search, candidate, test) if isinstance(candidate, Session) else Repair(search)
+
+    # Side by side, as writing a model and reading it back leaves the other cores idle.
+    found, by_options = test.runtime.map(lambda fix: fix(), [fix_model, fix_session])
+    failed_samples = found.failed_samples | by_options.failed_samples
+    found = replace(found, session_proof=by_options.session_proof, failed_samples=failed_samples)
     if isinstance(candidate, Session):
-        found = _with_session_fix(found, candidate, test)
         found = replace(found, milliseconds=timing.of_fixes(search.judgements[-1], found.proofs, test.samples[0]))
     if found.proofs:
         found = replace(found, new_samples=len(test.run_reference().accepted(new_samples)))
@@ -157,9 +164,9 @@ class _ModelFixer:
         return replace(found, failed_samples=_failed_samples(proof))
 
 
-def _with_session_fix(found: Repair, candidate: Session, test: Comparison) -> Repair:
-    """Add the options of the highest level at which leaving out the culprits is enough."""
-    search = found.search
+def _session_fix(search: Search, candidate: Session, test: Comparison) -> Repair:
+    """The options of the highest level at which leaving out the culprits is enough."""
+    found = Repair(search)
     must_pass = binding_samples(search)
     ascending = [Level.DISABLE, *test.runtime.levels]
     for level in reversed(ascending[: ascending.index(candidate.level) + 1]):

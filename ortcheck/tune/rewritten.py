@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from ortcheck.compare.comparison import Comparison
 from ortcheck.config.session_file import SessionFile
-from ortcheck.fusion.inventory import Inventory
 from ortcheck.fusion.reasons import explain_misses
 from ortcheck.fusion.rewriting import rewrite
 from ortcheck.graph.load import sha256
@@ -24,7 +23,7 @@ def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> Rewrite
     if optimized is None or not right.candidate.is_on_cpu:
         return None
     task.progress("rewriting the sites that are not fused")
-    inventory = Inventory.of(task.subject.model)
+    inventory = task.inventory
     precise = replace(right.candidate.options, threads=1)
     misses = explain_misses(task.runtime, precise, inventory, optimized, thorough=inventory.sites)
     path = task.folder / FIXED_MODEL

@@ -12,8 +12,7 @@ import pytest
 from models import HEALTHY, NORM_CONSTANTS, SAMPLES, TODAY, attention, norm, numbers, text, write
 
 import ortcheck
-from ortcheck.pipeline import tools
-from ortcheck.variants.tool import named
+from ortcheck.variants.tool import Tool, named
 
 CHANNELS_FIRST = norm("x", "n").replace("[-1]", "[1], keepdims=1").replace("gain", "tall").replace("shift", "tall")
 TWO_NORMS = text(f"""g (float[1,8,4,4] x) => (float[1,4,4,8] y) <{NORM_CONSTANTS}, float[8,1,1] tall = {numbers(8, 3)}>
@@ -74,11 +73,35 @@ def test_unasked_a_fault_of_the_tool_is_a_warning(runtime):
     assert not check(HEALTHY, runtime(TODAY), tool=None).tools
 
 
-def test_unasked_a_slow_tool_is_a_note(runtime, monkeypatch):
-    monkeypatch.setattr(tools, "_UNASKED_SECONDS", 0.001)
+def test_unasked_a_tool_that_times_out_is_a_note_and_never_a_strict_pass(runtime, monkeypatch):
+    run_script = Tool._run_script
+    monkeypatch.setattr(Tool, "_run_script", lambda self, timeout: run_script(self, 1e-6))
     result = check(TWO_NORMS, runtime(TODAY), tool=None)
-    assert (result.verdict, result.findings) == ("pass", [])
-    assert "--tool transformers" in result.notes[0]
+    assert (result.verdict, result.findings, "raise --timeout" in result.notes[0]) == ("pass", [], True)
+    assert check(TWO_NORMS, runtime(TODAY), tool=None, strict=True).verdict == "unchecked"
+
+
+def deep(axes):
+    """A table of tokens, and then a written-out norm over each axis."""
+    norms = [norm(f"t{k}", f"n{k + 1}").replace("[-1]", f"[{axis}]") for k, axis in enumerate(axes)]
+    blocks = "".join(f"t{k} = Neg(n{k}) {one}" for k, one in enumerate(norms))
+    model = onnx.parser.parse_model(
+        text(f"""g (int64[B,S] ids) => (float[B,S,8] y) <{NORM_CONSTANTS}>
+            {{ n0 = Gather(table, ids) {blocks} y = Relu(n{len(axes)}) }}""")
+    )
+    table = np.random.default_rng(0).standard_normal((20_000, 8), "f4")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    return model
+
+
+def test_unasked_a_deep_model_is_tried_on_one_of_each_distinct_site(runtime):
+    options = {"tool": None, "inputs": np.array([[7, 19_999, 600], [3, 4, 5]])}
+    (tool,) = check(deep([-1] * 24), runtime(TODAY), **options).tools
+    (sites,) = (fusion.sites for fusion in tool.fusions if fusion.name == "LayerNorm")
+    assert (tool.is_on_whole_model, 0 < sites < 8) == (False, True)
+
+    (warning,) = check(deep([-1] * 15 + [1] + [-1] * 8), runtime(TODAY), **options).findings
+    assert (warning.severity, warning.culprits, "n16_pow" in warning.nodes) == ("warning", ["fuse_layer_norm"], True)
 
 
 def test_an_exception_in_the_tool_is_a_finding(runtime):
