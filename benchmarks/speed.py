@@ -3,12 +3,13 @@
 python benchmarks/speed.py POLYGRAPHY_PYTHON healthy FOLDER...   six samples against every level
 python benchmarks/speed.py POLYGRAPHY_PYTHON detect FOLDER...    our whole job against its detection alone
 python benchmarks/speed.py POLYGRAPHY_PYTHON reduce FOLDER...    our whole job against its reduction alone
-python benchmarks/speed.py - default FOLDER...                   ortcheck with no option
+python benchmarks/speed.py - default FOLDER...                   ortcheck with no option, against --tool none
 
 Each folder holds model.onnx and inputs.npz. Polygraphy's environment must not have PyTorch, which slows its start.
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -38,9 +39,9 @@ def run(*words: object, may_exit: tuple[int, ...] = (0,)) -> None:
         sys.exit(f"exit {done.returncode}: {done.stdout[-1000:]}{done.stderr[-1000:]}")
 
 
-def ortcheck(model: Path, samples: list[Path], status: int) -> None:
+def ortcheck(model: Path, samples: list[Path], status: int, *options: str) -> None:
     inputs = [word for path in samples for word in ("--inputs", path)]
-    run(sys.executable, "-m", "ortcheck", model, *inputs, "--tool", "none", may_exit=(status,))
+    run(sys.executable, "-m", "ortcheck", model, *inputs, *options, may_exit=(status,))
 
 
 def record(model: Path, samples: list[Path], *more: str) -> None:
@@ -81,16 +82,22 @@ def six_samples(inputs: Path) -> list[Path]:
 
 def contest(work: str, model: Path, inputs: Path) -> dict[str, Callable[[], None]]:
     if work == "default":
-        return {"ortcheck": lambda: run(sys.executable, "-m", "ortcheck", model)}
+        plain = (sys.executable, "-m", "ortcheck", model)
+        return {"ortcheck": lambda: run(*plain), "--tool none": lambda: run(*plain, "--tool", "none")}
     if work == "healthy":
         samples = six_samples(inputs)
         return {
-            "ortcheck": lambda: ortcheck(model, samples, 0),
+            "ortcheck": lambda: ortcheck(model, samples, 0, "--tool", "none"),
+            "with no option": lambda: ortcheck(model, samples, 0),
             "Polygraphy": lambda: compare(model, samples, ["BASIC", "EXTENDED", "ALL"]),
             "bare script": lambda: run(sys.executable, "-c", BARE, model, *samples),
         }
     theirs = {"detect": lambda: compare(model, [inputs], ["ALL"]), "reduce": lambda: reduce(model, [inputs])}[work]
-    return {"ortcheck": lambda: ortcheck(model, [inputs], 1), "Polygraphy": theirs}
+    return {
+        "ortcheck": lambda: ortcheck(model, [inputs], 1, "--tool", "none"),
+        "with no option": lambda: ortcheck(model, [inputs], 1),
+        "Polygraphy": theirs,
+    }
 
 
 if __name__ == "__main__":
@@ -102,6 +109,7 @@ if __name__ == "__main__":
             times: dict[str, list[float]] = {name: [] for name in entrants}
             for _ in range(1 if sys.argv[2] == "reduce" else 3):
                 for name, entrant in entrants.items():
+                    shutil.rmtree("model.ortcheck", ignore_errors=True)
                     start = time.perf_counter()
                     entrant()
                     times[name].append(time.perf_counter() - start)
