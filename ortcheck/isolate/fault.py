@@ -84,9 +84,8 @@ def isolate(
     logger.debug("locating, on pieces of the model: %s", mismatch)
     site = Case.of(comparison.candidate.model, mismatch)
     is_located = bool(mismatch.nodes) and mismatch.effect.size > site.visible_error
-    if (
-        for_sharing or site.model.is_whole or not is_located
-    ):  # a warning on what is a piece already needs no smaller one
+    # A warning on what is a piece already needs no smaller one.
+    if for_sharing or site.model.is_whole or not is_located:
         site = locate(oracle, site)
     logger.debug("located in %s", site.model)
     if not mismatch.failure:

@@ -31,9 +31,12 @@ def run_unoptimized(task: Task) -> Drawn:
     """While one core runs the samples, the other loads the highest level, which is wanted whatever those show."""
     task.progress("running it unoptimized")
     highest = levels_to_check(task)[-1]
+    given = task.sampling.given.samples
     work: list[Callable[[], object]] = [lambda: task.sampling.drawn]
-    if highest.is_on_cpu:
-        work.append(lambda: highest.run(task.sampling.given.samples))
+    if highest.is_on_cpu and given:
+        work.append(lambda: highest.run(given))
+    elif highest.is_on_cpu:  # only for its graph, as the samples are not invented yet
+        work.append(lambda: task.runtime.run(highest.model, (), highest.options, save=True))
     task.runtime.map(lambda job: job(), work)
     return task.sampling.drawn
 
