@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # starting its threads slows each new process
 
 
 def pytest_addoption(parser):
@@ -18,6 +20,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--spawn"):
         pool.START_METHOD = "spawn"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every sweep goes through all of PyTorch
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Runs models and commands with none of ortcheck's code, to check its claims."""
 
+import functools
 import json
 import os
 import re
@@ -10,17 +11,32 @@ from pathlib import Path
 
 import numpy as np
 
+# It forks for each model, as a model may crash and the imports take longer than most runs.
 _SCRIPT = """
-import json, sys, numpy, onnxruntime as ort
-model, inputs, outputs, session = sys.argv[1:4] + [json.loads(sys.argv[4])]
-options = ort.SessionOptions()
-name = "ORT_DISABLE_ALL" if session["level"] == "disable" else "ORT_ENABLE_" + session["level"].upper()
-options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, name)
-for key, value in session.get("config", {}).items():
-    options.add_session_config_entry(key, value)
-keywords = {"disabled_optimizers": session["disabled_optimizers"]} if session.get("disabled_optimizers") else {}
-numpy.savez(outputs, *ort.InferenceSession(model, options, **keywords).run(None, dict(numpy.load(inputs))))
+import json, os, sys, numpy, onnxruntime as ort
+
+def run(model, inputs, outputs, session):
+    options = ort.SessionOptions()
+    name = "ORT_DISABLE_ALL" if session["level"] == "disable" else "ORT_ENABLE_" + session["level"].upper()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, name)
+    for key, value in session.get("config", {}).items():
+        options.add_session_config_entry(key, value)
+    keywords = {"disabled_optimizers": session["disabled_optimizers"]} if session.get("disabled_optimizers") else {}
+    numpy.savez(outputs, *ort.InferenceSession(model, options, **keywords).run(None, dict(numpy.load(inputs))))
+
+for line in sys.stdin:
+    if os.fork() == 0:
+        os.dup2(2, 1)
+        run(*json.loads(line))
+        os._exit(0)
+    print(os.wait()[1], flush=True)
 """
+
+
+@functools.cache
+def _runner(python):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen([python, "-c", _SCRIPT], text=True, **pipes)
 
 
 def run(python, model, inputs, **session):
@@ -29,10 +45,13 @@ def run(python, model, inputs, **session):
         if isinstance(inputs, dict):
             np.savez(Path(folder, "in.npz"), **inputs)
             inputs = Path(folder, "in.npz")
-        words = [python, "-c", _SCRIPT, model, inputs, Path(folder, "out.npz"), json.dumps({"level": "all", **session})]
-        if subprocess.run(words, capture_output=True, check=False).returncode:
+        outputs = Path(folder, "out.npz")
+        files = [str(Path(file).absolute()) for file in (model, inputs, outputs)]
+        runner = _runner(python)
+        print(json.dumps([*files, {"level": "all", **session}]), file=runner.stdin, flush=True)
+        if int(runner.stdout.readline()):
             return None
-        return list(np.load(Path(folder, "out.npz")).values())
+        return list(np.load(outputs).values())
 
 
 def agree(want, got):

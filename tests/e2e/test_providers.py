@@ -103,10 +103,9 @@ def test_an_approximation_is_a_fault_only_where_it_moves_an_output(webgpu):
     assert (finding.severity, finding.nodes) == ("error", ["erf"])
 
 
-def test_tune_leaves_the_wrong_node_to_the_cpu(webgpu):
+def test_tune_leaves_the_wrong_node_to_the_cpu(webgpu, tune):
     np.savez("in.npz", **ROWS)
-    done = outside.command("tune", write(LOG_SUM_EXP), "--inputs", "in.npz", "--provider", "webgpu", "--json")
-    assert json.loads(done.stdout)["nodes_on_cpu"] == ["lse"]
+    assert tune(write(LOG_SUM_EXP), "--inputs", "in.npz", "--provider", "webgpu")["nodes_on_cpu"] == ["lse"]
 
 
 @pytest.mark.parametrize(

@@ -34,10 +34,10 @@ def test_tune_avoids_the_fault_and_its_file_passes_the_gate(runtime):
 
 
 @pytest.mark.parametrize(("words", "state"), [(["--atol", "1e-9"], "lossy"), (["--atol", "0.1"], "lossy, accepted")])
-def test_a_lossy_switch_is_shown_and_accepted_only_within_a_tolerance(runtime, words, state):
-    done = outside.command("tune", write(GELU), "--python", runtime(TODAY), "--samples", "1", "--json", *words)
+def test_a_lossy_switch_is_shown_and_accepted_only_within_a_tolerance(runtime, tune, words, state):
+    tuned = tune(write(GELU), "--python", runtime(TODAY), "--samples", "1", *words)
     switch = "optimization.enable_gelu_approximation"
-    (gelu,) = (candidate for candidate in json.loads(done.stdout)["candidates"] if candidate["name"] == switch)
+    (gelu,) = (candidate for candidate in tuned["candidates"] if candidate["name"] == switch)
     assert (gelu["state"], 1e-6 < gelu["error"] < 1e-2) == (state, True)
     assert state != "lossy" or switch not in json.loads(Path("model.ortcheck/session.json").read_text())["config"]
 
