@@ -107,7 +107,7 @@ if __name__ == "__main__":
             os.chdir(scratch)
             entrants = contest(sys.argv[2], folder / "model.onnx", folder / "inputs.npz")
             times: dict[str, list[float]] = {name: [] for name in entrants}
-            for _ in range(1 if sys.argv[2] == "reduce" else 3):
+            for _ in range(1 if sys.argv[2] == "reduce" else 5):
                 for name, entrant in entrants.items():
                     shutil.rmtree("model.ortcheck", ignore_errors=True)
                     start = time.perf_counter()
