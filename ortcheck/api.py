@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -77,6 +77,11 @@ def check(
     """
     options = dict(locals())
     del options["model"]
+    for name in ("inputs", "expected"):
+        if isinstance(options[name], Iterator):
+            options[name] = list(options[name])
+        if isinstance(options[name], list | tuple) and not options[name]:  # as from a glob that matches nothing
+            warnings.warn(f"{name} is empty, so the model is checked without.", stacklevel=2)
     is_several = isinstance(model, Iterable) and not isinstance(model, str | bytes)
     models: list[Any] = list(cast(Iterable[Any], model)) if is_several else [model]
     if not all(_is_proto(one) or isinstance(one, str | os.PathLike) for one in models):

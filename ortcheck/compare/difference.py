@@ -70,7 +70,8 @@ class Difference:
         if self.structural:
             return self.structural
         if self.flips:
-            return f"differs in {self.flips} element{'s' * (self.flips > 1)}"
+            which = "" if self.is_discrete or self.is_integer else " (NaN, infinite or huge)"
+            return f"differs in {self.flips} element{'s' * (self.flips > 1)}{which}"
         if self.overall < self.peak:
             return f"is off by {self.peak:.2g} of its peak, huge values aside"
         return f"is off by {self.peak:.2g} of its peak"

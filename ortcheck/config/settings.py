@@ -155,7 +155,18 @@ def _sources(value: Any, base: Path | None) -> tuple[Source, ...]:
     items = _several(value)
     if any(map(_is_array, items)):
         return (InMemory(items),)
-    return tuple(InMemory(item) if isinstance(item, Mapping) and not base else _path(item, base) for item in items)
+    return tuple(_path(item, base) if base else _source(item) for item in items)
+
+
+def _source(item: Any) -> Source:
+    """One of several. A list of arrays is a sample, as `InferenceSession.run` returns one."""
+    if isinstance(item, Mapping):
+        return InMemory(item)
+    if isinstance(item, list | tuple) and any(map(_is_array, item)):
+        return InMemory(list(item))
+    if isinstance(item, list | tuple | Real):
+        raise UsageError("give a path or an array, or put lists of numbers in a dict under the tensor's name.")
+    return _path(item, None)
 
 
 def _is_array(value: Any) -> bool:

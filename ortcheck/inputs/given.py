@@ -60,9 +60,24 @@ def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source]) -> 
     )
     if answers and len(answers) != len(given.samples):
         raise UsageError(f"--inputs has {len(given.samples)} samples and --expected {len(answers)}; give one for each.")
-    for sample, (source, arrays) in zip(given.samples, answers, strict=False):
+    for sample, (source, arrays) in zip(given.samples, _in_order_of(given.samples, answers), strict=False):
         given.expected[sample] = _expected_outputs(model, sample, source, arrays)
     return given
+
+
+def _in_order_of(samples: list[Sample], answers: list[tuple[str, formats.Arrays]]) -> list[tuple[str, formats.Arrays]]:
+    """A shell puts `_10` before `_2`, and may ignore case. So files that plainly belong together are paired."""
+
+    def numbers(name: str) -> str:
+        return " ".join(re.findall(r"\d+", name))
+
+    names = [sample.name for sample in samples]
+    is_unpadded = len({len(numbers(name)) for name in names}) > 1
+    for key in (str, numbers) if is_unpadded else (str,):
+        by_key = {key(answer[0]): answer for answer in answers}
+        if len(by_key) == len(names) and by_key.keys() == set(map(key, names)):
+            return [by_key[key(name)] for name in names]
+    return answers
 
 
 def _expected_outputs(model: Model, sample: Sample, source: str, arrays: formats.Arrays) -> Values:

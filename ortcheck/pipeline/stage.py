@@ -9,6 +9,8 @@ from ortcheck.pipeline.task import Task
 from ortcheck.repair.repair import Repair, repair
 from ortcheck.report.checked import StageCheck
 from ortcheck.report.fixes import fixed_model_name
+from ortcheck.results import Origin
+from ortcheck.variants.variant import Variant
 
 
 def conclude(
@@ -29,12 +31,28 @@ def conclude(
         search = repaired.search
         if not repaired.model_proof and not (repaired.session_proof and task.shipped):
             notes.append("No edit of the model could be proved to cure it.")
+        if repaired.model_proof and not session_search:
+            notes += _lost_edges(search, repaired.model_proof.fix)
 
     exhibits = {fault: exhibit_of(fault, search, repaired) for fault in _faults_to_report(search, repaired)}
     unchecked = None if search.errors or search.policy.only_warns else _why_inconclusive(search)
     if unchecked is None:
         notes += _caveats(search)
     return StageCheck(stage, search, repaired, exhibits, notes, unchecked)
+
+
+def _lost_edges(search: Search, fix: Variant) -> list[str]:
+    """Edge samples do not bind a fix. But a new node may refuse one, such as an empty batch, that the old one took."""
+    edges = [sample for sample in search.comparison.samples if sample.origin is Origin.EDGE]
+    taken = search.judgements[-1].candidate.accepted(edges)
+    if not taken:
+        return []
+    try:
+        still_taken = fix.run(taken).accepted(taken)
+    except UncheckedError as error:
+        return [f"The fixed model was not run on the edge samples: {error}"]
+    lost = ", ".join(repr(sample.name) for sample in taken if sample not in still_taken)
+    return [f"Unlike the original, the fixed model does not run on these edge samples: {lost}."] if lost else []
 
 
 def _faults_to_report(search: Search, repaired: Repair | None) -> list[Fault]:

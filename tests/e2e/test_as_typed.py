@@ -15,6 +15,7 @@ from models import HEALTHY, TODAY, WRONG_VALUES, numbers, text, write
 from onnx import TensorProto
 
 import ortcheck
+from ortcheck import cli
 from ortcheck.cli import progress
 from ortcheck.config import session_file
 from ortcheck.config.settings import interpret
@@ -42,6 +43,32 @@ def test_a_sequence_of_unequal_tensors_is_checked():
     source = text("g (seq(float[?]) parts) => (float[?] y) { y = ConcatFromSequence<axis=0>(parts) }")
     parts = [np.float32([1, 2]), np.float32([3])]
     assert ortcheck.check(write(source), inputs={"parts": parts}, expected=np.float32([1, 2, 3])).exit_status == 0
+
+
+def test_expected_may_be_what_a_session_returns_for_each_sample():
+    path = write(text("g (float[1,4] x) => (float[1,4] y, float[1,4] z) { y = Neg(x) z = Abs(x) }"))
+    samples = [{"x": X}, {"x": 2 * X}]
+    right = [[-X, abs(X)], [-2 * X, abs(2 * X)]]
+    for expected, verdict in ((right, "pass"), (right[::-1], "broken")):
+        assert ortcheck.check(path, inputs=samples, expected=expected, no_fix=True).results[0].verdict == verdict
+    with pytest.raises(ValueError, match="in a dict under the tensor's name"):
+        ortcheck.check(path, inputs=X.tolist())
+
+
+def test_a_glob_that_matches_nothing_is_warned_of():
+    with pytest.warns(UserWarning, match="expected is empty"):
+        ortcheck.check(write(HEALTHY), expected=Path().glob("*.npz"), **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("last", "is_data"), [("data", True), ("b.JSON", True), ("models", False), ("b.pb", False), ("b.onnx", False)]
+)
+def test_what_follows_a_file_of_samples(last, is_data):
+    for file in (Path("data/x.npy"), Path("models/sub/m.onnx")):
+        file.parent.mkdir(parents=True)
+        file.touch()
+    words = ["check", "model.onnx", "--inputs", "a.npz"]
+    assert cli._with_data_options([*words, last]) == [*words, *["--inputs"] * is_data, last]
 
 
 def test_files_as_the_shell_expands_them():

@@ -86,6 +86,14 @@ def test_a_wrong_kernel_is_found_at_each_site_and_both_fixes_and_the_reproducer_
     assert (gate.verdict, placed.nodes, placed.cpu_operators["Conv"], placed.copies) == ("pass", 1, 2, 2)
 
 
+def test_a_note_says_that_a_lowering_refuses_the_empty_batch_that_the_kernel_took(webgpu):
+    path = write(LOG_SUM_EXP.replace("[3,", "[batch,"))
+    (result,) = ortcheck.check(path, samples=1, **webgpu).results
+    assert result.fixes[0].model
+    assert "Unlike the original, the fixed model does not run on these edge samples: 'batch = 0'." in result.notes
+    assert "NaN, infinite or huge" in result.findings[0].message
+
+
 def test_a_fusion_that_only_the_provider_gets_wrong_takes_both_and_is_fenced(webgpu):
     result = check_text(LARGE_MEAN, inputs=ROWS, no_fix=False, **webgpu)
     (finding,), (fix,) = result.findings, result.fixes

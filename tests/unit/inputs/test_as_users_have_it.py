@@ -117,3 +117,22 @@ def test_for_a_model_with_one_input_each_array_is_a_sample(read):
     assert lists(read(RELU, [X, -X])) == [{"x": X.tolist()}, {"x": (-X).tolist()}]
     with pytest.raises(ValueError, match="'x' is no array"):
         read(RELU, {"x": [[1, 2, 3], [4]]})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected", "paired"),
+    [
+        ("d/in1 d/in10 d/in2", "e/out1 e/out2 e/out10", [0, 2, 1]),
+        ("d/a d/B", "e/B e/a", [1, 0]),
+        ("d/in1 d/in2", "e/out2 e/out1", [0, 1]),  # no shell did that
+        ("d/in10 d/in2", "e/p e/q", [0, 1]),
+    ],
+)
+def test_samples_get_their_own_outputs_however_a_shell_sorts_them(read, inputs, expected, paired):
+    files = [[Path(f"{name}.npy") for name in side.split()] for side in (inputs, expected)]
+    for side in files:
+        side[0].parent.mkdir()
+        for number, file in enumerate(side):
+            np.save(file, np.full_like(X, number))
+    found = read(RELU, *files)
+    assert [found.expected[sample]["y"][0, 0] for sample in found.samples] == paired
