@@ -83,8 +83,8 @@ def _is_more_data(word: str, previous: str, *, may_be_model: bool) -> bool:
         return False
     if suffix in (".npz", ".npy") or path.name.startswith("test_data_set_"):
         return True
-    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
-        return not any(path.rglob("*.[oO][nN][nN][xX]")) and not may_be_model
-    if may_be_model:  # a model may have either of these suffixes
+    if may_be_model:  # each of the forms below may also name a model
         return False
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+        return not any(path.rglob("*.[oO][nN][nN][xX]"))
     return suffix == ".json" or suffix == before.suffix.lower() == ".pb"

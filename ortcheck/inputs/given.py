@@ -72,8 +72,10 @@ def _in_order_of(samples: list[Sample], answers: list[tuple[str, formats.Arrays]
         return " ".join(re.findall(r"\d+", name))
 
     names = [sample.name for sample in samples]
+    # A shell sorts numbers of one length rightly, so there the order is the user's choice.
     is_unpadded = len({len(numbers(name)) for name in names}) > 1
-    for key in (str, numbers) if is_unpadded else (str,):
+    keys = (str, numbers) if is_unpadded else (str,)
+    for key in keys:
         by_key = {key(answer[0]): answer for answer in answers}
         if len(by_key) == len(names) and by_key.keys() == set(map(key, names)):
             return [by_key[key(name)] for name in names]
