@@ -10,7 +10,8 @@ from ortcheck.config import project
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError
 from ortcheck.report import folder, record
-from ortcheck.results import SESSION, Tuning
+from ortcheck.results import SESSION
+from ortcheck.tuning_results import Tuning
 
 
 def tune(model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.Progress) -> tuple[Tuning, Path]:

@@ -14,7 +14,8 @@ from ortcheck.errors import UsageError
 from ortcheck.report import record, writing
 from ortcheck.report.record import PAGE, REPORT, TUNING
 from ortcheck.report.render import html
-from ortcheck.results import SESSION, Report, Result, Tuning
+from ortcheck.results import SESSION, Report, Result
+from ortcheck.tuning_results import Tuning
 
 
 def require_room(folder: Path, names: Iterable[str], named: Collection[Path]) -> None:

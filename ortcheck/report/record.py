@@ -16,7 +16,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from ortcheck.results import SCHEMA, SESSION, Report, Tuning
+from ortcheck.results import SCHEMA, SESSION, Report
+from ortcheck.tuning_results import Tuning
 
 REPORT = "report.json"
 PAGE = "report.html"

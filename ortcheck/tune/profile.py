@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from ortcheck.results import OperatorTime, SlowNode
 from ortcheck.runtime.profile import NodeTime
 from ortcheck.runtime.trial import Sample
+from ortcheck.tuning_results import OperatorTime, SlowNode
 from ortcheck.variants.variant import Variant
 
 _RUNS = 6

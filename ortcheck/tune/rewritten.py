@@ -10,7 +10,8 @@ from ortcheck.graph.load import sha256
 from ortcheck.graph.save import discard
 from ortcheck.pipeline.task import Task
 from ortcheck.repair.proof import prove
-from ortcheck.results import FIXED_MODEL, FIXED_SESSION, Rewrite
+from ortcheck.results import FIXED_MODEL, FIXED_SESSION
+from ortcheck.tuning_results import Rewrite
 from ortcheck.variants.race import race
 
 

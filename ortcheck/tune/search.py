@@ -15,11 +15,12 @@ from ortcheck.isolate.severity import Policy
 from ortcheck.pipeline.samples import why_no_evidence
 from ortcheck.pipeline.task import Task
 from ortcheck.report.fixes import write_session
-from ortcheck.results import Candidate, Kind, Origin, Tuning
+from ortcheck.results import Kind, Origin
 from ortcheck.runtime.startup import require_provider
 from ortcheck.tune.candidates import Change, changes
 from ortcheck.tune.profile import profile
 from ortcheck.tune.rewritten import race_rewritten
+from ortcheck.tuning_results import Candidate, Tuning
 from ortcheck.variants import session
 from ortcheck.variants.race import Timing, race
 from ortcheck.variants.session import Session

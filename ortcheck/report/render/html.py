@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ortcheck.report.render import differences, layout, plot, ranges, templates, words
-from ortcheck.results import Finding, Fix, Report, Result, Tuning
+from ortcheck.results import Finding, Fix, Report, Result
+from ortcheck.tuning_results import Tuning
 
 
 @dataclass(frozen=True)

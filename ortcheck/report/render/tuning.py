@@ -3,7 +3,7 @@
 from statistics import median
 
 from ortcheck.report.render import words
-from ortcheck.results import Candidate, Tuning
+from ortcheck.tuning_results import Candidate, Tuning
 
 
 def gain(tuned: Tuning) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 from ortcheck.report.render import tuning as tuning_words
 from ortcheck.report.render import words
 from ortcheck.report.render.terminal.screen import BLANK, Line, wrap
-from ortcheck.results import SESSION, Candidate, Tuning
+from ortcheck.results import SESSION
+from ortcheck.tuning_results import Candidate, Tuning
 
 _OPERATORS_SHOWN = 5
 _NODES_SHOWN = 3
