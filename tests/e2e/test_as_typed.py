@@ -124,7 +124,7 @@ def test_a_table_and_a_config_key_that_nothing_reads_get_notes():
 
 
 def test_junit_has_the_reason_in_the_body_and_no_name_twice():
-    twins = [sys.executable, str(Path(sys.executable).with_name("python3"))]
+    twins = [str(Path(sys.executable).with_name(name)) for name in ("python", "python3")]
     ortcheck.check(write(HEALTHY), python=twins, provider="openvino", junit="out.xml", **QUICK)
     cases = ElementTree.parse("out.xml").findall("*/testcase")
     assert len({case.attrib["name"] for case in cases}) == len(cases) == 2
