@@ -23,9 +23,9 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import ortcheck
 from ortcheck.batch import jobs
+from ortcheck.checks.float16.judge import HARMFUL
 from ortcheck.compare.difference import worst_output
 from ortcheck.config.settings import Settings
-from ortcheck.float16.judge import HARMFUL
 from ortcheck.graph.load import load
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.rounded import Rounded

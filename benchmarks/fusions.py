@@ -16,17 +16,21 @@ from pathlib import Path
 CHECK = """
 import json, sys, time
 import ortcheck
-from ortcheck.pipeline import check, fusions
+from ortcheck.checks.fusions.check import FusionsCheck
 from ortcheck.report.render.coverage import fused
 
-def timed(*args, **keywords):
-    global seconds
-    start = time.perf_counter()
-    checked = fusions.check_fusions(*args, **keywords)
-    seconds = time.perf_counter() - start
-    return checked
+seconds = 0.0
 
-check.check_fusions = timed
+def timed(method):
+    def run(*args):
+        global seconds
+        start = time.perf_counter()
+        result = method(*args)
+        seconds += time.perf_counter() - start
+        return result
+    return run
+
+FusionsCheck.prefetch, FusionsCheck.run = timed(FusionsCheck.prefetch), timed(FusionsCheck.run)
 (result,) = ortcheck.check(sys.argv[1], tool="none").results
 print(json.dumps([seconds, fused(result.coverage)]))
 """

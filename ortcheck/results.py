@@ -190,6 +190,8 @@ class Fix:
     nodes_to_exclude: list[str] = field(default_factory=list)
     nodes_on_cpu: list[str] = field(default_factory=list)
     """Those that `session_file` keeps away from the provider."""
+    unfixed: list[str] = field(default_factory=list)
+    """What is still wrong or unchecked with the fix in place. Empty if it passes the command that wrote it."""
 
 
 @dataclass(frozen=True)

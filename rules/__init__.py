@@ -49,6 +49,11 @@ class Evidence:
     """The nodes on which another release differs from this one, and agrees with their lowering."""
 
     @property
+    def given_first(self) -> list[Sample]:
+        """`samples`, with the user's own at the front."""
+        return sorted(self.samples, key=lambda sample: sample.origin is not Origin.GIVEN)
+
+    @property
     def refused(self) -> list[Sample]:
         """The rejected samples that must run: the user's, or all if no other does."""
         given = [sample for sample in self.rejected if sample.origin is Origin.GIVEN]
@@ -76,6 +81,10 @@ class Site:
     """One that shows the fault."""
     is_certain: bool = True
     """False if other inputs than those tried would be needed to reach the fault, or it is not proved."""
+    can_rewrite: bool = True
+    """False if the rule's edit is known not to work in this model."""
+    is_undecided: bool = False
+    """Whether `sample` is the user's, and it cannot be told if the model is right on it."""
     message: str = ""
     """What was seen, for a fault of the model itself that is no failure."""
 

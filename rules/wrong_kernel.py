@@ -9,6 +9,7 @@ written in plainer ones, is right.
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from onnx import ModelProto, version_converter
 
@@ -53,10 +54,13 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
     for site, dissent in suspects:
         is_disputed = not evidence.disputed.isdisjoint(tags.labels(model.proto, site.nodes))
         is_confirmed = is_disputed or bool(is_expected and not was_expected)
+        sample = dissent.use.sample
         if witness:
-            yield from _judged(site, dissent, *witness, is_confirmed=is_confirmed)
-        elif not _loads(lowered, evidence) and dissent.vote is Vote.OUTVOTED:
-            yield replace(site, is_certain=False, message=f"{_seen(dissent)}; its effect could not be tried")
+            yield from _judged(site, dissent, *witness, is_confirmed=is_confirmed, is_expected=bool(was_expected))
+        elif sample and dissent.vote is not Vote.REFUSED and not _loads(lowered, evidence):
+            # The node cannot be rewritten, so its effect on the outputs is not known. It was seen to differ, though.
+            site = replace(site, can_rewrite=False)
+            yield from _judged(site, dissent, sample, dissent.difference.kind, is_confirmed=is_disputed)
         elif dissent.use.is_invented and dissent.vote is Vote.OUTVOTED and model.fixed_input_shapes is None:
             yield replace(site, is_certain=False, message=f"{_seen(dissent)}, at a size that no sample reaches")
 
@@ -95,28 +99,36 @@ def _needs_newer_opset(proto: ModelProto) -> bool:
 
 
 def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Dissent]]:
-    """A site for each node that has a configuration on which the kernel and the lowering differ."""
-    examples: dict[Hashable, Use] = {}
-    found: list[tuple[int, Hashable, Use]] = []
-    for use in Operands(model, evidence).uses():
-        try:
-            tag, configuration = tags.of(use.node), use.configuration
-        except NoOpinionError:
-            continue
-        example = examples.setdefault(configuration, use)
-        if tag is not None:
-            found.append((tag, configuration, replace(use, operands=example.operands)))  # so that its own are freed
-    opinions = evidence.runtime.map(lambda use: dissent_on(evidence.runtime, use), examples.values())
-    dissents = dict(zip(examples, opinions, strict=True))
-
+    """Return a site for each node that has a configuration on which the kernel and the lowering differ."""
+    dissents: dict[Hashable, Dissent | None] = {}
     suspects: dict[int, tuple[Site, Dissent]] = {}
-    for tag, configuration, use in found:
-        dissent = dissents[configuration]
-        if dissent and (dissent.vote is not Vote.REFUSED or evidence.refused or not evidence.samples):
-            site, strongest = suspects.setdefault(tag, (Site(frozenset([tag]), {}), dissent))
-            site.details.setdefault(attributes_key(use.node), use)
-            suspects[tag] = site, min(strongest, dissent, key=lambda one: one.vote.value)
+    # One sample's operands at a time, so that those of the others are freed.
+    for _, uses in groupby(Operands(model, evidence).uses(), key=lambda use: use.sample):
+        examples: dict[Hashable, Use] = {}
+        found: list[tuple[int, Hashable, Use]] = []
+        for use in uses:
+            with contextlib.suppress(NoOpinionError):
+                key = _trial_key(use)
+                if key not in dissents:
+                    examples.setdefault(key, use)
+                if (tag := tags.of(use.node)) is not None:
+                    found.append((tag, key, use))
+        opinions = evidence.runtime.map(lambda use: dissent_on(evidence.runtime, use), examples.values())
+        dissents |= zip(examples, opinions, strict=True)
+
+        for tag, key, use in found:
+            dissent = dissents[key]
+            if dissent and (dissent.vote is not Vote.REFUSED or evidence.refused or not evidence.samples):
+                site, strongest = suspects.setdefault(tag, (Site(frozenset([tag]), {}), dissent))
+                site.details.setdefault(attributes_key(use.node), use)
+                suspects[tag] = site, min(strongest, dissent, key=lambda one: one.vote.value)
     return list(suspects.values())
+
+
+def _trial_key(use: Use) -> Hashable:
+    """Nodes with one configuration share a trial. Each of the user's samples gets its own, as values matter too."""
+    is_given = use.sample is not None and use.sample.origin is Origin.GIVEN
+    return use.configuration, use.sample if is_given else None
 
 
 def _lowered(model: Model, sites: Sequence[Site]) -> Model:
@@ -132,7 +144,7 @@ def _loads(model: Model, evidence: Evidence) -> bool:
 
 def _witness(model: Model, lowered: Model, evidence: Evidence) -> tuple[Sample | None, Kind] | None:
     """The first sample on which the lowerings change the outputs or end a failure, and how. None stands for loading."""
-    samples = [*evidence.refused, *evidence.samples, *evidence.edge_samples]
+    samples = [*evidence.refused, *evidence.given_first, *evidence.edge_samples]
     before, after = (evidence.runtime.run(one.source or one, samples) for one in (model, lowered))
     if before.failure:
         return None if after.failure else (None, before.failure.kind)
@@ -146,7 +158,10 @@ def _witness(model: Model, lowered: Model, evidence: Evidence) -> tuple[Sample |
     return None
 
 
-def _judged(site: Site, dissent: Dissent, sample: Sample | None, kind: Kind, *, is_confirmed: bool) -> Iterator[Site]:
+def _judged(
+    site: Site, dissent: Dissent, sample: Sample | None, kind: Kind, *, is_confirmed: bool, is_expected: bool = False
+) -> Iterator[Site]:
+    """`is_expected` says that the model gives the outputs of `--expected` as it is, which settles any doubt."""
     if dissent.vote is Vote.ON_A_TIE and not is_confirmed:
         return
     origin = sample.origin if sample else Origin.GIVEN
@@ -157,7 +172,9 @@ def _judged(site: Site, dissent: Dissent, sample: Sample | None, kind: Kind, *, 
     message = _seen(dissent)
     if not has_majority:
         message += ". No third voice decides; --expected or a second release would"
-    yield replace(site, kind=kind, sample=sample, is_certain=has_majority and not is_unusual, message=message)
+    is_undecided = sample is not None and origin is Origin.GIVEN and not (has_majority or is_expected)
+    is_certain = has_majority and not is_unusual
+    yield replace(site, kind=kind, sample=sample, is_certain=is_certain, is_undecided=is_undecided, message=message)
 
 
 def _seen(dissent: Dissent) -> str:

@@ -92,18 +92,13 @@ def _prove_on_all(root: Path, name: str, checks: Sequence[DoneJob], progress: Pr
 
 
 def _adopt(fixed: Path, job: Job, result: Result) -> list[str] | None:
-    """The edits that one runtime added. A file that parts from its reference is no standard for its own fix."""
-    from ortcheck.pipeline.own_files import adopt
-    from ortcheck.pipeline.reference import matches_reference
-    from ortcheck.pipeline.task import Task
+    """Prove the fixed model on one runtime. Return the edits that it added, or None if the proof fails."""
+    from ortcheck.checks.task import Task
+    from ortcheck.pipeline.fix import adopt
 
-    is_wrong = any(finding.stage in (Stage.MODEL, Stage.REFERENCE) for finding in words.errors(result))
     try:
         with jobs.opened(job.target, job.settings) as runtime:
-            edits = adopt(fixed, job.model, is_wrong, runtime, job.settings)
-            if edits is None or not job.settings.reference:
-                return edits
-            return edits if matches_reference(Task.open(fixed, runtime, job.settings, fixed.parent)) else None
+            return adopt(Task.open(job.model, runtime, job.settings, fixed.parent), fixed, words.errors(result))
     except UncheckedError:
         return None
 
@@ -121,11 +116,13 @@ def _with_shared_fix(result: Result, root: Path, name: str, edits: list[str], ve
     if result.verdict not in _FAILING or not is_about_the_file:
         return result
     own = next((fix for fix in result.fixes if fix.tool is None), Fix())
+    if own.unfixed:  # the shared model leaves nothing unfixed, so options that do are no alternative to it
+        own = Fix(model=own.model, new_samples=own.new_samples)
     if own.model:
         from ortcheck.graph.save import discard
 
         discard(root / own.model)
-    shared = replace(own, model=name, edits=edits, proved_on=versions)
+    shared = replace(own, model=name, edits=edits, proved_on=versions, unfixed=[])
     if own.edits != edits:  # what was measured belongs to another file
         fusions = {part: counts for part, counts in own.fusions.items() if part != "model"}
         milliseconds = {part: time for part, time in own.milliseconds.items() if part != "model"}

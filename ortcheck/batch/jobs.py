@@ -197,8 +197,8 @@ def run(job: Job, progress: Progress = lambda _: None) -> Result | Refusal:
     try:
         progress(f"preparing onnxruntime {job.target.release or ''}".rstrip())
         with opened(job.target, job.settings) as runtime:
+            from ortcheck.checks.task import Task
             from ortcheck.pipeline.check import check
-            from ortcheck.pipeline.task import Task
 
             task = Task.open(job.model, runtime, job.settings, folder, progress)
             return check(task).below(job.subfolder)

@@ -38,7 +38,7 @@ def refuse_idle_names(models: Mapping[Path, Settings]) -> None:
 
 def _patterns_of(paths: list[Path], known: dict[Path, list[str]]) -> Iterator[list[str]]:
     """The names that each model holds, which are added to `known`. One that cannot be read is for its job to refuse."""
-    from ortcheck.fusion.inventory import Inventory
+    from ortcheck.checks.fusions.inventory import Inventory
     from ortcheck.graph.load import load
 
     for path in paths:

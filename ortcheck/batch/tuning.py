@@ -29,7 +29,7 @@ def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Prog
     named = [model, *settings.files]
     folder.require_room(destination, (record.TUNING, SESSION), named)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:
-        from ortcheck.pipeline.task import Task
+        from ortcheck.checks.task import Task
         from ortcheck.tune import search
 
         tuned = search.tune(Task.open(model, runtime, replace(settings, expected=()), staged, progress))

@@ -4,16 +4,22 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from ortcheck.batch import jobs
 from ortcheck.batch.across import DoneJob
 from ortcheck.batch.jobs import Progress
 from ortcheck.errors import UncheckedError
-from ortcheck.results import Finding, Result, Severity, Stage, Verdict
+from ortcheck.results import Finding, OutputDifference, Result, Severity, Stage
 
-if TYPE_CHECKING:
-    from ortcheck.pipeline.releases import Upgrade
+
+class Upgrade(NamedTuple):
+    """What changes from one release to the next."""
+
+    findings: Sequence[Finding] = ()
+    """One for each node that differs, in running order."""
+    differences: Sequence[OutputDifference] = ()
+    unchecked: str | None = None
 
 
 def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob], list[str]]:
@@ -28,9 +34,8 @@ def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob
 
     # A release that only got a warning is checked again, with its neighbour as the second voice.
     for (older, newer), upgrade in steps:
-        differing = [] if isinstance(upgrade, str) else upgrade.findings
         for job, other in ((older, newer), (newer, older)):
-            if disputed := _only_warned_of(differing, results[job.subfolder], results[other.subfolder]):
+            if disputed := _only_warned_of(upgrade.findings, results[job.subfolder], results[other.subfolder]):
                 again = jobs.run(replace(job, settings=replace(job.settings, disputed=disputed)), progress)
                 if isinstance(again, Result):
                     results[job.subfolder] = again
@@ -38,24 +43,20 @@ def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob
     notes = []
     for (older, newer), upgrade in steps:
         before, after = results[older.subfolder], results[newer.subfolder]
-        if isinstance(upgrade, str):
-            results[newer.subfolder] = _not_compared(before, after, upgrade)
-        else:
-            results[newer.subfolder] = _with(upgrade, before, after)
-            notes += _who_is_right(upgrade, before, after)
+        results[newer.subfolder] = _with(upgrade, before, after)
+        notes += _who_is_right(upgrade, before, after)
     timed = [DoneJob(job, replace(results[job.subfolder], milliseconds=times.get(job.subfolder))) for job, _ in checks]
     return timed, notes
 
 
-def _measure(
-    oldest_first: Sequence[jobs.Job], progress: Progress
-) -> tuple[list["Upgrade | str"], dict[str, float | None]]:
-    """For each release after the first, its upgrade or why there is none; and the time of each, by its folder."""
-    from ortcheck.pipeline import releases
-    from ortcheck.pipeline.task import Task
+def _measure(oldest_first: Sequence[jobs.Job], progress: Progress) -> tuple[list[Upgrade], dict[str, float | None]]:
+    """Return the upgrade to each release after the first, and the time of each release by its folder."""
+    from ortcheck.checks.releases import check as releases
+    from ortcheck.checks.task import Task
+    from ortcheck.pipeline import verdict
 
     newest = oldest_first[-1]
-    upgrades: list[Upgrade | str] = []
+    upgrades: list[Upgrade] = []
     times: dict[str, float | None] = {}
     with jobs.opened(newest.target, newest.settings) as home:
         task = Task.open(newest.model, home, newest.settings, home.folder)
@@ -70,9 +71,10 @@ def _measure(
                     for job, runtime in zip(pair, runtimes, strict=True):
                         if job.subfolder not in times:
                             times[job.subfolder] = releases.milliseconds(task, runtime)
-                    upgrades.append(releases.compare_releases(task, *runtimes))
+                    result = releases.compare_releases(task, *runtimes)
+                    upgrades.append(Upgrade(result.findings, result.differences, verdict.why_unchecked(task, result)))
             except UncheckedError as error:
-                upgrades.append(str(error))
+                upgrades.append(Upgrade(unchecked=str(error)))
     return upgrades, times
 
 
@@ -98,30 +100,32 @@ def _is_wrong_at(finding: Finding, result: Result) -> bool:
     return any(found.severity is Severity.ERROR for found in _kernel_findings(result, finding.nodes))
 
 
-def _not_compared(older: Result, newer: Result, why: str) -> Result:
-    reason = newer.reason or f"it could not be compared with {older.runtime.version}: {why}"
-    verdict = Verdict.UNCHECKED if newer.verdict is Verdict.PASS else newer.verdict
-    return replace(newer, reason=reason, verdict=verdict)
+def _with(upgrade: Upgrade, older: Result, newer: Result) -> Result:
+    """Add the figure to the later release's result, and a finding for the nodes where neither is known to be wrong."""
+    from ortcheck.pipeline import verdict
 
-
-def _with(upgrade: "Upgrade", older: Result, newer: Result) -> Result:
-    """The later release's result takes the figure, and a finding for the nodes where neither is known to be wrong."""
-    if upgrade.figure:
-        newer = replace(newer, differences=[*newer.differences, upgrade.figure])
+    findings, reason = list(newer.findings), newer.reason
+    if upgrade.unchecked and not reason:
+        reason = f"it could not be compared with {older.runtime.version}: {upgrade.unchecked}"
     unsettled = [found for found in upgrade.findings if not (_is_wrong_at(found, older) or _is_wrong_at(found, newer))]
-    if not unsettled:
-        return newer
-    finding = replace(
-        unsettled[0],
-        culprits=[newer.runtime.version],
-        nodes=list(dict.fromkeys(node for found in unsettled for node in found.nodes)),
-        explanation="No second opinion tells which of the two is right; --expected would.",
+    if unsettled:
+        finding = replace(
+            unsettled[0],
+            culprits=[newer.runtime.version],
+            nodes=list(dict.fromkeys(node for found in unsettled for node in found.nodes)),
+            explanation="No second opinion tells which of the two is right; --expected would.",
+        )
+        findings.append(finding)
+    return replace(
+        newer,
+        verdict=verdict.decide(findings, reason),
+        reason=reason,
+        findings=findings,
+        differences=[*newer.differences, *upgrade.differences],
     )
-    verdict = Verdict.BROKEN if newer.verdict is Verdict.BROKEN else Verdict.FAULT
-    return replace(newer, findings=[*newer.findings, finding], verdict=verdict)
 
 
-def _who_is_right(upgrade: "Upgrade", older: Result, newer: Result) -> list[str]:
+def _who_is_right(upgrade: Upgrade, older: Result, newer: Result) -> list[str]:
     """A sentence on the first node at which just one of them is wrong, if there is one."""
     for finding in upgrade.findings:
         right = [result for result in (older, newer) if not _is_wrong_at(finding, result)]

@@ -79,26 +79,26 @@ class Judgement:
     comparison: Comparison
     reference: Outcome
     candidate: Outcome
+    agreed: list[Sample]
+    """The samples that were judged, and found right."""
     mismatches: list[Mismatch]
     """Where and by how much they differ."""
     doubts: dict[Sample, str]
     """The samples that are neither right nor wrong, each with the reason."""
+    skipped: list[Sample]
+    """The samples that were not judged, as the candidate does not load or the judge stopped early."""
     measurements: list[Measurement]
     """Of each rewritten region, on the first sample whose regions were judged."""
     is_by_outputs_alone: bool = False
     """Whether regions were wanted, and a graph could not be saved or its regions could not be run apart."""
 
     @property
-    def why_inconclusive(self) -> str | None:
-        """Set if the doubts are enough to keep a comparison without mismatches from passing."""
-        return evidence.decisive_doubt(self.doubts, self.reference.accepted(self.comparison.samples))
-
-    @property
     def agreement(self) -> Agreement:
-        """A mismatch outweighs any doubt."""
+        """Sum up the samples. A mismatch outweighs any doubt."""
         if self.mismatches:
             return Agreement.DIFFERENT
-        return Agreement.INCONCLUSIVE if self.why_inconclusive else Agreement.SAME
+        doubt = evidence.decisive_doubt(self.doubts, self.reference.accepted(self.comparison.samples))
+        return Agreement.INCONCLUSIVE if doubt else Agreement.SAME
 
     def worst_output_error(self) -> float:
         """As a share of that output's peak, over the samples that both variants ran. Infinite if there is none."""

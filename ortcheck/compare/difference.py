@@ -20,7 +20,7 @@ VISIBLE, VISIBLE_IF_QUANTIZED = 1e-3, 0.03
 GROSS = 0.1
 """A loss beyond this is no trade-off, and no mere noise. Healthy quantized models reach 0.03."""
 QUANTIZERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
-_SENTINEL = 1e30  # masks use such values for minus infinity
+SENTINEL = 1e30  # masks use such values for minus infinity
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,13 @@ def is_discrete(dtype: np.dtype[Any]) -> bool:
     return dtype.kind != "f"
 
 
+def is_flat(value: object) -> bool:
+    """Return True for a tensor of several numbers that are all the same."""
+    if not isinstance(value, np.ndarray) or value.size < 2:
+        return False
+    return bool(value.flat[0] == value.flat[-1] and (value == value.flat[0]).all())
+
+
 def difference_of(want: Any, got: Any, least_scale: float = 0) -> Difference:
     """`least_scale` stands in for the peak of a reference that is all zero."""
     if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
@@ -129,7 +136,7 @@ def _compare_floats(want: Array, got: Array, least_scale: float) -> Difference:
     if want.dtype == np.float32 and 1e-9 < _peak(want) < 1e9 and _peak(got) < 1e9:
         return _distance(want, got, least_scale)
     want, got = want.astype(np.float64), got.astype(np.float64)
-    is_number = (np.abs(want) < _SENTINEL) & (np.abs(got) < _SENTINEL)
+    is_number = (np.abs(want) < SENTINEL) & (np.abs(got) < SENTINEL)
     is_same_special = np.isclose(want[~is_number], got[~is_number], rtol=VISIBLE, atol=0, equal_nan=True)
     flips = int(np.count_nonzero(~is_same_special))
     distance = _distance(want[is_number], got[is_number], least_scale)

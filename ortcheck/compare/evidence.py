@@ -1,12 +1,22 @@
 """Says when finding no fault is no pass. A sample that exercises nothing, or cannot be judged, is no evidence."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from ortcheck.compare.difference import difference_of, is_discrete
 from ortcheck.compare.measurement import Activity, Measurement
+from ortcheck.graph.model import Model
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample, Values
+
+# These pick a label from scores, or pass it on. None of them has weights that could be wrong.
+_LABEL_PICKING = frozenset(
+    "ArgMax ArgMin Cast Constant Flatten Identity LogSoftmax Reshape Softmax Squeeze TopK Unsqueeze".split()
+)
+_MIN_DIFFERENT_SAMPLES = 2
+_MIN_DIFFERENT_SAMPLES_FOR_LABELS = 3  # two samples often have the same label by chance
 
 
 class Tested:
@@ -15,17 +25,21 @@ class Tested:
     def __init__(self, samples: Sequence[Sample], outputs: Sequence[Values]) -> None:
         """`outputs` are the reference's, for each sample."""
         self._is_real = any(sample.origin == Origin.GIVEN for sample in samples)
+        self._is_empty_on_purpose = _have_empty_input(samples)
         self._outputs = outputs
         self._activities: dict[str, Activity] = {}
 
     def add(self, measurements: Iterable[Measurement]) -> None:
         """Take in one sample. Each region keeps the most that it has had."""
         for measurement in measurements:
-            before = self._activities.get(measurement.tensor, Activity.NAN)
+            before = self._activities.get(measurement.tensor, Activity.EMPTY)
             self._activities[measurement.tensor] = max(before, measurement.activity)
 
     def why_too_little(self) -> str | None:
         """The reason for `unchecked`, if there is one so far."""
+        empty = self._regions_with(Activity.EMPTY)
+        if empty and not self._is_empty_on_purpose:
+            return _why_idle(empty[0], "empty tensors")
         if only_nan := self._regions_with(Activity.NAN):
             return _why_idle(only_nan[0], "NaN")
         flat = self._regions_with(Activity.FLAT)
@@ -61,14 +75,84 @@ def _has_same_values(one: object, other: object) -> bool:
     return bool(one.flat[0] == other.flat[0]) and np.array_equal(np.unique(one), np.unique(other))
 
 
-def why_no_numbers(runs: Collection[Values]) -> str | None:
-    """The reason for `unchecked`, where an output held NaN against NaN on every sample."""
-    for name in next(iter(runs), ()):
-        floats = [run[name] for run in runs if isinstance(run[name], np.ndarray) and run[name].dtype.kind == "f"]
-        filled = [array for array in floats if array.size]
-        if filled and not any(np.isfinite(array).any() for array in filled):
+def why_no_evidence(model: Model, runs: Mapping[Sample, Values]) -> str | None:
+    """Return why agreeing on these outputs shows nothing, or None if every output was exercised.
+
+    An output is not exercised if it is always empty, always NaN, or the same for several different samples.
+    """
+    names = dict.fromkeys(name for outputs in runs.values() for name in outputs)
+    dependent = [name for name in names if name in model.index.value_dependent]
+    constant = []
+    for name in dependent:
+        values = {sample: outputs[name] for sample, outputs in runs.items() if name in outputs}
+        filled = {sample: value for sample, value in values.items() if not _is_empty(value)}
+        if not filled and _have_empty_input(runs):
+            continue
+        if not filled:
+            return f"{name} is empty on every sample, so nothing was compared; give --inputs that fill it."
+        if all(map(_has_no_number, filled.values())):
             return f"even unoptimized, every sample gives only NaN or infinity in {name}; give --inputs that do not."
+        if is_constant(model, name, filled):
+            constant.append(name)
+
+    index = model.index
+    exercised = index.ancestors(name for name in dependent if name not in constant)
+    for name in constant:
+        # The label of a classifier is covered by its scores, if those are an output too.
+        own_operators = {index.nodes[i].op_type for i in index.ancestors([name]) - exercised}
+        if not exercised or not own_operators <= _LABEL_PICKING:
+            return f"{name} is the same on every sample, so agreeing on it shows nothing; give --inputs that change it."
     return None
+
+
+def is_constant(model: Model, output: str, values: Mapping[Sample, Any]) -> bool:
+    """Return True if an output stays the same over several samples that differ in the inputs that it reads."""
+    first, *others = values.values()
+    if not all(_repeats(first, other) for other in others):
+        return False
+    index = model.index
+    read = {output}.union(*(index.reads[i] for i in index.ancestors([output]))).intersection(index.inputs)
+    holds_labels = isinstance(first, np.ndarray) and is_discrete(first.dtype)
+    needed = _MIN_DIFFERENT_SAMPLES_FOR_LABELS if holds_labels else _MIN_DIFFERENT_SAMPLES
+    different: list[Sample] = []
+    for sample in values:
+        if all(_differ_in(read, sample, other) for other in different):
+            different.append(sample)
+        if len(different) == needed:
+            return True
+    return False
+
+
+def _differ_in(inputs: Collection[str], one: Sample, other: Sample) -> bool:
+    return any(not _repeats(one.values.get(name), other.values.get(name)) for name in inputs)
+
+
+def _repeats(one: Any, other: Any) -> bool:
+    """Return True if two values are equal, or are one value or one row repeated at different sizes."""
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)) or one.shape == other.shape:
+        return not difference_of(one, other)
+    if one.ndim != other.ndim or not (one.size and other.size):
+        return False
+    # Along each axis whose size differs, both must repeat the first slice.
+    first = one[tuple(slice(None if a == b else 1) for a, b in zip(one.shape, other.shape, strict=True))]
+    return not any(difference_of(np.broadcast_to(first, array.shape), array) for array in (one, other))
+
+
+def _have_empty_input(samples: Iterable[Sample]) -> bool:
+    """Return True if a sample holds no value at all. Empty results are then what the user means to test."""
+    return any(all(map(_is_empty, sample.values.values())) for sample in samples if sample.values)
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_empty, value))
+    return isinstance(value, np.ndarray) and value.size == 0
+
+
+def _has_no_number(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_has_no_number, value))
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).any()
 
 
 def decisive_doubt(doubts: Mapping[Sample, str], samples: Collection[Sample]) -> str | None:

@@ -23,13 +23,16 @@ logger = logging.getLogger(__name__)
 _BATCH_SIZE = 4  # samples judged side by side; fixed, so that the report does not depend on --jobs
 
 
-def compare(comparison: Comparison) -> Judgement:
-    """Run both variants, and say whether they are the same."""
-    return compare_all([comparison])[0]
+def compare(comparison: Comparison, *, stop_early: bool = False) -> Judgement:
+    """Run both variants, and judge every sample.
+
+    With `stop_early`, the samples after the first visible mismatch are left in `Judgement.skipped`.
+    """
+    return compare_all([comparison], stop_early=stop_early)[0]
 
 
-def compare_all(comparisons: Sequence[Comparison]) -> list[Judgement]:
-    """For comparisons that differ only in their candidate. Together they fetch the reference's inner values once."""
+def compare_all(comparisons: Sequence[Comparison], *, stop_early: bool = False) -> list[Judgement]:
+    """Judge comparisons that differ only in their candidate. They fetch the reference's inner values once."""
     *others, last = comparisons
     # The last goes first: as the highest level it takes longest, and may stand in for the others.
     trials: list[Callable[[], Outcome]] = [last.run_candidate, last.run_reference]
@@ -38,7 +41,7 @@ def compare_all(comparisons: Sequence[Comparison]) -> list[Judgement]:
 
     judge = _judge_for(last, reference)
     runs = [_Run(*pair) for pair in zip(comparisons, [*outcomes, last_outcome], strict=True)]
-    judge.examine(runs)
+    judge.examine(runs, stop_early=stop_early)
     judgements = [judge.judgement(run) for run in runs]
     if logger.isEnabledFor(logging.DEBUG):
         for judgement in judgements:
@@ -84,15 +87,15 @@ class _Judge:
         self._reference = reference
         self._samples = reference.accepted(comparison.samples)
 
-    def examine(self, runs: Sequence[_Run]) -> None:
-        """Once a run is visibly wrong, its regions are not judged on further samples."""
+    def examine(self, runs: Sequence[_Run], *, stop_early: bool) -> None:
+        """Settle each sample of each run."""
         loaded = [run for run in runs if not run.outcome.failure]
         for run in loaded:
             self._settle_by_outputs(run)
         pending = [sample for sample in self._samples if not all(run.is_settled(sample) for run in loaded)]
         first, rest = pending[:1], pending[1:]  # a visible fault on the first sample spares the others
         for batch in [first, *_batches_of(rest, _BATCH_SIZE)]:
-            self._settle_batch(batch, [run for run in loaded if not run.is_visibly_wrong])
+            self._settle_batch(batch, [run for run in loaded if not (stop_early and run.is_visibly_wrong)])
 
     def judgement(self, run: _Run) -> Judgement:
         """Gather what `examine` found of one run."""
@@ -103,8 +106,18 @@ class _Judge:
         doubts = {sample: run.doubts[sample] for sample in self._samples if sample in run.doubts}
         judged = filter(None, (self._region_results(run.outcome, sample) for sample in self._samples))
         measurements = next((results.measurements for results in judged), [])
-        lacks_regions = self._lacks_regions(run)
-        return Judgement(run.comparison, self._reference, run.outcome, mismatches, doubts, measurements, lacks_regions)
+        agreed = [sample for sample in self._samples if run.mismatches.get(sample) == [] and sample not in doubts]
+        return Judgement(
+            run.comparison,
+            self._reference,
+            run.outcome,
+            agreed,
+            mismatches,
+            doubts,
+            skipped=[sample for sample in self._samples if not run.is_settled(sample) and sample not in doubts],
+            measurements=measurements,
+            is_by_outputs_alone=self._lacks_regions(run),
+        )
 
     def why_untested(self, outcome: Outcome) -> str | None:
         """Regions are judged on one sample after another, until they have had something to work on."""
@@ -114,7 +127,7 @@ class _Judge:
             self._judge_regions(sample, [outcome])
             results = self._region_results(outcome, sample)
             if results is None:
-                return evidence.why_no_numbers([self._want(other) for other in samples])
+                return evidence.why_no_evidence(self._model, {other: self._want(other) for other in samples})
             tested.add(results.measurements)
             if tested.why_too_little() is None:
                 break

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -12,37 +11,58 @@ from ortcheck.compare.difference import Difference, compare_outputs
 from ortcheck.compare.tolerance import AllClose
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin, OutputDifference
-from ortcheck.runtime.trial import Values
+from ortcheck.runtime.trial import Sample, Values
 
 _SCORE_NAMES = re.compile("logit|prob|score|class", re.IGNORECASE)
 _PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QGemm", "QLinearMatMul")
 _AFTER_A_PRODUCT = ("Add", "Cast", "DequantizeLinear", "Identity", "Mul", "QuantizeLinear")
 
+Measure = Callable[[Sample, str, Difference], float]
+"""Gives the error of one output on one sample, as the limit of a check is meant."""
 
-def largest_difference(against: str, judgements: Sequence[Judgement]) -> OutputDifference | None:
-    """Over these candidates, on the samples that are not unusual on purpose. None if none ran."""
-    runs = {judgement: list(_runs(judgement)) for judgement in judgements}
-    found = [item for pairs in runs.values() for want, got in pairs for item in compare_outputs(want, got).items()]
+
+def largest_difference(
+    against: str, judgements: Sequence[Judgement], measure: Measure | None = None
+) -> OutputDifference | None:
+    """Return the worst difference of these candidates, or None if none ran. Edge samples and doubts are left out."""
+    tolerance = judgements[0].comparison.tolerance
+    measure = measure or (_share_of_largest if isinstance(tolerance, AllClose) else _share_of_peak)
+    runs = {judgement: _runs(judgement) for judgement in judgements}
+    found = []
+    for by_sample in runs.values():
+        for sample, (want, got) in by_sample.items():
+            for name, difference in compare_outputs(want, got).items():
+                found.append((measure(sample, name, difference), name, difference))
     if not found:
         return None
-    output, worst = max(found, key=lambda item: item[1].size)
-    agreements = [_top_class_agreement(one.comparison.candidate.model, pairs) for one, pairs in runs.items()]
-    figure = OutputDifference(
+    error, output, worst = max(found, key=lambda item: item[0])
+    agreements = [_top_class_agreement(one.comparison.candidate.model, pairs.values()) for one, pairs in runs.items()]
+    return OutputDifference(
         against,
         output,
-        error=_rounded(worst.size),
-        relative_l2=_rounded(max(difference.loss for _, difference in found)),
+        error=_rounded(error),
+        relative_l2=_rounded(max(difference.loss for _, _, difference in found)),
+        limit=_as_share(tolerance, worst) if isinstance(tolerance, AllClose) else None,
         top_class_agreement=min((share for share in agreements if share is not None), default=None),
     )
-    tolerance = judgements[0].comparison.tolerance
-    return replace(figure, limit=_as_share(tolerance, worst)) if isinstance(tolerance, AllClose) else figure
 
 
-def _runs(judgement: Judgement) -> Iterator[tuple[Values, Values]]:
+def _share_of_peak(sample: Sample, output: str, difference: Difference) -> float:
+    return difference.size
+
+
+def _share_of_largest(sample: Sample, output: str, difference: Difference) -> float:
+    """`--atol` and `--rtol` give huge values no peak of their own."""
+    return difference.overall if math.isfinite(difference.size) else math.inf
+
+
+def _runs(judgement: Judgement) -> dict[Sample, tuple[Values, Values]]:
+    runs = {}
     for sample in judgement.comparison.samples:
         want, got = judgement.reference.outputs(sample), judgement.candidate.outputs(sample)
-        if want and got and sample.origin is not Origin.EDGE:
-            yield want, got
+        if want and got and sample.origin is not Origin.EDGE and sample not in judgement.doubts:
+            runs[sample] = want, got
+    return runs
 
 
 def _as_share(tolerance: AllClose, difference: Difference) -> float | None:
@@ -57,7 +77,7 @@ def _rounded(value: float) -> float | None:
     return float(f"{value:.3g}") if math.isfinite(value) else None
 
 
-def _top_class_agreement(model: Model, runs: Sequence[tuple[Values, Values]]) -> float | None:
+def _top_class_agreement(model: Model, runs: Iterable[tuple[Values, Values]]) -> float | None:
     """Over the rows of all outputs that look like class scores."""
     rows = same = 0
     for want, got in runs:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ortcheck.compare.difference import EPS, Difference
+from ortcheck.compare.difference import EPS, Difference, is_flat
 from ortcheck.graph.walk import Array
 
 
 class Activity(IntEnum):
     """What a sample gave a region to work on, from the least to the most."""
 
+    EMPTY = auto()
     NAN = auto()
     FLAT = auto()
     """One value throughout, such as the zeros behind a Relu that never opens."""
@@ -47,21 +48,28 @@ def describe(tensor: str, error: Difference, result: Any, got: Any, sources: Ite
         tensor,
         error,
         is_wrong=bool(error.structural),
-        activity=_activity(result, [source for source in sources if _is_float(source)]),
+        activity=_activity(result, list(sources)),
         dtype=result.dtype if is_array else None,
         has_negatives=not is_disturbed or not result.min() >= 0,
         moves_zeros=is_disturbed and bool(np.any((result == 0) & (got != 0))),
     )
 
 
-def _activity(result: Any, sources: list[Array]) -> Activity:
+def _activity(result: Any, operands: list[Any]) -> Activity:
+    if any(map(_is_empty, operands)) and _is_empty(result):
+        return Activity.EMPTY
+    sources = [operand for operand in operands if _is_float(operand)]
     if _is_float(result) and _is_all_nan(result):
         return Activity.NAN
     if sources and all(map(_is_all_nan, sources)):
         return Activity.NAN
-    if sources and all(map(_is_flat, sources)):
+    if sources and all(map(is_flat, sources)):
         return Activity.FLAT
     return Activity.VARIED
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.size == 0
 
 
 def _is_float(value: Any) -> bool:
@@ -70,8 +78,3 @@ def _is_float(value: Any) -> bool:
 
 def _is_all_nan(array: Array) -> bool:
     return bool(np.isnan(array.flat[0]) and np.isnan(array).all())
-
-
-def _is_flat(array: Array) -> bool:
-    first = array.flat[0]
-    return bool(array.size > 1 and first == array.flat[-1] and (array == first).all())

@@ -67,3 +67,18 @@ def exposing(model: Model, names: Collection[str]) -> Model:
     index = model.index
     outputs = [ValueInfoProto(name=name) for name in names]
     return model.derive(extract(model, index.ancestors(names), index.inputs.values(), outputs))
+
+
+def without_unused(model: Model) -> Model:
+    """With only the nodes and weights that the outputs need, in running order."""
+    index = model.index
+    live = sorted(index.ancestors(index.outputs))
+    read = {name for i in live for name in index.reads[i]}.union(index.outputs)
+    proto = walk.copy(model.proto)
+    graph, old = proto.graph, model.proto.graph
+    for field in ("node", "initializer", "input"):
+        graph.ClearField(field)
+    graph.node.extend(index.nodes[i] for i in live)
+    graph.initializer.extend(tensor for tensor in old.initializer if tensor.name in read)
+    graph.input.extend(value for value in old.input if value.name in read or value.name not in index.initializers)
+    return model.derive(proto)

@@ -11,6 +11,7 @@ from ortcheck.graph import tags
 from ortcheck.graph.walk import callee, key, reads, with_inner
 
 _MOST_READERS = 4
+_SIZED_BY_VALUES = frozenset({"Ceil", "Compress", "Floor", "NonMaxSuppression", "NonZero", "Round", "Unique"})
 
 
 class Index:
@@ -50,6 +51,11 @@ class Index:
             if node.op_type not in ("Shape", "Size") and not found.isdisjoint(self.reads[i]):
                 found.update(node.output)
         return found
+
+    def is_sized_by_values(self, name: str) -> bool:
+        """Return True if the tensor follows a data-dependent operator, such as NonMaxSuppression."""
+        before = (self.nodes[i] for i in self.ancestors([name]))
+        return any(node.op_type in _SIZED_BY_VALUES and node.output[0] in self.value_dependent for node in before)
 
     def ancestors(self, names: Iterable[str], stop: Collection[str] = ()) -> set[int]:
         """The nodes that compute `names` from the tensors in `stop` and the graph's inputs."""

@@ -1,5 +1,6 @@
 """Writes a model for the user: with its weights, and without ortcheck's marks."""
 
+import shutil
 from pathlib import Path
 
 import onnx
@@ -48,3 +49,20 @@ def discard(path: Path) -> None:
     """Remove what `save` wrote there, if anything."""
     path.unlink(missing_ok=True)
     path.with_name(f"{path.name}.data").unlink(missing_ok=True)
+
+
+def with_weights(model: Model) -> onnx.ModelProto:
+    """Return a copy of a small model's proto that holds all of its weights."""
+    proto = copy(model.proto)
+    for tensor in filter(weights.is_external, all_tensors(proto)):
+        weights.embed(tensor, weights.stored_bytes(tensor, model.folder))
+    return proto
+
+
+def move(path: Path, target: Path) -> None:
+    """Move what `save` wrote to another folder, under the same name."""
+    target.mkdir(parents=True, exist_ok=True)
+    discard(target / path.name)
+    for part in (path, path.with_name(f"{path.name}.data")):
+        if part.exists():
+            shutil.move(part, target / part.name)

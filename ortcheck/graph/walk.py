@@ -23,6 +23,8 @@ Array = NDArray[Any]
 FunctionKey = tuple[str, str, str]
 """The domain, name and overload by which a node calls a local function."""
 
+FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
+"""Before it, each initializer must be an input of the graph too."""
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 

@@ -1,7 +1,7 @@
 """Samples, sorted by whether the unoptimized model runs on them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
+from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
 
@@ -23,6 +24,8 @@ class Drawn:
     rejected: dict[Sample, Failure] = field(default_factory=dict)
     failure: Failure | None = None
     """Why the model does not load."""
+    failed_sizes: dict[str, Sample] = field(default_factory=dict)
+    """For each named size that the model is known not to take, by its option, a rejected sample of that size."""
 
     def attempt(self, model: Model, runtime: Runtime, samples: Sequence[Sample]) -> None:
         """Run the samples in one trial, and file each as accepted or rejected."""
@@ -39,6 +42,16 @@ class Drawn:
                     )
             logger.debug("accepted %s: %s", sample.name, _shapes_of(sample))
             self.accepted[sample] = result
+
+    @property
+    def usual(self) -> list[Sample]:
+        """The accepted samples, edge samples aside."""
+        return [sample for sample in self.accepted if sample.origin is not Origin.EDGE]
+
+    def add(self, accepted: Mapping[Sample, Values]) -> None:
+        """Add samples that ran. Edge samples stay last."""
+        both = {**self.accepted, **accepted}
+        self.accepted = {sample: both[sample] for sample in sorted(both, key=lambda one: one.origin is Origin.EDGE)}
 
     def reject(self, sample: Sample, failure: Failure) -> None:
         """File a sample as one that the model does not take."""

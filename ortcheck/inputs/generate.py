@@ -1,7 +1,7 @@
 """Invents samples, and keeps those that the unoptimized model accepts."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -90,6 +90,7 @@ class Generator:
         self._types = {name: value.type for name, value in model.index.inputs.items()}
         self._recipes: dict[Sample, _Recipe] = {}
         self._working: list[_Recipe] = []
+        self._has_drawn = False
         self.cost = self._estimate_cost()
         self.is_heavy = self.cost > _HEAVY
         self._is_tiny = self.cost < TINY
@@ -109,6 +110,7 @@ class Generator:
 
     def draw(self) -> Drawn:
         """Invent and run the samples of a check: ordinary ones, then edge ones."""
+        self._has_drawn = True
         ordinary, drawn = self._draw_preferred()
         if drawn.failure:
             return drawn
@@ -137,8 +139,10 @@ class Generator:
         return drawn
 
     def survey(self) -> Survey:
-        """After `draw`: vary each axis alone, around a sample that runs."""
+        """Vary each axis alone, around a sample that runs."""
         survey = Survey()
+        if not self._has_drawn:
+            self.draw()
         if not self._working:
             return survey
         samples: list[Sample] = []
@@ -170,6 +174,16 @@ class Generator:
             if sample not in self._forbidden:
                 samples.append(sample)
         return samples
+
+    def with_sizes(self, name: str, sizes: Mapping[str, int]) -> list[Sample]:
+        """Generate samples that have these sizes of the named axes. The model may reject them."""
+        layouts = [recipe.layout for recipe in self._working[:1]] or [self._preferred(0), self._preferred(1)]
+        samples = [self.sample(name, self._limits.fit(layout.with_sizes(sizes)), Style()) for layout in layouts]
+        return [sample for sample in samples if sample not in self._forbidden]
+
+    def may_fail_by_values(self, failure: Failure) -> bool:
+        """Return True if the failing node takes an argument or a divisor from the inputs."""
+        return self._validity.may_cause(failure)
 
     def sample(self, name: str, layout: Layout, style: Style, *, edge: bool = False) -> Sample:
         """Invent one sample. Its name seeds its values, so they do not depend on the other samples."""

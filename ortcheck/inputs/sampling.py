@@ -1,16 +1,19 @@
 """Gathers the samples of a check: the user's, invented ones, or both."""
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
-from ortcheck.inputs import given
+from ortcheck.inputs import given, named_sizes
 from ortcheck.inputs.generate import TINY, Drawn, Generator, Survey
-from ortcheck.results import Origin
+from ortcheck.inputs.named_sizes import NamedSize
+from ortcheck.results import Kind, Origin
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Sample
+from ortcheck.runtime.trial import Sample, Values
 
 _MOST_SHUFFLED = 2
 
@@ -23,6 +26,14 @@ class Sampling:
     runtime: Runtime
     settings: Settings
     given: given.Given
+    _unseen: dict[int, list[Sample]] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def named_sizes(self) -> list[NamedSize]:
+        """The sizes of `--dim` and `--shape`."""
+        if self.settings.shape or self.settings.dim:
+            _ = self.generator  # it refuses names that the model lacks
+        return named_sizes.of(self.model, self.settings)
 
     @cached_property
     def generator(self) -> Generator:
@@ -31,28 +42,89 @@ class Sampling:
 
     @cached_property
     def drawn(self) -> Drawn:
-        """The user's samples, and invented ones if there are none or `--samples` asks for more."""
+        """The user's samples, generated ones if there are none or `--samples` asks for more, and each named size."""
+        sizes = self.named_sizes
         drawn = Drawn()
         if self.given.samples:
-            if self.settings.shape or self.settings.dim:
-                _ = self.generator  # it refuses names that the model lacks
             drawn.attempt(self.model, self.runtime, self.given.samples)
         if not self.given.samples or (self.settings.samples and not drawn.failure):
             invented = self.generator.draw()
             drawn = Drawn(drawn.accepted | invented.accepted, drawn.rejected | invented.rejected, invented.failure)
+        for size in sizes:
+            if not drawn.failure and not any(map(size.is_in, drawn.usual)):
+                self._try_size(drawn, size)
         return drawn
+
+    def _try_size(self, drawn: Drawn, size: NamedSize) -> None:
+        """Add a sample of a size that none has yet, or record that the model does not take that size."""
+        generated = [sample for sample in self.generator.with_sizes(size.option, size.by_name) if size.is_in(sample)]
+        if accepted := self._accepted(generated):
+            drawn.add(dict([next(iter(accepted.items()))]))
+            return
+
+        # Generated values may be the cause. So resize a sample that is known to run.
+        working = drawn.usual or self._generated_at_any_size
+        if not working:
+            return
+        resized = size.resize(working[0])
+        attempt = Drawn()
+        attempt.attempt(self.model, self.runtime, [resized])
+        drawn.add(attempt.accepted)
+        drawn.rejected |= attempt.rejected
+        failure = attempt.rejected.get(resized)
+        if failure is None or failure.kind is Kind.HANG or failure.is_out_of_memory:
+            return
+        # Another input may have to grow with the resized ones, which only the generator knows how to do.
+        is_valid_sample = size.covers_dynamic_inputs(self.model) or bool(generated and self._generated_at_any_size)
+        if is_valid_sample and not self.generator.may_fail_by_values(failure):
+            drawn.failed_sizes[size.option] = resized
+
+    @cached_property
+    def _generated_at_any_size(self) -> list[Sample]:
+        """Samples that run when the generator is free to choose their sizes."""
+        return Generator(self.model, self.runtime, replace(self.settings, dim={}, shape={})).draw().usual
+
+    def _accepted(self, samples: Sequence[Sample]) -> dict[Sample, Values]:
+        attempt = Drawn()
+        if samples:
+            attempt.attempt(self.model, self.runtime, samples)
+        return attempt.accepted
 
     @cached_property
     def survey(self) -> Survey:
         """Empty, unless the model rejected a sample that it might have been expected to take."""
         if self.drawn.failure or all(sample.origin == Origin.EDGE for sample in self.drawn.rejected):
             return Survey()
+        return self.other_sizes
+
+    @cached_property
+    def other_sizes(self) -> Survey:
+        """Samples in which each dynamic axis takes several sizes in turn."""
         try:
-            if self.given.samples and not self.settings.samples:
-                self.generator.draw()
             return self.generator.survey()
         except UncheckedError:
             return Survey()
+
+    def for_equivalent(self, model: Model, more: Sequence[Sample]) -> "Sampling":
+        """Return these samples and some more, for a model that is meant to give the same results."""
+        sampling = replace(self, model=model)
+        drawn = Drawn(rejected=dict(self.drawn.rejected), failed_sizes=self.drawn.failed_sizes)
+        attempt = Drawn()
+        attempt.attempt(model, self.runtime, list(dict.fromkeys([*self.drawn.accepted, *more])))
+        drawn.add(attempt.accepted)
+        drawn.failure = attempt.failure
+        drawn.rejected |= {sample: why for sample, why in attempt.rejected.items() if sample in self.drawn.accepted}
+        sampling.drawn, sampling.survey = drawn, self.survey
+        with contextlib.suppress(UncheckedError):  # there are models for which nothing can be generated
+            sampling.generator = self.generator
+        return sampling
+
+    def for_changed(self, model: Model, stream: int) -> "Sampling":
+        """Return what the same command would draw for a model with other results, and its unseen samples."""
+        sampling = replace(self, model=model)
+        if not sampling.drawn.failure:
+            sampling.drawn.add(sampling._accepted(sampling.unseen(stream)))
+        return sampling
 
     @property
     def is_costly(self) -> bool:
@@ -65,9 +137,10 @@ class Sampling:
         return not self.given.samples and not self.settings.samples and self.generator.is_heavy
 
     def unseen(self, stream: int) -> list[Sample]:
-        """Samples for a proof. The model may reject some."""
-        shuffled = [given.shuffled(sample, stream) for sample in self.given.samples[:_MOST_SHUFFLED]]
-        try:
-            return shuffled + self.generator.unseen(stream)
-        except UncheckedError:
-            return shuffled
+        """Return samples for a proof, other ones for each `stream`. The model may reject some."""
+        if stream not in self._unseen:
+            samples = [given.shuffled(sample, stream) for sample in self.given.samples[:_MOST_SHUFFLED]]
+            with contextlib.suppress(UncheckedError):
+                samples += self.generator.unseen(stream)
+            self._unseen[stream] = samples
+        return self._unseen[stream]

@@ -21,7 +21,6 @@ _SHORT_AXIS = 8
 _SHORTER_LENGTHS = (4, _SHORT_AXIS, 33)  # the last is past a kernel's block of 32
 _MOST_AXES = 8
 _FIRST_OPSET_OF_UNBATCHED_SCAN = 9
-_FIRST_IR_WITH_HIDDEN_INITIALIZERS = 4  # before it, each had to be an input too
 
 
 def reduce(runtime: Runtime, case: Case, holds: Holds) -> Case:
@@ -106,7 +105,7 @@ def fold_constants(runtime: Runtime, case: Case, holds: Holds) -> Case:
         return case
     computed_constants = index.constant.intersection(index.producer)
     names = sorted({name for i in index.working for name in index.reads[i] if name in computed_constants})
-    if not names or model.proto.ir_version < _FIRST_IR_WITH_HIDDEN_INITIALIZERS:
+    if not names or model.proto.ir_version < walk.FIRST_IR_WITH_CONSTANT_INITIALIZERS:
         return case
     values = runtime.probe(model, case.samples, names).get(case.samples[0], {})
     if not all(isinstance(values.get(name), np.ndarray) for name in names):

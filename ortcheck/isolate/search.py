@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ortcheck.compare import evidence
 from ortcheck.compare.comparison import Comparison, Judgement, mismatches_of
 from ortcheck.compare.difference import GROSS
 from ortcheck.compare.judge import compare_all, why_untested
@@ -18,14 +17,14 @@ from ortcheck.isolate.case import Case
 from ortcheck.isolate.fault import Fault, UnsoundReferenceError, V
 from ortcheck.isolate.oracle import Oracle
 from ortcheck.isolate.severity import Policy, isolate_and_weigh
-from ortcheck.results import Level, Stage
+from ortcheck.results import Level, Origin, Stage
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.variant import Variant
 
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[str], None]
-_MOST_ROUNDS = 12
+_MAX_FAULTS_ISOLATED = 12
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,8 @@ class Search:
     """Wrong regions that turned out to move no output."""
     doubts: dict[Sample, str]
     """The samples on which some run was neither right nor wrong, with the reason."""
+    skipped: list[Sample]
+    """The samples that the search did not come to, edge samples aside."""
     interruption: str | None
     """Why the search could not go on to its end."""
 
@@ -87,13 +88,9 @@ class Search:
         """Without the errors and the tolerated trade-offs."""
         return without_faults(variant, [*self.tolerated, *self.errors])
 
-    def why_inconclusive(self) -> str | None:
-        """Why finding no error is no pass. It may take trials."""
-        if self.interruption:
-            return self.interruption
-        if doubt := evidence.decisive_doubt(self.doubts, [*self.comparison.samples, *self.doubts]):
-            return doubt
-        return next(filter(None, map(why_untested, self.judgements)), None)
+    def why_incomplete(self) -> str | None:
+        """Return why the search may have missed a fault on the samples that it judged. It may take trials."""
+        return self.interruption or next(filter(None, map(why_untested, self.judgements)), None)
 
 
 def without_faults(variant: V, faults: Iterable[Fault]) -> V:
@@ -133,16 +130,24 @@ class _Searcher:
         self._unavoidable: list[Mismatch] = []
         self._harmless: list[Mismatch] = []
         self._faults: list[Fault] = []
+        self._isolated = 0
+        self._skipped: list[Sample] = []
+        """The samples that the last comparison left out, after a visible mismatch."""
         self._interruption: str | None = None
 
     def run(self) -> Search:
         judgements = self._compare(self._given_by_level.values(), self._comparison.samples)
         self._open = first_mismatches = mismatches_of(judgements)
-        for _ in range(_MOST_ROUNDS):
+        while True:
             self._open = [mismatch for mismatch in self._open if not self._is_explained(mismatch)]
-            if not self._open or self._interruption:
+            if self._interruption or self._isolated == _MAX_FAULTS_ISOLATED:
                 break
-            self._explain(min(self._open, key=_priority))
+            if self._open:
+                self._explain(min(self._open, key=_priority))
+            elif self._skipped and not self._is_decided:
+                self._open = mismatches_of(self._compare(self._cured_by_level.values(), self._skipped))
+            else:
+                break
         self._give_up(self._open)
         return Search(
             judgements,
@@ -151,13 +156,23 @@ class _Searcher:
             [mismatch for mismatch in first_mismatches if mismatch not in self._unsound],
             self._harmless,
             self._doubts,
+            self._skipped,
             self._interruption,
         )
 
+    @property
+    def _is_decided(self) -> bool:
+        """Return True if no further sample can change the verdict."""
+        only_warns = self._policy.only_warns and not self._policy.strict
+        return only_warns or any(fault.is_error for fault in self._faults)
+
     def _compare(self, candidates: Iterable[Variant], samples: Sequence[Sample]) -> list[Judgement]:
-        judgements = compare_all(self._comparison.with_samples(samples).against_each(candidates))
+        judgements = compare_all(self._comparison.with_samples(samples).against_each(candidates), stop_early=True)
         for judgement in judgements:
             self._doubts |= judgement.doubts
+        skipped = {sample for judgement in judgements for sample in judgement.skipped}
+        self._skipped = [sample for sample in self._skipped if sample not in samples]
+        self._skipped += [sample for sample in samples if sample in skipped and sample.origin is not Origin.EDGE]
         return judgements
 
     def _is_explained(self, mismatch: Mismatch) -> bool:
@@ -185,6 +200,7 @@ class _Searcher:
         if fault is None:
             self._harmless.append(mismatch)
             return
+        self._isolated += 1
         try:
             if fault.is_avoidable:
                 fault = self._switch_off(fault)

@@ -14,8 +14,6 @@ from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.patterns import arithmetic
 
-_FIRST_WITH_OVERRIDES = 4  # the IR version; before it every initializer is listed as an input, and is constant
-
 
 class Graph:
     """The nodes of a model with those of its subgraphs, and with its calls of functions expanded."""
@@ -92,7 +90,7 @@ class Graph:
     def overridable(self) -> set[str]:
         """The initializers that are also inputs, so that a caller may replace them."""
         proto = self.model.proto
-        if proto.ir_version < _FIRST_WITH_OVERRIDES:
+        if proto.ir_version < walk.FIRST_IR_WITH_CONSTANT_INITIALIZERS:
             return set()
         return {value.name for value in proto.graph.input if value.name in self._stored}
 

@@ -1,1 +1,1 @@
-"""One model on one runtime, step by step. Start at `check.py`."""
+"""One check of one model: runs the checks, reaches the verdict, and writes and proves the fixes."""

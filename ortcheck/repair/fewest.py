@@ -116,7 +116,7 @@ class _Planner:
         model = self._with(edits)
         *lower, highest = [level.on(model) for level in self._levels]
         for candidates in filter(None, ([highest], lower)):
-            judgements = compare_all(self._comparison.against_each(candidates))
+            judgements = compare_all(self._comparison.against_each(candidates), stop_early=True)
             found = mismatches_of(judgements)
             if left := [mismatch for mismatch in found if not mismatch.is_among(self._search.harmless)]:
                 return left

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ortcheck.compare.comparison import Judgement
 from ortcheck.config.session_options import SessionOptions
-from ortcheck.repair.proof import Proof
 from ortcheck.results import Level
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.variant import Variant
@@ -13,17 +11,14 @@ from ortcheck.variants.variant import Variant
 _TIMED_RUNS = 7
 
 
-def of_fixes(faulty: Judgement, proofs: Mapping[str, Proof], sample: Sample) -> dict[str, float]:
-    """Milliseconds for each fix, and for the original: as `default`, or as `unoptimized` where that fails."""
-    if not proofs:
-        return {}
-    original = faulty.comparison.candidate
+def of_fixes(original: Variant, fixes: Mapping[str, Variant], sample: Sample) -> dict[str, float]:
+    """Return the milliseconds of each fix, and of the original: as `default`, or as `unoptimized` where that fails."""
     options = SessionOptions(original.level, provider=original.options.provider)
-    if faulty.candidate.outputs(sample):
+    if original.run([sample]).outputs(sample):
         variants = {"default": replace(original, options=options)}
     else:
         variants = {"unoptimized": replace(original, options=replace(options, level=Level.DISABLE))}
-    variants |= {name: proof.fix for name, proof in proofs.items()}
+    variants |= fixes
     times = {name: milliseconds(variant, sample) for name, variant in variants.items()}
     return {name: time for name, time in times.items() if time is not None}
 

@@ -12,7 +12,7 @@ from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
 from ortcheck.report import notation, shareable
-from ortcheck.report.checked import Exhibit
+from ortcheck.report.exhibit import Exhibit
 from ortcheck.report.render import templates
 from ortcheck.report.render.snippets import languages
 from ortcheck.results import OPTIMIZED_MODEL, REDUCED_MODEL, Finding, Level

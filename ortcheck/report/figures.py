@@ -14,7 +14,7 @@ from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search
 from ortcheck.repair import fences
 from ortcheck.report import sketch
-from ortcheck.report.checked import Exhibit, Shapes, Snapshot
+from ortcheck.report.exhibit import Exhibit, Shapes, Snapshot
 from ortcheck.results import Drawing, Finding, Point, Profile, Stage
 
 _MOST_POINTS = 200

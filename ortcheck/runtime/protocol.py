@@ -15,7 +15,7 @@ from ortcheck.graph.model import Model
 from ortcheck.results import Kind
 from ortcheck.runtime.memory import MemoryBudget
 from ortcheck.runtime.pool import Message, Pool
-from ortcheck.runtime.trial import Failure, Sample, Values
+from ortcheck.runtime.trial import NO_MEMORY, Failure, Sample, Values
 from ortcheck.runtime.trial_log import log_trial
 from ortcheck.runtime.worker_values import read_values, write_values
 
@@ -24,7 +24,6 @@ LOG_VERBOSE = 0  # it then says where nodes are placed
 LOG_INFO = 1  # it then says which optimizers ran
 
 _OPTIMIZER_LINE = re.compile(r"GraphTransformer (\S+) modified: ([01])")
-_NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|MemoryError")
 _BAD_LIBRARY = re.compile(r"Failed to load library|RegisterCustomOps")
 _SCRATCH_PATH = re.compile(r"Load model from .*? failed:")
 
@@ -158,7 +157,7 @@ def result_of(event: Message) -> Values | Failure:
 
 def is_out_of_memory(event: Message) -> bool:
     """Whether the event reports an allocation that failed."""
-    return _NO_MEMORY.search(event.get("message", "")) is not None
+    return NO_MEMORY.search(event.get("message", "")) is not None
 
 
 def _take_log(path: Path) -> str:

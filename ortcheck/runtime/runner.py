@@ -154,7 +154,7 @@ class Runtime:
         if options.provider.name == CPU:
             options = replace(options, provider=Provider())  # so that level `disable` is the reference's very trial
 
-        key = TrialKey.of(model, options, save)
+        key = TrialKey.of(model, options, save, dirty_memory)
         with self._cache.lock(key):
             outcome = self._cache.get(key, timeout or self.timeout)
             if outcome is None:

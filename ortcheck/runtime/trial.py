@@ -17,6 +17,7 @@ _QUOTED_BRACKETED_OR_PATH = re.compile(r"'[^']*'|\"[^\"]*\"|\([^()]*\)|\{[^{}]*\
 _SOURCE_LINE = re.compile(
     r"(?<!\S)\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
 )
+NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|MemoryError")
 _LONGEST_MESSAGE = 4000  # characters that a summary is made from
 _LONGEST_SUMMARY = 600
 _WORDS_IN_SIGNATURE = 40
@@ -47,6 +48,11 @@ class Failure:
     def may_end_within(self, seconds: float) -> bool:
         """Whether this is a hang that was given less time than that, and so says nothing of it."""
         return self.kind is Kind.HANG and self.waited < seconds
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        """Whether an allocation failed, which may say more about the machine than about the model."""
+        return NO_MEMORY.search(self.message) is not None
 
     @property
     def summary(self) -> str:

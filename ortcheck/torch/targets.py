@@ -9,9 +9,9 @@ from typing import Any
 from ortcheck.batch import jobs
 from ortcheck.config import project
 from ortcheck.config.settings import Settings
-from ortcheck.diagnose.support import newest_opset
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.support import newest_opset
 
 USUAL_OPSET = 20  # it has Gelu, and loads on ONNX Runtime 1.17 and later
 _NOT_SETTINGS = ("out", "junit", "markdown", "scheduler")

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
+from ortcheck.checks.fusions.inventory import Inventory
+from ortcheck.checks.fusions.reasons import explain_misses
+from ortcheck.checks.fusions.rewriting import remedies
+from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Comparison
 from ortcheck.config.session_file import SessionFile
-from ortcheck.fusion.reasons import explain_misses
-from ortcheck.fusion.rewriting import rewrite
 from ortcheck.graph.load import sha256
-from ortcheck.graph.save import discard
-from ortcheck.pipeline.task import Task
-from ortcheck.repair.proof import prove
+from ortcheck.graph.save import move
+from ortcheck.pipeline.fix import prove_remedy
 from ortcheck.results import FIXED_MODEL, FIXED_SESSION
 from ortcheck.tuning_results import Rewrite
 from ortcheck.variants.race import race
@@ -24,21 +25,22 @@ def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> Rewrite
     if optimized is None or not right.candidate.is_on_cpu:
         return None
     task.progress("rewriting the sites that are not fused")
-    inventory = task.inventory
+    inventory = Inventory.of(task.model)
     precise = replace(right.candidate.options, threads=1)
     misses = explain_misses(task.runtime, precise, inventory, optimized, thorough=inventory.sites)
-    path = task.folder / FIXED_MODEL
-    rewritten = rewrite(inventory, misses, replace(right, tolerance=None), precise, path)
-    if rewritten is None:
+    remedy = next(remedies(task.without_tolerance(), inventory, misses, precise), None)
+    if remedy is None:
+        return None
+    proof = prove_remedy(task, replace(remedy, options=chosen.candidate.options))
+    if proof.objection or proof.draft.path is None:
         return None
 
-    original = chosen.candidate
-    fixed = original.on(rewritten.proof.fix.model)
-    timings = race({"original": original, "rewritten": fixed}, right.samples[0], task.progress)
+    fixed = proof.draft.task.as_shipped
+    timings = race({"original": chosen.candidate, "rewritten": fixed}, right.samples[0], task.progress)
     milliseconds = {name: timing.each_round for name, timing in timings.items()}
-    outcome = Rewrite(rewritten.edits, rewritten.notes, milliseconds)
-    if timings["rewritten"].beats(timings["original"]) and prove(chosen, [fixed]).holds:
-        SessionFile(fixed.options, task.runtime.version, sha256(path)).write(task.folder / FIXED_SESSION)
-        return replace(outcome, is_faster=True, model=FIXED_MODEL, session_file=FIXED_SESSION)
-    discard(path)
-    return outcome
+    outcome = Rewrite(remedy.description.edits, list(remedy.notes), milliseconds)
+    if not timings["rewritten"].beats(timings["original"]):
+        return outcome
+    SessionFile(fixed.options, task.runtime.version, sha256(proof.draft.path)).write(task.folder / FIXED_SESSION)
+    move(proof.draft.path, task.folder)
+    return replace(outcome, is_faster=True, model=FIXED_MODEL, session_file=FIXED_SESSION)

@@ -5,16 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from ortcheck.checks.baseline import cross_check
+from ortcheck.checks.levels.findings import why_no_evidence
+from ortcheck.checks.result import Remedy, Results
+from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Agreement, Comparison, Judgement
 from ortcheck.compare.difference import compare_outputs
+from ortcheck.compare.evidence import decisive_doubt
 from ortcheck.compare.judge import compare
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.isolate.search import Search, find_faults, without_faults
 from ortcheck.isolate.severity import Policy
-from ortcheck.pipeline.samples import why_no_evidence
-from ortcheck.pipeline.task import Task
-from ortcheck.report.fixes import write_session
+from ortcheck.pipeline.fix import prove_remedy
+from ortcheck.pipeline.offer import write_session
 from ortcheck.results import Kind, Origin
 from ortcheck.runtime.startup import require_provider
 from ortcheck.tune.candidates import Change, changes
@@ -68,9 +72,14 @@ def tune(task: Task) -> Tuning:
         timings |= retimed
 
     chosen = _with_options(comparison, best.options)
+    task.progress("proving the chosen options")
+    # The user's tolerance is for lossy switches only.
+    proving = task if best.state is State.ACCEPTED else task.without_tolerance()
+    if objection := prove_remedy(proving, Remedy(options=best.options)).objection:
+        raise UncheckedError(f"the fastest options could not be proved: {objection}. Run ortcheck check to see why.")
     task.progress("profiling it")
     operators, slowest_nodes = profile(chosen.candidate, comparison.samples[0])
-    options, snippets = write_session(task.folder, best.options, task.subject)
+    options, snippets = write_session(task, best.options)
     given = [sample for sample in comparison.samples if sample.origin is Origin.GIVEN]
     return Tuning(
         model=str(task.subject.path),
@@ -88,7 +97,7 @@ def tune(task: Task) -> Tuning:
         operators=operators,
         slowest_nodes=slowest_nodes,
         nodes_on_cpu=best.options.provider.nodes_on_cpu,
-        rewrite=race_rewritten(task, _with_options(comparison, start.options), chosen),
+        rewrite=race_rewritten(proving, _with_options(comparison, start.options), chosen),
     )
 
 
@@ -123,7 +132,7 @@ def _undecided(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
 
 
 def _comparison(task: Task) -> Comparison:
-    """On the ordinary samples and some more, since what is chosen gets no other proof."""
+    """Build the comparison on the ordinary samples, and on those that the proof of the chosen options will use."""
     samples = [sample for sample in task.sampling.drawn.accepted if sample.origin is not Origin.EDGE]
     if reason := why_no_evidence(task.sampling, samples):
         raise UncheckedError(reason)
@@ -137,7 +146,9 @@ def _search_levels(task: Task, comparison: Comparison) -> Search:
     levels = session.levels(task.runtime, task.subject.model)
     measured = replace(comparison, tolerance=None)
     search = find_faults(measured.against_each(levels), Policy(only_warns=True), task.progress)
-    if not search.faults and (reason := search.why_inconclusive()):
+    if len(cross_check(search, Results()).search.faults) < len(search.faults):
+        raise UncheckedError("the unoptimized model may be wrong, so it is no baseline; run ortcheck check on it.")
+    if not search.faults and (reason := decisive_doubt(search.doubts, measured.samples) or search.why_incomplete()):
         raise UncheckedError(reason)
     return search
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
-from ortcheck.config.settings import Settings
+from ortcheck.config.settings import Settings, tool_names
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
@@ -56,7 +56,7 @@ class Tool(Variant):
     remedy: ClassVar[str] = "install it beside ortcheck"
     """What to do if `setup` fails."""
     lowers_precision: ClassVar[bool] = False
-    """If so, no region keeps its values, and `pipeline/float16.py` judges its result."""
+    """If so, no region keeps its values, and `checks/float16` judges its result."""
     most_reductions = 30
 
     @abstractmethod
@@ -221,3 +221,10 @@ def named(name: str) -> type[Tool]:
     module = importlib.import_module(f"ortcheck.variants.tools.{name.replace('-', '_')}")
     classes = (value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Tool))
     return next(tool for tool in classes if tool.__module__ == module.__name__)
+
+
+def selected(model: Model, settings: Settings) -> list[type[Tool]]:
+    """Return the tools that the user named, or else those that are worth trying on this model by default."""
+    if settings.tool:
+        return [named(name) for name in settings.tool if name != "none"]
+    return [tool for tool in map(named, tool_names()) if tool.is_tried_unasked(model, settings)]

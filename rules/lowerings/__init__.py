@@ -28,6 +28,7 @@ from ortcheck.graph import shapes, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
+from ortcheck.runtime.trial import Sample
 
 FIRST_OPSET = 11
 """Older ones lack what a lowering is written with, such as Range."""
@@ -49,6 +50,8 @@ class Use:
     """The positions of the operands that never change."""
     is_invented: bool = False
     """Whether the first operand was made up, and not read from a run."""
+    sample: Sample | None = None
+    """The sample that the operands were read on."""
     nudge: float = 0
     """Added to a coordinate before it is rounded, to see whether a result hangs on a tie."""
 

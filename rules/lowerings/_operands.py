@@ -19,7 +19,7 @@ from ortcheck.rules.lowerings import NoOpinionError, Use, attributes_key, loweri
 from ortcheck.runtime.trial import Sample, Values
 
 _FEW_BYTES, _FEW_NODES = 2_000_000, 200
-_MOST_GIVEN = 8
+_SAMPLES_PER_PROBE = 8  # of a large model; their operands are held together
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Operands:
     def uses(self) -> Iterator[Use]:
         """The real ones first."""
         reached: dict[str, Use] = {}
-        for values in self._probed() if self._in_main_graph else ():
+        for sample, values in self._probed() if self._in_main_graph else ():
             for node in self._in_main_graph:
                 if use := self._use(node, values):
                     reached[node.output[0]] = use
-                    yield use
+                    yield replace(use, sample=sample)
         for node in self._risky:
             real = reached.get(node.output[0])
             if real is None or self.original.fixed_input_shapes is None:
@@ -68,19 +68,21 @@ class Operands:
             return lowering_of(node).is_risky(node)
         return tags.of(node) in self.among and not any(node.output[1:])
 
-    def _probed(self) -> Iterator[Values]:
+    def _probed(self) -> Iterator[tuple[Sample, Values]]:
         """A small model is read on every sample. A larger one takes a run for each, so only on the user's, or one."""
         evidence = self.evidence
-        samples = [*evidence.samples, *evidence.edge_samples]
+        samples = [*evidence.given_first, *evidence.edge_samples]
+        step = len(samples) or 1
         if self.original.weight_bytes > _FEW_BYTES or len(self._model.index.nodes) > _FEW_NODES:
             given = [sample for sample in samples if sample.origin is Origin.GIVEN]
             by_size = sorted(evidence.samples, key=_elements)
-            samples = given[:_MOST_GIVEN] or by_size[len(by_size) // 2 :][:1]  # the very smallest exercises little
-        if samples:
-            names = self._names(self._affordable(samples[0]))
-            yield from evidence.runtime.probe(self._model, samples, names).values()
+            samples = given or by_size[len(by_size) // 2 :][:1]  # the very smallest exercises little
+            step = _SAMPLES_PER_PROBE
+        names = self._names(self._affordable(samples[0])) if samples else set()
+        for start in range(0, len(samples), step):
+            yield from evidence.runtime.probe(self._model, samples[start : start + step], names).items()
         for sample in evidence.refused[:1]:
-            yield self._up_to_the_failure(sample)
+            yield sample, self._up_to_the_failure(sample)
 
     def _affordable(self, sample: Sample) -> list[NodeProto]:
         """If all their operands do not fit in memory, one node stands for those with the same attributes."""

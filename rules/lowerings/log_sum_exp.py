@@ -19,12 +19,20 @@ def is_risky(node: NodeProto) -> bool:
 
 
 def lower(use: Use, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    if use.x.dtype not in (np.float32, np.float16) or use.attribute("noop_with_empty_axes", 0):
+    if use.x.dtype not in (np.float32, np.float16) or not use.x.ndim or use.attribute("noop_with_empty_axes", 0):
         raise NoOpinionError
     named_axes = {"axes": use.attribute("axes")} if use.attribute("axes") else {}
-    keepdims = use.attribute("keepdims", 1)
-    largest = x.op("ReduceMax", axes, **named_axes).clip(-_LARGEST, _LARGEST)  # infinity less itself would be NaN
-    rest = (x - largest).op("Exp").op("ReduceLogSum", axes, keepdims=keepdims, **named_axes)
-    if not keepdims:
-        largest = largest.op("ReduceMax", axes, keepdims=0, **named_axes)
-    return rest + largest
+    keepdims, rank = use.attribute("keepdims", 1), use.x.ndim
+    listed = use.operand(1)
+    reduced = {int(axis) % rank for axis in (named_axes.get("axes", range(rank)) if listed is None else listed)}
+
+    # WebGPU's ReduceMax refuses an empty tensor. So each axis gets one more element, which is cut off again.
+    padded = x.op("Pad", [0] * rank + [1] * rank, -_LARGEST)
+    largest = padded.op("ReduceMax", axes, **named_axes).op("Min", _LARGEST)  # infinity less itself would be NaN
+    shift = largest.op("Slice", [0] * rank, [1 if axis in reduced else -1 for axis in range(rank)])
+    rest = (x - shift).op("Exp").op("ReduceLogSum", axes, keepdims=keepdims, **named_axes)
+    if keepdims:
+        return rest + shift
+    shift = largest.op("ReduceMax", axes, keepdims=0, **named_axes)
+    kept = rank - len(reduced)
+    return rest + (shift.op("Slice", [0] * kept, [-1] * kept) if kept else shift)

@@ -11,7 +11,7 @@ from models import NORM_CONSTANTS, TODAY, norm, numbers, text, write
 from onnx import parser
 
 import ortcheck
-from ortcheck.diagnose import advice
+from ortcheck.checks.export import advice
 from ortcheck.graph import payloads, walk
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.disguise import disguise

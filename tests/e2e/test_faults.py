@@ -122,10 +122,10 @@ def test_nodes_are_located_and_fenced_inside(runtime, container):
 
 @pytest.mark.parametrize("container", ["Loop", "function"])
 def test_a_rule_applies_inside_and_its_nodes_count_as_no_fusion(runtime, container):
-    source = NESTED[container].replace("ten = {10}", "ten = {5}").replace("value_float=10.0", "value_float=5.0")
+    source = NESTED[container].replace("ten = {10}", "ten = {6}").replace("value_float=10.0", "value_float=6.0")
     result = check(source, runtime(TODAY))
     (fix,) = result.fixes
-    assert fix.edits == ["replaced the Pow n_pow, whose exponent is 5, by multiplications"]
+    assert fix.edits == ["replaced the Pow n_pow, whose exponent is 6, by multiplications"]
     assert fix.fusions["model"] == {}
     assert_claims_hold(
         result, runtime(TODAY), random(x=(2, 8)) | ({"trips": np.array(3)} if container == "Loop" else {})

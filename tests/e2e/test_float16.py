@@ -117,14 +117,19 @@ def test_the_nodes_of_a_function_are_rounded_too():
 
 
 @pytest.mark.parametrize("keeps_io", [True, False])
-def test_a_float16_model_gets_a_warning_and_with_the_tool_a_fix(keeps_io):
+def test_an_overflow_in_a_float16_model_is_an_error_on_given_samples_and_a_warning_on_generated_ones(keeps_io):
     half = converted(OVERFLOW, keep_io_types=keeps_io)
     inputs = X if keeps_io else {"x": X["x"].astype(np.float16)}
     unasked = checked(half, inputs, tool=None)
-    (warning,) = [finding for finding in unasked.findings if finding.stage == "float16"]
-    assert (unasked.verdict, warning.severity, warning.nodes[0], unasked.fixes) == ("pass", "warning", "z_square", [])
+    (error,) = [finding for finding in unasked.findings if finding.stage == "float16"]
+    assert (unasked.verdict, error.severity, error.nodes[0]) == ("fault", "error", "z_square")
+    assert [fix.model for fix in unasked.fixes] == [FIXED.name]
     assert checked(half, inputs, tool="none").findings == []
-    assert checked(half, inputs, tool=None, strict=True).verdict == "fault"
+
+    generated = checked(half, None, tool=None)
+    (warning,) = [finding for finding in generated.findings if finding.stage == "float16"]
+    assert (generated.verdict, warning.severity, generated.fixes) == ("pass", "warning", [])
+    assert checked(half, None, tool=None, strict=True).verdict == "fault"
 
     assert checked(half, inputs).verdict == "fault"
     with np.errstate(all="ignore"):

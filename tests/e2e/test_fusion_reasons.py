@@ -22,10 +22,10 @@ from spellings import (
     model,
 )
 
+from ortcheck.checks.fusions.experiment import changed
+from ortcheck.checks.fusions.inventory import Inventory
+from ortcheck.checks.fusions.reasons import explain_misses
 from ortcheck.config.session_options import DEFAULTS
-from ortcheck.fusion.experiment import changed
-from ortcheck.fusion.inventory import Inventory
-from ortcheck.fusion.reasons import explain_misses
 from ortcheck.runtime.pool import trial_pool
 from ortcheck.runtime.runner import Runtime
 

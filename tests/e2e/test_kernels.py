@@ -81,10 +81,10 @@ def test_a_large_mean_is_a_fault_only_where_the_kernel_loses_it(runtime):
     assert not check(source, runtime(TODAY), inputs).results[0].findings
 
 
-def test_with_no_majority_it_warns_and_expected_or_another_release_decides(runtime):
+def test_with_no_majority_it_is_unchecked_and_expected_or_another_release_decides(runtime):
     old, new = runtime("1.14.1"), runtime(TODAY)
     (alone,) = check(BORDER, old, OUTSIDE).results
-    assert (alone.verdict, alone.findings[0].severity, alone.findings[0].nodes) == ("pass", "warning", ["warp"])
+    assert (alone.verdict, alone.findings[0].severity, alone.findings[0].nodes) == ("unchecked", "warning", ["warp"])
     (wrong,), (right,) = (outside.run(python, "model.onnx", OUTSIDE) for python in (old, new))
 
     assert not check(BORDER, old, OUTSIDE, {"y": wrong}).results[0].findings

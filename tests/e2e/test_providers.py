@@ -86,11 +86,11 @@ def test_a_wrong_kernel_is_found_at_each_site_and_both_fixes_and_the_reproducer_
     assert (gate.verdict, placed.nodes, placed.cpu_operators["Conv"], placed.copies) == ("pass", 1, 2, 2)
 
 
-def test_a_note_says_that_a_lowering_refuses_the_empty_batch_that_the_kernel_took(webgpu):
+def test_a_lowering_takes_the_empty_batch_that_the_kernel_took(webgpu):
     path = write(LOG_SUM_EXP.replace("[3,", "[batch,"))
     (result,) = ortcheck.check(path, samples=1, **webgpu).results
     assert result.fixes[0].model
-    assert "Unlike the original, the fixed model does not run on these edge samples: 'batch = 0'." in result.notes
+    assert "batch = 0" in [sample.name for sample in result.coverage.samples]  # the proof has run the fix on it
     assert "NaN, infinite or huge" in result.findings[0].message
 
 

@@ -61,13 +61,15 @@ def test_with_no_exact_rewrite_no_model_is_written(runtime):
     assert not list(Path().rglob("*.fixed.onnx"))
 
 
-def test_a_wrong_result_is_mended_first(runtime):
+def test_a_wrong_result_and_a_missed_fusion_get_one_model_that_passes_the_same_command(runtime):
     missed = UNUSUAL["Gelu"]["divided by two"].replace("(a,", "(t,")
     source = model(f"{norm('a', 'h', 'eight')} t = Tanh(h) {missed}")
     result = check_text(source, runtime(TODAY), require_fusion=["Gelu"], no_fix=False, samples=2)
     assert {finding.stage for finding in result.findings} == {"session", "fusion"}
-    assert len(result.fixes) == 1
-    assert any("mend the other error" in note for note in result.notes)
+    (fix,) = result.fixes
+    assert (len(fix.edits), fix.unfixed, fix.session) == (2, [], None)
+    again = ortcheck.check(Path("model.ortcheck", fix.model), python=runtime(TODAY), require_fusion=["Gelu"], samples=2)
+    assert again.exit_status == 0
 
 
 def test_a_release_that_loses_a_fusion_fails_and_one_model_serves_both(runtime):

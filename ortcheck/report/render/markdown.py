@@ -83,6 +83,8 @@ def _result(result: Result) -> Iterator[str]:
         for sentence in tools.retyped(tool):
             yield block(words.printable(sentence))
     for fix in result.fixes:
+        if fix.unfixed:
+            yield f"A partial fix. {code(words.unfixed(fix))}"
         if fix.model:
             yield f"Fixed model: {code(fix.model)} ({code(words.edits(fix, 3))})"
         if fix.nodes_to_exclude:

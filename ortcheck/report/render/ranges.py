@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortcheck.float16.limits import LARGEST, SMALLEST, SMALLEST_NORMAL
+from ortcheck.graph.half_limits import LARGEST, SMALLEST, SMALLEST_NORMAL
 from ortcheck.results import TensorRange
 
 _MOST_BARS = 240

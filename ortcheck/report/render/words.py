@@ -242,6 +242,11 @@ def details(finding: Finding) -> list[str]:
     return paragraphs
 
 
+def unfixed(fix: Fix) -> str:
+    """Say what a partial fix leaves. Empty for a fix that passes the command that wrote it."""
+    return f"Not fixed: {'; '.join(fix.unfixed)}." if fix.unfixed else ""
+
+
 def exclusion(fix: Fix) -> str:
     """How ONNX Runtime's quantizer makes a fixed model again."""
     return f"Or quantize again, with nodes_to_exclude={fix.nodes_to_exclude!r}"

@@ -5,8 +5,8 @@ from graphs import FUNCTION, LOCAL, branches, load
 from models import NORM_CONSTANTS, attention, norm, text
 from spellings import AFFINE, CENTRED, EACH_UNUSUAL, GELU, MEAN, POWER, ROOT, USUAL, gelu_of, model
 
+from ortcheck.checks.fusions.inventory import Inventory
 from ortcheck.config.session_options import DEFAULTS, UNOPTIMIZED
-from ortcheck.fusion.inventory import Inventory
 from ortcheck.rules.fusions import patterns
 
 LOOK_ALIKES = {

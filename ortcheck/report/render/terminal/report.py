@@ -82,11 +82,11 @@ def _one_model(results: Sequence[Result], folder: Path | None, detail: Detail) -
     yield from _table(results)
 
     findings: dict[str, Finding] = {}
-    fixes: dict[str | None, Fix] = {}
+    fixes: dict[tuple[str | None, tuple[str, ...]], Fix] = {}
     reasons: list[str] = []
     for result in results:
         findings.update({words.headline(finding): finding for finding in result.findings})
-        fixes.update({fix.tool: fix for fix in result.fixes})
+        fixes.update({(fix.tool, tuple(fix.unfixed)): fix for fix in result.fixes})
         reason = f"{result.runtime.version}: {result.reason}"
         if result.reason and reason not in reasons:
             reasons.append(reason)

@@ -61,7 +61,7 @@ def fix_lines(fixes: Iterable[Fix], folder: Path | None, detail: Detail) -> Iter
         return
     for fix in fixes:
         yield BLANK
-        yield from wrap(_fix_heading(fix), style="bold")
+        yield from wrap(_fix_heading(fix), style="bold", max_lines=max(detail.max_lines, 3))
         if fix.model:
             path = str(folder / fix.model)
             if len(fix.proved_on) > 1:
@@ -92,6 +92,8 @@ def _reproducers(result: Result, folder: Path | None) -> Iterator[Line]:
 
 def _fix_heading(fix: Fix) -> str:
     verified = f"verified on {words.count(fix.new_samples, 'new sample')}"
+    if fix.unfixed:
+        return f"A partial fix, {verified}. {words.unfixed(fix)}"
     if fix.tool:
         return f"In place of the {fix.tool} result, ship this, {verified}:"
     if fix.model and fix.session:

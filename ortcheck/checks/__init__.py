@@ -1,0 +1,1 @@
+"""The checks: one folder for each question, with its algorithm, its findings and their wording."""

@@ -1,0 +1,1 @@
+"""Checks the outputs against those of the source framework."""

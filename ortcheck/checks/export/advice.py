@@ -1,0 +1,126 @@
+"""Says what to do about something that a runtime lacks, having asked ortcheck's own release whether it has that."""
+
+import contextlib
+import re
+import sys
+from dataclasses import dataclass
+
+from ortcheck.errors import UncheckedError, UnsupportedError, UsageError
+from ortcheck.graph import walk
+from ortcheck.graph.model import Model
+from ortcheck.results import Origin
+from ortcheck.runtime import support
+from ortcheck.runtime.pool import trial_pool
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.support import Gap, Lack
+from ortcheck.runtime.trial import Failure, Sample
+
+_NEWEST_KNOWN = (1, 32)  # what this release lacks, no upgrade is known to bring
+# ONNX Runtime defines these, and has no CPU kernel for them in that release.
+_GPU_ONLY = re.compile(
+    r"Bias(Add|Dropout|Softmax|SplitGelu)|Bitmask\w*Dropout|ComplexMul(Conj)?|Decoder(MaskedSelf)?Attention"
+    r"|(Gated)?RelativePositionBias|Gemm(FastGelu|Float8)|GemmaRotaryEmbedding|(Skip)?GroupNorm|Rfft|Irfft|NhwcConv"
+    r"|(Longformer|Packed|PackedMultiHead|Paged)Attention|QOrdered\w+|(Deq|Q)uantizeWithOrder|Re(move|store)Padding"
+)
+_WITHOUT_UPGRADE = {
+    Lack.IR_VERSION: "save the model with an older IR version",
+    Lack.OPSET: "export the model at an older opset",
+    Lack.OPERATOR: "export the model without that operator",
+    Lack.KERNEL: "give that node another element type or opset, or export the model without it",
+    Lack.FEATURE: "export the model so that the node does without it",
+}
+
+
+@dataclass(frozen=True)
+class _SecondOpinion:
+    """What a newer release makes of the model."""
+
+    version: str
+    is_newest_known: bool
+    failure: Failure | None
+
+
+def unsupported(
+    model: Model, runtime: Runtime, failure: Failure, sample: Sample | None, *, may_upgrade: bool = True
+) -> UnsupportedError | None:
+    """The error to end the check with, or None if the failure is the model's own. `sample` is None in loading."""
+    gap = support.gap(model, failure)
+    if gap is None:
+        return None
+    if gap.is_certain and (remedy := _whatever_the_release(gap) or _lower_opset(gap, model, runtime)):
+        return UnsupportedError(gap.lack.value, failure.summary, remedy)
+    newer = _ask_own_release(model, runtime, sample)
+    is_in_newer = newer is not None and newer.failure is None
+    if not gap.is_certain and not is_in_newer:
+        return None
+    if not may_upgrade:
+        remedy = _WITHOUT_UPGRADE[gap.lack]
+    elif newer and is_in_newer:
+        verb = "runs" if sample else "loads"
+        remedy = f"ONNX Runtime {newer.version} {verb} it, so test a newer release with --ort or --python"
+    else:
+        remedy = _without_proof(gap, model, runtime, newer)
+        if sample and sample.origin != Origin.GIVEN:
+            remedy += ", or give --inputs if the invented ones are the cause"
+    return UnsupportedError(gap.lack.value, failure.summary, remedy)
+
+
+def _whatever_the_release(gap: Gap) -> str | None:
+    """The remedy where no release can help."""
+    if gap.lack is Lack.TRAINING_OPERATOR:
+        return "ONNX Runtime's inference builds have none, so export the model for inference"
+    if gap.node and gap.node.domain == "org.pytorch.aten":
+        return "it calls back into PyTorch, so export the model without the ATen fallback"
+    if gap.lack in (Lack.KERNEL, Lack.OPERATOR, Lack.CUSTOM_OPERATOR) and _is_for_gpus(gap):
+        return "only GPU providers have this one, and the reference runs on the CPU, so check a model made for the CPU"
+    if gap.lack is Lack.CUSTOM_OPERATOR:
+        return "name its library with --custom-ops"
+    return None
+
+
+def _lower_opset(gap: Gap, model: Model, runtime: Runtime) -> str | None:
+    """The remedy where the opset is too new. Such a model mostly has too new an IR version as well."""
+    if gap.lack not in (Lack.IR_VERSION, Lack.OPSET):
+        return None
+    opset = walk.opset(model.proto)
+    newest = support.newest_opset(runtime, opset)
+    if newest is None or newest == opset:
+        return None
+    return f"export the model at opset {newest}, the newest that this release loads"
+
+
+def _is_for_gpus(gap: Gap) -> bool:
+    if gap.node is None:
+        return False
+    if gap.node.domain == "trt.plugins" or gap.node.op_type.endswith("_TRT"):
+        return True
+    return support.is_contributed(gap.node) and bool(_GPU_ONLY.fullmatch(gap.node.op_type))
+
+
+def _without_proof(gap: Gap, model: Model, runtime: Runtime, newer: _SecondOpinion | None) -> str:
+    """The remedy where no release has been seen to run the model."""
+    change = _WITHOUT_UPGRADE[gap.lack]
+    if runtime.release[:2] >= _NEWEST_KNOWN:
+        return f"no release is known to have it, so {change}"
+    if not (newer and newer.failure and newer.is_newest_known):
+        return f"test a newer release with --ort or --python, or {change}"
+    other = support.gap(model, newer.failure)
+    if other and other.is_certain and other.lack is gap.lack:
+        return f"ONNX Runtime {newer.version} lacks it too, so {change}"
+    return f"ONNX Runtime {newer.version} refuses the model too, so check it there to see why"
+
+
+def _ask_own_release(model: Model, runtime: Runtime, sample: Sample | None) -> _SecondOpinion | None:
+    """None if ortcheck's own release is no newer, or cannot be asked."""
+    if runtime.python == sys.executable:
+        return None
+    with contextlib.suppress(UncheckedError, UsageError):
+        own = Runtime(trial_pool(None, 1), runtime.folder, runtime.timeout, custom_ops=runtime.custom_ops)
+        with contextlib.closing(own):
+            if own.release <= runtime.release:
+                return None
+            outcome = own.run_afresh(model.source or model, [sample] if sample else [])
+            result = outcome.result(sample) if sample else outcome.failure
+            failure = result if isinstance(result, Failure) else None
+            return _SecondOpinion(own.version, own.release[:2] >= _NEWEST_KNOWN, failure)
+    return None

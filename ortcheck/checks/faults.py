@@ -1,0 +1,106 @@
+"""Turns a search for faults into a check's result, for the levels and the tools alike."""
+
+from dataclasses import replace
+from functools import partial
+
+from ortcheck.checks.exhibits import exhibit_of
+from ortcheck.checks.result import CheckResult, SampleCoverage
+from ortcheck.checks.task import Task
+from ortcheck.compare.largest import largest_difference
+from ortcheck.config.provider import Provider
+from ortcheck.config.session_options import SessionOptions
+from ortcheck.errors import UncheckedError
+from ortcheck.graph import tags, walk
+from ortcheck.graph.model import Model
+from ortcheck.isolate.fault import Fault
+from ortcheck.isolate.search import Search, find_faults
+from ortcheck.isolate.severity import Policy
+from ortcheck.repair.fewest import EditPlan
+from ortcheck.report import bug_report, figures, findings
+from ortcheck.results import Origin, Stage
+from ortcheck.variants.session import Session
+
+_ONLY_OPTIMIZED = "The converted model is right with optimization off. ONNX Runtime breaks it as it loads it."
+
+
+def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = None) -> CheckResult:
+    """Build the findings, their reproducers and the coverage. `plan` has the edits of a fix, if one was sought."""
+    found, reproducers = [], []
+    for fault in _faults_to_report(search, plan):
+        finding = findings.of_fault(fault, stage, search.model, plan.rules.get(fault) if plan else None)
+        is_reported = fault.is_error or not task.is_proof
+        if is_reported and (exhibit := exhibit_of(fault, search, plan)):
+            finding = replace(finding, drawings=figures.of_fault(fault, exhibit))
+            if fault.real_values is not None:
+                reproducers.append((finding, partial(bug_report.write, fault=fault, exhibit=exhibit, finding=finding)))
+        found.append(finding)
+    figure = largest_difference("unoptimized" if stage is Stage.SESSION else str(stage), search.judgements)
+    return CheckResult(
+        findings=found,
+        judged=None if search.policy.only_warns else _coverage(search),
+        unchecked=None if search.errors or search.policy.only_warns else _why_incomplete(search),
+        differences=[figure] if figure else [],
+        notes=_caveats(search),
+        reproducers=reproducers,
+        profiles=figures.profile(search),
+    )
+
+
+def search_as_shipped(task: Task, product: Model, options: SessionOptions) -> Search:
+    """Search for what ONNX Runtime's optimizers do to a converted model, on the CPU."""
+    proto = walk.copy(product.proto)
+    tags.renew(proto)  # the nodes that the conversion made have none
+    model = replace(product, proto=proto)
+    candidate = Session(task.runtime, model, replace(options, provider=Provider()), is_exact=True)
+    comparison = task.comparison(candidate, task.usual_samples).on(model)
+    return find_faults([comparison], Policy(task.settings.strict), task.progress)
+
+
+def result_as_shipped(task: Task, search: Search, stage: Stage) -> CheckResult:
+    """Build the result of `search_as_shipped`. The trade-offs are left to the check of the levels."""
+    result = result_of(task, replace(search, faults=search.errors), stage)
+    explained = {id(finding): replace(finding, explanation=_ONLY_OPTIMIZED) for finding in result.findings}
+    reproducers = [(explained[id(finding)], write) for finding, write in result.reproducers]
+    return replace(result, findings=list(explained.values()), reproducers=reproducers)
+
+
+def _coverage(search: Search) -> SampleCoverage:
+    """A sample with only a warning or a harmless difference agrees, as the search went on without that."""
+    baseline = search.judgements[-1].reference
+    errors = [mismatch for mismatch in search.mismatches if search.errors and search.policy.is_error(mismatch)]
+    differed = {mismatch.sample: str(mismatch) for mismatch in errors if mismatch.sample}
+    doubts = {sample: why for sample, why in search.doubts.items() if sample not in differed}
+    others = {*differed, *doubts, *search.skipped}
+    agreed = [sample for sample in baseline.accepted(search.comparison.samples) if sample not in others]
+    if search.comparison.tolerance is None:  # the regions are the evidence; see `Search.why_incomplete`
+        return SampleCoverage(agreed, differed, doubts)
+    usual = [sample for sample in agreed if sample.origin is not Origin.EDGE]
+    return SampleCoverage(agreed, differed, doubts, {sample: baseline.outputs(sample) or {} for sample in usual})
+
+
+def _faults_to_report(search: Search, plan: EditPlan | None) -> list[Fault]:
+    """List the errors first, with those that only the repair brought to light."""
+    faults = list(search.faults)
+    if plan:
+        known = {culprit for fault in faults for culprit in fault.culprits}
+        faults += [fault for fault in plan.later_faults if not known.issuperset(fault.culprits)]
+    return sorted(faults, key=lambda fault: not fault.is_error)
+
+
+def _why_incomplete(search: Search) -> str | None:
+    try:
+        return search.why_incomplete()
+    except UncheckedError as error:
+        return str(error)
+
+
+def _caveats(search: Search) -> list[str]:
+    """List what could not be told, but does not decide the verdict."""
+    notes = []
+    if search.harmless and not search.policy.only_warns:
+        notes.append("An inner tensor changed, but no output did, nor any piece of the model run by itself.")
+    if unsplit := [judgement.comparison.candidate for judgement in search.judgements if judgement.is_by_outputs_alone]:
+        notes.append(f"The graph of {unsplit[0]} could not be judged region by region, so only its outputs were.")
+    if search.interruption and (search.errors or search.policy.only_warns):
+        notes.append(f"The search stopped early, so there may be more faults: {search.interruption}")
+    return notes

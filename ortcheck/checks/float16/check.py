@@ -1,0 +1,195 @@
+"""Checks a model in real float16: converted by `--tool float16`, or as it is if it was converted before."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from ortcheck.checks import faults
+from ortcheck.checks.base import Check
+from ortcheck.checks.float16 import causes, findings, headroom, honest, remedies, search
+from ortcheck.checks.float16.causes import Cause, Trouble
+from ortcheck.checks.float16.conversion import Conversion
+from ortcheck.checks.float16.judge import measure_for, worst_error
+from ortcheck.checks.result import CheckResult, Results, SampleCoverage
+from ortcheck.checks.task import Task
+from ortcheck.compare.comparison import Judgement
+from ortcheck.compare.difference import GROSS
+from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.compare.tolerance import given_in
+from ortcheck.config.provider import Provider
+from ortcheck.config.session_options import SessionOptions
+from ortcheck.errors import UncheckedError
+from ortcheck.graph.half_limits import LARGEST
+from ortcheck.graph.model import Model
+from ortcheck.results import Origin, Severity, Stage
+from ortcheck.runtime import support
+from ortcheck.variants.rounded import Rounded, require_rounding
+from ortcheck.variants.session import Outputs
+from ortcheck.variants.tool import Tool, selected
+from ortcheck.variants.tools.float16 import Float16, computes_in_half
+from ortcheck.variants.variant import Variant
+
+
+class Float16Check(Check):
+    """Does the model still give its results when every float16 tensor is rounded?"""
+
+    converts = True
+
+    def __init__(self, *, is_named: bool) -> None:
+        self.is_requested = is_named
+        self.name = "--tool float16" if is_named else "float16"
+
+    @classmethod
+    def select(cls, task: Task) -> Sequence[Self]:
+        if Float16 not in selected(task.model, task.settings):
+            return []
+        if not computes_in_half(task.model):
+            Float16.start(task.runtime)
+        return [cls(is_named=bool(task.settings.tool))]
+
+    def run(self, task: Task, earlier: Results) -> CheckResult | None:
+        options = earlier.sound_options
+        if options is None:
+            return None
+        task = earlier.corrected(task)
+        task.progress("running it with every float16 tensor rounded")
+        return _Run.start(task, is_named=self.is_requested).result(replace(options, provider=Provider()))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One model, run with rounding forced and compared with its float32 form."""
+
+    task: Task
+    is_named: bool
+    conversion: Conversion
+    converter: Tool | None
+    """None for a model that is float16 already."""
+    limit: float
+    judgement: Judgement
+
+    @classmethod
+    def start(cls, task: Task, *, is_named: bool) -> "_Run":
+        runtime, model, tolerance = task.runtime, task.model, given_in(task.settings)
+        # Edge samples are far too large or too small on purpose, so float16 fails on them in any model.
+        samples = task.usual_samples
+        if not samples:
+            raise UncheckedError("no ordinary sample ran.")
+        require_rounding(runtime)
+
+        converter = None if computes_in_half(model) else Float16.for_model(runtime, model, samples, task.settings)
+        if converter:
+            conversion = Conversion.of_float32(model, runtime, samples, tolerance, blocked=converter.steps())
+            candidate = _converted(converter)
+        else:
+            conversion = Conversion.of_float16(model, runtime, samples, tolerance)
+            candidate = _rounded(Rounded(runtime, model))
+        if conversion.judge.reference.run(samples).accepted(samples) != samples:
+            raise UncheckedError("the model does not run with all its nodes in float32.")
+
+        limit = honest.limit_for(conversion, conversion.judge.judge(candidate, samples))
+        return cls(task, is_named, conversion, converter, limit, conversion.judge.judge(candidate, samples, limit))
+
+    def result(self, shipped: SessionOptions) -> CheckResult:
+        judgement = self.judgement
+        figure = largest_difference(Stage.FLOAT16.value, [judgement], measure_for(judgement))
+        if figure and not self.conversion.tolerance:
+            figure = replace(figure, limit=self.limit)
+        result = CheckResult(
+            judged=SampleCoverage.of(judgement), differences=[figure] if figure else [], is_optional=not self.is_named
+        )
+        if not judgement.mismatches:
+            return self._passed(result, self.limit, shipped)
+        if not self.task.settings.strict and honest.is_trade_off(self.conversion, judgement):
+            return self._passed(replace(result, findings=[findings.of_trade_off(judgement.mismatches)]), GROSS, shipped)
+        return self._failed(result)
+
+    def _passed(self, result: CheckResult, limit: float, shipped: SessionOptions) -> CheckResult:
+        summary = findings.summary(
+            headroom.along_the_model(self.conversion),
+            was_converted=self.converter is not None,
+            is_named=self.is_named,
+            error=worst_error(self.judgement),
+            tightest=headroom.tightest(self.conversion, limit),
+        )
+        result = replace(result, tool=summary)
+        product = self.converter.product() if self.converter else None
+        if not isinstance(product, Model):  # a file that is float16 already has had the check of the levels
+            return result
+        all_in_half = search.Kept([], is_minimal=True)
+        result = replace(
+            result, remedies=partial(remedies.mixed_precision, self.conversion, self.converter, all_in_half, limit)
+        )
+        return self._also_as_shipped(result, product, limit, shipped)
+
+    def _also_as_shipped(
+        self, result: CheckResult, product: Model, limit: float, shipped: SessionOptions
+    ) -> CheckResult:
+        """Users will load the converted file with optimization on."""
+        candidate = Outputs(self.task.runtime, product, shipped)
+        judgement = self.conversion.judge.judge(candidate, self.conversion.samples, limit)
+        result = replace(result, judged=SampleCoverage.of(self.judgement, judgement))
+        if not judgement.mismatches:
+            return result
+        blamed = faults.result_as_shipped(
+            self.task, faults.search_as_shipped(self.task, product, shipped), Stage.FLOAT16
+        )
+        errors = blamed.findings or [findings.of_shipped_run(judgement.mismatches[0])]
+        return replace(result, findings=[*errors, *result.findings], reproducers=blamed.reproducers)
+
+    def _failed(self, result: CheckResult) -> CheckResult:
+        """Find the causes and the nodes to keep in float32. Trouble from here on loses no fault."""
+        conversion, mismatches = self.conversion, self.judgement.mismatches
+        ranges, found, overflowing = [], list[Cause](), list[Mismatch]()
+        try:
+            self.task.progress("searching for the nodes that must stay in float32")
+            ranges = headroom.along_the_model(conversion)
+            overflowing = self._overflowing_on_given()
+            if kept := search.fewest_in_float32(conversion, self.limit):
+                found = causes.explain(conversion, kept.nodes)
+                remedy = partial(remedies.mixed_precision, conversion, self.converter, kept, self.limit)
+                result = replace(result, remedies=remedy)
+            else:
+                result = replace(result, notes=["No choice of float32 nodes was found to cure float16."])
+        except UncheckedError as error:
+            result = replace(result, notes=[f"The search in float16 stopped early: {error}"])
+
+        if found and not any(cause.trouble is Trouble.OVERFLOW for cause in found):
+            overflowing = []  # a tensor overflows, but another cause changes the outputs
+        is_error = self.is_named or self.task.settings.strict or bool(overflowing)
+        severity = Severity.ERROR if is_error else Severity.WARNING
+        summary = findings.summary(
+            ranges, was_converted=self.converter is not None, is_named=self.is_named, causes=found
+        )
+        return replace(
+            result, findings=findings.of_mismatches(overflowing or mismatches, found, severity), tool=summary
+        )
+
+    def _overflowing_on_given(self) -> list[Mismatch]:
+        """Return the mismatches on the user's samples, if a float16 tensor overflows on one of those."""
+        wrong = [found for found in self.judgement.mismatches if found.sample and found.sample.origin is Origin.GIVEN]
+        if not wrong or self.is_named:  # with the option, every fault is an error anyway
+            return []
+        on_given = replace(self.conversion, samples=[found.sample for found in wrong if found.sample])
+        return wrong if any(found.peak > LARGEST for found in headroom.along_the_model(on_given)) else []
+
+
+def _converted(converter: Tool) -> Variant:
+    """The converter's result with rounding forced. If there is none that loads, a variant that fails as it does."""
+    product = converter.product()
+    if not isinstance(product, Model):
+        return converter
+    as_it_is = Outputs(converter.runtime, product)
+    failure = as_it_is.run(()).failure
+    if failure and (lack := support.lack(failure)):
+        raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.summary}).")
+    return as_it_is if failure else _rounded(Rounded(converter.runtime, product))
+
+
+def _rounded(candidate: Rounded) -> Rounded:
+    """The model itself loads, so it is not to blame if this does not."""
+    if failure := candidate.run(()).failure:
+        raise UncheckedError(f"rounding could not be forced ({failure.summary}).")
+    return candidate

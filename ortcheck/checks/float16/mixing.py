@@ -1,0 +1,218 @@
+"""Writes a model in which chosen nodes compute in float16, and all the others in float32.
+
+A tensor has the type of the node that makes it, and is cast only for a reader that has the other. So nothing is rounded
+between two float32 nodes, which ONNX Runtime's converter does not manage. Inputs and outputs keep their types.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper
+
+from ortcheck.checks.float16.network import HALF, SINGLE, Key, Network, key_of
+from ortcheck.graph import half_limits, walk, weights
+from ortcheck.graph.model import Model
+
+_SUFFIXES = {SINGLE: "float32", HALF: "float16"}
+_TAKE_ANY_TYPE = ("Cast", "Shape", "Size")
+_NAME_THEIR_TYPE = ("Bernoulli", "EyeLike", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+
+
+class Mixer:
+    """Makes the mixed-precision models of one network. They share each weight's float16 copy."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._halved: dict[str, TensorProto] = {}
+        self._opsets = {entry.domain: entry.version for entry in network.model.proto.opset_import}
+        self._opsets[""] = walk.opset(network.model.proto)
+
+    def can_change(self, key: Key) -> bool:
+        """Whether the node has float tensors, and a form for either type."""
+        node = self.network.nodes[key]
+        names = [name for name in (*node.input, *node.output) if name]
+        declared = [self.network.model.scopes.type_of(name) for name in names]
+        if any(known and not known.HasField("tensor_type") for known in declared):  # a sequence keeps its type
+            return False
+        if node.op_type in ("Constant", *_TAKE_ANY_TYPE):
+            return node.op_type == "Cast" and bool(self.network.type_of(node.output[0]))
+        outputs = [slot for slot, name in enumerate(node.output) if self.network.type_of(name)]
+        if outputs:
+            return self.takes_half(node, outputs[0], is_output=True)
+        inputs = [slot for slot, name in enumerate(node.input) if self.network.type_of(name)]
+        return any(self.takes_half(node, slot) for slot in inputs)
+
+    def is_half(self, key: Key) -> bool:
+        """Whether the node computes in float16 in the network as it is."""
+        node = self.network.nodes[key]
+        types = map(self.network.type_of, (*node.output, *node.input))
+        return next(filter(None, types), None) == HALF
+
+    def takes_half(self, node: NodeProto, slot: int, *, is_output: bool = False) -> bool:
+        """Some operands are always float32, such as the scales of a Resize."""
+        try:
+            schema = defs.get_schema(node.op_type, self._opsets.get(node.domain, 1), node.domain)
+        except defs.SchemaError:  # the runtime's own operators mostly have one type throughout
+            return True
+        parameters = schema.outputs if is_output else schema.inputs
+        return "tensor(float16)" in parameters[min(slot, len(parameters) - 1)].types
+
+    def with_half(self, half: Collection[Key]) -> Model:
+        """The nodes that cannot change stay as they are."""
+        proto = walk.copy(self.network.model.proto)
+        types = {key: HALF if key in half else SINGLE for key in self.network.nodes if self.can_change(key)}
+        _Pass(self, types, proto.graph, proto.ir_version).run()
+        return self.network.model.derive(proto)
+
+    def halved(self, name: str) -> TensorProto:
+        """A constant in float16. As in ONNX Runtime's converter, no value becomes zero or infinite."""
+        if name not in self._halved:
+            folder = self.network.model.folder
+            tensor = numpy_helper.from_array(_clamped(weights.array(self.network.constants[name], folder)))
+            if len(data := tensor.raw_data) >= weights.LARGE:
+                weights.set_aside(tensor, data, folder)
+            self._halved[name] = TensorProto.FromString(tensor.SerializeToString())  # without the cleared data
+        return self._halved[name]
+
+
+def name_in_half(name: str) -> str:
+    """What a float32 tensor is called once it is cast."""
+    return f"{name}/{_SUFFIXES[HALF]}"
+
+
+def original_name(name: str) -> str:
+    """Of a tensor of a model whose nodes are all float32."""
+    return name.removesuffix(f"/{_SUFFIXES[SINGLE]}")
+
+
+def _clamped(values: walk.Array) -> walk.Array:
+    magnitudes = np.abs(values)
+    is_ordinary = (magnitudes > 0) & (magnitudes < math.inf)
+    clamped = np.clip(magnitudes, half_limits.SMALLEST, half_limits.LARGEST).astype(np.float16)
+    special = np.where(is_ordinary, 0, values).astype(np.float16)
+    return np.where(is_ordinary, np.where(values < 0, -clamped, clamped), special)
+
+
+@dataclass
+class _Pass:
+    """Retypes one graph in place, and its subgraphs by passes of their own."""
+
+    mixer: Mixer
+    types: dict[Key, int]
+    """Of the nodes that can change."""
+    graph: GraphProto
+    ir_version: int
+    forms: dict[str, dict[int, str]] = field(default_factory=dict)
+    """For a tensor, its name in each type that is at hand in this scope. The first is the one that it was made in."""
+    interface: int | None = None
+    """The type of the graph's float inputs and outputs, if it changes."""
+    nodes: list[NodeProto] = field(default_factory=list)
+
+    def run(self) -> None:
+        """Rewrite the graph."""
+        type_of = self.mixer.network.type_of
+        for value in self.graph.input:
+            if self.interface and type_of(value.name):
+                value.type.tensor_type.elem_type = self.interface
+                self.forms[value.name] = {self.interface: value.name}
+        for node in self.graph.node:
+            self._convert(node)
+        for value in self.graph.output:
+            if declared := type_of(value.name):
+                wanted = self.interface or declared
+                value.name = self._as(value.name, wanted)
+                value.type.tensor_type.elem_type = wanted
+
+        self.graph.ClearField("node")
+        self.graph.node.extend(self.nodes)
+        # The types in these are no longer true, and are inferred again.
+        others = [value for value in self.graph.value_info if not type_of(value.name)]
+        self.graph.ClearField("value_info")
+        self.graph.value_info.extend(others)
+        self._drop_unread_constants()
+
+    def _convert(self, node: NodeProto) -> None:
+        type_of = self.mixer.network.type_of
+        target = self.types.get(key_of(node))
+        for slot, name in enumerate(node.input):
+            if not (declared := type_of(name)):
+                continue
+            if node.op_type in _TAKE_ANY_TYPE:
+                node.input[slot] = next(iter(self._forms_of(name).values()))
+            else:
+                node.input[slot] = self._as(name, self._slot_type(node, slot, target) or declared)
+
+        for graph in walk.subgraphs(node):
+            outer = {name: dict(forms) for name, forms in self.forms.items()}
+            _Pass(self.mixer, self.types, graph, self.ir_version, outer, interface=target).run()
+        if target:
+            self._retype_results(node, target)
+        self.nodes.append(node)
+
+    def _slot_type(self, node: NodeProto, slot: int, target: int | None, *, is_output: bool = False) -> int | None:
+        return target if target and self.mixer.takes_half(node, slot, is_output=is_output) else None
+
+    def _retype_results(self, node: NodeProto, target: int) -> None:
+        """A result of another type gets another name, so that an output of the graph can keep its own."""
+        for slot, name in enumerate(node.output):
+            declared = self.mixer.network.type_of(name)
+            if declared and self._slot_type(node, slot, target, is_output=True) not in (None, declared):
+                if any(value.name == name for value in self.graph.output):
+                    node.output[slot] = f"{name}/{_SUFFIXES[target]}"
+                self.forms[name] = {target: node.output[slot]}
+        if node.op_type == "Cast":
+            _set_attribute(node, "to", target)
+        elif node.op_type in _NAME_THEIR_TYPE:
+            _set_attribute(node, "dtype", target)
+        elif node.op_type == "ConstantOfShape":
+            stored = walk.attribute(node, "value")
+            value = numpy_helper.to_array(stored) if stored else np.zeros(1, np.float32)
+            value = _clamped(value) if target == HALF else value.astype(np.float32)
+            _set_attribute(node, "value", numpy_helper.from_array(value))
+
+    def _forms_of(self, name: str) -> dict[int, str]:
+        return self.forms.setdefault(name, {self.mixer.network.type_of(name) or SINGLE: name})
+
+    def _as(self, name: str, wanted: int) -> str:
+        """The name of a tensor in this type. If it is not yet at hand, it is made."""
+        forms = self._forms_of(name)
+        if wanted in forms:
+            return forms[wanted]
+        made = next(iter(forms.values()))
+        new = name if made != name and self._is_output(name) else f"{name}/{_SUFFIXES[wanted]}"
+        if wanted == HALF and name in self.mixer.network.constants:
+            self._store(self.mixer.halved(name), new)
+        else:
+            self.nodes.append(helper.make_node("Cast", [made], [new], f"{name}/to_{_SUFFIXES[wanted]}", to=wanted))
+        forms[wanted] = new
+        return new
+
+    def _is_output(self, name: str) -> bool:
+        return any(value.name == name for value in self.graph.output)
+
+    def _store(self, tensor: TensorProto, name: str) -> None:
+        if self.ir_version < walk.FIRST_IR_WITH_CONSTANT_INITIALIZERS:
+            self.nodes.append(helper.make_node("Constant", [], [name], value=tensor))
+        else:
+            self.graph.initializer.append(tensor)
+            self.graph.initializer[-1].name = name
+
+    def _drop_unread_constants(self) -> None:
+        """The float32 weights whose readers all have a float16 copy now."""
+        read = {name for node in self.graph.node for name in walk.reads(node)}
+        read.update(value.name for value in self.graph.output)
+        unread = self.mixer.network.constants.keys() - read
+        for position in reversed(range(len(self.graph.initializer))):
+            if self.graph.initializer[position].name in unread:
+                del self.graph.initializer[position]
+        for position in reversed(range(len(self.graph.node))):
+            if key_of(self.graph.node[position]) in unread:
+                del self.graph.node[position]
+
+
+def _set_attribute(node: NodeProto, name: str, value: object) -> None:
+    others = [attribute for attribute in node.attribute if attribute.name != name]
+    node.ClearField("attribute")
+    node.attribute.extend([*others, helper.make_attribute(name, value)])

@@ -1,0 +1,75 @@
+"""Finds the decisions, such as an ArgMax or a threshold, that honest rounding tipped the other way."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from ortcheck.checks.float16.network import SINGLE, Network
+from ortcheck.compare.difference import GROSS, difference_of
+from ortcheck.graph import walk
+from ortcheck.graph.model import Model
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Sample, Values
+
+_BY_RANK = frozenset({"NonMaxSuppression", "TopK"})  # one swap shifts all that follow, so their share means nothing
+_DECIDING = _BY_RANK | frozenset(
+    "ArgMax ArgMin Cast Ceil Floor Greater GreaterOrEqual Hardmax Less LessOrEqual Round Sign".split()
+)
+
+
+class Ties:
+    """A decision is a tie if its operands are right, and few of its results changed."""
+
+    def __init__(self, network: Network, reference: Model, runtime: Runtime) -> None:
+        self._network = network
+        self._reference = reference
+        self._runtime = runtime
+        index = network.model.index
+        self._decisions = [node for node in index.nodes if self._decides(node)]
+
+    def outputs_after(self, candidate: Model, sample: Sample, limit: float) -> frozenset[str]:
+        """The outputs that a tie reaches on this sample. `limit` is the error that an operand may have."""
+        if not self._decisions:
+            return frozenset()
+        want, got = (self._watch(model, sample) for model in (self._reference, candidate))
+        index = self._network.model.index
+        reached: set[str] = set()
+        for node in index.nodes:
+            if not reached.isdisjoint(walk.reads(node)) or self._is_tie(node, want, got, limit):
+                reached.update(node.output)
+        return frozenset(reached.intersection(index.outputs))
+
+    def _decides(self, node: NodeProto) -> bool:
+        if node.op_type not in _DECIDING or (node.op_type == "Cast" and self._network.type_of(node.output[0])):
+            return False
+        return not self._network.model.index.value_dependent.isdisjoint(self._operands(node))
+
+    def _operands(self, node: NodeProto) -> list[str]:
+        return [name for name in node.input if self._network.type_of(name) and name not in self._network.constants]
+
+    def _is_tie(self, node: NodeProto, want: Values, got: Values, limit: float) -> bool:
+        result = node.output[-1]
+        names = [*self._operands(node), result]
+        if node.op_type not in _DECIDING or not all(name in want and name in got for name in names):
+            return False
+        if np.array_equal(want[result], got[result]):
+            return False
+        if any(difference_of(want[name], got[name]).size > limit for name in self._operands(node)):
+            return False
+        if node.op_type in _BY_RANK:
+            return True
+        return bool(np.count_nonzero(want[result] != got[result]) <= max(GROSS * want[result].size, 1))
+
+    def _watch(self, model: Model, sample: Sample) -> Values:
+        """The operands and results of the decisions, all as float32."""
+        watched = [name for node in self._decisions for name in (*self._operands(node), node.output[-1])]
+        present = _present(model, watched)
+        proto = walk.copy(model.proto)
+        proto.graph.node.extend(helper.make_node("Cast", [name], [f"{name}#watched"], to=SINGLE) for name in present)
+        values = self._runtime.probe(model.derive(proto), [sample], [f"{name}#watched" for name in present])
+        return {name: values[sample][f"{name}#watched"] for name in present} if values else {}
+
+
+def _present(model: Model, names: Iterable[str]) -> list[str]:
+    return [name for name in dict.fromkeys(names) if name in model.index.producer or name in model.index.inputs]

@@ -1,0 +1,47 @@
+"""Builds the model in which the missed sites fuse."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ortcheck.checks.equivalence import same_results
+from ortcheck.checks.fusions import obstacles
+from ortcheck.checks.fusions.experiment import changed
+from ortcheck.checks.fusions.inventory import Inventory
+from ortcheck.checks.fusions.reasons import Miss
+from ortcheck.checks.result import Remedy
+from ortcheck.checks.task import Task
+from ortcheck.config.session_options import SessionOptions
+from ortcheck.patterns.site import Change
+from ortcheck.results import Fix
+from ortcheck.rules.fusions import Pattern
+
+
+def remedies(task: Task, inventory: Inventory, misses: Sequence[Miss], options: SessionOptions) -> Iterator[Remedy]:
+    """Yield the model with every known cure, if it misses fewer sites under these options."""
+    cure = _distinct([change for miss in misses for change in miss.cure])
+    if not cure:
+        return
+    model = changed(inventory.graph.model, cure)
+    optimized = task.runtime.run(model, (), options, save=True).graph
+    if optimized is None:
+        return
+    after = Inventory.of(model, list(dict.fromkeys(miss.pattern for miss in misses)))
+    left = {pattern: len(sites) for pattern, sites in after.missed(optimized).items()}
+    if sum(left.values()) < sum(len(miss.sites) for miss in misses):
+        edits = [str(change.done) for change in cure]
+        if task.model.proto.functions:
+            edits.append("expanded the calls of the model's functions")
+        yield Remedy(model, None, Fix(edits=edits), same_results(task), is_for_speed=True, notes=_notes(cure, left))
+
+
+def _notes(cure: Sequence[Change], left: Mapping[Pattern, int]) -> list[str]:
+    notes = []
+    if any(change.key == obstacles.OVERRIDABLE for change in cure):
+        notes.append("The rewritten model has fewer inputs: the weights that its edits name are constants now.")
+    if unfused := [f"{count} {pattern.name}" for pattern, count in left.items() if count]:
+        notes.append(f"Still not fused in the rewritten model: {', '.join(unfused)}.")
+    return notes
+
+
+def _distinct(changes: Sequence[Change]) -> list[Change]:
+    """Two patterns may ask for one edit, as Gelu and BiasGelu do, and every site for one opset."""
+    return list({change.done: change for change in changes}.values())

@@ -1,0 +1,150 @@
+"""The check of a quantized or float16 file against its reference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ortcheck.checks.reference import batches, failing, findings
+from ortcheck.checks.reference.batches import Batch
+from ortcheck.checks.reference.files import Files, Parting
+from ortcheck.checks.reference.graft import grafted
+from ortcheck.checks.reference.lossy import Layers, Lossy
+from ortcheck.checks.result import CheckResult, SampleCoverage
+from ortcheck.checks.task import Task
+from ortcheck.compare.comparison import Judgement, mismatches_of
+from ortcheck.compare.difference import GROSS
+from ortcheck.compare.judge import compare
+from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
+from ortcheck.errors import UncheckedError
+from ortcheck.inputs.roles import Purpose
+from ortcheck.report.findings import beyond_limit_as_shipped
+from ortcheck.results import Kind, Origin, Severity
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.rounded import require_rounding
+from ortcheck.variants.tools.float16 import computes_in_half
+from ortcheck.variants.unpadded import Padding
+
+_MOST_FAILURES = 12
+
+
+def check_lossy(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResult:
+    """Compare the two files, unoptimized and as shipped, and rank the layers of one that is beyond its limit."""
+    if computes_in_half(files.converted) or computes_in_half(files.reference):
+        require_rounding(task.runtime)
+    masks = [name for name, role in task.sampling.generator.roles.items() if role.purpose is Purpose.MASK]
+    # Edge samples lie outside any range that the file was calibrated for.
+    files = files.with_samples([sample for sample in files.samples if sample.origin is not Origin.EDGE])
+    lossy = Lossy(files, Padding(files.converted, masks))
+
+    unoptimized = _judged(lossy, batched, UNOPTIMIZED)
+    shipped = _judged(lossy, batched, task.as_shipped.options)
+    figure = largest_difference("reference", [*unoptimized, *shipped])
+    if figure and not files.tolerance:
+        figure = replace(figure, limit=GROSS, limit_on="relative_l2")
+    coverage = SampleCoverage.joined(map(SampleCoverage.of, unoptimized))
+    result = CheckResult(judged=coverage, differences=[figure] if figure else [])
+
+    if any(mismatch.failure for mismatch in files.by_outputs().mismatches):
+        return _with_failures(result, files)
+    wrong = mismatches_of(unoptimized)
+    if wrong:
+        result = _with_loss(task, result, lossy, wrong, batched)
+    if result.errors:
+        return result
+    only_as_shipped = [found for found in mismatches_of(shipped) if found.sample not in coverage.differed]
+    errors = [found for found in only_as_shipped if found.sample and found.sample.origin is Origin.GIVEN]
+    severity = Severity.ERROR if errors or task.settings.strict else Severity.WARNING
+    beyond = beyond_limit_as_shipped(errors or only_as_shipped, "the reference", severity)
+    return replace(result, findings=[*result.findings, *beyond])
+
+
+def _judged(lossy: Lossy, batched: Sequence[Batch], options: SessionOptions) -> list[Judgement]:
+    """Judge the samples that the reference takes whole, and then the batches that it takes row by row."""
+    comparison = lossy.comparison(lossy.files.converted, options)
+    on_batches, doubts = batches.against_rows(comparison, lossy.files.converted, batched)
+    return [_with_doubts(lossy, compare(comparison), {}), _with_doubts(lossy, compare(on_batches), doubts)]
+
+
+def _with_doubts(lossy: Lossy, judgement: Judgement, known: dict[Sample, str]) -> Judgement:
+    """A detector finds one box more for the least loss of precision, so such a change of shape is only a doubt."""
+    doubts = {**judgement.doubts, **known}
+    for found in judgement.mismatches:
+        if found.sample and found.kind is Kind.SHAPE and lossy.files.reference.index.is_sized_by_values(found.output):
+            doubts[found.sample] = f"{found}, which may follow from a close decision"
+    return replace(
+        judgement, mismatches=[one for one in judgement.mismatches if one.sample not in doubts], doubts=doubts
+    )
+
+
+def _with_loss(
+    task: Task, result: CheckResult, lossy: Lossy, wrong: Sequence[Mismatch], batched: Sequence[Batch]
+) -> CheckResult:
+    """Noise harms a quantized model more than real data does, so a loss on generated samples is only a warning."""
+    if failure := next((found.failure for found in wrong if found.is_before_run), None):
+        raise UncheckedError(f"it does not load with its float16 tensors rounded ({failure.summary}).")
+
+    def is_binding(sample: Sample | None) -> bool:
+        return task.settings.strict or (sample is not None and sample.origin is Origin.GIVEN)
+
+    errors = [found for found in wrong if is_binding(found.sample) or found.kind is not Kind.VALUES]
+    severity = Severity.ERROR if errors else Severity.WARNING
+    worst = max(errors or wrong, key=lambda found: found.effect.loss)
+    if worst.failure:  # the file runs on the CPU, which computes most float16 nodes in float32
+        failed = findings.of_loss(Parting(worst), severity, [])
+        return replace(result, findings=[replace(failed, message=f"With every float16 tensor rounded, {worst}")])
+    if task.is_proof and not errors:
+        return replace(result, findings=[findings.of_loss(Parting(worst), severity, [])])
+
+    # The layers are measured on samples that the reference takes, so a batch is represented by its rows.
+    held_to = [*filter(is_binding, lossy.files.samples)]
+    held_to += [row for batch in batched if is_binding(batch.sample) for row in batch.rows]
+    sample = worst.sample
+    for batch in (batch for batch in batched if batch.sample is worst.sample):
+        on_rows = compare(lossy.comparison(lossy.files.converted).with_samples(batch.rows)).mismatches
+        if not on_rows:
+            parting = replace(batches.locate(lossy.files, batch, worst), is_only_in_batches=True)
+            return replace(result, findings=findings.of_partings([parting], severity))
+        sample = max(on_rows, key=lambda found: found.effect.loss).sample
+    assert sample
+    files = lossy.files.with_samples(list(dict.fromkeys([*held_to, sample])))
+    return _with_ranking(task, result, Layers(replace(lossy, files=files), sample), worst, severity)
+
+
+def _with_ranking(task: Task, result: CheckResult, layers: Layers, worst: Mismatch, severity: Severity) -> CheckResult:
+    task.progress("ranking the layers by the damage that each does")
+    try:
+        guilty = layers.to_restore(task.as_shipped.options)
+    except UncheckedError as error:
+        finding = findings.of_loss(Parting(worst), severity, [])
+        return replace(result, findings=[finding], notes=[f"The layers could not be ranked: {error}"])
+    parting = Parting(worst, layers.pairing, [end for layer in guilty for end in layer.ends])
+    ranked = findings.layers(layers.along_the_model, parting)
+    return replace(
+        result,
+        findings=[findings.of_loss(parting, severity, ranked)],
+        layers=ranked,
+        remedies=lambda: [findings.restored_layers(layers.restored(guilty), parting, ranked)] if guilty else [],
+    )
+
+
+def _with_failures(result: CheckResult, files: Files) -> CheckResult:
+    """Replace each region that fails in turn. The check of the fixed model then tells whether the rest is right."""
+    partings: list[Parting] = []
+    remedies = []
+    for _ in range(_MOST_FAILURES):
+        failure = next((found for found in files.by_outputs().mismatches if found.failure), None)
+        if failure is None:
+            remedies.append(findings.graft(files.converted, partings))
+            break
+        if partings and failure.failure == partings[-1].mismatch.failure:
+            break
+        parting = failing.locate(files, failure)
+        partings.append(parting)
+        if parting.pairing is None:
+            break
+        try:
+            files = files.on(grafted(parting.pairing, parting.ends))
+        except UncheckedError:  # the finding stands without a fix
+            break
+    return replace(result, findings=findings.of_partings(partings, Severity.ERROR), remedies=lambda: remedies)

@@ -1,0 +1,66 @@
+"""Finds the region at fault in a converted file that does not load, or does not run a sample."""
+
+from ortcheck.checks.reference import fingerprints
+from ortcheck.checks.reference.files import Files, Parting
+from ortcheck.checks.reference.pairing import Pairing, Side
+from ortcheck.compare.mismatch import Mismatch
+from ortcheck.graph import cut, walk
+from ortcheck.graph.model import Model
+from ortcheck.isolate.minimal import first
+from ortcheck.results import Origin
+
+
+def locate(files: Files, mismatch: Mismatch) -> Parting:
+    """From the last tensors that are right, through the first node that fails, to the next likely pair."""
+    runtime, model, sample = files.runtime, files.converted, mismatch.sample
+    index = model.index
+    if sample is None or not index.working:
+        return Parting(mismatch)
+
+    def fails(length: int) -> bool:
+        return runtime.run(_head(model, length), [sample]).outputs(sample) is None
+
+    length = first(len(index.working), fails)
+    position = index.working[length - 1]
+    equals = _equals(files, mismatch, _head(model, length - 1) if length > 1 else None)
+
+    # What fails is often a node after the one that is wrong, so no guess may part the two.
+    before = walk.outputs_of(index.nodes[i] for i in index.ancestors(index.reads[position]))
+    pairing = equals.with_guesses(index.outputs, never=set(before))
+    ends = next_pairs(pairing, position)
+    return Parting(mismatch, pairing, ends) if ends else Parting(mismatch)
+
+
+def _equals(files: Files, mismatch: Mismatch, head: Model | None) -> Pairing:
+    """`head` is the part that runs. An edge sample's tensors may be empty, so there an ordinary sample serves."""
+    runtime, sample = files.runtime, mismatch.sample
+    assert sample
+    usual = [other for other in files.by_outputs().candidate.accepted(files.samples) if other.origin is not Origin.EDGE]
+    if mismatch.is_on_edge_sample and usual:
+        return Pairing.of_equals(*files.sides(usual[0]))
+    reference = Side(files.reference, fingerprints.take(runtime, files.reference, sample))
+    reached = fingerprints.take(runtime, head, sample) if head else {}
+    return Pairing.of_equals(reference, Side(files.converted, reached, runs=False))
+
+
+def _head(model: Model, length: int) -> Model:
+    """The first working nodes. They need no inner values to run."""
+    nodes = model.index.working[:length]
+    read = {name for i in nodes for name in model.index.reads[i]}
+    results = walk.outputs_of(model.index.nodes[i] for i in nodes)
+    return cut.exposing(model, [name for name in results if name not in read])
+
+
+def next_pairs(pairing: Pairing, position: int) -> list[str]:
+    """The paired tensors whose regions hold a node of the converted model."""
+    index = pairing.converted.model.index
+    ends: list[str] = []
+    inside = {position}
+    for i in range(position, len(index.nodes)):
+        if i in inside:
+            for name in index.nodes[i].output:
+                if name in pairing.pairs:
+                    ends.append(name)
+                else:
+                    inside.update(index.consumers.get(name, ()))
+    return ends

@@ -1,0 +1,143 @@
+"""The findings of the comparison with `--reference`, its ranking of layers, and its remedies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ortcheck.checks.reference import names, quantizers
+from ortcheck.checks.reference.files import Parting
+from ortcheck.checks.reference.lossy import Layer
+from ortcheck.checks.reference.pairing import Pairing
+from ortcheck.checks.result import Remedy
+from ortcheck.compare.difference import GROSS
+from ortcheck.graph import shapes, walk
+from ortcheck.graph.model import Model
+from ortcheck.report import sketch
+from ortcheck.report.render.words import count, some
+from ortcheck.results import Drawing, Finding, Fix, Kind, LayerDamage, Level, Severity, Stage
+
+_MOST_NAMED = 3
+
+
+def of_partings(partings: Sequence[Parting], severity: Severity) -> list[Finding]:
+    """Return the findings. Regions that are built alike in both files share one."""
+    alike: dict[object, list[Parting]] = {}
+    for parting in partings:
+        alike.setdefault((parting.mismatch.kind, _operators(parting)), []).append(parting)
+    return [_finding(severity, sites) for sites in alike.values()]
+
+
+def of_loss(parting: Parting, severity: Severity, ranked: Sequence[LayerDamage]) -> Finding:
+    """Return the finding for a lossy file that is beyond its limit."""
+    finding = _finding(severity, [parting])
+    if parting.mismatch.kind is not Kind.VALUES:
+        return finding
+    nodes = list(dict.fromkeys([*finding.reference_nodes, *finding.nodes]))  # a layer is known by its name there
+    return replace(finding, nodes=nodes, message=_loss(parting), explanation=_ranking(ranked, severity))
+
+
+def _operators(parting: Parting) -> object:
+    return tuple(tuple(node.op_type for node in side) for side in parting.nodes())
+
+
+def _finding(severity: Severity, sites: Sequence[Parting]) -> Finding:
+    first = sites[0]
+    mismatch = first.mismatch
+    ours, theirs = ([label for site in sites for label in _labels(site, side)] for side in (0, 1))
+    nodes, message, explanation = [*ours, *theirs], str(mismatch), None
+    if theirs:
+        here, there = (some(_labels(first, side), _MOST_NAMED) or "nothing" for side in (0, 1))
+        explanation = f"Your file has {here} where the reference has {there}."
+        if len(sites) > 1:
+            explanation += f" That is the first of {len(sites)} alike sites."
+    if first.is_only_in_batches:
+        message += ", though each row alone is right"
+    return Finding(
+        Stage.REFERENCE,
+        severity,
+        mismatch.kind,
+        Level.DISABLE,
+        nodes=list(dict.fromkeys(nodes)),
+        reference_nodes=list(dict.fromkeys(theirs)),
+        message=message,
+        sample=mismatch.sample.name if mismatch.sample and not mismatch.is_before_run else None,
+        explanation=explanation,
+        drawings=_drawings(first.pairing, first.ends[:1]) if first.pairing and first.ends else [],
+    )
+
+
+def _labels(parting: Parting, side: int) -> list[str]:
+    labels = map(walk.label, parting.nodes()[side])
+    return [label for label in labels if not quantizers.is_view(label)]
+
+
+def _loss(parting: Parting) -> str:
+    mismatch = parting.mismatch
+    effect = mismatch.effect
+    if effect.is_discrete:
+        return f"{mismatch.output} changes in {effect.share:.0%} of its labels"
+    if math.isinf(effect.loss):
+        return f"{mismatch}, by NaN or infinity"
+    beyond = f"; a trade-off ends at {GROSS}" if effect.loss > GROSS else ", which is beyond your tolerance"
+    return f"{mismatch.output} is off by {effect.loss:.2g} in relative L2{beyond}"
+
+
+def _ranking(ranked: Sequence[LayerDamage], severity: Severity) -> str | None:
+    worst = [f"{layer.name} {_damage(layer)}" for layer in ranked[:_MOST_NAMED]]
+    sentences = [f"Damage by layer: {', '.join(worst)}."] if worst else []
+    if severity is Severity.WARNING:
+        sentences.append("Invented samples may overstate it; give real --inputs.")
+    return " ".join(sentences) or None
+
+
+def _damage(layer: LayerDamage) -> str:
+    return "NaN" if layer.damage is None else f"{layer.damage:.2g}"
+
+
+def layers(along_the_model: Sequence[Layer], parting: Parting) -> list[LayerDamage]:
+    """Rank the layers, the worst first. `parting` holds those that must be put back."""
+    ranked = []
+    for place, layer in sorted(enumerate(along_the_model), key=lambda item: -item[1].damage):
+        site = replace(parting, ends=layer.ends)
+        nodes = site.nodes()[1]
+        weighty = [node for node in nodes if node.op_type in quantizers.WITH_WEIGHTS]
+        name = next(map(walk.label, weighty or nodes), layer.ends[-1])
+        damage = float(f"{layer.damage:.3g}") if math.isfinite(layer.damage) else None
+        ranked.append(LayerDamage(name, _labels(site, 1), damage, layer.ends[0] in parting.ends, place))
+    return ranked
+
+
+def graft(model: Model, partings: Sequence[Parting]) -> Remedy:
+    """Describe the model that has the reference's nodes in place of these regions."""
+    sites = [_labels(parting, 1) or list(parting.ends) for parting in partings]
+    edits = [f"put back the reference's {some(labels, 1)}" for labels in sites]
+    return Remedy(model, description=Fix(edits=edits), changes_results=True)
+
+
+def restored_layers(model: Model, parting: Parting, ranked: Sequence[LayerDamage]) -> Remedy:
+    """Describe the lossy model whose worst layers are as the reference has them."""
+    restored = [layer.name for layer in ranked if layer.is_guilty]
+    edit = f"put {len(restored)} of {count(len(ranked), 'layer')} back as in the reference: {some(restored, 2)}"
+    if parting.pairing and quantizers.is_quantized(parting.pairing.converted.model):
+        description = Fix(edits=[edit], nodes_to_exclude=quantizers.names_to_exclude(*parting.nodes()))
+    else:
+        description = Fix(edits=[edit], node_block_list=_labels(parting, 1))
+    return Remedy(model, description=description, changes_results=True)
+
+
+def _drawings(pairing: Pairing, ends: Sequence[str]) -> list[Drawing]:
+    their_shapes = {name: found.shape for name, found in pairing.reference.prints.items()}
+    their_shapes |= {name: their_shapes[twin] for name, twin in pairing.pairs.items() if twin in their_shapes}
+    our_shapes = {name: found.shape for name, found in pairing.converted.prints.items()}
+
+    def draw(title: str, model: Model, role: str, real: dict[str, tuple[int, ...]]) -> Drawing:
+        nodes = pairing.nodes(model, ends)
+        sizes = {name: shapes.text(shape) for name, shape in real.items()}
+        return sketch.draw(title, model, sketch.window(model, nodes), dict.fromkeys(nodes, role), sizes)
+
+    theirs = draw("In the reference", pairing.aligned, "original", their_shapes)
+    boxes = [
+        box if box.operator else replace(box, name=names.unmarked(pairing.pairs.get(box.name, box.name)))
+        for box in theirs.boxes
+    ]
+    return [replace(theirs, boxes=boxes), draw("In your file", pairing.converted.model, "guilty", our_shapes)]

@@ -1,0 +1,73 @@
+"""Pairs renamed outputs by their values, where their declared shapes leave a choice."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ortcheck.checks.reference.batches import Batch
+from ortcheck.checks.reference.interface import Bridge
+from ortcheck.compare.difference import difference_of
+from ortcheck.errors import UsageError
+from ortcheck.graph.model import Model
+from ortcheck.results import Origin
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Sample
+from ortcheck.variants.session import AsWritten
+
+_MAX_DISTANCE = 0.5  # in relative L2; unrelated tensors of one scale are 1.4 apart
+
+
+def paired_by_value(
+    runtime: Runtime, reference: Bridge, converted: Model, samples: Sequence[Sample], batched: Sequence[Batch]
+) -> dict[str, str]:
+    """Return the reference's output for each ambiguous output of the converted model.
+
+    Raises `UsageError` if several are left that match none, as a guess could swap them in the fixed model.
+    """
+    provisional = reference.ambiguous_outputs
+    usual = [sample for sample in samples if sample.origin is not Origin.EDGE] + [batch.rows[0] for batch in batched]
+    theirs, ours = runtime.run(reference.model, usual), AsWritten(runtime, converted).run(usual)
+    runs = [(theirs.outputs(one) or {}, ours.outputs(one) or {}) for one in ours.accepted(theirs.accepted(usual))]
+    if not runs:  # that is reported, and no value is compared
+        return dict(provisional)
+
+    # In the bridge, each of the reference's outputs goes by the name of its provisional partner.
+    distances = {}
+    for name in provisional:
+        for other in provisional:
+            distances[name, other] = float(np.median([_distance(want[other], got[name]) for want, got in runs]))
+    pairs: dict[str, str] = {}
+    for name, other in sorted(distances, key=lambda pair: (distances[pair], pair[0] != pair[1])):
+        if name not in pairs and other not in pairs.values() and distances[name, other] <= _MAX_DISTANCE:
+            pairs[name] = other
+
+    # An output that matches none is wrong. Its partner is known if it is the only one left of its shape.
+    left = [name for name in provisional if name not in pairs]
+    free = [other for other in provisional if other not in pairs.values()]
+    for name in left:
+        same_shape = [other for other in free if any(_is_alike(want[other], got[name]) for want, got in runs)]
+        options = free if len(left) == 1 else same_shape
+        if len(options) != 1 or options[0] in pairs.values():
+            raise UsageError(
+                f"--reference: the outputs {', '.join(left)} match none of the reference's by name or by value, and "
+                "their shapes do not tell them apart; give them the reference's names."
+            )
+        pairs[name] = options[0]
+    return {name: provisional[other] for name, other in pairs.items()}
+
+
+def _is_alike(want: Any, got: Any) -> bool:
+    if isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
+        return bool(want.shape == got.shape and (want.dtype.kind == "f") == (got.dtype.kind == "f"))
+    return type(want) is type(got)
+
+
+def _distance(want: Any, got: Any) -> float:
+    if not _is_alike(want, got):
+        return math.inf
+    if isinstance(want, np.ndarray) and want.dtype.kind in "fiu" and got.dtype.kind in "fiu":
+        want = want.astype(got.dtype)
+    difference = difference_of(want, got)
+    return math.inf if difference.structural else difference.loss

@@ -1,0 +1,1 @@
+"""Compares one release of ONNX Runtime with the next."""

@@ -1,0 +1,183 @@
+"""Checks an offline tool, by the same search as the optimization levels."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+from ortcheck.checks import faults
+from ortcheck.checks.base import Check
+from ortcheck.checks.baseline import cross_check
+from ortcheck.checks.equivalence import same_results
+from ortcheck.checks.result import CheckResult, Remedy, Results
+from ortcheck.checks.task import Task
+from ortcheck.checks.tools import summary
+from ortcheck.compare.comparison import Agreement, Comparison
+from ortcheck.compare.judge import compare
+from ortcheck.compare.memo import Memo
+from ortcheck.config.session_options import SessionOptions
+from ortcheck.errors import UncheckedError
+from ortcheck.graph.diff import Diff
+from ortcheck.graph.model import Model
+from ortcheck.isolate.digest import digest_of
+from ortcheck.isolate.search import Search, find_faults
+from ortcheck.isolate.severity import Policy
+from ortcheck.repair.fewest import EditPlan
+from ortcheck.results import Fix, Kind, Origin, Stage
+from ortcheck.runtime import support
+from ortcheck.variants.tool import Tool, selected
+
+_MOST_INVENTED = 3  # samples for a digest; these have each kind of mask
+
+
+class _TimedOutError(UncheckedError):
+    """Under `--strict` it is no pass, or the verdict would depend on the machine's speed."""
+
+
+class ToolCheck(Check):
+    """Does a tool's result give what the model gives? A tool that the user did not name only warns."""
+
+    converts = True
+
+    def __init__(self, tool: type[Tool], *, is_named: bool) -> None:
+        self._tool = tool
+        self.is_requested = is_named
+        self.name = f"--tool {tool.name()}" if is_named else tool.name()
+        self._lock = threading.Lock()
+        self._searches: dict[Model, Search | UncheckedError] = {}
+
+    @classmethod
+    def select(cls, task: Task) -> Sequence[Self]:
+        tools = [tool for tool in selected(task.model, task.settings) if not tool.lowers_precision]
+        for tool in tools:
+            tool.start(task.runtime)  # their imports take seconds, which the other checks can use
+        for tool in tools:
+            with contextlib.suppress(UncheckedError):  # that it cannot start is reported in its turn
+                tool.check_settings(task.runtime, task.settings)
+        return [cls(tool, is_named=bool(task.settings.tool)) for tool in tools]
+
+    def prefetch(self, task: Task) -> None:
+        # A tool uses one core, and the levels leave that idle.
+        if not self.is_requested and task.sampling.drawn.accepted:
+            self._search_unasked(replace(task, progress=lambda _: None))
+
+    def run(self, task: Task, earlier: Results) -> CheckResult | None:
+        options = earlier.sound_options
+        is_wrong_file = any(error.stage is Stage.REFERENCE for error in earlier.errors)
+        if options is None or (is_wrong_file and not self.is_requested):
+            return None
+        task = earlier.corrected(task)
+        task.progress(f"running {self._tool.name()}")
+        try:
+            search = self._search(task) if self.is_requested else self._search_unasked(task)
+        except _TimedOutError as error:
+            return CheckResult(unchecked=str(error), is_optional=not task.settings.strict)
+
+        checked = cross_check(search, earlier)
+        result = self._result(task, checked.search)
+        result = replace(result, findings=[*result.findings, *checked.findings], notes=[*result.notes, *checked.notes])
+        if self.is_requested and result.product and not result.errors:
+            return _also_as_shipped(task, result, Stage(self._tool.name()), options, earlier)
+        return result
+
+    def _search_unasked(self, task: Task) -> Search:
+        """Search once for each model, whether `prefetch` or `run` comes first."""
+        with self._lock:
+            if task.model not in self._searches:
+                try:
+                    self._searches[task.model] = self._search(replace(task, memo=Memo()))
+                except UncheckedError as error:
+                    self._searches[task.model] = error
+        found = self._searches[task.model]
+        if isinstance(found, UncheckedError):
+            raise found
+        return found
+
+    def _search(self, task: Task) -> Search:
+        """Find the tool's faults. Raises `UncheckedError` where the tool cannot run, or its result cannot."""
+        tool = self._tool.for_model(task.runtime, task.model, task.samples, task.settings)
+        comparison = task.comparison(tool, task.samples if self.is_requested else task.usual_samples)
+        policy = Policy(task.settings.strict, only_warns=not self.is_requested)
+        if not self.is_requested and (search := _search_digest(task, comparison, policy)):
+            return search
+
+        failure = comparison.run_candidate().failure
+        if failure and isinstance(tool.product(), Model) and (lack := support.lack(failure)):
+            raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.summary}).")
+        if failure and failure.kind is Kind.HANG and not self.is_requested:  # that it is slow is no fault of the model
+            raise _TimedOutError(f"it gave {failure.summary}; raise --timeout.")
+        return find_faults([comparison], policy, task.progress, task.unrepeatable)
+
+    def _result(self, task: Task, search: Search) -> CheckResult:
+        tool = search.comparison.candidate
+        assert isinstance(tool, Tool)
+        is_whole = tool.model is task.model
+        result = faults.result_of(task, search, tool.stage, EditPlan() if not task.settings.no_fix else None)
+        result = replace(result, is_optional=not self.is_requested)
+        if is_whole:
+            result = replace(result, remedies=partial(_remedies, task, search, tool))
+        if search.faults and not tool.steps():
+            note = (
+                f"This release of {tool.name()} has moved the internals that ortcheck uses, so no step could be named."
+            )
+            result = replace(result, notes=[note, *result.notes])
+        with contextlib.suppress(UncheckedError):  # the faults stand without it
+            run = replace(summary.of_run(tool, search, is_named=self.is_requested), is_on_whole_model=is_whole)
+            product = tool.product() if is_whole else None
+            result = replace(result, tool=run, product=product if isinstance(product, Model) else None)
+        return result
+
+
+def _also_as_shipped(
+    task: Task, result: CheckResult, stage: Stage, options: SessionOptions, earlier: Results
+) -> CheckResult:
+    """The tool's result was judged with optimization off. Users will load it with optimization on."""
+    assert result.product
+    task.progress(f"running the result of {stage} as it will be shipped")
+    search = cross_check(faults.search_as_shipped(task, result.product, options), earlier).search
+    shipped = faults.result_as_shipped(task, search, stage)
+    return replace(
+        result,
+        findings=[*shipped.findings, *result.findings],
+        reproducers=[*shipped.reproducers, *result.reproducers],
+        judged=result.judged and result.judged.with_doubts(search.doubts),
+        unchecked=result.unchecked or (None if search.errors else search.interruption),
+    )
+
+
+def _remedies(task: Task, search: Search, tool: Tool) -> Iterator[Remedy]:
+    """Yield the tool's result without the faulty steps."""
+    cured = search.cured(tool)
+    product = cured.product()
+    if not isinstance(product, Model):
+        return
+    edits = [*(f"left out {step}" for step in sorted(cured.skipped)), *(f"set {one}" for one in cured.settings())]
+    fusions = {"model": Diff(task.model, product).fusions()}
+    description = Fix(tool=tool.name(), edits=edits, fusions=fusions, recipe=cured.recipe())
+    yield Remedy(product, description=description, requirement=same_results(task, search.harmless))
+
+
+def _search_digest(task: Task, whole: Comparison, policy: Policy) -> Search | None:
+    """On one of each distinct site. None where the whole model must decide.
+
+    So it must for an error, which needs a fix; for a failure that only the cut has; and for a fault under the user's
+    tolerance, which is for the model's own outputs.
+    """
+    given = [sample for sample in whole.samples if sample.origin is Origin.GIVEN]
+    invented = [sample for sample in whole.samples if sample.origin is not Origin.GIVEN]
+    digest = digest_of(task.runtime, whole.candidate.model, given + invented[:_MOST_INVENTED])
+    if digest is None:
+        return None
+    comparison = replace(whole.on(digest.model).with_samples(digest.samples), tolerance=None)
+    judgement = compare(comparison, stop_early=True)
+    if len(judgement.reference.accepted(digest.samples)) < len(digest.samples):
+        return None
+    if judgement.agreement is not Agreement.SAME and (policy.strict or whole.tolerance):
+        return None
+    if failure := next(filter(None, (mismatch.failure for mismatch in judgement.mismatches)), None):
+        of_whole = whole.run_candidate().failure
+        if of_whole is None or of_whole.signature != failure.signature:
+            return None
+    return find_faults([comparison], replace(policy, strict=False), task.progress)

@@ -1,0 +1,116 @@
+"""Turns the results of the checks into the verdict. This is the only place that says `pass`.
+
+A pass covers only what was judged. So a check that found no error must also show that it judged each of the user's
+samples and each named size, on outputs that could have shown a fault.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ortcheck.checks.base import Check
+from ortcheck.checks.result import CheckResult, Results, SampleCoverage
+from ortcheck.checks.task import Task
+from ortcheck.compare import evidence
+from ortcheck.results import Finding, Origin, OutputDifference, Severity, Stage, Verdict
+from ortcheck.runtime.trial import Sample
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """What the checks did not judge."""
+
+    reasons: list[str]
+    """These keep the model from passing."""
+    notes: list[str]
+
+
+def decide(findings: Sequence[Finding], why_unchecked: str | None) -> Verdict:
+    """Return the verdict. An error that was seen stands, whatever else went unchecked."""
+    stages = {finding.stage for finding in findings if finding.severity is Severity.ERROR}
+    if Stage.MODEL in stages:
+        return Verdict.BROKEN
+    if stages:
+        return Verdict.FAULT
+    return Verdict.UNCHECKED if why_unchecked else Verdict.PASS
+
+
+def gaps(task: Task, checks: Sequence[Check], results: Results) -> Gaps:
+    """Collect what each check left unjudged."""
+    general, of_options, notes = [], [], []
+    for check in checks:
+        result = results.by_check.get(check)
+        if result is None:
+            continue
+        reason = why_unchecked(task, result)
+        if reason is None:
+            notes += _doubts(check, result)
+        elif result.is_optional:
+            notes.append(f"{check.name} was not checked: {reason}")
+        elif check.name:
+            of_options.append(f"{check.name} was not checked: {reason}")
+        else:
+            general.append(reason)
+    # What keeps the model itself unchecked mostly does the same to all that follows.
+    reasons = general[:1] or of_options
+    if not reasons and not results.errors:
+        skipped = [check for check in checks if check.is_requested and check not in results.by_check]
+        reasons = [f"{check.name or 'the model'} was not checked." for check in skipped]
+        reasons += filter(None, map(_unexplained_difference, results.all))
+    return Gaps(reasons, notes)
+
+
+def _unexplained_difference(result: CheckResult) -> str | None:
+    """A difference beyond its limit needs a finding, or the report would show it below a pass."""
+    beyond = next(filter(_is_beyond_limit, result.differences), None)
+    if beyond is None or result.findings:
+        return None
+    return f"against {beyond.against}, {beyond.output} is beyond its limit, and no cause was found."
+
+
+def why_unchecked(task: Task, result: CheckResult) -> str | None:
+    """Return why a check's result cannot be part of a pass, errors aside."""
+    if result.unchecked or result.errors:
+        return result.unchecked
+    return why_not_covered(task, result.judged) if result.judged else None
+
+
+def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
+    """Return why the judged samples are too few, or show too little."""
+    judged = set(coverage.judged)
+    usual = task.sampling.drawn.usual  # a sample that the model must run and does not is an error of its own
+    for sample in usual:
+        if sample.origin is Origin.GIVEN and sample not in judged:
+            return _why_not_judged([sample], coverage)
+    for size in () if coverage.is_for_given_only else task.sampling.named_sizes:
+        of_this_size = list(filter(size.is_in, usual))
+        # A check may have drawn samples of its own, so any of this size will do.
+        if of_this_size and not any(size.is_in(sample) and sample.origin is not Origin.EDGE for sample in judged):
+            return f"at {size.option}, {_why_not_judged(of_this_size, coverage)}"
+
+    # A warning on the few samples that could be judged says nothing in favour of the others.
+    evidential = coverage.agreed if coverage.doubts else coverage.judged
+    if all(sample.origin is Origin.EDGE for sample in evidential):
+        return _why_not_judged([*coverage.doubts, *usual], coverage)
+    outputs = {sample: values for sample, values in coverage.outputs.items() if sample.origin is not Origin.EDGE}
+    return evidence.why_no_evidence(task.model, outputs)
+
+
+def _why_not_judged(samples: Sequence[Sample], coverage: SampleCoverage) -> str:
+    for sample in samples:
+        if sample in coverage.doubts:
+            return f"it cannot be told whether {sample.name} comes out right: {coverage.doubts[sample]}."
+    return f"{samples[0].name} was not judged." if samples else "no sample was judged."
+
+
+def _is_beyond_limit(difference: OutputDifference) -> bool:
+    size = difference.relative_l2 if difference.limit_on == "relative_l2" else difference.error
+    return size is not None and difference.limit is not None and size > difference.limit
+
+
+def _doubts(check: Check, result: CheckResult) -> list[str]:
+    """Count the samples in doubt that the verdict does not depend on."""
+    if not (result.judged and result.judged.doubts):
+        return []
+    sample, why = next(iter(result.judged.doubts.items()))
+    for_whom = f" for {check.name}" if check.name else ""
+    return [f"Of the samples, {len(result.judged.doubts)} could not be judged{for_whom}. On {sample.name}, {why}."]

@@ -1,0 +1,43 @@
+"""Stores the constants that a model computes, as constant folding would."""
+
+from collections.abc import Collection
+
+import numpy as np
+from onnx import NodeProto, numpy_helper
+
+from ortcheck.graph import cut, walk, weights
+from ortcheck.graph.model import Model
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Sample
+
+
+def readers_of_computed_constants(model: Model, operators: Collection[str]) -> list[NodeProto]:
+    """Find the nodes of these types that read a constant which other nodes compute."""
+    nodes = (model.index.nodes[i] for i in model.index.working)
+    return [node for node in nodes if node.op_type in operators and _computed_constants(model, node)]
+
+
+def folded(runtime: Runtime, model: Model, sample: Sample, operators: Collection[str]) -> Model | None:
+    """Return a copy in which the nodes of these types read stored constants only. None if they already do."""
+    readers = readers_of_computed_constants(model, operators)
+    names = list(dict.fromkeys(name for node in readers for name in _computed_constants(model, node)))
+    values = runtime.probe(model, [sample], names).get(sample, {}) if names else {}
+    arrays = {name: values[name] for name in names if isinstance(values.get(name), np.ndarray)}
+    if not arrays:
+        return None
+    proto = walk.copy(model.proto)
+    for node in proto.graph.node:
+        node.output[:] = [f"{name}#folded" if name in arrays else name for name in node.output]
+    proto.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in arrays.items())
+    proto.ir_version = max(proto.ir_version, walk.FIRST_IR_WITH_CONSTANT_INITIALIZERS)
+    weights.set_large_aside(proto, model.folder)
+    return cut.without_unused(model.derive(proto))
+
+
+def _computed_constants(model: Model, node: NodeProto) -> list[str]:
+    """A DequantizeLinear is left alone: ONNX Runtime does not fold it, and folding it would undo the quantization."""
+    index = model.index
+    computed = [name for name in node.input if name in index.constant and name in index.producer]
+    return [
+        name for name in computed if index.nodes[index.producer[name]].op_type not in ("Constant", "DequantizeLinear")
+    ]

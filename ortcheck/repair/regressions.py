@@ -1,0 +1,109 @@
+"""Finds what a fix makes worse than it was. These tests need no right answer, so they hold for every fix."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from ortcheck.compare import evidence
+from ortcheck.compare.difference import difference_of, is_flat
+from ortcheck.graph import shapes
+from ortcheck.graph.model import Model
+from ortcheck.results import Origin
+from ortcheck.runtime.trial import Failure, Outcome, Sample
+
+
+def changed_interface(original: Model, fixed: Model, *, compares_types: bool, compares_shapes: bool) -> str | None:
+    """Describe a change in the inputs, the outputs or the metadata, if there is one."""
+    old, new = _interface(original), _interface(fixed)
+    if [value.name for value in old] != [value.name for value in new]:
+        return "it has other inputs or outputs"
+    for before, after in zip(old, new, strict=True):
+        one, other = shapes.element(before.type), shapes.element(after.type)
+        if compares_types and one.tensor_type.elem_type != other.tensor_type.elem_type:
+            return f"it changes the type of {before.name}"
+        if compares_shapes and shapes.dims(one) != shapes.dims(other):
+            return f"it changes the declared shape of {before.name}"
+        # A size that becomes fixed is refused by ONNX Runtime, whatever the samples show.
+        if before.name in original.index.inputs and _fixes_a_size(shapes.dims(one), shapes.dims(other)):
+            return f"it takes fewer sizes of {before.name}"
+    if compares_types and original.proto.metadata_props != fixed.proto.metadata_props:
+        return "it changes the metadata"
+    return None
+
+
+def _interface(model: Model) -> list[ValueInfoProto]:
+    """A weight that is listed among the inputs does not count, as callers do not feed it."""
+    return [*model.index.inputs.values(), *model.proto.graph.output]
+
+
+def _fixes_a_size(old: shapes.Dims | None, new: shapes.Dims | None) -> bool:
+    pairs = zip(old or (), new or (), strict=False)
+    return any(isinstance(after, int) and not isinstance(before, int) for before, after in pairs)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The same samples on the original, unoptimized and as shipped, and on the fix as it will be shipped."""
+
+    model: Model
+    samples: Sequence[Sample]
+    baseline: Outcome
+    original: Outcome
+    fixed: Outcome
+
+    def new_failure(self) -> str | None:
+        """Describe a sample that the original runs and the fix does not."""
+        if self.fixed.failure:
+            return f"it does not load ({self.fixed.failure.summary})"
+        for sample in self.original.accepted(self.baseline.accepted(self.samples)):
+            if isinstance(failure := self.fixed.result(sample), Failure):
+                return f"it fails on {sample.name}, which the original runs ({failure.summary})"
+        return None
+
+    def new_nan(self, samples: Sequence[Sample]) -> str | None:
+        """Describe an output that is finite in the original, and not in the fix."""
+        for sample in samples:
+            before, unoptimized = self.original.outputs(sample) or {}, self.baseline.outputs(sample) or {}
+            for name, value in (self.fixed.outputs(sample) or {}).items():
+                # On an edge sample, NaN is often the right answer, which a faulty optimizer may have hidden.
+                is_right = sample.origin is Origin.EDGE and not _is_finite(unoptimized.get(name))
+                if name in before and _is_finite(before[name]) and not _is_finite(value) and not is_right:
+                    return f"it gives NaN or infinity in {name} on {sample.name}, and the original does not"
+        return None
+
+    def new_constant(self) -> str | None:
+        """Describe an output that follows the inputs in the original, and no longer does in the fix."""
+        usual = [sample for sample in self.samples if sample.origin is not Origin.EDGE]
+        ran = self.fixed.accepted(self.original.accepted(usual))
+        for name in self.model.index.outputs if ran else ():
+            before, after = (_values(outcome, ran, name) for outcome in (self.original, self.fixed))
+            if not evidence.is_constant(self.model, name, after) or evidence.is_constant(self.model, name, before):
+                continue
+            # A dead layer rightly gives its bias. One value throughout is what a wrong kernel gives, baseline or not.
+            is_by_design = evidence.is_constant(self.model, name, _values(self.baseline, ran, name))
+            if not is_by_design or all(map(is_flat, after.values())):
+                return f"it gives the same {name} on every sample, and the original does not"
+        return None
+
+    def new_shape(self) -> str | None:
+        """Describe an output whose shape in the fix is not the original's, whether optimized or not."""
+        for sample in self.samples:
+            originals = list(filter(None, (self.baseline.outputs(sample), self.original.outputs(sample))))
+            for name, value in (self.fixed.outputs(sample) or {}).items():
+                changes = [difference_of(outputs.get(name), value).structural for outputs in originals]
+                if changes and all(changes) and not self.model.index.is_sized_by_values(name):
+                    return f"on {sample.name}, {name} {changes[0]}"
+        return None
+
+
+def _values(outcome: Outcome, samples: Sequence[Sample], name: str) -> Mapping[Sample, Any]:
+    return {sample: (outcome.outputs(sample) or {}).get(name) for sample in samples}
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_finite, value))
+    return not (isinstance(value, np.ndarray) and value.dtype.kind == "f") or bool(np.isfinite(value).all())
