@@ -146,3 +146,11 @@ def test_a_harmless_mismatch_excuses_none_that_moves_an_output():
     harmless = Mismatch("values", None, nodes=frozenset([1]))
     assert Mismatch("values", None, nodes=frozenset([1, 2]), effect=Difference(peak=1e-6)).is_among([harmless])
     assert not Mismatch("values", None, effect=Difference(peak=0.5)).is_among([harmless])
+
+
+def test_every_sample_is_judged_unless_the_caller_asks_to_stop_early(ort):
+    samples = [sample(seed) for seed in range(3)]
+    comparison = two_files(ort, TWO_FAULTS, TWO_FAULTS.replace("Exp(", "Abs("), *samples)
+    assert [mismatch.sample for mismatch in compare(comparison).mismatches] == samples
+    early = compare(comparison, stop_early=True)
+    assert (len(early.mismatches), early.skipped, early.agreed) == (1, samples[1:], [])

@@ -1,14 +1,16 @@
 from dataclasses import replace
 
 import pytest
+from models import text
 from toys import TWO_FAULTS, Careless, Swapper, against, loaded, sample
 
 from ortcheck.compare.judge import compare
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph import tags
 from ortcheck.isolate.fault import isolate
 from ortcheck.isolate.search import find_faults
 from ortcheck.isolate.severity import Policy
-from ortcheck.results import Origin
+from ortcheck.results import Level, Origin
 
 
 @pytest.fixture
@@ -57,3 +59,14 @@ def test_a_tool_needs_only_a_script_to_be_blamed(ort):
     (fault,) = find_faults([against(tool, sample())], Policy()).faults
     assert fault.culprits == ("Sin",)
     assert replace(tool, skipped=frozenset(["Sin"])) == fault.removed_from(tool)
+
+
+def test_many_harmless_mismatches_make_no_error(ort, monkeypatch):
+    count = 14
+    outputs = ", ".join(f"float[N,4] y{i}" for i in range(count))
+    sites = " ".join(f"a{i} = Neg(x) b{i} = Sin(a{i}) y{i} = Sub(b{i}, b{i})" for i in range(count))
+    model = loaded(ort, text(f"g (float[N,4] x) => ({outputs}) {{ {sites} }}"))
+    # No piece is cut out, so each wrong region is seen only through an output that it does not move.
+    monkeypatch.setattr("ortcheck.isolate.fault.locate", lambda oracle, whole: whole)
+    search = find_faults([against(Careless(ort, model, SessionOptions(Level.ALL)), sample())], Policy())
+    assert (search.faults, len(search.harmless)) == ([], count)

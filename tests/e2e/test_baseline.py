@@ -1,0 +1,81 @@
+"""The unoptimized run is not right by decree."""
+
+from pathlib import Path
+
+import halves
+import numpy as np
+import outside
+import pytest
+from models import TODAY, check_text, integers, numbers, text, write
+
+import ortcheck
+
+COMPUTED_SCALES = text(
+    f"""g (float[N,32] x) => (float[N,4] y)
+    <uint8[4,1,16] packed = {integers(64, 0, 256)}, double[4] stored = {{0.01, 0.02, 0.03, 0.04}}> {{
+    scales = Cast<to=1>(stored)
+    [product] y = com.microsoft.MatMulNBits<K=32, N=4, bits=4, block_size=32, accuracy_level=4>(x, packed, scales)
+    }}""",
+    21,
+    domains=', "com.microsoft": 1',
+)
+OVERFLOWS_UNLESS_MERGED = text(f"""g (float[1,4,8] x) => (float[1,4,8] y)
+    <float[8,8] w = {numbers(64, 0, 100)}, int64[2] flat = {{4, 4}}, int64[1] first = {{0}}, float small = {{1e-4}}> {{
+    q = MatMul(x, w) k = Transpose<perm=[0,2,1]>(q) products = MatMul(q, k) r = Reshape(products, flat)
+    u = Unsqueeze(r, first) scaled = Mul(u, small) weights = Softmax(scaled) y = MatMul(weights, x) }}""")
+X = {"x": np.random.default_rng(0).standard_normal((3, 32), "f4")}
+
+
+def culprits(result):
+    return [culprit for finding in result.findings if finding.stage != "float16" for culprit in finding.culprits]
+
+
+@pytest.mark.parametrize("tool", ["none", "onnxsim"])
+def test_a_kernel_that_is_wrong_on_computed_constants_is_blamed_and_gets_them_stored(runtime, tool):
+    result = check_text(COMPUTED_SCALES, runtime(TODAY), X, no_fix=False, tool=tool)
+    assert (result.verdict, culprits(result), result.findings[0].nodes) == ("broken", [], ["product"])
+    (fix,) = result.fixes
+    assert fix.session is None
+    want = outside.run(runtime(TODAY), "model.onnx", X)
+    assert np.ptp(want[0]) > 0
+    for level in ("disable", "all"):
+        assert outside.agree(want, outside.run(runtime(TODAY), Path("model.ortcheck", fix.model), X, level=level))
+
+
+def test_tune_does_not_switch_off_the_optimizer_that_makes_it_right(runtime):
+    done = outside.command("tune", write(COMPUTED_SCALES), "--python", runtime(TODAY), "--samples", "2")
+    assert (done.returncode, list(Path().rglob("session.json"))) == (3, [])
+
+
+@pytest.mark.parametrize("has_expected", [False, True])
+def test_an_optimizer_that_avoids_an_overflow_is_not_blamed(runtime, has_expected):
+    inputs = {"x": X["x"][0].reshape(1, 4, 8)}
+    (right,) = outside.run(runtime(TODAY), write(OVERFLOWS_UNLESS_MERGED), inputs)
+    half = halves.converted(OVERFLOWS_UNLESS_MERGED, keep_io_types=True)
+    assert np.isnan(outside.run(runtime(TODAY), half, inputs, level="disable")[0]).any()
+
+    expected = {"y": right} if has_expected else None
+    (result,) = ortcheck.check(half, inputs=inputs, expected=expected, python=runtime(TODAY), out="out").results
+    assert (result.verdict, culprits(result)) == ("broken" if has_expected else "fault", [])
+    (fix,) = result.fixes
+    (got,) = outside.run(runtime(TODAY), Path("out", fix.model), inputs)
+    np.testing.assert_allclose(got, right, atol=0.05)
+
+
+def test_a_baseline_of_zeros_is_not_wrong_for_that_alone(runtime):
+    source = text("""g (float[4] x) => (float[4] y) <float zero = {0}>
+        { a = Abs(x) z = Mul(a, zero) n = Neg(z) s = Add(n, zero) r = Reciprocal(s) m = Min(r, zero) y = Atan(m) }""")
+    result = check_text(source, runtime(TODAY), {"x": X["x"][0, :4]})
+    assert not outside.run(runtime(TODAY), "model.onnx", "in.npz", level="disable")[0].any()
+    assert (result.verdict, culprits(result)) == ("fault", ["NoopElimination"])
+
+
+def test_a_kernel_that_is_outvoted_is_broken_though_it_cannot_be_rewritten(runtime):
+    source = text(
+        """g (float[1,1,3,3] x) => (float[1,1,H,W] y) <float[4] scales = {1, 1, 2, 2}>
+        { [pool] p = AveragePool<ceil_mode=1, count_include_pad=1, kernel_shape=[2,2], strides=[2,2]>(x)
+        y = Resize(p, scales) }""",
+        10,
+    )
+    result = check_text(source, runtime("1.20.1"), {"x": 1 + X["x"][0, :9].reshape(1, 1, 3, 3)}, no_fix=False)
+    assert (result.verdict, result.findings[0].nodes, result.fixes) == ("broken", ["pool"], [])
