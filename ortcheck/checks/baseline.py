@@ -41,6 +41,7 @@ class CrossCheck:
     notes: list[str] = field(default_factory=list)
     operators_to_fold: frozenset[str] = frozenset()
     """The operators whose kernels are right only on stored constants."""
+    has_blank_baseline: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,9 @@ def _dispute(search: Search, fault: Fault) -> _Dispute | None:
 def _examined(checked: CrossCheck, fault: Fault, dispute: _Dispute | None, earlier: Results) -> CrossCheck:
     search = checked.search
     runtime, model = search.comparison.runtime, fault.case.model
-    is_as_expected = any(result.is_right_only_as_shipped for result in earlier.all)
+    confirmed = {name for result in earlier.all for name in result.right_only_as_shipped}
+    on_given = [found for found in _showing(search, fault) if found.sample and found.sample.origin is Origin.GIVEN]
+    is_as_expected = any(found.output in confirmed for found in on_given)
 
     folded = dispute and folding.folded(runtime, model, dispute.sample, model.operators)
     if dispute and folded and dispute.is_with(dispute.candidate, _run(runtime, folded, dispute.sample)):
@@ -103,10 +106,13 @@ def _examined(checked: CrossCheck, fault: Fault, dispute: _Dispute | None, earli
         note = f"Optimization changes the result at {place}. No optimizer is blamed, as the unoptimized run is wrong."
         return replace(checked, search=_without(search, fault), notes=[*checked.notes, note])
 
-    if dispute is None or not _is_matter_of_precision(dispute):
+    if dispute is None:
         return checked
-    if dispute.is_with(dispute.candidate, _run_wider(runtime, model, dispute.sample)):
+    wider = _run_wider(runtime, model, dispute.sample) if _is_matter_of_precision(dispute) else None
+    if dispute.is_with(dispute.candidate, wider):
         return _with_imprecise_baseline(checked, fault)
+    if _is_blank(dispute.baseline) and not dispute.is_with(dispute.baseline, _run_independently(model, dispute.sample)):
+        return replace(checked, has_blank_baseline=True)
     return checked
 
 
@@ -147,7 +153,8 @@ def _with_inconsistent_kernel(checked: CrossCheck, dispute: _Dispute, *, is_as_e
         explanation="Where an optimizer folds those constants, the result is right.",
     )
     to_fold = checked.operators_to_fold | (operators if fault.is_error else frozenset())
-    return CrossCheck(_without(search, fault), [*checked.findings, finding], checked.notes, to_fold)
+    findings = [*checked.findings, finding]
+    return replace(checked, search=_without(search, fault), findings=findings, operators_to_fold=to_fold)
 
 
 def _with_imprecise_baseline(checked: CrossCheck, fault: Fault) -> CrossCheck:

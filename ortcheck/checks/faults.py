@@ -75,7 +75,8 @@ def _coverage(search: Search) -> SampleCoverage:
     if search.comparison.tolerance is None:  # the regions are the evidence; see `Search.why_incomplete`
         return SampleCoverage(agreed, differed, doubts)
     usual = [sample for sample in agreed if sample.origin is not Origin.EDGE]
-    return SampleCoverage(agreed, differed, doubts, {sample: baseline.outputs(sample) or {} for sample in usual})
+    outputs = {sample: baseline.outputs(sample) or {} for sample in usual}
+    return SampleCoverage(agreed, differed, doubts, outputs, search.model)
 
 
 def _faults_to_report(search: Search, plan: EditPlan | None) -> list[Fault]:

@@ -40,6 +40,8 @@ class SampleCoverage:
     """The samples that could not be judged, with the reason."""
     outputs: Mapping[Sample, Values] = field(default_factory=dict)
     """What the model was compared with, if only outputs were compared. The verdict asks whether they vary."""
+    source: Model | None = None
+    """The model that gave `outputs`, unless they were recorded elsewhere."""
     is_for_given_only: bool = False
     """Whether the check has nothing to compare generated samples with."""
 
@@ -120,8 +122,10 @@ class CheckResult:
     """The task without a wrong kernel, whose unoptimized run is a sound baseline."""
     sound_options: SessionOptions | None = None
     """The shipped options, with the faulty optimizers and the trade-offs switched off."""
-    is_right_only_as_shipped: bool = False
-    """Whether the check found the unoptimized run wrong, and the shipped one right."""
+    right_only_as_shipped: Collection[str] = ()
+    """The outputs that the check found right as shipped, in a model that is wrong unoptimized."""
+    has_blank_baseline: bool = False
+    """Whether the baseline has one value throughout where a fault shows, and nothing confirms that value."""
     explained: Sequence[Finding] = ()
     """Findings of earlier checks that this check's own findings replace."""
     product: Model | None = None

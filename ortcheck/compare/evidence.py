@@ -4,16 +4,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
 from ortcheck.compare.difference import difference_of, is_discrete
 from ortcheck.compare.measurement import Activity, Measurement
+from ortcheck.graph import walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample, Values
 
 # These pick a label from scores, or pass it on. None of them has weights that could be wrong.
 _LABEL_PICKING = frozenset(
-    "ArgMax ArgMin Cast Constant Flatten Identity LogSoftmax Reshape Softmax Squeeze TopK Unsqueeze".split()
+    "ArgMax ArgMin Cast Flatten Identity LogSoftmax Reshape Softmax Squeeze TopK Unsqueeze".split()
 )
 _MIN_DIFFERENT_SAMPLES = 2
 _MIN_DIFFERENT_SAMPLES_FOR_LABELS = 3  # two samples often have the same label by chance
@@ -38,7 +40,8 @@ class Tested:
     def why_too_little(self) -> str | None:
         """The reason for `unchecked`, if there is one so far."""
         empty = self._regions_with(Activity.EMPTY)
-        if empty and not self._is_empty_on_purpose:
+        # A model may select rare elements on a side path. That is like a branch not taken, unless an output is empty.
+        if empty and self._has_empty_output() and not self._is_empty_on_purpose:
             return _why_idle(empty[0], "empty tensors")
         if only_nan := self._regions_with(Activity.NAN):
             return _why_idle(only_nan[0], "NaN")
@@ -49,6 +52,9 @@ class Tested:
         if len(flat) >= len(self._regions_with(Activity.VARIED)) or _are_all_alike(self._outputs):
             return _why_idle(flat[0], "one value throughout")
         return None
+
+    def _has_empty_output(self) -> bool:
+        return any(all(_is_empty(run[name]) for run in self._outputs) for name in self._outputs[0])
 
     def _regions_with(self, activity: Activity) -> list[str]:
         return [tensor for tensor, most in self._activities.items() if most is activity]
@@ -75,34 +81,80 @@ def _has_same_values(one: object, other: object) -> bool:
     return bool(one.flat[0] == other.flat[0]) and np.array_equal(np.unique(one), np.unique(other))
 
 
-def why_no_evidence(model: Model, runs: Mapping[Sample, Values]) -> str | None:
+def why_no_evidence(model: Model, runs: Mapping[Sample, Values], source: Model | None = None) -> str | None:
     """Return why agreeing on these outputs shows nothing, or None if every output was exercised.
 
     An output is not exercised if it is always empty, always NaN, or the same for several different samples.
+    `source` is the model that gave `runs`, unless they were recorded elsewhere.
     """
-    names = dict.fromkeys(name for outputs in runs.values() for name in outputs)
-    dependent = [name for name in names if name in model.index.value_dependent]
-    constant = []
-    for name in dependent:
-        values = {sample: outputs[name] for sample, outputs in runs.items() if name in outputs}
-        filled = {sample: value for sample, value in values.items() if not _is_empty(value)}
-        if not filled and _have_empty_input(runs):
-            continue
-        if not filled:
-            return f"{name} is empty on every sample, so nothing was compared; give --inputs that fill it."
-        if all(map(_has_no_number, filled.values())):
-            return f"even unoptimized, every sample gives only NaN or infinity in {name}; give --inputs that do not."
-        if is_constant(model, name, filled):
-            constant.append(name)
-
-    index = model.index
-    exercised = index.ancestors(name for name in dependent if name not in constant)
+    if reason := why_nothing_compared(model, runs):
+        return reason
+    by_output = _dependent_outputs(model, runs)
+    dependent = list(by_output)
+    constant = [name for name, values in by_output.items() if values and is_constant(model, name, values)]
+    varied = [name for name in dependent if name not in constant]
     for name in constant:
-        # The label of a classifier is covered by its scores, if those are an output too.
-        own_operators = {index.nodes[i].op_type for i in index.ancestors([name]) - exercised}
-        if not exercised or not own_operators <= _LABEL_PICKING:
+        if not (varied and _follows_from(varied, name, model, source)):
             return f"{name} is the same on every sample, so agreeing on it shows nothing; give --inputs that change it."
     return None
+
+
+def why_nothing_compared(model: Model, runs: Mapping[Sample, Values]) -> str | None:
+    """Return which output is empty or NaN on all of these samples, if any is."""
+    for name, values in _dependent_outputs(model, runs).items():
+        if not values and not _have_empty_input(runs):
+            return f"{name} is empty on every sample, so nothing was compared; give --inputs that fill it."
+        if values and all(map(_has_no_number, values.values())):
+            return f"even unoptimized, every sample gives only NaN or infinity in {name}; give --inputs that do not."
+    return None
+
+
+def _dependent_outputs(model: Model, runs: Mapping[Sample, Values]) -> dict[str, dict[Sample, Any]]:
+    """Gather each output that depends on the inputs' values, from the samples on which it is not empty."""
+    found: dict[str, dict[Sample, Any]] = {}
+    for sample, outputs in runs.items():
+        for name in filter(model.index.value_dependent.__contains__, outputs):
+            values = found.setdefault(name, {})
+            if not _is_empty(outputs[name]):
+                values[sample] = outputs[name]
+    return found
+
+
+def _follows_from(varied: Sequence[str], output: str, model: Model, source: Model | None) -> bool:
+    """Return True if the outputs that varied cover this one too, as a classifier's scores cover its label.
+
+    The nodes that only this output needs must pick a label, or else have no weights and be the same in both models.
+    """
+    own = _own_nodes(model, output, varied)
+    if all(node.op_type in _LABEL_PICKING for node in own):
+        return True
+    steps = _steps(model, own)
+    return source is not None and steps is not None and steps == _steps(source, _own_nodes(source, output, varied))
+
+
+def _own_nodes(model: Model, output: str, others: Sequence[str]) -> list[NodeProto]:
+    index = model.index
+    positions = (index.ancestors([output]) - index.ancestors(others)).intersection(index.working)
+    return [index.nodes[i] for i in sorted(positions)]
+
+
+def _steps(model: Model, nodes: Sequence[NodeProto]) -> list[object] | None:
+    """Describe what nodes do, whatever their names and precision. None if they have weights or subgraphs."""
+    steps: list[object] = []
+    for node in nodes:
+        stored = [model.scopes.constant(name) for name in node.input if name in model.index.constant]
+        constants = [weights.array(tensor, model.folder) for tensor in stored if tensor is not None]
+        has_weights = any(value.dtype.kind == "f" and value.size > 1 for value in constants)
+        if has_weights or len(constants) < len(stored) or any(walk.subgraphs(node)):
+            return None
+        if node.op_type not in ("Cast", "Identity"):
+            attributes = {one.name: str(walk.attribute(node, one.name)) for one in node.attribute}
+            values = [
+                f"{value.item():.3g}" if value.dtype.kind == "f" and value.size else value.tolist()
+                for value in constants
+            ]
+            steps.append((node.op_type, attributes, values))
+    return steps
 
 
 def is_constant(model: Model, output: str, values: Mapping[Sample, Any]) -> bool:

@@ -127,7 +127,9 @@ class _Judge:
             self._judge_regions(sample, [outcome])
             results = self._region_results(outcome, sample)
             if results is None:
-                return evidence.why_no_evidence(self._model, {other: self._want(other) for other in samples})
+                return evidence.why_no_evidence(
+                    self._model, {other: self._want(other) for other in samples}, self._model
+                )
             tested.add(results.measurements)
             if tested.why_too_little() is None:
                 break

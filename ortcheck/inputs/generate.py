@@ -175,10 +175,20 @@ class Generator:
                 samples.append(sample)
         return samples
 
-    def with_sizes(self, name: str, sizes: Mapping[str, int]) -> list[Sample]:
-        """Generate samples that have these sizes of the named axes. The model may reject them."""
-        layouts = [recipe.layout for recipe in self._working[:1]] or [self._preferred(0), self._preferred(1)]
-        samples = [self.sample(name, self._limits.fit(layout.with_sizes(sizes)), Style()) for layout in layouts]
+    def with_sizes(self, name: str, sizes: Mapping[str, int], like: Mapping[str, int]) -> list[Sample]:
+        """Generate samples that have these sizes of the named axes, the likeliest to be realistic first.
+
+        A kernel may take a batch only with one token, or with an empty cache. So the other axes are made small in turn.
+        `like` has the sizes of a sample that runs, for the axes that the user did not name.
+        """
+        known = {axis.name: like[axis.name] for axis in self._free_axes() if axis.name in like}
+        usual = [self._preferred(0).with_sizes(known), self._preferred(1)]
+        layouts = [self._limits.fit(layout.with_sizes(sizes)) for layout in usual]
+        for axis in self._free_axes()[:_MOST_SURVEYED_AXES]:
+            layouts.append(self._with_size(layouts[0], axis.name, 1))
+        if cache := self.sizer.cache_axis():
+            layouts.append(self._with_size(layouts[0], cache, 0))
+        samples = [self.sample(f"{name}, generated", layout, Style()) for layout in layouts]
         return [sample for sample in samples if sample not in self._forbidden]
 
     def may_fail_by_values(self, failure: Failure) -> bool:

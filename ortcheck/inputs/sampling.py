@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UncheckedError
+from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given, named_sizes
 from ortcheck.inputs.generate import TINY, Drawn, Generator, Survey
@@ -16,6 +18,7 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
 _MOST_SHUFFLED = 2
+_MAX_RESIZED = 8  # different shapes among the samples, from which one of a named size is made
 
 
 @dataclass
@@ -56,33 +59,45 @@ class Sampling:
         return drawn
 
     def _try_size(self, drawn: Drawn, size: NamedSize) -> None:
-        """Add a sample of a size that none has yet, or record that the model does not take that size."""
-        generated = [sample for sample in self.generator.with_sizes(size.option, size.by_name) if size.is_in(sample)]
-        if accepted := self._accepted(generated):
-            drawn.add(dict([next(iter(accepted.items()))]))
+        """Add samples of a size that none has yet, or record that the model does not take that size."""
+        # The user's own values may reach what generated ones do not. Without them, any sample that runs will do.
+        given = [sample for sample in drawn.usual if sample.origin is Origin.GIVEN]
+        working = given or drawn.usual or self._at_any_size[1]
+        like = (
+            shapes.named_sizes(self.model.index.inputs, named_sizes.by_shape(working)[0][0].values) if working else {}
+        )
+        generated = list(filter(size.is_in, self.generator.with_sizes(size.option, size.by_name, like)))
+        found = self._accepted(generated[:1])
+        if found and not given:
+            drawn.add(found)
             return
 
-        # Generated values may be the cause. So resize a sample that is known to run.
-        working = drawn.usual or self._generated_at_any_size
-        if not working:
+        groups = named_sizes.by_shape(working)[:_MAX_RESIZED]
+        resized = [sample for group in groups for sample in size.resize(group, self.model)]
+        found = self._first_accepted(resized) | found
+        drawn.add(found or self._first_accepted(generated[1:]))
+        if not resized or any(map(size.is_in, drawn.usual)):
             return
-        resized = size.resize(working[0])
-        attempt = Drawn()
-        attempt.attempt(self.model, self.runtime, [resized])
-        drawn.add(attempt.accepted)
-        drawn.rejected |= attempt.rejected
-        failure = attempt.rejected.get(resized)
+
+        drawn.attempt(self.model, self.runtime, resized[:1])
+        failure = drawn.rejected.get(resized[0])
         if failure is None or failure.kind is Kind.HANG or failure.is_out_of_memory:
             return
-        # Another input may have to grow with the resized ones, which only the generator knows how to do.
-        is_valid_sample = size.covers_dynamic_inputs(self.model) or bool(generated and self._generated_at_any_size)
+        # Another input may have to change with the resized ones, in a way that only the generator knows.
+        is_valid_sample = size.covers_dynamic_inputs(self.model) or bool(generated and self._at_any_size[1])
         if is_valid_sample and not self.generator.may_fail_by_values(failure):
-            drawn.failed_sizes[size.option] = resized
+            drawn.failed_sizes[size.option] = resized[0]
 
     @cached_property
-    def _generated_at_any_size(self) -> list[Sample]:
-        """Samples that run when the generator is free to choose their sizes."""
-        return Generator(self.model, self.runtime, replace(self.settings, dim={}, shape={})).draw().usual
+    def _at_any_size(self) -> tuple[Generator, list[Sample]]:
+        """A generator that is free to choose every size, and those of its samples that run."""
+        generator = Generator(self.model, self.runtime, replace(self.settings, dim={}, shape={}))
+        return generator, generator.draw().usual
+
+    def _first_accepted(self, samples: Sequence[Sample]) -> dict[Sample, Values]:
+        """The first one mostly runs, so it is tried alone."""
+        accepted = self._accepted(samples[:1]) or self._accepted(samples[1:])
+        return dict(islice(accepted.items(), 1))
 
     def _accepted(self, samples: Sequence[Sample]) -> dict[Sample, Values]:
         attempt = Drawn()
@@ -101,6 +116,8 @@ class Sampling:
     def other_sizes(self) -> Survey:
         """Samples in which each dynamic axis takes several sizes in turn."""
         try:
+            if self.drawn.failed_sizes and not self.drawn.usual:  # there is no sample of the named size to vary
+                return self._at_any_size[0].survey()
             return self.generator.survey()
         except UncheckedError:
             return Survey()

@@ -226,12 +226,17 @@ class Sizer:
 
     def cached_length(self, layout: Layout) -> int | None:
         """How many tokens a decoder's key-value cache holds."""
+        axis = self.cache_axis()
+        return None if axis is None else layout.sizes[axis]
+
+    def cache_axis(self) -> str | None:
+        """The axis along which a decoder's key-value cache grows."""
         for name, dims in self._dims.items():
             if not dims or not _CACHE.search(name):
                 continue
             for dim in dims[1:]:
                 if isinstance(dim, Axis) and not dim.is_batch:
-                    return layout.sizes[dim.name]
+                    return dim.name
         return None
 
     def _axes_of(self, name: str) -> list[int | Axis] | None:

@@ -18,7 +18,6 @@ from ortcheck.graph.load import load
 from ortcheck.graph.save import move
 from ortcheck.pipeline import offer, running
 from ortcheck.pipeline.proof import Draft, Proof, apply, prove, what_is_left
-from ortcheck.report.render import words
 from ortcheck.results import Finding, Fix, Stage
 from ortcheck.runtime.trial import Sample
 
@@ -55,10 +54,13 @@ def fix(original: Draft) -> Fixes:
 
     source = model.draft if model else original
     converted = Fixes()
-    for check in original.checks:
-        if check.converts and (errors := _convert(original, source, check, converted)) and model:
-            model = replace(model, unfixed=[*model.unfixed, *errors])
-            session = session and replace(session, unfixed=[*session.unfixed, *errors])
+    for check in (check for check in original.checks if check.converts):
+        of_source = _convert(original, source, check, converted)
+        # The conversion is part of the command, so each fix says whether that still fails on it.
+        if model:
+            model = replace(model, unfixed=[*model.unfixed, *what_is_left(of_source, [check])])
+        if session:
+            session = replace(session, unfixed=[*session.unfixed, *what_is_left(original, [check])])
     fixes.proved, notes = offer.own(original, model, session)
     fixes.proved += converted.proved
     fixes.notes += notes + converted.notes
@@ -164,32 +166,34 @@ def _changes_nothing(before: Draft, after: Draft, check: Check) -> bool:
     return all((error.kind, error.nodes, error.message) in left for error in before.results.by_check[check].errors)
 
 
-def _convert(original: Draft, source: Draft, check: Check, fixes: Fixes) -> list[str]:
+def _convert(original: Draft, source: Draft, check: Check, fixes: Fixes) -> Draft:
     """Add the fixed form of a conversion to `fixes`, if one is needed. `source` is the best model to make it from.
 
-    Return the errors that the plain conversion of `source` has.
+    Return `source` with the result of its plain conversion.
     """
     first = original.results.by_check.get(check)
     had_errors = bool(first and first.errors)
     if not had_errors and (source is original or (first and not check.is_requested)):
-        return []
-    errors: list[str] = []
+        return source
+    checked = source
     objections: list[str] = []
     start = replace(source, remedies=(), path=None)
     try:
         for _ in range(_MAX_CONVERSIONS):
             start = _with_result_of(start, check, original.checks)
+            checked = checked if check in checked.results.by_check else start
             result = start.results.by_check.get(check)
             if result is None or not (had_errors or result.errors):
-                return []
-            errors = errors or [words.headline(error) for error in result.errors]
+                return checked
             composer = _Composer(start, lambda remedy: remedy.model is not None)
             if proof := next(filter(None, map(composer.compose_from, result.remedies())), None):
-                others = [left for left in _unfixed_in_conversion(source) if left not in proof.unfixed]
+                # The optimizers' faults are judged on the converted file itself. It inherits any other.
+                inherited = [one for one in source.checks if not (one.converts or one.covers_conversions)]
+                others = what_is_left(source, inherited)
                 fixes.proved.append(offer.converted(source, replace(proof, unfixed=[*others, *proof.unfixed])))
                 fixes.notes += [note for remedy in proof.draft.remedies for note in remedy.notes]
                 fixes.discovered += _discovered(original, [start]) if source is original else []
-                return errors
+                return checked
             objections += composer.objections
             seen = start.task.sampling.drawn.accepted
             new = [sample for failed in composer.failed for sample in failed.failed_samples if sample not in seen]
@@ -200,14 +204,7 @@ def _convert(original: Draft, source: Draft, check: Check, fixes: Fixes) -> list
         objections.append(str(error).rstrip("."))
     if objections:
         fixes.notes.append(f"No fixed model was written for {check.name}, as the proof failed: {objections[0]}.")
-    return errors
-
-
-def _unfixed_in_conversion(source: Draft) -> list[str]:
-    """List the errors that a conversion inherits. Those of the optimizers are judged on the converted file itself."""
-    inherited = [check for check in source.checks if not (check.converts or check.covers_conversions)]
-    results = filter(None, map(source.results.by_check.get, inherited))
-    return [words.headline(error) for result in results for error in result.errors]
+    return checked
 
 
 def _with_result_of(draft: Draft, check: Check, checks: Sequence[Check]) -> Draft:

@@ -115,10 +115,13 @@ def _prove(original: Draft, draft: Draft) -> Proof:
     return Proof(draft, None, what_is_left(draft), _count_new(original, coverages))
 
 
-def what_is_left(draft: Draft) -> list[str]:
-    """List what keeps a draft from passing."""
-    reasons = verdict.gaps(draft.task, draft.checks, draft.results).reasons
-    return [*map(words.headline, draft.results.errors), *(words.capitalized(text).rstrip(".") for text in reasons)]
+def what_is_left(draft: Draft, checks: Sequence[Check] | None = None) -> list[str]:
+    """List what keeps a draft from passing its checks, or only these."""
+    checks = draft.checks if checks is None else checks
+    results = filter(None, map(draft.results.by_check.get, checks))
+    errors = [words.headline(error) for result in results for error in result.errors]
+    reasons = verdict.gaps(draft.task, checks, draft.results).reasons
+    return [*errors, *(words.capitalized(reason).rstrip(".") for reason in reasons)]
 
 
 def _new_error(original: Draft, draft: Draft) -> str | None:
@@ -138,7 +141,7 @@ def _is_same_error(new: Finding, old: Finding) -> bool:
         return False
     if new.kind is Kind.UNFUSED:  # an edit renames the nodes of a site
         return True
-    return not set(new.nodes).isdisjoint(old.nodes) or not (new.nodes or old.nodes)
+    return not set(new.nodes).isdisjoint(old.nodes) or new.message == old.message
 
 
 def _unjudged_error(original: Draft, draft: Draft) -> str | None:
@@ -201,9 +204,13 @@ def _regression(original: Draft, draft: Draft) -> str | None:
     ]
     runs = regressions.Runs(before.model, samples, *before.runtime.map(lambda one: one.run(samples), variants))
     # A model that is meant to give other results may rightly give NaN for unusual values.
-    regression = runs.new_failure() or runs.new_nan(usual if changes_results else samples) or runs.new_constant()
-    is_shape_the_fault = any(error.kind in (Kind.SHAPE, Kind.DTYPE) for error in original.results.errors)
-    return regression or (None if is_shape_the_fault else runs.new_shape())
+    if regression := runs.new_failure() or runs.new_nan(usual if changes_results else samples):
+        return regression
+    trusts_baseline = not any(result.has_blank_baseline for result in original.results.all)
+    if regression := runs.new_constant(trusts_baseline=trusts_baseline and not changes_results):
+        return regression
+    has_wrong_shape = any(error.kind in (Kind.SHAPE, Kind.DTYPE) for error in original.results.errors)
+    return None if changes_results and has_wrong_shape else runs.new_shape()
 
 
 def _count_new(original: Draft, coverages: Sequence[SampleCoverage]) -> int:

@@ -81,7 +81,8 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
     for sample in usual:
         if sample.origin is Origin.GIVEN and sample not in judged:
             return _why_not_judged([sample], coverage)
-    for size in () if coverage.is_for_given_only else task.sampling.named_sizes:
+    sizes = [] if coverage.is_for_given_only else task.sampling.named_sizes
+    for size in sizes:
         of_this_size = list(filter(size.is_in, usual))
         # A check may have drawn samples of its own, so any of this size will do.
         if of_this_size and not any(size.is_in(sample) and sample.origin is not Origin.EDGE for sample in judged):
@@ -92,7 +93,13 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
     if all(sample.origin is Origin.EDGE for sample in evidential):
         return _why_not_judged([*coverage.doubts, *usual], coverage)
     outputs = {sample: values for sample, values in coverage.outputs.items() if sample.origin is not Origin.EDGE}
-    return evidence.why_no_evidence(task.model, outputs)
+    if reason := evidence.why_no_evidence(task.model, outputs, coverage.source):
+        return reason
+    for size in sizes:
+        at_size = {sample: values for sample, values in outputs.items() if size.is_in(sample)}
+        if reason := evidence.why_nothing_compared(task.model, at_size):
+            return f"at {size.option}, {reason}"
+    return None
 
 
 def _why_not_judged(samples: Sequence[Sample], coverage: SampleCoverage) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from ortcheck.compare import evidence
-from ortcheck.compare.difference import difference_of, is_flat
+from ortcheck.compare.difference import difference_of
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin
@@ -74,17 +74,19 @@ class Runs:
                     return f"it gives NaN or infinity in {name} on {sample.name}, and the original does not"
         return None
 
-    def new_constant(self) -> str | None:
-        """Describe an output that follows the inputs in the original, and no longer does in the fix."""
+    def new_constant(self, *, trusts_baseline: bool) -> str | None:
+        """Describe an output that follows the inputs in the original, and no longer does in the fix.
+
+        A constant that a trusted baseline gives too is right, as for an alarm that only the fault raises.
+        """
         usual = [sample for sample in self.samples if sample.origin is not Origin.EDGE]
         ran = self.fixed.accepted(self.original.accepted(usual))
         for name in self.model.index.outputs if ran else ():
             before, after = (_values(outcome, ran, name) for outcome in (self.original, self.fixed))
             if not evidence.is_constant(self.model, name, after) or evidence.is_constant(self.model, name, before):
                 continue
-            # A dead layer rightly gives its bias. One value throughout is what a wrong kernel gives, baseline or not.
-            is_by_design = evidence.is_constant(self.model, name, _values(self.baseline, ran, name))
-            if not is_by_design or all(map(is_flat, after.values())):
+            unoptimized = _values(self.baseline, ran, name)
+            if not (trusts_baseline and evidence.is_constant(self.model, name, unoptimized)):
                 return f"it gives the same {name} on every sample, and the original does not"
         return None
 

@@ -91,3 +91,16 @@ def test_no_fix_is_offered_that_gives_nan_where_the_original_gave_numbers(runtim
     result = check_text(model(norm("x", "y", "five"), ", float five = {5}"), runtime(TODAY), X, no_fix=False)
     assert (result.verdict, result.fixes) == ("fault", [])
     assert any("gives NaN" in note for note in result.notes)
+
+
+def test_an_alarm_that_only_the_fault_raises_is_fixed_though_it_then_never_changes(runtime):
+    body = f"x = Mul(raw, hundred) {WRONG_NORM} unit = Abs(a) y = Greater(unit, limit)"
+    source = text(f"""g (float[N,8] raw) => (bool[N,8] y)
+        <float[8] gain = {{1,1,1,1,1,1,1,1}}, float four = {{4}}, float hundred = {{100}},
+        float[8] shift = {{0,0,0,0,0,0,0,0}}, float eps = {{1e-5}}, float limit = {{1.5}}> {{ {body} }}""")
+    inputs = [{"raw": np.random.default_rng(seed).standard_normal((3, 8), "f4")} for seed in range(4)]
+    path = write(source)
+    (result,) = ortcheck.check(path, inputs=inputs, python=runtime(TODAY), tool="none", out="out").results
+    (fix,) = result.fixes
+    assert outside.run(runtime(TODAY), path, inputs[0])[0].any()
+    assert not outside.run(runtime(TODAY), Path("out", fix.model), inputs[0])[0].any()

@@ -44,8 +44,8 @@ def test_a_named_size_that_fails_is_broken(runtime, sizes, inputs):
 @pytest.mark.parametrize("options", [{"inputs": {"x": np.ones((2, 4), "f4")}}, {"samples": 1}])
 def test_each_named_size_gets_a_sample(runtime, options):
     result = check_text(HEALTHY, runtime(TODAY), dim={"N": [2, 7, 9]}, **options)
-    sizes = [sample.shapes["x"][0] for sample in result.coverage.samples if sample.origin != "edge"]
-    assert (result.verdict, sizes) == ("pass", [2, 7, 9])
+    sizes = {sample.shapes["x"][0] for sample in result.coverage.samples if sample.origin != "edge"}
+    assert (result.verdict, sizes) == ("pass", {2, 7, 9})
 
 
 def test_a_named_size_that_the_reference_refuses_is_unchecked():
@@ -124,7 +124,62 @@ def test_renamed_outputs_pair_by_shape_and_then_by_value(width):
     assert outside.agree(outputs("reference.onnx", inputs)[::-1], outputs("out/model.fixed.onnx", inputs))
 
 
-def test_renamed_outputs_that_nothing_tells_apart_are_refused():
+def test_renamed_outputs_that_match_none_are_a_fault_with_no_fix_that_could_swap_them():
     converted = two_heads(("b", "out0"), ("a", "out1")).replace(numbers(12, 1), numbers(12, 3))
-    with pytest.raises(ValueError, match="out0, out1 match none"):
-        check_pair(converted.replace(numbers(12, 2), numbers(12, 4)), two_heads(("a", "boxes"), ("b", "scores")), None)
+    reference = two_heads(("a", "boxes"), ("b", "scores"))
+    result = check_pair(converted.replace(numbers(12, 2), numbers(12, 4)), reference, None)
+    assert (result.verdict, result.fixes) == ("fault", [])
+    assert any("out0, out1" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("sizes", [{"dim": {"t1": [32]}}, {"shape": {"x": [4, 32]}}])
+@pytest.mark.parametrize("lengths", [(5, 9), (9, 5)])
+def test_an_axis_that_is_tied_under_another_name_grows_with_the_named_one(sizes, lengths):
+    path = write(text("g (float[b1,t1] x, float[b2,t2] w) => (float[b1,t1] y) { y = Mul(x, w) }"))
+    inputs = [{name: RANDOM.standard_normal((2, length), "f4") for name in "xw"} for length in lengths]
+    (result,) = ortcheck.check(path, inputs=inputs, **sizes).results
+    assert (result.verdict, result.coverage.samples[-1].shapes["w"][1]) == ("pass", 32)
+
+
+def test_a_frozen_reshape_is_repaired_when_only_the_size_that_fails_is_named(runtime):
+    source = text("g (float[b,2,4] x) => (float[b,8] y) <int64[2] flat = {1, 8}> { t = Tanh(x) y = Reshape(t, flat) }")
+    result = check_text(source, runtime(TODAY), dim={"b": [4]}, no_fix=False)
+    assert (result.verdict, [fix.unfixed for fix in result.fixes]) == ("broken", [[]])
+
+
+def test_a_named_size_is_compared_on_the_users_values_where_noise_finds_nothing():
+    reference = text("""g (float[b,4] x) => (float[K,4] found) <float limit = {50}> {
+        s = ReduceMax<axes=[1], keepdims=0>(x) keep = Greater(s, limit) mean = ReduceMean<axes=[1]>(x)
+        c = Sub(x, mean) found = Compress<axis=0>(c, keep) }""")
+    converted = write(reference.replace("ReduceMean<axes=[1]", "ReduceMean<axes=[0,1]"))
+    options = {"reference": write(reference, "reference.onnx"), "no_fix": True}
+    inputs = [{"x": np.float32([[100, 0, 0, k]])} for k in (0, 40)]
+    assert ortcheck.check(converted, inputs=inputs, **options).results[0].verdict == "pass"
+    assert ortcheck.check(converted, inputs=inputs, dim={"b": [4]}, **options).results[0].verdict == "fault"
+
+
+def test_an_output_with_no_batch_axis_does_not_hide_a_fault_in_another():
+    source = CENTRED.replace("y) <", "y, float total) <").replace("y = Sub", "total = ReduceMax<keepdims=0>(m) y = Sub")
+    reference = source.replace("N,T,", "1,T,")
+    assert check_pair(source, reference, None).verdict == "pass"
+    assert check_pair(source.replace("axes=[2]", "axes=[0,2]"), reference, None, no_fix=True).verdict == "fault"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "g (float[seq,4] x) => (float[seq,4] y) <int64 time = {0}> { y = CumSum(x, time) }",
+        "g (float[N,4] x) => (int64[2,K] y) <float zero = {0}> { p = Greater(x, zero) y = NonZero(p) }",
+    ],
+    ids=["time is no batch", "boxes with their image's index"],
+)
+def test_rows_that_rightly_depend_on_their_place_are_no_fault(source):
+    reference = source.replace("[seq,", "[1,").replace("[N,", "[1,")
+    assert check_pair(text(source), text(reference), None).verdict == "pass"
+
+
+def test_a_flag_that_never_changes_is_covered_only_if_both_files_compute_it_alike():
+    source = text("""g (float[N,4] x) => (float[N,4] p, bool[N] sure) <float limit = {2}>
+        { p = Softmax(x) top = ReduceMax<axes=[1], keepdims=0>(p) sure = Greater(top, limit) }""")
+    assert check_pair(source, source, None, atol=0.01, tool="float16").verdict == "pass"
+    assert check_pair(source, source.replace("{2}", "{3}"), None).verdict == "unchecked"

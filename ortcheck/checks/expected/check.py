@@ -34,11 +34,12 @@ class ExpectedCheck(Check):
         if not judgements:
             return None
         unoptimized, shipped = judgements
+        compared = {name for outputs in task.sampling.given.expected.values() for name in outputs}
         return CheckResult(
             findings=_findings(task, unoptimized, shipped, earlier),
             judged=replace(SampleCoverage.of(unoptimized), is_for_given_only=True),
             differences=_differences(judgements),
-            is_right_only_as_shipped=bool(unoptimized.mismatches) and not shipped.mismatches,
+            right_only_as_shipped=compared if unoptimized.mismatches and not shipped.mismatches else (),
         )
 
 

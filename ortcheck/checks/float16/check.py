@@ -98,13 +98,16 @@ class _Run:
         if figure and not self.conversion.tolerance:
             figure = replace(figure, limit=self.limit)
         result = CheckResult(
-            judged=SampleCoverage.of(judgement), differences=[figure] if figure else [], is_optional=not self.is_named
+            judged=self._coverage(), differences=[figure] if figure else [], is_optional=not self.is_named
         )
         if not judgement.mismatches:
             return self._passed(result, self.limit, shipped)
         if not self.task.settings.strict and honest.is_trade_off(self.conversion, judgement):
             return self._passed(replace(result, findings=[findings.of_trade_off(judgement.mismatches)]), GROSS, shipped)
         return self._failed(result)
+
+    def _coverage(self, *more: Judgement) -> SampleCoverage:
+        return replace(SampleCoverage.of(self.judgement, *more), source=self.task.model)
 
     def _passed(self, result: CheckResult, limit: float, shipped: SessionOptions) -> CheckResult:
         summary = findings.summary(
@@ -130,7 +133,7 @@ class _Run:
         """Users will load the converted file with optimization on."""
         candidate = Outputs(self.task.runtime, product, shipped)
         judgement = self.conversion.judge.judge(candidate, self.conversion.samples, limit)
-        result = replace(result, judged=SampleCoverage.of(self.judgement, judgement))
+        result = replace(result, judged=self._coverage(judgement))
         if not judgement.mismatches:
             return result
         blamed = faults.result_as_shipped(

@@ -92,6 +92,7 @@ def _result(task: Task, checked: CrossCheck, earlier: Results, *, may_repair: bo
         remedies=partial(_remedies, task, search, plan) if plan else tuple,
         notes=[*findings.notes_on_task(task), *checked.notes, *notes, *result.notes],
         sound_options=search.cured(search.comparison.candidate).options,
+        has_blank_baseline=checked.has_blank_baseline,
         explained=_beyond_limits(earlier) if has_fault else (),
     )
     return result if task.is_proof else _with_coverage(task, search, result)

@@ -11,7 +11,7 @@ from ortcheck.checks.reference.files import Files, Parting
 from ortcheck.checks.reference.interface import Bridge
 from ortcheck.checks.reference.pairing import Pairing
 from ortcheck.compare.comparison import Comparison
-from ortcheck.compare.difference import difference_of
+from ortcheck.compare.difference import VISIBLE, difference_of
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
@@ -71,7 +71,7 @@ def stack(runtime: Runtime, reference: Bridge, converted: Model, samples: Sequen
 def row_by_row(variant: Variant, converted: Model, batches: Sequence[Batch]) -> tuple[Recorded, dict[Sample, str]]:
     """Run a variant on the rows, and join its outputs as the converted model has them.
 
-    Also return the batches that cannot be joined, with the reason.
+    An output that cannot be joined is left out, and its batch is returned as a doubt too.
     """
     if not batches:
         return Recorded(variant.runtime, variant.model), {}
@@ -86,8 +86,7 @@ def row_by_row(variant: Variant, converted: Model, batches: Sequence[Batch]) -> 
         joined = {name: _joined(converted, name, [row.get(name) for row in rows], whole.get(name)) for name in names}
         if missing := [name for name, value in joined.items() if value is None]:
             doubts[batch.sample] = f"the reference takes one row at a time, and the rows of {missing[0]} do not join"
-        else:
-            outputs[batch.sample] = joined
+        outputs[batch.sample] = {name: value for name, value in joined.items() if value is not None}
     return Recorded(variant.runtime, variant.model, outputs=outputs), doubts
 
 
@@ -100,7 +99,17 @@ def against_rows(
 
 
 def _joined(converted: Model, name: str, rows: Sequence[Any], whole: Any) -> Any:
-    """Join the rows along the output's batch axis. None if it has none."""
+    """Join the rows of an output. None if it is not known how."""
+    joined = _along_batch_axis(converted, name, rows, whole)
+    # A detector lists the boxes of all images together, often with each image's index, which is 0 in every row.
+    if converted.index.is_sized_by_values(name) and difference_of(joined, whole).size > VISIBLE:
+        return None
+    return joined
+
+
+def _along_batch_axis(converted: Model, name: str, rows: Sequence[Any], whole: Any) -> Any:
+    if all(isinstance(row, list) and len(row) == 1 for row in rows):  # one item for each row, as ZipMap gives
+        return [row[0] for row in rows] if not isinstance(whole, list) or len(whole) == len(rows) else None
     if not all(isinstance(row, np.ndarray) for row in rows):
         return None
     shape = rows[0].shape

@@ -42,8 +42,9 @@ class ReferenceCheck(Check):
         task.progress("comparing it with the reference")
         reference = self._bridges.get(task.model) or bridge(self._reference, task.model, self._pairs_by_value)
         samples, batched = _samples(task, reference)
+        guessed: list[str] = []
         if reference.ambiguous_outputs:
-            self._pairs_by_value = paired_by_value(task.runtime, reference, task.model, samples, batched)
+            self._pairs_by_value, guessed = paired_by_value(task.runtime, reference, task.model, samples, batched)
             reference = bridge(self._reference, task.model, self._pairs_by_value)
 
         outcome = task.runtime.run(reference.model, samples)
@@ -52,6 +53,10 @@ class ReferenceCheck(Check):
             raise UncheckedError(_why_none_runs(task, reference, samples))
         check = check_lossy if quantizers.is_lossy(files.reference, files.converted) else check_exact
         result = check(task, files, batched)
+
+        if guessed:  # a fix could swap them
+            note = f"No fix is offered, as it is not known which of the reference's outputs {', '.join(guessed)} are."
+            result = replace(result, remedies=tuple, notes=[*result.notes, f"{note} Give them the reference's names."])
 
         every_row = files.with_samples([*files.samples, *(row for batch in batched for row in batch.rows)])
         overflows = findings.of_partings(narrowing.overflows(every_row, reference.uncast), Severity.ERROR)
@@ -63,7 +68,7 @@ class ReferenceCheck(Check):
         return replace(
             result,
             findings=[*overflows, *result.findings],
-            judged=result.judged and result.judged.with_doubts(rejected),
+            judged=result.judged and replace(result.judged.with_doubts(rejected), source=reference.model),
             notes=[*reference.notes, *result.notes],
         )
 

@@ -68,13 +68,14 @@ def _judged(lossy: Lossy, batched: Sequence[Batch], options: SessionOptions) -> 
 
 def _with_doubts(lossy: Lossy, judgement: Judgement, known: dict[Sample, str]) -> Judgement:
     """A detector finds one box more for the least loss of precision, so such a change of shape is only a doubt."""
-    doubts = {**judgement.doubts, **known}
+    doubts = dict(judgement.doubts)
     for found in judgement.mismatches:
         if found.sample and found.kind is Kind.SHAPE and lossy.files.reference.index.is_sized_by_values(found.output):
             doubts[found.sample] = f"{found}, which may follow from a close decision"
-    return replace(
-        judgement, mismatches=[one for one in judgement.mismatches if one.sample not in doubts], doubts=doubts
-    )
+    mismatches = [found for found in judgement.mismatches if found.sample not in doubts]
+    doubts |= {sample: why for sample, why in known.items() if all(found.sample is not sample for found in mismatches)}
+    agreed = [sample for sample in judgement.agreed if sample not in doubts]
+    return replace(judgement, agreed=agreed, mismatches=mismatches, doubts=doubts)
 
 
 def _with_loss(

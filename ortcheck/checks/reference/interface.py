@@ -1,5 +1,6 @@
 """Gives the reference the inputs and outputs of the converted file, so that both run on the same samples."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from ortcheck.graph.model import Model
 Declared = Mapping[str, ValueInfoProto]
 
 _MOST_SHOWN = 8
+_TIME_AXIS = re.compile(r"seq|time|len|frame|token|step|^[tsl]$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,11 @@ def bridge(reference: Model, converted: Model, known_pairs: Mapping[str, str] | 
     uncast = {ours.name: names.marked(theirs.name) for theirs, ours in outputs if _element(theirs) != _element(ours)}
     ambiguous = {} if known_pairs else _ambiguous(outputs)
     return Bridge(
-        reference.derive(proto).in_order(), uncast, _batch_axes(inputs), ambiguous, _notes([*inputs, *outputs])
+        reference.derive(proto).in_order(),
+        uncast,
+        _batch_axes(inputs, converted),
+        ambiguous,
+        _notes([*inputs, *outputs]),
     )
 
 
@@ -107,16 +113,26 @@ def _ambiguous(pairs: Collection[_Pair]) -> dict[str, str]:
     return {ours.name: theirs.name for theirs, ours in renamed}
 
 
-def _batch_axes(pairs: Collection[_Pair]) -> dict[str, int]:
-    """The batch is the axis that is called so, or else the first."""
+def _batch_axes(pairs: Collection[_Pair], converted: Model) -> dict[str, int]:
+    """The batch is the axis that is called so, or else the first, unless that is time."""
     found = {}
     for theirs, ours in pairs:
         dims = zip(shapes.dims(theirs.type) or (), shapes.dims(ours.type) or (), strict=False)
         opened = {axis: dim for axis, (fixed, dim) in enumerate(dims) if fixed == 1 and not isinstance(dim, int)}
-        axis = next((axis for axis, dim in opened.items() if "batch" in str(dim).lower()), 0)
-        if axis in opened:
-            found[ours.name] = axis
+        named = [axis for axis, dim in opened.items() if "batch" in str(dim).lower()]
+        if named:
+            found[ours.name] = named[0]
+        elif 0 in opened and not _starts_with_time(ours, converted):
+            found[ours.name] = 0
     return found
+
+
+def _starts_with_time(value: ValueInfoProto, model: Model) -> bool:
+    """Tell by the axis's name, or as a recurrent layer reads the input with time first."""
+    first = (shapes.dims(value.type) or [None])[0]
+    readers = (model.index.nodes[i] for i in model.index.consumers.get(value.name, ()))
+    recurrent = [node for node in readers if node.op_type in ("GRU", "LSTM", "RNN")]
+    return bool(_TIME_AXIS.search(str(first))) or any(not walk.attribute(node, "layout", 0) for node in recurrent)
 
 
 def _family(declared: TypeProto) -> str:

@@ -9,7 +9,6 @@ import numpy as np
 from ortcheck.checks.reference.batches import Batch
 from ortcheck.checks.reference.interface import Bridge
 from ortcheck.compare.difference import difference_of
-from ortcheck.errors import UsageError
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime
@@ -21,17 +20,17 @@ _MAX_DISTANCE = 0.5  # in relative L2; unrelated tensors of one scale are 1.4 ap
 
 def paired_by_value(
     runtime: Runtime, reference: Bridge, converted: Model, samples: Sequence[Sample], batched: Sequence[Batch]
-) -> dict[str, str]:
+) -> tuple[dict[str, str], list[str]]:
     """Return the reference's output for each ambiguous output of the converted model.
 
-    Raises `UsageError` if several are left that match none, as a guess could swap them in the fixed model.
+    Also return the outputs whose partner is only a guess. They match none, so they are wrong with any partner.
     """
     provisional = reference.ambiguous_outputs
     usual = [sample for sample in samples if sample.origin is not Origin.EDGE] + [batch.rows[0] for batch in batched]
     theirs, ours = runtime.run(reference.model, usual), AsWritten(runtime, converted).run(usual)
     runs = [(theirs.outputs(one) or {}, ours.outputs(one) or {}) for one in ours.accepted(theirs.accepted(usual))]
     if not runs:  # that is reported, and no value is compared
-        return dict(provisional)
+        return dict(provisional), []
 
     # In the bridge, each of the reference's outputs goes by the name of its provisional partner.
     distances = {}
@@ -45,17 +44,15 @@ def paired_by_value(
 
     # An output that matches none is wrong. Its partner is known if it is the only one left of its shape.
     left = [name for name in provisional if name not in pairs]
-    free = [other for other in provisional if other not in pairs.values()]
+    guessed = []
     for name in left:
+        free = [other for other in provisional if other not in pairs.values()]
         same_shape = [other for other in free if any(_is_alike(want[other], got[name]) for want, got in runs)]
-        options = free if len(left) == 1 else same_shape
-        if len(options) != 1 or options[0] in pairs.values():
-            raise UsageError(
-                f"--reference: the outputs {', '.join(left)} match none of the reference's by name or by value, and "
-                "their shapes do not tell them apart; give them the reference's names."
-            )
-        pairs[name] = options[0]
-    return {name: provisional[other] for name, other in pairs.items()}
+        options = same_shape or free
+        pairs[name] = name if name in options else options[0]
+        if len(options) > 1:
+            guessed += [name, *options]
+    return {name: provisional[other] for name, other in pairs.items()}, [name for name in left if name in guessed]
 
 
 def _is_alike(want: Any, got: Any) -> bool:

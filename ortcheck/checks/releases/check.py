@@ -53,7 +53,7 @@ def compare_releases(task: Task, older: Runtime, newer: Runtime) -> CheckResult:
     outputs = {sample: unoptimized.reference.outputs(sample) or {} for sample in samples}
     return CheckResult(
         findings=[_finding(task, older, mismatch) for mismatch in mismatches],
-        judged=SampleCoverage(agreed, differed, outputs=outputs),
+        judged=SampleCoverage(agreed, differed, outputs=outputs, source=model),
         differences=[figure] if figure else [],
     )
 

@@ -32,10 +32,10 @@ def gaps(task, result):
     return verdict.gaps(task, [check], Results({check: result} if result else {}))
 
 
-@pytest.mark.parametrize(("forgotten", "words"), [(1, "b.npz was not judged"), (2, "at --dim N=8")])
+@pytest.mark.parametrize(("forgotten", "words"), [("b.npz", "b.npz was not judged"), ("--dim", "at --dim N=8")])
 def test_a_check_must_judge_each_given_sample_and_each_named_size(task, forgotten, words):
     assert gaps(task, CheckResult(judged=SampleCoverage(task.samples))).reasons == []
-    others = [sample for sample in task.samples if sample is not task.samples[forgotten]]
+    others = [sample for sample in task.samples if not sample.name.startswith(forgotten)]
     (reason,) = gaps(task, CheckResult(judged=SampleCoverage(others))).reasons
     assert reason.startswith("--careless was not checked") and words in reason
 

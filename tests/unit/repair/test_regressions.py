@@ -38,11 +38,18 @@ def test_a_fix_brings_no_nan_even_if_the_baseline_has_it_except_on_an_edge_sampl
 
 
 @pytest.mark.parametrize(
-    ("baseline", "original", "fixed", "is_worse"),
-    [(ZEROS, RIGHT, ZEROS, True), (RIGHT, RIGHT, BIAS, True), (BIAS, RIGHT, BIAS, False), (ZEROS, ZEROS, ZEROS, False)],
+    ("baseline", "is_trusted", "original", "fixed", "is_worse"),
+    [
+        (ZEROS, False, RIGHT, ZEROS, True),
+        (ZEROS, True, RIGHT, ZEROS, False),
+        (RIGHT, True, RIGHT, BIAS, True),
+        (ZEROS, False, ZEROS, ZEROS, False),
+    ],
 )
-def test_a_fix_brings_no_constant_but_that_of_a_dead_layer(tmp_path, baseline, original, fixed, is_worse):
-    assert bool(runs(tmp_path, baseline, original, fixed).new_constant()) == is_worse
+def test_a_fix_brings_no_constant_but_that_of_a_trusted_baseline(
+    tmp_path, baseline, is_trusted, original, fixed, is_worse
+):
+    assert bool(runs(tmp_path, baseline, original, fixed).new_constant(trusts_baseline=is_trusted)) == is_worse
 
 
 def test_a_fix_has_the_shapes_of_the_original_optimized_or_not(tmp_path):
