@@ -59,6 +59,7 @@ def check(
     model_type: str | None = None,
     session: AnyPath | None = None,
     require_fusion: str | Iterable[str] | None = None,
+    accept: AnyPath | None = None,
     strict: bool | None = None,
     no_fix: bool | None = None,
     jobs: int | None = None,

@@ -10,6 +10,7 @@ from typing import Any
 SCHEMA = 1
 CPU = "CPUExecutionProvider"
 FIXED_MODEL = "model.fixed.onnx"
+FLOAT16_MODEL = "model.float16.onnx"
 SESSION = "session.json"
 FIXED_SESSION = "session.fixed.json"
 REDUCED_MODEL = "model.onnx"
@@ -160,6 +161,8 @@ class Finding:
     """Those of `nodes` that are in the file of `--reference`."""
     provider: str | None = None
     """Set if the CPU has no such fault. With `culprits`, it takes both."""
+    is_accepted: bool = False
+    """Whether it would be an error, had the report of `--accept` not held it already."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +191,7 @@ class Fix:
     proved_on: list[str] = field(default_factory=list)
     node_block_list: list[str] = field(default_factory=list)
     nodes_to_exclude: list[str] = field(default_factory=list)
+    """Always empty: ortcheck cannot run the user's quantizer, so it offers no such list. Format 1 has the field."""
     nodes_on_cpu: list[str] = field(default_factory=list)
     """Those that `session_file` keeps away from the provider."""
     unfixed: list[str] = field(default_factory=list)
@@ -332,6 +336,10 @@ class OutputDifference:
     """None where each region is held against its own noise."""
     limit_on: str = "error"
     top_class_agreement: float | None = None
+    kl_divergence: float | None = None
+    """The mean over the rows of class scores, in nats."""
+    loss: float | None = None
+    """Of a quantized or float16 model: see `compare/loss.py`. None for another model, or if it has no size."""
 
 
 @dataclass(frozen=True)
@@ -368,7 +376,11 @@ class Result:
     differences: list[OutputDifference] = field(default_factory=list)
     layers: list[LayerDamage] = field(default_factory=list)
     milliseconds: float | None = None
-    """Of one run, where several releases were compared."""
+    """Of one run, where several releases were compared, or several models with one reference."""
+    size_bytes: int | None = None
+    """Of the model with its external data, where several were compared with one reference."""
+    tested_files: list[str] = field(default_factory=list)
+    """The converted models that passed, as they were tested."""
 
     def below(self, folder: str) -> "Result":
         """With its files moved into a subfolder of the results."""
@@ -380,13 +392,15 @@ class Result:
 
         findings = [replace(finding, reproducer=moved(finding.reproducer)) for finding in self.findings]
         fixes = [replace(fix, model=moved(fix.model), session_file=moved(fix.session_file)) for fix in self.fixes]
-        return replace(self, findings=findings, fixes=fixes)
+        return replace(
+            self, findings=findings, fixes=fixes, tested_files=[str(moved(name)) for name in self.tested_files]
+        )
 
     def without_files(self) -> "Result":
         """For when none could be written."""
         findings = [replace(finding, reproducer=None) for finding in self.findings]
         fixes = [replace(fix, model=None, session_file=None) for fix in self.fixes]
-        return replace(self, findings=findings, fixes=fixes)
+        return replace(self, findings=findings, fixes=fixes, tested_files=[])
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Job:
             expected=tuple(map(_absolute, old.expected)),
             reference=old.reference.absolute() if old.reference else None,
             custom_ops=old.custom_ops.absolute() if old.custom_ops else None,
+            accept=old.accept.absolute() if old.accept else None,
             session=old.session.absolute() if old.session else None,
         )
         return replace(self, model=self.model.absolute(), root=self.root.absolute(), settings=settings)

@@ -3,17 +3,18 @@
 import contextlib
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ortcheck.batch import across, executors, jobs, log, required, upgrades
+from ortcheck.batch import across, executors, jobs, log, upgrades
 from ortcheck.batch.jobs import Job, Progress
-from ortcheck.config import project
+from ortcheck.config import accepted, project
 from ortcheck.config.settings import ExportTerms, Settings
 from ortcheck.errors import UsageError
-from ortcheck.report import folder, record, summaries
+from ortcheck.report import folder, record, summaries, writing
 from ortcheck.results import Refusal, Report, Result
 from ortcheck.runtime import scratch
 
@@ -69,6 +70,14 @@ def check(
     if not models:
         raise UsageError("no model was given; name an .onnx file or a folder.")
 
+    references = Counter(settings.reference for settings in models.values() if settings.reference)
+    for model, settings in models.items():
+        models[model] = replace(
+            settings, is_one_of_several=bool(settings.reference and references[settings.reference] > 1)
+        )
+        if settings.accept:
+            _require_accepted_report(settings.accept, results_folder)
+
     named = [*models, stored.folder / project.FILE]  # what the run reads, and so must never replace
     for settings in models.values():
         named.extend(settings.files)
@@ -82,7 +91,6 @@ def check(
         staging_parent = results_folder.absolute().parent  # a cluster sees our files, but not our temporary folder
 
     with log.logged_run(models, progress) as step, staging(staging_parent) as staged:
-        required.refuse_idle_names(models)
         work = jobs.plan(models, staged)
         summaries.require_room(to.summaries, results_folder, [job.subfolder for job in work], named)
         report = _gather(work, executor.run(work, step), step)
@@ -98,9 +106,16 @@ def check(
             finished = _publish(report, staged, results_folder, named)
         else:
             _withdraw_earlier_results(report, results_folder, named)
-            finished = Finished(report)
+            finished = Finished(replace(report, results=[result.without_files() for result in report.results]))
     _write_summaries(finished.report, to)
     return finished
+
+
+def _require_accepted_report(path: Path, results_folder: Path) -> None:
+    """If the run wrote its findings there, the next one would accept them all."""
+    if writing.real(path) == writing.real(results_folder / record.REPORT):
+        raise UsageError(f"--accept: this run would replace {path}; copy it elsewhere, and name the copy.")
+    accepted.read(path)
 
 
 def _renamed(report: Report, names: Mapping[str, str]) -> Report:

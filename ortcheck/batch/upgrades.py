@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ortcheck.batch import jobs
 from ortcheck.batch.across import DoneJob
 from ortcheck.batch.jobs import Progress
+from ortcheck.config import accepted
 from ortcheck.errors import UncheckedError
 from ortcheck.results import Finding, OutputDifference, Result, Severity, Stage
 
@@ -43,7 +44,7 @@ def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob
     notes = []
     for (older, newer), upgrade in steps:
         before, after = results[older.subfolder], results[newer.subfolder]
-        results[newer.subfolder] = _with(upgrade, before, after)
+        results[newer.subfolder] = _with(upgrade, before, after, newer)
         notes += _who_is_right(upgrade, before, after)
     timed = [DoneJob(job, replace(results[job.subfolder], milliseconds=times.get(job.subfolder))) for job, _ in checks]
     return timed, notes
@@ -97,10 +98,12 @@ def _only_warned_of(differing: Sequence[Finding], result: Result, other: Result)
 
 
 def _is_wrong_at(finding: Finding, result: Result) -> bool:
-    return any(found.severity is Severity.ERROR for found in _kernel_findings(result, finding.nodes))
+    return any(
+        found.severity is Severity.ERROR or found.is_accepted for found in _kernel_findings(result, finding.nodes)
+    )
 
 
-def _with(upgrade: Upgrade, older: Result, newer: Result) -> Result:
+def _with(upgrade: Upgrade, older: Result, newer: Result, job: jobs.Job) -> Result:
     """Add the figure to the later release's result, and a finding for the nodes where neither is known to be wrong."""
     from ortcheck.pipeline import verdict
 
@@ -115,7 +118,8 @@ def _with(upgrade: Upgrade, older: Result, newer: Result) -> Result:
             nodes=list(dict.fromkeys(node for found in unsettled for node in found.nodes)),
             explanation="No second opinion tells which of the two is right; --expected would.",
         )
-        findings.append(finding)
+        accept = job.settings.accept
+        findings.append(accepted.read(accept).for_model(job.model).marked(finding) if accept else finding)
     return replace(
         newer,
         verdict=verdict.decide(findings, reason),

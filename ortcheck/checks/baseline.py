@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ortcheck.checks.result import Results
-from ortcheck.compare.difference import VISIBLE, is_flat, worst_output
+from ortcheck.compare.difference import VISIBLE, difference_of, is_flat, worst_output
 from ortcheck.compare.expected import limit_of
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.errors import UncheckedError
@@ -42,6 +42,8 @@ class CrossCheck:
     operators_to_fold: frozenset[str] = frozenset()
     """The operators whose kernels are right only on stored constants."""
     has_blank_baseline: bool = False
+    is_baseline_unsound: bool = False
+    """Whether it is or may be wrong by more than a loss of precision. The nodes after that are then not judged."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,15 @@ class _Dispute:
     @property
     def sample(self) -> Sample:
         return self.fault.case.samples[0]
+
+    @property
+    def output(self) -> str:
+        """The one that differs most."""
+        return worst_output(self.baseline, self.candidate)[0]
+
+    @property
+    def is_baseline_flat(self) -> bool:
+        return is_flat(self.baseline[self.output])
 
     def is_with(self, side: Values, third: Values | None) -> bool:
         """Return True if a third run agrees with one side, and not with the other."""
@@ -92,28 +103,54 @@ def _dispute(search: Search, fault: Fault) -> _Dispute | None:
 def _examined(checked: CrossCheck, fault: Fault, dispute: _Dispute | None, earlier: Results) -> CrossCheck:
     search = checked.search
     runtime, model = search.comparison.runtime, fault.case.model
-    confirmed = {name for result in earlier.all for name in result.right_only_as_shipped}
-    on_given = [found for found in _showing(search, fault) if found.sample and found.sample.origin is Origin.GIVEN]
-    is_as_expected = any(found.output in confirmed for found in on_given)
+    is_as_expected = _is_as_expected(search, fault, earlier)
 
     folded = dispute and folding.folded(runtime, model, dispute.sample, model.operators)
     if dispute and folded and dispute.is_with(dispute.candidate, _run(runtime, folded, dispute.sample)):
-        return _with_inconsistent_kernel(checked, dispute, is_as_expected=is_as_expected)
+        return _with_inconsistent_kernel(
+            checked, dispute, is_wrong=is_as_expected or _ignores_its_input(runtime, dispute, folded)
+        )
 
     labels = tags.labels(search.model.proto, fault.nodes)
     if is_as_expected or _has_wrong_kernel(labels, earlier):
         place = labels[0] if labels else fault.mismatch.output
         note = f"Optimization changes the result at {place}. No optimizer is blamed, as the unoptimized run is wrong."
-        return replace(checked, search=_without(search, fault), notes=[*checked.notes, note])
+        return replace(checked, search=_without(search, fault), notes=[*checked.notes, note], is_baseline_unsound=True)
 
     if dispute is None:
         return checked
     wider = _run_wider(runtime, model, dispute.sample) if _is_matter_of_precision(dispute) else None
     if dispute.is_with(dispute.candidate, wider):
         return _with_imprecise_baseline(checked, fault)
-    if _is_blank(dispute.baseline) and not dispute.is_with(dispute.baseline, _run_independently(model, dispute.sample)):
+    if dispute.is_baseline_flat and not dispute.is_with(dispute.baseline, _run_independently(model, dispute.sample)):
         return replace(checked, has_blank_baseline=True)
     return checked
+
+
+def _is_as_expected(search: Search, fault: Fault, earlier: Results) -> bool:
+    """Return True if the fault shows on the user's samples, in outputs that are as expected only when optimized."""
+    confirmed = {name for result in earlier.all for name in result.right_only_as_shipped}
+    showing = [found for found in _showing(search, fault) if found.sample and found.sample.origin is Origin.GIVEN]
+    if not (confirmed and showing):
+        return False
+    index = search.model.index
+    positions = index.holding(fault.nodes | fault.mismatch.nodes)
+    reached = {name for name in index.outputs if not positions.isdisjoint(index.ancestors([name]))}
+    return (reached or {found.output for found in showing}) <= confirmed
+
+
+def _ignores_its_input(runtime: Runtime, dispute: _Dispute, folded: Model) -> bool:
+    """Return True if other input values change the result on stored constants, and not the baseline's."""
+    values = dict(dispute.sample.values)
+    for name, value in values.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            values[name] = (1 - value / 2).astype(value.dtype)
+    other, name = Sample("", values), dispute.output
+    baseline, stored = (_run(runtime, model, other) for model in (dispute.fault.case.model, folded))
+    if baseline is None or stored is None:
+        return False
+    is_unchanged = not difference_of(dispute.baseline[name], baseline[name])
+    return is_unchanged and _distance({name: dispute.candidate[name]}, stored) > VISIBLE
 
 
 def _has_wrong_kernel(labels: Sequence[str], earlier: Results) -> bool:
@@ -125,8 +162,11 @@ def _has_wrong_kernel(labels: Sequence[str], earlier: Results) -> bool:
     return not is_corrected and any(not set(labels).isdisjoint(found.nodes) for found in wrong)
 
 
-def _with_inconsistent_kernel(checked: CrossCheck, dispute: _Dispute, *, is_as_expected: bool) -> CrossCheck:
-    """The kernel gives two results for the same operands, so the optimizer only chose between them."""
+def _with_inconsistent_kernel(checked: CrossCheck, dispute: _Dispute, *, is_wrong: bool) -> CrossCheck:
+    """The kernel gives two results for the same operands, so the optimizer only chose between them.
+
+    `is_wrong` says that the baseline's result is already known to be the wrong one.
+    """
     fault, search = dispute.fault, checked.search
     nodes = folding.readers_of_computed_constants(fault.case.model, fault.case.model.operators)
     operators = frozenset(node.op_type for node in nodes)
@@ -136,8 +176,8 @@ def _with_inconsistent_kernel(checked: CrossCheck, dispute: _Dispute, *, is_as_e
     independent = _run_independently(fault.case.model, dispute.sample)
     if dispute.is_with(dispute.baseline, independent):
         return checked  # the optimizer leads to the wrong one, and switching it off is a true fix
-    has_lost_its_input = _is_blank(dispute.baseline) and not _is_blank(dispute.candidate)
-    if not (is_as_expected or has_lost_its_input or dispute.is_with(dispute.candidate, independent)):
+    checked = replace(checked, is_baseline_unsound=True)
+    if not (is_wrong or dispute.is_with(dispute.candidate, independent)):
         doubts = dict.fromkeys(_samples_showing(search, fault), f"{seen}, and nothing tells which is right")
         return replace(checked, search=_without(search, fault, doubts))
 
@@ -147,10 +187,10 @@ def _with_inconsistent_kernel(checked: CrossCheck, dispute: _Dispute, *, is_as_e
         Severity.ERROR if fault.is_error else Severity.WARNING,
         mismatch.kind,
         Level.DISABLE,
-        nodes=[walk.label(node) for node in folding.readers_of_computed_constants(search.model, operators)],
+        nodes=[walk.label(node) for node in folding.readers_of_computed_constants(search.model, operators) or nodes],
         message=f"With optimization off, {mismatch.output} is wrong: {seen}",
         sample=mismatch.sample.name if mismatch.sample else None,
-        explanation="Where an optimizer folds those constants, the result is right.",
+        explanation="Where an optimizer folds those constants, this node is right.",
     )
     to_fold = checked.operators_to_fold | (operators if fault.is_error else frozenset())
     findings = [*checked.findings, finding]
@@ -173,7 +213,7 @@ def _with_imprecise_baseline(checked: CrossCheck, fault: Fault) -> CrossCheck:
         Kind.VALUES,
         Level.DISABLE,
         nodes=list(tags.labels(search.model.proto, fault.nodes)),
-        message=f"With optimization off, {mismatch.output or mismatch.tensor} overflows or loses its precision",
+        message=f"With optimization off, {mismatch.tensor or mismatch.output} overflows or loses its precision",
         sample=mismatch.sample.name if mismatch.sample else None,
         explanation="A run in a wider precision agrees with the optimized result, so no optimizer is to blame.",
     )
@@ -199,6 +239,7 @@ def _without(search: Search, fault: Fault, doubts: dict[Sample, str] | None = No
         faults=[other for other in search.faults if other is not fault],
         mismatches=[mismatch for mismatch in search.mismatches if mismatch not in gone],
         doubts=search.doubts | (doubts or {}),
+        excused=[*search.excused, fault],
     )
 
 
@@ -229,10 +270,6 @@ def _run_independently(model: Model, sample: Sample) -> Values | None:
     except Exception:  # it raises all kinds of errors for what it does not implement
         return None
     return dict(zip(model.index.outputs, results, strict=True))
-
-
-def _is_blank(outputs: Values) -> bool:
-    return any(map(is_flat, outputs.values()))
 
 
 def _are_close(model: Model, want: Values, got: Values) -> bool:

@@ -14,7 +14,6 @@ from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search, find_faults
-from ortcheck.isolate.severity import Policy
 from ortcheck.repair.fewest import EditPlan
 from ortcheck.report import bug_report, figures, findings
 from ortcheck.results import Origin, Stage
@@ -38,7 +37,7 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
     return CheckResult(
         findings=found,
         judged=None if search.policy.only_warns else _coverage(search),
-        unchecked=None if search.errors or search.policy.only_warns else _why_incomplete(search),
+        unchecked=None if search.is_decided else _why_incomplete(search),
         differences=[figure] if figure else [],
         notes=_caveats(search),
         reproducers=reproducers,
@@ -53,7 +52,7 @@ def search_as_shipped(task: Task, product: Model, options: SessionOptions) -> Se
     model = replace(product, proto=proto)
     candidate = Session(task.runtime, model, replace(options, provider=Provider()), is_exact=True)
     comparison = task.comparison(candidate, task.usual_samples).on(model)
-    return find_faults([comparison], Policy(task.settings.strict), task.progress)
+    return find_faults([comparison], task.policy, task.progress)
 
 
 def result_as_shipped(task: Task, search: Search, stage: Stage) -> CheckResult:

@@ -123,7 +123,7 @@ class CheckResult:
     sound_options: SessionOptions | None = None
     """The shipped options, with the faulty optimizers and the trade-offs switched off."""
     right_only_as_shipped: Collection[str] = ()
-    """The outputs that the check found right as shipped, in a model that is wrong unoptimized."""
+    """The outputs that the check found wrong unoptimized, and right as shipped."""
     has_blank_baseline: bool = False
     """Whether the baseline has one value throughout where a fault shows, and nothing confirms that value."""
     explained: Sequence[Finding] = ()
@@ -134,6 +134,8 @@ class CheckResult:
     # Sections of the report.
     reproducers: Sequence[tuple[Finding, Callable[[Path], list[str]]]] = ()
     """For a finding, a function that writes its folder and returns the tensors there that hold the user's values."""
+    files: Mapping[str, Model] = field(default_factory=dict)
+    """Converted models to write if the verdict is a pass, by their names."""
     tool: ToolRun | None = None
     levels: Mapping[Level, str] = field(default_factory=dict)
     coverage: Coverage | None = None

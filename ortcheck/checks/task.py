@@ -9,8 +9,9 @@ from pathlib import Path
 from ortcheck.compare import repeatable
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.memo import Memo
-from ortcheck.compare.tolerance import given_in
-from ortcheck.config import session_file
+from ortcheck.compare.tolerance import for_optimizers
+from ortcheck.config import accepted, session_file
+from ortcheck.config.accepted import Accepted
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UncheckedError
@@ -19,6 +20,7 @@ from ortcheck.graph.model import Model
 from ortcheck.inputs import given
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.isolate.search import Progress
+from ortcheck.isolate.severity import Policy
 from ortcheck.results import Origin, RuntimeInfo
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample
@@ -38,6 +40,7 @@ class Subject:
     custom_ops: Path | None
     threads: int
     """As the user's own session options have it, or 0."""
+    accepted: Accepted
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,11 @@ class Task:
             model = load(path, runtime.folder)
         shipped = session_file.read(settings.session).options if settings.session else None
         info = RuntimeInfo(runtime.version, runtime.provider.name)
-        subject = Subject(path, digest.result(), model, info, runtime.custom_ops, shipped.threads if shipped else 0)
-        sampling = Sampling(model, runtime, settings, given.read(model, settings.inputs, settings.expected))
+        known = accepted.read(settings.accept).for_model(path) if settings.accept else Accepted()
+        threads = shipped.threads if shipped else 0
+        subject = Subject(path, digest.result(), model, info, runtime.custom_ops, threads, known)
+        samples = given.read(model, settings.inputs, settings.expected, [path, *filter(None, [settings.reference])])
+        sampling = Sampling(model, runtime, settings, samples)
         return cls(subject, sampling, shipped, folder, progress)
 
     @property
@@ -157,7 +163,12 @@ class Task:
             samples = samples[:1]
         return self.runtime.run(self.model, samples, save=True, dirty_memory=True)
 
+    @property
+    def policy(self) -> Policy:
+        """Which faults of a search are errors."""
+        return Policy(self.settings.strict, may_accept=self.settings.accept is not None)
+
     def comparison(self, candidate: Variant, samples: list[Sample]) -> Comparison:
         """Build the comparison of a candidate with the unoptimized model, within the user's tolerance."""
         baseline = session.unoptimized(self.runtime, self.model)
-        return Comparison(baseline, candidate, samples, given_in(self.settings), memo=self.memo)
+        return Comparison(baseline, candidate, samples, for_optimizers(self.settings), memo=self.memo)

@@ -20,7 +20,7 @@ def _flag(text: str) -> dict[str, Any]:
 
 
 _OPTIONS = {
-    "inputs": _value("PATH", Path, "Your samples, in place of invented ones.", repeats=True),
+    "inputs": _value("PATH", Path, "Your samples: arrays, images or lines of text.", repeats=True),
     "expected": _value("PATH", Path, "The source framework's outputs for them.", repeats=True),
     "reference": _value("MODEL", Path, "The file that this one was converted from."),
     "shape": _value("NAME:DIMS", str, "An input's shape, as x:1x3x224x224.", repeats=True),
@@ -37,6 +37,7 @@ _OPTIONS = {
     "model-type": _value("T", str, "The transformer optimizer's model type."),
     "session": _value("FILE", Path, "Check exactly the options of this session.json."),
     "require-fusion": _value("NAME", str, "Every site of this pattern must be fused.", repeats=True),
+    "accept": _value("REPORT", Path, "The findings of this report.json do not fail."),
     "strict": _flag("Warnings become errors."),
     "no-fix": _flag("Stop after blame."),
     "out": _value("DIR", Path, "Always write the results, and here."),

@@ -10,8 +10,9 @@ from ortcheck.compare.difference import worst_output
 from ortcheck.compare.measurement import Measurement
 from ortcheck.compare.memo import Memo
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.tolerance import Tolerance
+from ortcheck.compare.tolerance import Runs, Tolerance
 from ortcheck.graph.model import Model
+from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants.variant import Variant
@@ -99,6 +100,16 @@ class Judgement:
             return Agreement.DIFFERENT
         doubt = evidence.decisive_doubt(self.doubts, self.reference.accepted(self.comparison.samples))
         return Agreement.INCONCLUSIVE if doubt else Agreement.SAME
+
+    @property
+    def usual_runs(self) -> Runs:
+        """The outputs of both variants, on the samples that both ran and that are neither edge samples nor in doubt."""
+        runs = {}
+        for sample in self.comparison.samples:
+            want, got = self.reference.outputs(sample), self.candidate.outputs(sample)
+            if want and got and sample.origin is not Origin.EDGE and sample not in self.doubts:
+                runs[sample] = want, got
+        return runs
 
     def worst_output_error(self) -> float:
         """As a share of that output's peak, over the samples that both variants ran. Infinite if there is none."""

@@ -1,6 +1,5 @@
 """Compares the unoptimized outputs with those of the source framework: `--expected`, and the export helper's."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,44 +9,63 @@ import numpy as np
 from ortcheck.compare import precision
 from ortcheck.compare.branches import take_all_branches
 from ortcheck.compare.comparison import Comparison
-from ortcheck.compare.difference import GROSS, SENTINEL, VISIBLE, difference_of
+from ortcheck.compare.difference import SENTINEL, VISIBLE
 from ortcheck.compare.judge import compare
+from ortcheck.compare.loss import HALF_LIMIT, QUANTIZED_LIMIT, Loss, Losses, LossMeasure
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.precision import Precision
-from ortcheck.compare.tolerance import Tolerance, WithMargins, given_in
+from ortcheck.compare.tolerance import Runs, ShareOfPeak, Tolerance, WithMargins, given_in
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.inputs.given import fit_expected
 from ortcheck.inputs.sampling import Sampling
+from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
 from ortcheck.variants.recorded import Recorded
 from ortcheck.variants.variant import Variant
 
-_LIMITS = {Precision.HALF: 0.03, Precision.QUANTIZED_WEIGHTS: 0.5, Precision.QUANTIZED: 0.5}
+_LIMITS = {
+    Precision.HALF: HALF_LIMIT,
+    Precision.QUANTIZED_WEIGHTS: QUANTIZED_LIMIT,
+    Precision.QUANTIZED: QUANTIZED_LIMIT,
+}
 
 
 @dataclass(frozen=True)
-class FrameworkTolerance:
-    """The framework usually ran in float32, so an output that is computed in less may be that much further from it."""
+class FrameworkTolerance(Tolerance):
+    """The framework usually ran in float32, so an output that is computed in less may have the loss of that."""
 
-    exported: Variant
+    runtime: Runtime
+    model: Model
 
-    def accepts(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
-        difference = difference_of(want, got)
-        if difference.size <= VISIBLE:
-            return True
-        limit = self.limit(sample, output)
-        if limit == VISIBLE or difference.loss == math.inf:
-            return False
-        return difference.share <= GROSS if difference.is_discrete else difference.peak <= limit
+    def rejected(self, runs: Runs) -> dict[Sample, dict[str, str]]:
+        found = ShareOfPeak(VISIBLE).rejected(runs)
+        losses: dict[float, Losses] = {}
+        for sample, names in found.items():
+            for name in list(names):
+                limit = self.limit(sample, name)
+                if limit == VISIBLE:
+                    continue
+                if limit not in losses:
+                    losses[limit] = self.measure(limit).of(runs)
+                loss = losses[limit][sample].get(name, Loss())
+                if loss.size > limit:
+                    names[name] = loss.text
+                else:
+                    del names[name]
+        return found
 
     def limit(self, sample: Sample, output: str) -> float:
-        """As a share of the output's peak."""
-        return limit_of(take_all_branches(self.exported.runtime, self.exported.model, sample), output)
+        """Return the limit of one output, on the branches that this sample takes."""
+        return limit_of(take_all_branches(self.runtime, self.model, sample), output)
+
+    def measure(self, limit: float) -> LossMeasure:
+        """Return the measure that a limit of a lossy output is meant in."""
+        return LossMeasure(self.runtime, self.model, is_half=limit == HALF_LIMIT)
 
 
 def limit_of(model: Model, output: str) -> float:
-    """Return how far an output may be from an exact result, as a share of its peak, given its precision."""
+    """Return how far an output may be from an exact result: as a loss or, in float32, as a share of its peak."""
     return _LIMITS.get(precision.of_output(model, output), VISIBLE)
 
 
@@ -97,7 +115,7 @@ def comparison(sampling: Sampling, options: SessionOptions = UNOPTIMIZED) -> Com
         return None
     framework = Recorded(sampling.runtime, sampling.model, outputs=expected)
     exported = _InExpectedTypes(sampling.runtime, sampling.model, options, expected)
-    tolerance: Tolerance = given_in(sampling.settings) or FrameworkTolerance(exported)
+    tolerance: Tolerance = given_in(sampling.settings) or FrameworkTolerance(sampling.runtime, sampling.model)
     if export:
         tolerance = WithMargins(tolerance, export.margins)
     return Comparison(framework, exported, list(expected), tolerance)

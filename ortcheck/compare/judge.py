@@ -64,6 +64,8 @@ class _Run:
     mismatches: dict[Sample, list[Mismatch]] = field(default_factory=dict)
     """For each sample that is settled. One that is right has an empty list."""
     doubts: dict[Sample, str] = field(default_factory=dict)
+    rejected: dict[Sample, dict[str, str]] = field(default_factory=dict)
+    """With a tolerance, the outputs that are beyond it."""
 
     def is_settled(self, sample: Sample) -> bool:
         return sample in self.mismatches
@@ -154,26 +156,30 @@ class _Judge:
 
         Without a tolerance the first sample stays open in any case, to show the faults that move no output.
         """
-        first_that_ran = run.outcome.accepted(self._samples)[:1]
+        ran = run.outcome.accepted(self._samples)
+        first_that_ran = ran[:1]
+        if self._tolerance:
+            run.rejected = self._tolerance.rejected(
+                {one: (self._want(one), run.outcome.outputs(one) or {}) for one in ran}
+            )
         for sample in self._samples:
             got = run.outcome.result(sample)
             if isinstance(got, Failure):
                 run.mismatches[sample] = [self._failed(run, got, sample)]
             elif self._tolerance:
-                if not self._beyond_tolerance(sample, got):
+                if not run.rejected[sample]:
                     run.mark_right(sample)
             elif sample not in first_that_ran:
                 _, effect = worst_output(self._want(sample), got)
                 if effect.size <= NEGLIGIBLE:
                     run.mark_right(sample)
 
-    def _beyond_tolerance(self, sample: Sample, got: Values) -> dict[str, Difference]:
-        assert self._tolerance
-        rejected = {}
-        for name, want in self._want(sample).items():
-            if not self._tolerance.accepts(sample, name, want, got.get(name)):
-                rejected[name] = want
-        return compare_outputs(rejected, got)
+    def _beyond_tolerance(self, run: _Run, sample: Sample) -> Mismatch:
+        want, got, rejected = self._want(sample), run.outcome.outputs(sample) or {}, run.rejected[sample]
+        # A tolerance that describes the outputs lists the worst first.
+        first, description = next(iter(rejected.items()))
+        differences = compare_outputs({name: want[name] for name in ([first] if description else rejected)}, got)
+        return replace(_at_output(run, sample, differences), description=description)
 
     def _settle_batch(self, samples: list[Sample], runs: list[_Run]) -> None:
         def settle(sample: Sample) -> None:
@@ -224,16 +230,24 @@ class _Judge:
         results = self._region_results(run.outcome, sample)
         if results and results.wrong:
             at_output = _at_output(run, sample, compare_outputs(want, got))
-            return [self._at_region(at_output, results, measurement) for measurement in results.wrong]
+            return self._at_regions(at_output, results, results.wrong)
         if self._tolerance:
-            return [_at_output(run, sample, self._beyond_tolerance(sample, got))]
+            return [self._beyond_tolerance(run, sample)]
         key = (self._reference.graph or self._model, sample)
         judge = self._memo.output_judges.setdefault(key, OutputJudge(self._runtime, self._model, sample, want))
         return _by_account(run, sample, judge.account(got, run.outcome.graph, results))
 
-    def _at_region(self, at_output: Mismatch, results: RegionResults, wrong: Measurement) -> Mismatch:
-        nodes = results.regions.tags(wrong.tensor, self._model)
-        return replace(at_output, nodes=nodes, tensor=wrong.tensor, error=wrong.error, noise=wrong.noise)
+    def _at_regions(self, at_output: Mismatch, results: RegionResults, wrong: Sequence[Measurement]) -> list[Mismatch]:
+        is_shape_explained = at_output.effect.structural and any(region.error.structural for region in wrong)
+        found = []
+        for region in wrong:
+            nodes = results.regions.tags(region.tensor, self._model)
+            mismatch = replace(at_output, nodes=nodes, tensor=region.tensor, error=region.error, noise=region.noise)
+            if is_shape_explained and not region.error.structural:
+                # Another region changes the output's shape, so the output says nothing about this one.
+                mismatch = replace(mismatch, kind=region.error.kind, output=region.tensor, effect=region.error)
+            found.append(mismatch)
+        return found
 
     def _failed(self, run: _Run, failure: Failure, sample: Sample | None) -> Mismatch:
         return Mismatch(
@@ -262,9 +276,9 @@ class _JudgeOnProvider(_Judge):
         account = judge.account(run.comparison.candidate, run.outcome)
         if account.regions and account.wrong:
             at_output = _at_output(run, sample, compare_outputs(self._want(sample), got))
-            return [self._at_region(at_output, account.regions, wrong) for wrong in account.wrong]
+            return self._at_regions(at_output, account.regions, account.wrong)
         if self._tolerance:
-            return [_at_output(run, sample, self._beyond_tolerance(sample, got))]
+            return [self._beyond_tolerance(run, sample)]
         return _by_account(run, sample, account.outputs)
 
 

@@ -1,7 +1,13 @@
 """Finds the outputs that hold labels in another type than their own, such as class ids cast to uint8 or to float."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
+from ortcheck.compare.difference import is_discrete
 from ortcheck.graph.index import Index
 from ortcheck.graph.model import Model
+from ortcheck.graph.walk import Array
 
 _DECIDING = frozenset(
     """And ArgMax ArgMin Equal Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual NonZero Not Or Sign
@@ -27,6 +33,19 @@ def label_outputs(model: Model) -> frozenset[str]:
         elif node.op_type in _RECODING and _reads_only(index, i, labels):
             labels.update(node.output)
     return frozenset(labels.intersection(index.outputs))
+
+
+def are_labels(model: Model, name: str, value: Array) -> bool:
+    """Return True if an output's values are classes or ids, between which there is no near or far."""
+    return is_discrete(value.dtype) or name in label_outputs(model)
+
+
+def background(arrays: Sequence[Array]) -> object:
+    """Return the label that fills most of a mask, if there is one. A single label for each row has no background."""
+    if all(array.size <= max(array.shape[:1], default=1) for array in arrays):
+        return None
+    values, counts = np.unique(np.concatenate([array.ravel() for array in arrays]), return_counts=True)
+    return values[counts.argmax()] if 2 * counts.max() > counts.sum() else None
 
 
 def _reads_only(index: Index, position: int, labels: set[str]) -> bool:

@@ -33,6 +33,8 @@ class Mismatch:
     """The output that moves most."""
     effect: Difference = field(default_factory=Difference)
     """How far off `output` is."""
+    description: str = ""
+    """The same in words, where a tolerance measures it in a way of its own."""
 
     @property
     def is_on_edge_sample(self) -> bool:
@@ -60,6 +62,8 @@ class Mismatch:
     def __str__(self) -> str:
         if self.failure:
             return self.failure.summary
+        if self.description:
+            return f"{self.output} {self.description}"
         rounding = ""
         if self.noise and self.error.size < math.inf:
             rounding = f"; rounding explains {self.noise:.1g}"

@@ -4,18 +4,18 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ortcheck.config.settings import Settings, interpret
+from ortcheck.config.settings import Settings, interpret, option_names
 from ortcheck.errors import UsageError, suggest
 
 FILE = "pyproject.toml"
-_KEYS = [setting.name.replace("_", "-") for setting in fields(Settings) if setting.name not in ("export", "disputed")]
+_KEYS = [name.replace("_", "-") for name in option_names()]
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ class Settings:
     model_type: str | None = None
     session: Path | None = None
     require_fusion: tuple[str, ...] = ()
+    accept: Path | None = None
     strict: bool = False
     no_fix: bool = False
     jobs: int = field(default_factory=lambda: min(cores(), 4))
@@ -81,6 +82,8 @@ class Settings:
     """It is no option: the export helper sets it."""
     disputed: frozenset[str] = frozenset()
     """Nor is this: the nodes on which the comparison of releases found another one to differ."""
+    is_one_of_several: bool = False
+    """Nor this: other models of the run have the same reference."""
 
     def __post_init__(self) -> None:
         if self.expected and not self.inputs:
@@ -89,8 +92,13 @@ class Settings:
     @property
     def files(self) -> list[Path]:
         """The files and folders that these settings make a check read."""
-        named = (*self.inputs, *self.expected, self.reference, self.custom_ops, self.session)
+        named = (*self.inputs, *self.expected, self.reference, self.custom_ops, self.session, self.accept)
         return [path for path in named if isinstance(path, Path)]
+
+
+def option_names() -> list[str]:
+    """List the fields of `Settings` that a user can set."""
+    return list(_readers(None))
 
 
 def interpret(options: Mapping[str, Any], base: Path | None = None) -> dict[str, Any]:
@@ -133,6 +141,7 @@ def _readers(base: Path | None) -> dict[str, Callable[[Any], Any]]:
         "model_type": _name,
         "session": partial(_path, base=base),
         "require_fusion": _fusions,
+        "accept": partial(_path, base=base),
         "strict": _switch,
         "no_fix": _switch,
         "jobs": partial(_whole, least=1),

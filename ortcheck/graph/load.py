@@ -198,3 +198,9 @@ def _external_bytes(tensor: TensorProto, path: Path) -> bytes:
     if len(data) < weights.total_size(tensor):
         raise UsageError(f"the external data {str(location)!r} of {path} is truncated; download or copy it again.")
     return data
+
+
+def size_on_disk(path: Path, model: Model) -> int:
+    """Return the bytes of a model's file and of its external data."""
+    own = path.stat().st_size
+    return own if own >= model.weight_bytes else own + model.weight_bytes

@@ -28,7 +28,7 @@ Arrays = dict[str, Any]
 
 _NUMPY_STARTS = (b"PK", b"\x93NUMPY", b"\x80")  # .npz, .npy, and a pickle, which numpy is left to refuse
 _ONE_TENSOR = (".npy", ".pb")
-_FORMATS = "an .npz or .npy file, a folder of them, test_data_set_N folders, or JSON with an object a sample"
+_FORMATS = "an .npz, .npy or JSON file, a folder of them, test_data_set_N folders, or for --inputs images or .txt"
 _DAMAGED = (
     OSError,
     ValueError,
@@ -57,7 +57,7 @@ def expanded(path: Path) -> list[Path]:
     """The files of a pattern that no shell has expanded, as in `pyproject.toml` or on Windows."""
     if os.path.lexists(path):
         return [path]
-    return _in_order(map(Path, glob.glob(str(path)))) or [path]  # noqa: PTH207 - Path.glob takes no absolute pattern
+    return in_order(map(Path, glob.glob(str(path)))) or [path]  # noqa: PTH207 - Path.glob takes no absolute pattern
 
 
 def read_all(paths: Sequence[Path], side: Side) -> list[tuple[str, Arrays]]:
@@ -103,7 +103,7 @@ def read(path: Path, side: Side) -> dict[str, Arrays]:
     return {name: side.own_arrays(arrays) for name, arrays in samples.items()}
 
 
-def _in_order(paths: Iterable[Path]) -> list[Path]:
+def in_order(paths: Iterable[Path]) -> list[Path]:
     """`_10` comes after `_9`. Hidden files, such as those that macOS adds, are left out."""
     visible = (path for path in paths if not path.name.startswith("."))
     return sorted(visible, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(path)))
@@ -111,7 +111,7 @@ def _in_order(paths: Iterable[Path]) -> list[Path]:
 
 def _named_like(folder: Path, pattern: str) -> list[Path]:
     """In capitals too."""
-    return _in_order(path for path in folder.iterdir() if re.fullmatch(pattern, path.name, re.IGNORECASE | re.DOTALL))
+    return in_order(path for path in folder.iterdir() if re.fullmatch(pattern, path.name, re.IGNORECASE | re.DOTALL))
 
 
 def _folder(folder: Path, side: Side) -> dict[str, Arrays]:

@@ -15,11 +15,16 @@ from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.inputs import formats, in_memory
+from ortcheck.inputs.companions import Companions
+from ortcheck.inputs.media import Media
 from ortcheck.inputs.sides import Direction, Side
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample, Values
 
 _MOST_ELEMENTS_OF_SETTING = 4  # so few floats are settings, such as scales, whose order matters
+
+Casts = dict[tuple[np.dtype[Any], np.dtype[Any]], dict[str, None]]
+"""The inputs that were cast, by their old and new types."""
 
 
 @dataclass
@@ -31,9 +36,14 @@ class Given:
     notes: list[str] = field(default_factory=list)
 
 
-def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source]) -> Given:
-    """Read the files of `--inputs` and `--expected`. Raises `UsageError` if they do not fit the model."""
+def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source], models: Sequence[Path] = ()) -> Given:
+    """Read the files of `--inputs` and `--expected`. Raises `UsageError` if they do not fit the model.
+
+    Images and text are prepared by the configuration files beside `models`.
+    """
     given = Given()
+    media = Media(model, Companions(models))
+    casts: Casts = {}
     index = model.index
     input_types = {value.name: value.type for value in model.proto.graph.input}
     required = [name for name, value in index.inputs.items() if not value.type.HasField("optional_type")]
@@ -42,16 +52,21 @@ def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source]) -> 
     }
     input_side = Side(Direction.INPUT, list(index.inputs), _only_outputs(model), _paths(expected), sequences)
     unused: dict[str, None] = {}
-    for source, arrays in _read_all(inputs, input_side):
+    for source, arrays in _read_all(inputs, input_side, media):
         if required and arrays.keys() >= set(required):  # otherwise another name is more likely a misspelling
             unused |= dict.fromkeys(name for name in arrays if name not in input_types)
             arrays = {name: array for name, array in arrays.items() if name in input_types}
         named = _name(source, arrays, Direction.INPUT, list(index.inputs), list(input_types))
         if missing := [name for name in required if name not in named]:
             raise UsageError(f"{source} has no array for input {missing[0]!r}; add it.")
-        fitted = {name: _fit(source, name, array, input_types[name], given.notes) for name, array in named.items()}
+        fitted = {name: _fit(source, name, array, input_types[name], casts) for name, array in named.items()}
         given.samples.append(Sample(source, fitted, Origin.GIVEN))
 
+    given.notes += media.notes
+    for (old, new), names in casts.items():
+        first, *others = names
+        subject = f"Inputs {first!r} and {len(others)} more were" if others else f"Input {first!r} was"
+        given.notes.append(f"{subject} cast from {old} to {new}.")
     if unused:
         given.notes.append(f"The model takes no {', '.join(map(repr, unused))}, so that was left out of the samples.")
 
@@ -113,9 +128,14 @@ def shuffled(sample: Sample, seed: int) -> Sample:
     return Sample(f"{sample.name}, shuffled", values)
 
 
-def _read_all(sources: Sequence[Source], side: Side) -> list[tuple[str, formats.Arrays]]:
+def _read_all(sources: Sequence[Source], side: Side, media: Media | None = None) -> list[tuple[str, formats.Arrays]]:
     paths = [path for pattern in _paths(sources) for path in formats.expanded(pattern)]
-    samples = formats.read_all(paths, side)
+    prepared = [media.read(path) if media else None for path in paths]
+    if any(prepared):
+        found = [ready or formats.read(path, side) for path, ready in zip(paths, prepared, strict=True)]
+        samples = [sample for by_name in found for sample in by_name.items()]
+    else:
+        samples = formats.read_all(paths, side)
     for source in sources:
         if isinstance(source, InMemory):
             for arrays in in_memory.samples_of(source.value, side):
@@ -207,27 +227,27 @@ def _name(source: str, arrays: formats.Arrays, side: Direction, order: list[str]
     return arrays
 
 
-def _fit(source: str, name: str, value: Any, declared: TypeProto, notes: list[str]) -> Any:
+def _fit(source: str, name: str, value: Any, declared: TypeProto, casts: Casts) -> Any:
     """A tensor or a sequence of them, in the input's type."""
     element = shapes.element(declared)
     if not element.tensor_type.elem_type:
         raise UsageError(f"input {name!r} is not a tensor, so {source} cannot hold it; leave out --inputs.")
     if not _is_sequence(declared):
-        return _fit_tensor(source, name, value, element, notes)
+        return _fit_tensor(source, name, value, element, casts)
     if not isinstance(value, list):
         raise UsageError(f"input {name!r} is not a tensor, so {source} cannot hold it; give a sequence's .pb file.")
-    return [_fit_tensor(source, name, item, element, notes) for item in value]
+    return [_fit_tensor(source, name, item, element, casts) for item in value]
 
 
-def _fit_tensor(source: str, name: str, array: Array, declared: TypeProto, notes: list[str]) -> Array:
-    """A cast that loses nothing, or only rounds floats, is made and added to `notes`."""
+def _fit_tensor(source: str, name: str, array: Array, declared: TypeProto, casts: Casts) -> Array:
+    """A cast that loses nothing, or only rounds floats, is made and added to `casts`."""
     dims = shapes.dims(declared)
     wanted = shapes.dtype(declared)
     array = _typed(array, wanted)
     if not shapes.admits(dims, array.shape):
         raise UsageError(
             f"{source}: input {name!r} has shape {shapes.text(array.shape)}, "
-            f"but the model takes {shapes.text(dims or [])}; reshape it."
+            f"but the model takes {shapes.text(dims or [])}; {_how_to_fit(array.shape, dims)}."
         )
     if wanted.kind == "O" and array.dtype.kind in "USO":
         return _as_text(source, name, array)
@@ -235,14 +255,25 @@ def _fit_tensor(source: str, name: str, array: Array, declared: TypeProto, notes
         return array.astype(wanted, copy=False)
     cast = _cast(array, wanted)
     if cast is not None:
-        note = f"Input {name!r} was cast from {array.dtype} to {wanted}."
-        if note not in notes:
-            notes.append(note)
+        casts.setdefault((array.dtype, wanted), {})[name] = None
         return cast
     if array.dtype.kind == wanted.kind and wanted.kind in "fiu":
         raise UsageError(f"{source}: input {name!r} has values beyond the model's type, {wanted}; correct them.")
     kind = "string" if wanted.kind == "O" else wanted
     raise UsageError(f"{source}: input {name!r} is {array.dtype}, but the model takes {kind}; convert it with astype.")
+
+
+def _how_to_fit(shape: tuple[int, ...], dims: shapes.Dims | None) -> str:
+    """Reshaping an image with its channels at the other end would run, and scramble it."""
+    if len(shape) >= 3:
+        *leading, first, second, last = range(len(shape))
+        for order in ((*leading, last, first, second), (*leading, second, last, first)):
+            turned = tuple(shape[axis] for axis in order)
+            if shapes.admits(dims, turned):
+                return f"transpose it with numpy.transpose(array, {order})"
+            if shapes.admits(dims, (1, *turned)):
+                return f"transpose it with numpy.transpose(array, {order}), and add a batch axis"
+    return "reshape it"
 
 
 def _cast(array: Array, wanted: np.dtype[Any]) -> Array | None:

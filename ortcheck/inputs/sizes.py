@@ -35,7 +35,7 @@ _MOST_UNIT_BY_RANK = {4: 64, 5: 16}  # images and volumes
 _MOST_UNIT = 4096
 _MOST_WORK = 1 << 28  # the elements of a sample times the nodes of the model; a few seconds for each check
 _ALWAYS_AFFORDABLE_STRIDE = 32
-_CACHE = re.compile(r"past|cache")
+CACHE = re.compile(r"past|cache")
 _STATE = re.compile(r"state|hidden|^[hc]\d?$")
 _AUDIO = re.compile(r"audio|wav|sample|speech|signal")
 _MEANINGLESS = re.compile(r"\?|\*|-1|None|unk__\d+")
@@ -232,7 +232,7 @@ class Sizer:
     def cache_axis(self) -> str | None:
         """The axis along which a decoder's key-value cache grows."""
         for name, dims in self._dims.items():
-            if not dims or not _CACHE.search(name):
+            if not dims or not CACHE.search(name):
                 continue
             for dim in dims[1:]:
                 if isinstance(dim, Axis) and not dim.is_batch:
@@ -271,7 +271,7 @@ class Sizer:
 
     def _unit_of(self, name: str, axis: str, rank: int) -> int:
         declared = self._usage.model.index.inputs[name].type
-        if self._roles[name].purpose is not Purpose.DATA or _CACHE.search(name):
+        if self._roles[name].purpose is not Purpose.DATA or CACHE.search(name):
             return 1
         if shapes.dtype(shapes.element(declared)).kind != "f" and rank < 4:
             return 1

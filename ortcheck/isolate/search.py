@@ -45,6 +45,8 @@ class Search:
     """The samples that the search did not come to, edge samples aside."""
     interruption: str | None
     """Why the search could not go on to its end."""
+    excused: Sequence[Fault] = ()
+    """The differences in which the baseline is, or may be, the wrong side. A repair must leave them alone."""
 
     @property
     def comparison(self) -> Comparison:
@@ -74,6 +76,11 @@ class Search:
     def errors(self) -> list[Fault]:
         """The faults that fail the check."""
         return [fault for fault in self.faults if fault.is_error]
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether the verdict no longer depends on how complete the search was."""
+        return self.policy.decides(self.faults)
 
     @property
     def tolerated(self) -> list[Fault]:
@@ -163,8 +170,7 @@ class _Searcher:
     @property
     def _is_decided(self) -> bool:
         """Return True if no further sample can change the verdict."""
-        only_warns = self._policy.only_warns and not self._policy.strict
-        return only_warns or any(fault.is_error for fault in self._faults)
+        return self._policy.decides(self._faults)
 
     def _compare(self, candidates: Iterable[Variant], samples: Sequence[Sample]) -> list[Judgement]:
         judgements = compare_all(self._comparison.with_samples(samples).against_each(candidates), stop_early=True)

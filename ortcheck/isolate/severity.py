@@ -1,11 +1,12 @@
 """Decides whether a fault is an error or a warning, and whether it is a trade-off."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ortcheck.compare import trade_offs
 from ortcheck.compare.comparison import Comparison
-from ortcheck.compare.difference import Difference
 from ortcheck.compare.judge import compare
+from ortcheck.compare.loss import LossMeasure
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.isolate.fault import Fault, isolate
 from ortcheck.results import Kind
@@ -23,6 +24,13 @@ class Policy:
     """Unless `strict`, every fault is a warning: the user did not ask for this comparison."""
     allows_trade_offs: bool = True
     """False if they take the model beyond a limit of the user's, such as that of `--expected`."""
+    may_accept: bool = False
+    """Whether an error may turn out to be one that the user has accepted."""
+
+    def decides(self, faults: Sequence[Fault]) -> bool:
+        """Return True if, with these faults, no further one can change the verdict."""
+        has_error = any(fault.is_error for fault in faults)
+        return (self.only_warns and not self.strict) or (has_error and not self.may_accept)
 
     def is_error(self, mismatch: Mismatch) -> bool:
         """Trade-offs aside."""
@@ -76,11 +84,12 @@ def _is_slight_loss(fault: Fault, candidate: Variant) -> bool:
     if fault.mismatch.kind is not Kind.VALUES or not fault.culprits:
         return False
     is_lossy = all(map(candidate.is_lossy, fault.culprits))
-    return is_lossy and not trade_offs.is_visible(fault.mismatch.effect, Difference())
+    return is_lossy and trade_offs.is_slight(fault.mismatch.effect)
 
 
 def _goes_too_far(comparison: Comparison, precise: Variant, limit: trade_offs.Limit) -> Sample | None:
     trade_off = trade_offs.TradeOff(
+        measure=LossMeasure(comparison.runtime, comparison.reference.model),
         reference=comparison.run_reference(),
         lossy=comparison.run_candidate(),
         precise=comparison.against(precise).run_candidate(),

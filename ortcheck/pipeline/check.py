@@ -1,5 +1,6 @@
 """One check of one model, from its samples to its `Result`."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +9,13 @@ from ortcheck.checks.base import Check
 from ortcheck.checks.result import CheckResult, Results
 from ortcheck.checks.task import Task
 from ortcheck.errors import UncheckedError, UnsupportedError
+from ortcheck.graph.load import size_on_disk
+from ortcheck.graph.save import save
 from ortcheck.pipeline import running, verdict
 from ortcheck.pipeline.fix import Fixes, fix
 from ortcheck.pipeline.proof import Draft
-from ortcheck.results import Coverage, Finding, Result, Severity
+from ortcheck.repair import timing
+from ortcheck.results import Coverage, Finding, Result, Severity, Verdict
 
 
 def check(task: Task) -> Result:
@@ -24,7 +28,25 @@ def check(task: Task) -> Result:
         return replace(_result(task, [], str(error)), lacks=lacks)
 
     fixes = fix(Draft(task, checks, results)) if results.errors and not task.settings.no_fix else Fixes()
-    return _report(task, checks, results, fixes)
+    result = _report(task, checks, results, fixes)
+    if result.verdict is Verdict.PASS:
+        result = replace(result, tested_files=_write_tested(task, results))
+    return _with_costs(task, result) if task.settings.is_one_of_several else result
+
+
+def _write_tested(task: Task, results: Results) -> list[str]:
+    files = {name: model for part in results.all for name, model in part.files.items()}
+    for name, model in files.items():
+        save(model, task.folder / name)
+    return list(files)
+
+
+def _with_costs(task: Task, result: Result) -> Result:
+    """Add the size and the speed, by which the user chooses among several conversions of one model."""
+    samples, milliseconds = task.sampling.drawn.usual, None
+    with contextlib.suppress(UncheckedError):  # no verdict rests on it
+        milliseconds = timing.milliseconds(task.as_shipped, samples[0]) if samples else None
+    return replace(result, milliseconds=milliseconds, size_bytes=size_on_disk(task.subject.path, task.model))
 
 
 def _result(task: Task, findings: list[Finding], reason: str | None) -> Result:

@@ -49,10 +49,6 @@ def convert(original: Draft, source: Draft, check: Check) -> Conversion:
         return replace(plain, objection=str(error).rstrip("."))
     if proof is None:
         return replace(plain, objection=objection)
-
-    # The optimizers' faults are judged on the converted file itself. It inherits any other.
-    inherited = [other for other in source.checks if not (other.converts or other.covers_conversions)]
-    proof = replace(proof, unfixed=[*what_is_left(source, inherited), *proof.unfixed])
     return replace(plain, proof=proof, discovered=discovered(original, [last]) if source is original else [])
 
 

@@ -87,7 +87,6 @@ def _with_model(fix: Fix, draft: Draft) -> Fix:
         model=draft.path.name,
         edits=[edit for part in parts for edit in part.edits],
         node_block_list=[name for part in parts for name in part.node_block_list],
-        nodes_to_exclude=[name for part in parts for name in part.nodes_to_exclude],
     )
 
 

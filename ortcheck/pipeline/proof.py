@@ -67,7 +67,9 @@ def apply(draft: Draft, remedy: Remedy) -> Draft:
     remedies = (*draft.remedies, remedy)
     tool = remedies[0].description.tool
     if tool:
-        checks = [check for check in draft.checks if check.covers_conversions]
+        # An error of the source may or may not be in the converted file too.
+        failed = [check for check, result in draft.results.by_check.items() if result.errors]
+        checks = [one for one in draft.checks if one.covers_conversions or (one in failed and not one.converts)]
     else:
         checks = [check for check in draft.checks if check.is_requested and not check.converts]
 
@@ -131,7 +133,8 @@ def _new_error(original: Draft, draft: Draft) -> str | None:
         for error in result.errors:
             was_hidden = before is None or bool(before.unchecked and not before.errors)
             is_known = before is not None and any(_is_same_error(error, old) for old in before.errors)
-            if draft.tool or not (is_known or was_hidden):
+            is_own_fault = draft.tool is not None and isinstance(check, Check) and check.covers_conversions
+            if is_own_fault or not (is_known or was_hidden):
                 return f"{words.headline(error)} ({error.message})"
     return None
 

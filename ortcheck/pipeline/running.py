@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from ortcheck.checks.base import Check
 from ortcheck.checks.expected.check import ExpectedCheck
@@ -75,8 +76,16 @@ def _prefetch(check: Check, task: Task) -> None:
 
 def _run_one(check: Check, task: Task, earlier: Results) -> CheckResult | None:
     try:
-        return check.run(task, earlier)
+        result = check.run(task, earlier)
     except UncheckedError as error:
         if check.is_prerequisite:
             raise
         return CheckResult(unchecked=str(error), is_optional=not check.is_requested)
+    return result and _with_accepted(task, result)
+
+
+def _with_accepted(task: Task, result: CheckResult) -> CheckResult:
+    """Turn known errors into warnings. The check must then cover its samples like any that found no error."""
+    marked = {id(finding): task.subject.accepted.marked(finding) for finding in result.findings}
+    reproducers = [(marked[id(finding)], write) for finding, write in result.reproducers if id(finding) in marked]
+    return replace(result, findings=list(marked.values()), reproducers=reproducers)

@@ -110,7 +110,7 @@ def _why_not_judged(samples: Sequence[Sample], coverage: SampleCoverage) -> str:
 
 
 def _is_beyond_limit(difference: OutputDifference) -> bool:
-    size = difference.relative_l2 if difference.limit_on == "relative_l2" else difference.error
+    size = difference.loss if difference.limit_on == "loss" else difference.error
     return size is not None and difference.limit is not None and size > difference.limit
 
 

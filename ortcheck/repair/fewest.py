@@ -64,7 +64,9 @@ class _Planner:
         self._rules = rules
         self._model = search.model
         self._comparison = search.comparison.with_samples(binding_samples(search))
-        self._levels = [without_faults(candidate, search.tolerated) for candidate in search.candidates]
+        self._levels = [
+            without_faults(candidate, [*search.tolerated, *search.excused]) for candidate in search.candidates
+        ]
         self._rule_of: dict[Fault, Rule] = {}
         self._later_faults: list[Fault] = []
 

@@ -13,12 +13,14 @@ from ortcheck.runtime.trial import Sample
 
 def readers_of_computed_constants(model: Model, operators: Collection[str]) -> list[NodeProto]:
     """Find the nodes of these types that read a constant which other nodes compute."""
+    model = _flat(model)
     nodes = (model.index.nodes[i] for i in model.index.working)
     return [node for node in nodes if node.op_type in operators and _computed_constants(model, node)]
 
 
 def folded(runtime: Runtime, model: Model, sample: Sample, operators: Collection[str]) -> Model | None:
     """Return a copy in which the nodes of these types read stored constants only. None if they already do."""
+    model = _flat(model)
     readers = readers_of_computed_constants(model, operators)
     names = list(dict.fromkeys(name for node in readers for name in _computed_constants(model, node)))
     values = runtime.probe(model, [sample], names).get(sample, {}) if names else {}
@@ -32,6 +34,11 @@ def folded(runtime: Runtime, model: Model, sample: Sample, operators: Collection
     proto.ir_version = max(proto.ir_version, walk.FIRST_IR_WITH_CONSTANT_INITIALIZERS)
     weights.set_large_aside(proto, model.folder)
     return cut.without_unused(model.derive(proto))
+
+
+def _flat(model: Model) -> Model:
+    """What a function's node reads is known only at each call."""
+    return model.inlined if model.proto.functions else model
 
 
 def _computed_constants(model: Model, node: NodeProto) -> list[str]:

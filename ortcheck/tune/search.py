@@ -146,7 +146,7 @@ def _search_levels(task: Task, comparison: Comparison) -> Search:
     levels = session.levels(task.runtime, task.subject.model)
     measured = replace(comparison, tolerance=None)
     search = find_faults(measured.against_each(levels), Policy(only_warns=True), task.progress)
-    if len(cross_check(search, Results()).search.faults) < len(search.faults):
+    if cross_check(search, Results()).is_baseline_unsound:
         raise UncheckedError("the unoptimized model may be wrong, so it is no baseline; run ortcheck check on it.")
     if not search.faults and (reason := decisive_doubt(search.doubts, measured.samples) or search.why_incomplete()):
         raise UncheckedError(reason)

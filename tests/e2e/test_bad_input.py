@@ -75,13 +75,15 @@ def test_inputs_that_do_not_fit(arrays, cause):
 
 def test_data_files_that_cannot_be_read():
     Path("cut.npz").write_bytes(b"PK\x03\x04 and no more")
-    Path("words.txt").write_text("x = 1, 2")
+    for name in ("words.csv", "words.txt"):
+        Path(name).write_text("x = 1, 2")
     with zipfile.ZipFile("tensors.pt", "w") as archive:
         archive.writestr("data.pkl", pickle.dumps([1]))
     for name, cause in (
         ("no.npz", "does not exist"),
         ("cut.npz", "damaged"),
-        ("words.txt", "unknown"),
+        ("words.csv", "unknown"),
+        ("words.txt", "no input of the model takes token ids"),
         ("tensors.pt", "PyTorch"),
     ):
         assert cause in refused(write(HEALTHY), "--inputs", name)

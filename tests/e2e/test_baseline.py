@@ -1,12 +1,14 @@
 """The unoptimized run is not right by decree."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import halves
 import numpy as np
+import onnx
 import outside
 import pytest
-from models import TODAY, check_text, integers, numbers, text, write
+from models import NORM_CONSTANTS, TODAY, check_text, integers, norm, numbers, text, write
 
 import ortcheck
 
@@ -79,3 +81,37 @@ def test_a_kernel_that_is_outvoted_is_broken_though_it_cannot_be_rewritten(runti
     )
     result = check_text(source, runtime("1.20.1"), {"x": 1 + X["x"][0, :9].reshape(1, 1, 3, 3)}, no_fix=False)
     assert (result.verdict, result.findings[0].nodes, result.fixes) == ("broken", ["pool"], [])
+
+
+def test_a_kernel_in_a_function_gets_its_constants_stored_too(runtime):
+    domains = ', "com.microsoft": 1'
+    source = text(
+        f"""g (float[N,32] x) => (float[N,4] y)
+        <uint8[4,1,16] packed = {integers(64, 0, 256)}, double[4] stored = {{0.01, 0.02, 0.03, 0.04}}>
+        {{ y = local.Layer(x, packed, stored) }}
+        <domain: "local", opset_import: ["": 21{domains}]> Layer (a, w, s) => (b) {{ scales = Cast<to=1>(s)
+        b = com.microsoft.MatMulNBits<K=32, N=4, bits=4, block_size=32, accuracy_level=4>(a, w, scales) }}""",
+        21,
+        domains=f'{domains}, "local": 1',
+    )
+    result = check_text(source, runtime(TODAY), X, no_fix=False)
+    assert (result.verdict, culprits(result)) == ("broken", [])
+    fixed = Path("model.ortcheck", result.fixes[0].model)
+    want = outside.run(runtime(TODAY), "model.onnx", X)
+    assert outside.agree(want, outside.run(runtime(TODAY), fixed, X, level="disable"))
+
+
+def test_a_fix_for_one_optimizer_leaves_on_another_that_avoids_an_overflow(runtime):
+    inputs = {"x": X["x"][0].reshape(1, 4, 8), "v": X["x"][1].reshape(1, 4, 8)}
+    both = onnx.load(halves.converted(OVERFLOWS_UNLESS_MERGED))
+    wrong = text(f"g (float[1,4,8] v) => (float[1,4,8] n) <{NORM_CONSTANTS}> {{ {norm('v', 'n', 'four')} }}")
+    both.graph.MergeFrom(onnx.parser.parse_model(wrong).graph)
+    result = check_text(both, runtime(TODAY), inputs, no_fix=False)
+    assert culprits(result) == ["LayerNormFusionL1"]
+
+    right = [
+        outside.run(runtime(TODAY), "model.onnx", inputs, level=level)[i] for i, level in enumerate(["all", "disable"])
+    ]
+    (fix,) = result.fixes
+    assert outside.agree(right, outside.run(runtime(TODAY), Path("model.ortcheck", fix.model), inputs))
+    assert outside.agree(right, outside.run(runtime(TODAY), "model.onnx", inputs, **asdict(fix.session)))

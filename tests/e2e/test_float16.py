@@ -202,9 +202,8 @@ def test_an_old_release_without_onnx_is_checked(runtime):
 
 
 def test_the_sample_convnext_overflows_in_both_its_norms(runtime):
-    done = outside.command(
-        SAMPLES / "convnext_loud.onnx", "--tool", "float16", "--python", runtime(TODAY), "--out", "out"
-    )
+    gate = ["--inputs", SAMPLES / "photos", "--tool", "float16", "--require-fusion", "BiasGelu"]
+    done = outside.command(SAMPLES / "convnext_loud.onnx", *gate, "--python", runtime(TODAY), "--out", "out")
     assert done.returncode == 1
     (result,) = json.loads(Path("out/report.json").read_text())["results"]
     assert [finding["nodes"][0].split("/")[2] for finding in result["findings"]] == ["norm", "grn"]
@@ -221,3 +220,25 @@ def test_a_name_stays_text_in_the_recipe_and_the_page():
     assert HOSTILE in {node.name for node in remade(fix.recipe).graph.node}
     with opened() as page:
         assert MARK in page.inner_text("article")
+
+
+def test_a_pass_writes_the_file_that_was_tested():
+    result = checked(UNHARMED["a norm that fits"])
+    assert result.tested_files == ["model.float16.onnx"]
+    assert 0 < error_in_numpy("model.onnx", "out/model.float16.onnx") < 0.01
+    assert checked(OVERFLOW).tested_files == [] and not Path("out/model.float16.onnx").exists()
+
+
+def test_the_rest_of_a_file_with_one_float16_table_is_converted():
+    table = "table = Constant<value=float16[2,8] {15360,15360,15360,15360,15360,15360,15360,15360,0,0,0,0,0,0,0,0}>()"
+    lookup = "signs = Greater(h, zero) ids = Cast<to=7>(signs) rows = Gather(table, ids) wide = Cast<to=1>(rows)"
+    source = around(f"""{table} {lookup} gate = ReduceMean<axes=[-1], keepdims=0>(wide)
+        {LARGE} {rms_norm("large", "n")} z = Add(n, gate)""")
+    result = checked(source)
+    assert (result.verdict, result.findings[0].culprits) == ("fault", ["overflow"])
+    assert result.tools[0].float16.was_converted
+
+
+def test_a_float16_file_is_checked_beside_a_named_tool():
+    result = checked(converted(OVERFLOW), tool="onnxsim", no_fix=True)
+    assert (result.verdict, result.findings[0].stage) == ("fault", "float16")

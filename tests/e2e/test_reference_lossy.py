@@ -1,13 +1,15 @@
 """`--reference` and `--expected`, for files that are lossy on purpose."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import onnx
+import outside
 import pytest
 from halves import OVERFLOW, converted, error_in_numpy
 from halves import X as HALF_X
-from models import LOSSY, LOSSY_CONSTANTS, TODAY, numbers, text, write
+from models import LOSSY, LOSSY_CONSTANTS, ONE_BAD_NORM, TODAY, numbers, text, write
 from onnxruntime import quantization
 from pairs import WIDTH, X, blocks, check_pair, operators, outputs, relative_l2, with_weights
 
@@ -53,7 +55,7 @@ def test_a_sound_quantization_passes_with_its_loss(style):
     result = check_pair(quantized(style), reference)
     figure = result.differences[0]
     assert (result.verdict, result.layers) == ("pass", [])
-    assert (figure.against, figure.limit, figure.limit_on) == ("reference", 0.1, "relative_l2")
+    assert (figure.against, figure.limit, figure.limit_on) == ("reference", 0.2, "loss")
     assert figure.relative_l2 == pytest.approx(relative_l2("model.onnx"), rel=0.3)
 
 
@@ -63,25 +65,19 @@ def test_the_ruined_layer_is_ranked_first_and_put_back(style):
     result = check_pair(quantized(style), reference)
     worst, second, *_ = result.layers
     assert (result.verdict, result.findings[0].stage) == ("fault", "reference")
-    assert worst.name == "down1" and worst.damage > 0.1 > second.damage
+    assert worst.name == "down1" and worst.damage > 0.2 > second.damage
     assert relative_l2(FIXED) < 0.1 < relative_l2("model.onnx")
     assert len(operators(FIXED)) <= len(operators("model.onnx")) and any("Quantize" in op for op in operators(FIXED))
 
-    (fix,) = result.fixes
-    assert "down1" in fix.nodes_to_exclude
-    assert relative_l2(quantized(style, "again.onnx", nodes_to_exclude=fix.nodes_to_exclude)) < 0.1
-    page = Path("out/report.html").read_text()
-    assert "Damage by layer" in page and "nodes_to_exclude" in page
+    assert "down1" in result.fixes[0].edits[0]
+    assert "Damage by layer" in Path("out/report.html").read_text()
 
 
-def test_a_gemm_is_excluded_under_the_name_that_the_quantizer_gives_it():
-    weights = "{1000, " + numbers(63)[1:]
-    body = f"g (float[N,8] x) => (float[N,8] y) <float[8,8] w = {weights}, float[8] b = {numbers(8)}>"
-    write(text(body + "{ [fc] y = Gemm(x, w, b) }"), "reference.onnx")
-    inputs = {"x": HALF_X["x"] * (np.arange(8) > 0).astype(np.float32)}
-    (fix,) = check_pair(quantized("dynamic"), Path("reference.onnx"), inputs).fixes
-    again = quantized("dynamic", "again.onnx", nodes_to_exclude=fix.nodes_to_exclude)
-    assert relative_l2(again, inputs=inputs) < 1e-6
+def test_no_fix_puts_most_of_the_layers_back():
+    reference = write(blocks(), "reference.onnx")
+    result = check_pair(quantized("dynamic"), reference, atol=1e-3)
+    assert (result.verdict, result.fixes, len(result.layers)) == ("fault", [], 6)
+    assert any("over half of the layers" in note for note in result.notes)
 
 
 def test_a_table_of_positions_is_a_layer_too():
@@ -91,20 +87,32 @@ def test_a_table_of_positions_is_a_layer_too():
     reference = write(text(body), "reference.onnx")
     quantization.quantize_dynamic(reference, "model.onnx", op_types_to_quantize=["Gather"])
     (fix,) = check_pair(Path("model.onnx"), reference, {"x": X["x"][0, :, :4]}).fixes
-    assert "positions" in fix.nodes_to_exclude
+    assert "positions" in fix.edits[0]
 
 
-def test_on_invented_samples_it_only_warns_and_a_tolerance_moves_the_limit():
-    reference = write(with_an_outlier(), "reference.onnx")
+def test_a_ruined_file_does_not_pass_on_generated_inputs_and_a_tolerance_moves_the_limit():
+    ruined = with_weights(with_an_outlier(), w_down1=lambda w: 8 * w)
+    reference = write(ruined, "reference.onnx")
     model = quantized("dynamic")
     result = check_pair(model, reference, inputs=None)
-    assert (result.verdict, result.findings[0].severity, result.layers[0].name) == ("pass", "warning", "down1")
+    assert (result.verdict, result.findings[0].severity, result.layers[0].name) == ("unchecked", "warning", "down1")
     assert not result.fixes
     assert check_pair(model, reference, atol=100).verdict == "pass"
 
+
+def test_an_int8_file_with_other_scales_than_its_int8_reference_is_a_lossy_pair():
+    write(blocks(), "reference.onnx")
+    reference = quantized("dynamic", "per_channel.onnx", per_channel=True)
+    result = check_pair(quantized("dynamic"), reference)
+    assert (result.verdict, result.differences[0].limit_on) == ("pass", "loss")
+
+
+def test_a_float16_file_is_not_given_the_limit_of_int8():
     reference = write(blocks(), "reference.onnx")
-    result = check_pair(quantized("dynamic"), reference, atol=1e-3)
-    assert result.verdict == "fault" and np.allclose(outputs(FIXED)[0], outputs(reference)[0], atol=1e-3)
+    assert check_pair(converted(onnx.printer.to_text(blocks())), reference).verdict == "pass"
+    wrong = with_weights(blocks(), w_down1=lambda w: 1.05 * w)
+    assert check_pair(converted(onnx.printer.to_text(wrong)), reference).verdict == "fault"
+    assert relative_l2("half.onnx") < 0.05
 
 
 def test_a_simplified_copy_of_a_quantized_file_must_match_exactly():
@@ -118,7 +126,8 @@ def test_a_simplified_copy_of_a_quantized_file_must_match_exactly():
 def test_a_float16_file_is_judged_with_its_tensors_rounded():
     reference = write(OVERFLOW, "reference.onnx")
     result = check_pair(converted(OVERFLOW), reference, HALF_X)
-    assert result.verdict == "fault" and "z_square" in result.fixes[0].node_block_list
+    assert result.verdict == "fault" and "z_square" in result.findings[0].nodes
+    assert result.fixes[0].node_block_list == []  # the converter would round between those nodes, and overflow again
     assert error_in_numpy(reference, FIXED) < 0.01 < error_in_numpy(reference, "half.onnx")
 
 
@@ -147,16 +156,49 @@ def check_expected(source, inputs, expected, **options):
     return ortcheck.check(write(source), inputs="in.npz", expected="expected.npz", tool="none", **options).results[0]
 
 
-def test_expected_gets_its_figure_and_a_warning_beyond_a_trade_off():
-    source = text("g (float[N,4] x) => (float[N,4] logits) <float s = {1}, int8 z = {0}>"
-                  "{ q = QuantizeLinear(x, s, z) logits = DequantizeLinear(q, s, z) }")  # fmt: skip
-    x = np.array([[1.1, 1.4, 0, 0], [0.4, 0, 0, 2]], np.float32)
-    result = check_expected(source, {"x": x}, {"logits": x})
-    figure = result.differences[0]
-    assert (figure.against, figure.error, figure.limit, figure.top_class_agreement) == ("expected", 0.2, 0.5, 0.5)
-    assert (result.verdict, result.findings[0].kind) == ("pass", "precision")
-    assert check_expected(source, {"x": x}, {"logits": x}, strict=True).verdict == "broken"
-    assert not check_expected(source, {"x": x}, {"logits": x}, atol=0.5).findings
+def test_beyond_the_limit_of_expected_is_an_error():
+    source = text("g (float[N,4] x) => (float[N,4] y) <float s = {1}, int8 z = {0}>"
+                  "{ q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }")  # fmt: skip
+    x = np.random.default_rng(0).standard_normal((8, 4), np.float32)
+    coarse, fine = (check_expected(source, {"x": gain * x}, {"y": gain * x}) for gain in (1, 10))
+    assert (coarse.verdict, fine.verdict) == ("broken", "pass")
+    figure = coarse.differences[0]
+    assert (figure.against, figure.limit, figure.limit_on) == ("expected", 0.2, "loss")
+    assert figure.loss == pytest.approx(np.sqrt(np.mean((x - x.round()) ** 2)) / x.std(), rel=0.02)
+    assert not check_expected(source, {"x": x}, {"y": x}, atol=0.5).findings
+
+
+@pytest.mark.parametrize("against", ["expected", "reference"])
+def test_a_tolerance_for_another_comparison_does_not_excuse_an_optimizer(runtime, against):
+    x = {"x": X["x"][:, :, :8]}
+    model = write(ONE_BAD_NORM)
+    (right,) = outside.run(runtime(TODAY), model, x, level="disable")
+    other = {"y": right} if against == "expected" else write(ONE_BAD_NORM, "reference.onnx")
+    options = {"python": runtime(TODAY), "tool": "none", "no_fix": True, "atol": 100}
+    (result,) = ortcheck.check(model, inputs=x, **{against: other}, **options).results
+    assert result.verdict == "fault" and result.findings[0].stage == "session"
+    assert ortcheck.check(model, inputs=x, **options).exit_status == 0
+
+
+def test_several_files_with_one_reference_get_one_table():
+    classifier = blocks()
+    classifier.graph.node[-1].output[0] = classifier.graph.output[0].name = "logits"
+    write(classifier, "reference.onnx")
+    np.savez("in.npz", **X)
+    files = [quantized("dynamic", "int8.onnx"), converted(onnx.printer.to_text(classifier))]
+    options = ["--inputs", "in.npz", "--tool", "none", "--out", "out", "--markdown", "summary.md"]
+    done = outside.command(*files, "--reference", "reference.onnx", *options)
+
+    header, *rows = [line.split() for line in done.stdout.splitlines() if re.match(r"Model |\w+\.onnx +pass", line)]
+    assert header == ["Model", "Verdict", "MB", "ms", "Loss", "Top-1", "KL"]
+    (want,) = outputs("reference.onnx")
+    for file, (name, _, megabytes, milliseconds, _, top_1, _) in zip(files, rows, strict=True):
+        agreement = np.mean(outputs(file)[0].argmax(-1) == want.argmax(-1))
+        assert (name, float(megabytes)) == (file.name, pytest.approx(file.stat().st_size / 1e6, rel=0.01))
+        assert float(top_1[:-1]) == pytest.approx(100 * agreement, abs=0.1) and float(milliseconds) > 0
+    assert float(rows[0][-1]) > float(rows[1][-1]) > 0
+    for page in ("summary.md", "out/report.html"):
+        assert all(row[-1] in Path(page).read_text() for row in rows)
 
 
 def test_expected_is_held_with_the_options_that_ship(runtime):
@@ -169,11 +211,8 @@ def test_expected_is_held_with_the_options_that_ship(runtime):
     exact, (shipped,) = x @ (weights * scales), outputs(write(source), {"x": x})
     assert check_expected(source, {"x": x}, {"m": exact}, python=runtime(TODAY)).verdict == "pass"
 
-    where = np.unravel_index(
-        (np.abs(shipped - exact) * (np.abs(exact) < 0.4 * np.abs(exact).max())).argmax(), exact.shape
-    )
-    expected = exact.copy()
-    expected[where] -= 0.499 * np.abs(exact).max() * np.sign(shipped - exact)[where]
+    away = (exact - shipped) / np.sqrt(np.mean((exact - shipped) ** 2))
+    expected = exact + 0.19 * exact.std() * away
     result = check_expected(source, {"x": x}, {"m": expected}, python=runtime(TODAY), out="out")
     assert result.verdict == "fault" and any("--expected" in finding.message for finding in result.findings)
     assert "session.qdq_matmulnbits_accuracy_level" in result.fixes[0].session.config

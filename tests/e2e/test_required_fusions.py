@@ -91,17 +91,19 @@ def test_the_offline_optimizer_has_its_own_count_of_attention():
     ("source", "name", "words"),
     [
         (model(GELU), "Geul", "did you mean 'Gelu'"),
-        (model(GELU), "LayerNorm", "there is no LayerNorm to fuse; the model holds Gelu"),
-        (HEALTHY, "Gelu", "the model holds no known pattern"),
+        (model(GELU), "LayerNorm", "there is no LayerNorm to fuse; model.onnx holds Gelu"),
+        (HEALTHY, "Gelu", "model.onnx holds no known pattern"),
     ],
 )
 def test_a_gate_that_could_never_fail_is_refused(source, name, words):
     assert words in refused(write(source), "--require-fusion", name)
 
 
-def test_one_model_with_the_pattern_is_enough(runtime):
+def test_a_model_is_refused_whichever_others_are_in_the_run(runtime):
     paths = [write(HEALTHY, "plain.onnx"), write(model(GELU), "gelu.onnx")]
-    assert ortcheck.check(paths, python=runtime(TODAY), require_fusion="Gelu", samples=1, tool="none").exit_status == 0
+    report = ortcheck.check(paths, python=runtime(TODAY), require_fusion="Gelu", samples=1, tool="none")
+    assert (report.exit_status, [refusal.model for refusal in report.errors]) == (2, ["plain.onnx"])
+    assert [result.verdict for result in report.results] == ["pass"]
 
 
 def test_names_in_reasons_and_in_the_profile_stay_text(runtime):

@@ -1,6 +1,6 @@
 """Compares the model with `--expected`, unoptimized and with the options that it ships with.
 
-The limits are wide, so a trade-off that the levels tolerate can be what takes a model beyond one.
+A trade-off that the levels tolerate can be what takes a model beyond one.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,12 @@ from ortcheck.checks.result import CheckResult, Results, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare import expected
 from ortcheck.compare.comparison import Judgement
-from ortcheck.compare.difference import GROSS, compare_outputs
+from ortcheck.compare.difference import VISIBLE
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.loss import WithinLoss
 from ortcheck.report.findings import beyond_limit_as_shipped
-from ortcheck.results import Finding, Kind, Level, OutputDifference, Severity, Stage
+from ortcheck.results import Finding, Level, OutputDifference, Severity, Stage
 
 
 class ExpectedCheck(Check):
@@ -34,13 +35,20 @@ class ExpectedCheck(Check):
         if not judgements:
             return None
         unoptimized, shipped = judgements
-        compared = {name for outputs in task.sampling.given.expected.values() for name in outputs}
         return CheckResult(
             findings=_findings(task, unoptimized, shipped, earlier),
             judged=replace(SampleCoverage.of(unoptimized), is_for_given_only=True),
             differences=_differences(judgements),
-            right_only_as_shipped=compared if unoptimized.mismatches and not shipped.mismatches else (),
+            right_only_as_shipped=_right_only_as_shipped(unoptimized, shipped),
         )
+
+
+def _right_only_as_shipped(unoptimized: Judgement, shipped: Judgement) -> set[str]:
+    tolerance = unoptimized.comparison.tolerance
+    if tolerance is None or not unoptimized.mismatches or any(found.failure for found in shipped.mismatches):
+        return set()
+    before, after = (set[str]().union(*tolerance.rejected(one.usual_runs).values()) for one in (unoptimized, shipped))
+    return before - after
 
 
 def _findings(task: Task, unoptimized: Judgement, shipped: Judgement, earlier: Results) -> list[Finding]:
@@ -48,11 +56,7 @@ def _findings(task: Task, unoptimized: Judgement, shipped: Judgement, earlier: R
         return _wrong_unoptimized(unoptimized, shipped, earlier)
     if task.settings.export:  # the export helper's margins are measured unoptimized
         return []
-    if beyond := beyond_limit_as_shipped(shipped.mismatches, "--expected", Severity.ERROR):
-        return beyond
-    if isinstance(unoptimized.comparison.tolerance, expected.FrameworkTolerance):
-        return _gross_loss(task, unoptimized) or _gross_loss(task, shipped)
-    return []
+    return beyond_limit_as_shipped(shipped.mismatches, "--expected", Severity.ERROR)
 
 
 def _wrong_unoptimized(unoptimized: Judgement, shipped: Judgement, earlier: Results) -> list[Finding]:
@@ -60,6 +64,10 @@ def _wrong_unoptimized(unoptimized: Judgement, shipped: Judgement, earlier: Resu
     if any(found.stage is Stage.MODEL and found.kind is mismatch.kind for found in earlier.errors):
         return []  # a rule has explained it
     explanation = "No node was found that explains it."
+    if mismatch.description:
+        explanation = (
+            "That is more than its precision explains. Give the float model as --reference to find the layers."
+        )
     if not shipped.mismatches:
         explanation = f"At level {shipped.comparison.candidate.level} it is as expected."
     finding = Finding(
@@ -76,32 +84,14 @@ def _wrong_unoptimized(unoptimized: Judgement, shipped: Judgement, earlier: Resu
 
 def _differences(judgements: Sequence[Judgement]) -> list[OutputDifference]:
     figure = largest_difference("expected", judgements)
-    if figure is None:
-        return []
     comparison = judgements[0].comparison
-    if isinstance(comparison.tolerance, expected.FrameworkTolerance):
-        # Another sample may take a branch in another precision.
-        limit = max(comparison.tolerance.limit(sample, figure.output) for sample in comparison.samples)
-        figure = replace(figure, limit=limit)
-    return [figure]
-
-
-def _gross_loss(task: Task, judgement: Judgement) -> list[Finding]:
-    level = judgement.comparison.candidate.level
-    for sample in judgement.candidate.accepted(judgement.comparison.samples):
-        differences = compare_outputs(
-            judgement.reference.outputs(sample) or {}, judgement.candidate.outputs(sample) or {}
-        )
-        output, worst = max(differences.items(), key=lambda item: item[1].loss)
-        if worst.loss > GROSS:
-            finding = Finding(
-                Stage.MODEL if level is Level.DISABLE else Stage.SESSION,
-                Severity.ERROR if task.settings.strict else Severity.WARNING,
-                Kind.PRECISION,
-                level,
-                message=f"{output} is {worst.loss:.2g} from --expected in relative L2; a trade-off ends at {GROSS}",
-                sample=sample.name,
-                explanation="Give the float model as --reference to find the layers that do it.",
-            )
-            return [finding]
-    return []
+    tolerance = comparison.tolerance
+    if figure is None or not isinstance(tolerance, expected.FrameworkTolerance):
+        return [figure] if figure else []
+    # Another sample may take a branch in another precision.
+    limit = max(tolerance.limit(sample, figure.output) for sample in comparison.samples)
+    if limit == VISIBLE:
+        return [replace(figure, limit=limit)]
+    lossy = WithinLoss(tolerance.measure(limit), limit)
+    as_lossy = [replace(one, comparison=replace(one.comparison, tolerance=lossy)) for one in judgements]
+    return [largest_difference("expected", as_lossy) or figure]

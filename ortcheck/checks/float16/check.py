@@ -10,7 +10,6 @@ from ortcheck.checks.base import Check
 from ortcheck.checks.float16 import causes, findings, headroom, honest, remedies, search
 from ortcheck.checks.float16.causes import Cause, Trouble
 from ortcheck.checks.float16.conversion import Conversion
-from ortcheck.checks.float16.judge import measure_for, worst_error
 from ortcheck.checks.result import CheckResult, Results, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Judgement
@@ -23,11 +22,11 @@ from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.half_limits import LARGEST
 from ortcheck.graph.model import Model
-from ortcheck.results import Origin, Severity, Stage
+from ortcheck.results import FLOAT16_MODEL, Origin, Severity, Stage
 from ortcheck.runtime import support
 from ortcheck.variants.rounded import Rounded, require_rounding
 from ortcheck.variants.session import Outputs
-from ortcheck.variants.tool import Tool, selected
+from ortcheck.variants.tool import Tool
 from ortcheck.variants.tools.float16 import Float16, computes_in_half
 from ortcheck.variants.variant import Variant
 
@@ -43,11 +42,16 @@ class Float16Check(Check):
 
     @classmethod
     def select(cls, task: Task) -> Sequence[Self]:
-        if Float16 not in selected(task.model, task.settings):
+        is_named = Float16.name() in task.settings.tool
+        if task.settings.tool == ("none",):
             return []
-        if not computes_in_half(task.model):
-            Float16.start(task.runtime)
-        return [cls(is_named=bool(task.settings.tool))]
+        # A file that is float16 already is checked whichever tools are named, as it ships in float16.
+        if computes_in_half(task.model):
+            return [cls(is_named=is_named)]
+        if not is_named:
+            return []
+        Float16.start(task.runtime)
+        return [cls(is_named=True)]
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
         options = earlier.sound_options
@@ -94,9 +98,7 @@ class _Run:
 
     def result(self, shipped: SessionOptions) -> CheckResult:
         judgement = self.judgement
-        figure = largest_difference(Stage.FLOAT16.value, [judgement], measure_for(judgement))
-        if figure and not self.conversion.tolerance:
-            figure = replace(figure, limit=self.limit)
+        figure = largest_difference(Stage.FLOAT16.value, [judgement])
         result = CheckResult(
             judged=self._coverage(), differences=[figure] if figure else [], is_optional=not self.is_named
         )
@@ -114,7 +116,7 @@ class _Run:
             headroom.along_the_model(self.conversion),
             was_converted=self.converter is not None,
             is_named=self.is_named,
-            error=worst_error(self.judgement),
+            error=self.conversion.judge.worst_error(self.judgement),
             tightest=headroom.tightest(self.conversion, limit),
         )
         result = replace(result, tool=summary)
@@ -123,7 +125,9 @@ class _Run:
             return result
         all_in_half = search.Kept([], is_minimal=True)
         result = replace(
-            result, remedies=partial(remedies.mixed_precision, self.conversion, self.converter, all_in_half, limit)
+            result,
+            files={FLOAT16_MODEL: product},
+            remedies=partial(remedies.mixed_precision, self.conversion, self.converter, all_in_half, limit),
         )
         return self._also_as_shipped(result, product, limit, shipped)
 

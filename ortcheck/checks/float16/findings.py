@@ -37,7 +37,11 @@ def _of_mismatch(mismatch: Mismatch, severity: Severity) -> Finding:
     seen = Finding(Stage.FLOAT16, severity, mismatch.kind, Level.DISABLE, message=str(mismatch), sample=sample)
     if mismatch.failure:
         return replace(seen, nodes=[mismatch.failure.node] if mismatch.failure.node else [])
-    by_what = ", by NaN or infinity" if mismatch.effect.flips and not mismatch.effect.is_discrete else ""
+    by_what = (
+        ", by NaN or infinity"
+        if mismatch.effect.flips and not (mismatch.effect.is_discrete or mismatch.effect.is_integer)
+        else ""
+    )
     return replace(seen, message=f"With every float16 tensor rounded, {mismatch}{by_what}")
 
 

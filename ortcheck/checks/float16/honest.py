@@ -3,13 +3,12 @@
 from collections.abc import Collection
 
 from ortcheck.checks.float16.conversion import Conversion
-from ortcheck.checks.float16.judge import HARMFUL, worst_error
 from ortcheck.checks.float16.network import Key
 from ortcheck.compare.comparison import Judgement
 from ortcheck.compare.difference import GROSS
+from ortcheck.compare.loss import FAINT_LOSS, HALF_LIMIT
 from ortcheck.variants.rounded import Rounded
 
-_FAINT = 0.005  # of an output's peak; up to here nobody asks for the cause
 _MARGIN_ON_RANGES = 4
 _MARGIN_ON_PRODUCTS = 2
 
@@ -19,20 +18,27 @@ def limit_for(conversion: Conversion, judgement: Judgement) -> float:
 
     So an overflow is a fault even if it moves an output only a little. `judgement` is that of the converted model.
     """
-    if conversion.tolerance or judgement.mismatches or worst_error(judgement) <= _FAINT or not conversion.out_of_range:
-        return HARMFUL
-    left = worst_error(_keeping(conversion, conversion.out_of_range))
-    return min(max(_MARGIN_ON_RANGES * left, _FAINT), HARMFUL)
+    if (
+        conversion.tolerance
+        or judgement.mismatches
+        or conversion.judge.worst_error(judgement) <= FAINT_LOSS
+        or not conversion.out_of_range
+    ):
+        return HALF_LIMIT
+    left = conversion.judge.worst_error(_keeping(conversion, conversion.out_of_range))
+    return min(max(_MARGIN_ON_RANGES * left, FAINT_LOSS), HALF_LIMIT)
 
 
 def is_trade_off(conversion: Conversion, judgement: Judgement) -> bool:
     """Whether a harmful error is mostly the rounding of the products with weights, which float16 is chosen for."""
-    if conversion.tolerance or worst_error(judgement) <= HARMFUL:
+    if conversion.tolerance or conversion.judge.worst_error(judgement) <= HALF_LIMIT:
         return False
     candidate = judgement.comparison.candidate
     if conversion.judge.judge(candidate, conversion.samples, GROSS).mismatches:
         return False
-    return worst_error(judgement) <= _MARGIN_ON_PRODUCTS * worst_error(_keeping(conversion, conversion.cheap_to_keep))
+    return conversion.judge.worst_error(judgement) <= _MARGIN_ON_PRODUCTS * conversion.judge.worst_error(
+        _keeping(conversion, conversion.cheap_to_keep)
+    )
 
 
 def _keeping(conversion: Conversion, nodes: Collection[Key]) -> Judgement:

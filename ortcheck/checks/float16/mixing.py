@@ -184,10 +184,18 @@ class _Pass:
         new = name if made != name and self._is_output(name) else f"{name}/{_SUFFIXES[wanted]}"
         if wanted == HALF and name in self.mixer.network.constants:
             self._store(self.mixer.halved(name), new)
+        elif name in self.mixer.network.constants and self._is_read_by_contributed_operator(name):
+            # Some of these kernels are wrong on a computed constant, such as MatMulNBits on its scales.
+            stored = weights.array(self.mixer.network.constants[name], self.mixer.network.model.folder)
+            self._store(numpy_helper.from_array(stored.astype(np.float32)), new)
         else:
             self.nodes.append(helper.make_node("Cast", [made], [new], f"{name}/to_{_SUFFIXES[wanted]}", to=wanted))
         forms[wanted] = new
         return new
+
+    def _is_read_by_contributed_operator(self, name: str) -> bool:
+        network = self.mixer.network
+        return any(network.nodes[key].domain not in walk.STANDARD_DOMAINS for key in network.readers.get(name, ()))
 
     def _is_output(self, name: str) -> bool:
         return any(value.name == name for value in self.graph.output)

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ortcheck.checks.float16.conversion import Conversion
-from ortcheck.checks.float16.judge import worst_error
 from ortcheck.checks.float16.network import Key
 from ortcheck.compare.comparison import Judgement
 from ortcheck.graph import half_limits
@@ -63,7 +62,7 @@ class _Search:
         for nodes in (conversion.out_of_range, conversion.cheap_to_keep, conversion.half):
             judgement = self._judge(nodes)
             if not judgement.mismatches:
-                self.limit = min(max(2 * worst_error(judgement), self.limit / 3), self.limit)
+                self.limit = min(max(2 * conversion.judge.worst_error(judgement), self.limit / 3), self.limit)
                 return sorted(conversion.network.in_order(nodes), key=self._is_worth_keeping)
         return None
 

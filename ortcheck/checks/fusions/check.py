@@ -1,5 +1,6 @@
 """Counts the fusions in every check, and under `--require-fusion` reports the sites that were missed."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +13,9 @@ from ortcheck.checks.fusions.inventory import Inventory
 from ortcheck.checks.fusions.reasons import explain_misses
 from ortcheck.checks.result import CheckResult, Results
 from ortcheck.checks.task import Task
+from ortcheck.errors import UsageError, suggest
 from ortcheck.graph.model import Model
-from ortcheck.rules.fusions import is_among
+from ortcheck.rules.fusions import is_among, patterns
 
 
 class FusionsCheck(Check):
@@ -28,7 +30,11 @@ class FusionsCheck(Check):
 
     @classmethod
     def select(cls, task: Task) -> Sequence[Self]:
-        return [cls(is_requested=bool(task.settings.require_fusion))]
+        check = cls(is_requested=bool(task.settings.require_fusion))
+        if check.is_requested:
+            with contextlib.suppress(LookupError):  # a node lacks an input, so no runtime loads the model
+                _require_patterns(task, check._inventory(task.model))
+        return [check]
 
     def prefetch(self, task: Task) -> None:
         if task.sampling.drawn.accepted and task.as_shipped.is_on_cpu:
@@ -67,3 +73,17 @@ class FusionsCheck(Check):
             if model not in self._inventories:
                 self._inventories[model] = Inventory.of(model)
             return self._inventories[model]
+
+
+def _require_patterns(task: Task, inventory: Inventory) -> None:
+    """Refuse a name that is no pattern, or that the model does not hold. Such a gate could never fail."""
+    holdings = (
+        f"{task.subject.path} holds {', '.join(sorted(one.name for one in inventory.sites)) or 'no known pattern'}"
+    )
+    for name in task.settings.require_fusion:
+        wanted = next((pattern for pattern in patterns() if is_among(pattern, [name])), None)
+        if wanted is None:
+            hint = suggest(name, [pattern.name for pattern in patterns()])
+            raise UsageError(f"--require-fusion: no pattern is named {name!r}, and {holdings}; {hint}")
+        if wanted not in inventory.sites:
+            raise UsageError(f"--require-fusion: there is no {wanted.name} to fuse; {holdings}.")

@@ -14,11 +14,15 @@ from ortcheck.checks.task import Task
 from ortcheck.compare.branches import branches_not_taken
 from ortcheck.errors import UncheckedError
 from ortcheck.isolate.search import Search, find_faults
-from ortcheck.isolate.severity import Policy
 from ortcheck.repair import folding
 from ortcheck.repair.fewest import EditPlan, fewest_edits
 from ortcheck.results import Finding, Fix, Severity, Stage
 from ortcheck.runtime.startup import require_provider
+
+_NO_BASELINE = (
+    "The optimizers could not be judged after a node at which the unoptimized run may be wrong, "
+    "so no fix is offered for them."
+)
 
 
 class LevelsCheck(Check):
@@ -41,7 +45,7 @@ class LevelsCheck(Check):
         checked = _search(task, earlier)
         result = _with_folded_constants(task, checked, earlier) if checked.operators_to_fold else None
         if result is None:
-            may_repair = not (earlier.is_baseline_wrong or checked.operators_to_fold)
+            may_repair = not (earlier.is_baseline_wrong or checked.is_baseline_unsound)
             result = _result(task, checked, earlier, may_repair=may_repair)
         return replace(result, coverage=result.coverage and replace(result.coverage, placement=placement))
 
@@ -54,7 +58,7 @@ def _beyond_limits(earlier: Results) -> list[Finding]:
 def _search(task: Task, earlier: Results) -> CrossCheck:
     task.progress("running each optimization level")
     allows_trade_offs = not any(found.severity is Severity.ERROR for found in _beyond_limits(earlier))
-    policy = Policy(task.settings.strict, allows_trade_offs=allows_trade_offs)
+    policy = replace(task.policy, allows_trade_offs=allows_trade_offs)
     comparisons = task.comparison(task.as_shipped, task.samples).against_each(task.sessions)
     return cross_check(find_faults(comparisons, policy, task.progress, task.unrepeatable), earlier)
 
@@ -68,7 +72,8 @@ def _with_folded_constants(task: Task, checked: CrossCheck, earlier: Results) ->
     again = _search(corrected, earlier)
     result = _result(corrected, replace(again, findings=checked.findings), earlier, may_repair=False)
     edit = f"stored the constant operands of {', '.join(sorted(checked.operators_to_fold))}"
-    remedy = Remedy(model, description=Fix(edits=[edit]), changes_results=True)
+    edits = [edit, "expanded the calls of the model's functions"] if task.model.proto.functions else [edit]
+    remedy = Remedy(model, description=Fix(edits=edits), changes_results=True)
     return replace(result, corrected=corrected, remedies=lambda: [remedy])
 
 
@@ -95,7 +100,11 @@ def _result(task: Task, checked: CrossCheck, earlier: Results, *, may_repair: bo
         has_blank_baseline=checked.has_blank_baseline,
         explained=_beyond_limits(earlier) if has_fault else (),
     )
-    return result if task.is_proof else _with_coverage(task, search, result)
+    result = result if task.is_proof else _with_coverage(task, search, result)
+    if not checked.is_baseline_unsound:
+        return result
+    levels = {level: state for level, state in result.levels.items() if state != "ok"}
+    return replace(result, levels=levels, notes=[*result.notes, _NO_BASELINE])
 
 
 def _plan(task: Task, search: Search) -> EditPlan:

@@ -5,7 +5,7 @@ from ortcheck.checks.result import Remedy
 from ortcheck.checks.task import Task
 from ortcheck.compare.judge import compare
 from ortcheck.isolate.case import Case
-from ortcheck.isolate.search import Search
+from ortcheck.isolate.search import Search, without_faults
 from ortcheck.repair.fewest import EditPlan, binding_samples
 from ortcheck.repair.lowered import is_wrong_on_cpu
 from ortcheck.results import Fix, Level
@@ -33,9 +33,11 @@ def of_options(search: Search) -> list[Remedy]:
     assert isinstance(candidate, Session)
     comparison = search.comparison.with_samples(binding_samples(search))
     ascending = [Level.DISABLE, *comparison.runtime.levels]
-    for level in reversed(ascending[: ascending.index(candidate.level) + 1]):
+    # A lower level would bring back what is wrong with the baseline.
+    levels = [candidate.level] if search.excused else ascending[: ascending.index(candidate.level) + 1]
+    for level in reversed(levels):
         cured = search.cured(candidate).at(level)
-        mismatches = compare(comparison.against(cured), stop_early=True).mismatches
+        mismatches = compare(comparison.against(without_faults(cured, search.excused)), stop_early=True).mismatches
         if all(mismatch.is_among(search.harmless) for mismatch in mismatches):
             return [Remedy(options=cured.options)]
     return []

@@ -1,6 +1,7 @@
 """The check of a quantized or float16 file against its reference."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ortcheck.checks.reference import batches, failing, findings
@@ -11,9 +12,9 @@ from ortcheck.checks.reference.lossy import Layers, Lossy
 from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Judgement, mismatches_of
-from ortcheck.compare.difference import GROSS
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.loss import worst_loss
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError
@@ -26,6 +27,11 @@ from ortcheck.variants.tools.float16 import computes_in_half
 from ortcheck.variants.unpadded import Padding
 
 _MOST_FAILURES = 12
+_TOO_MANY_LAYERS = (
+    "No fix is offered: over half of the layers would have to be put back, and that is no longer a converted model. "
+    "The ranking shows where the loss comes from."
+)
+_FAR_BEYOND = 3  # times the limit
 
 
 def check_lossy(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResult:
@@ -35,13 +41,11 @@ def check_lossy(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     masks = [name for name, role in task.sampling.generator.roles.items() if role.purpose is Purpose.MASK]
     # Edge samples lie outside any range that the file was calibrated for.
     files = files.with_samples([sample for sample in files.samples if sample.origin is not Origin.EDGE])
-    lossy = Lossy(files, Padding(files.converted, masks))
+    lossy = Lossy.of(files, Padding(files.converted, masks), [row for batch in batched for row in batch.rows])
 
     unoptimized = _judged(lossy, batched, UNOPTIMIZED)
     shipped = _judged(lossy, batched, task.as_shipped.options)
     figure = largest_difference("reference", [*unoptimized, *shipped])
-    if figure and not files.tolerance:
-        figure = replace(figure, limit=GROSS, limit_on="relative_l2")
     coverage = SampleCoverage.joined(map(SampleCoverage.of, unoptimized))
     result = CheckResult(judged=coverage, differences=[figure] if figure else [])
 
@@ -49,7 +53,12 @@ def check_lossy(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
         return _with_failures(result, files)
     wrong = mismatches_of(unoptimized)
     if wrong:
-        result = _with_loss(task, result, lossy, wrong, batched)
+        losses = _losses(lossy, unoptimized)
+        result = _with_loss(
+            task, result, lossy, sorted(wrong, key=lambda found: -losses.get(found.sample, math.inf)), batched
+        )
+        if not result.errors:
+            result = replace(result, unchecked=_why_far_beyond(lossy, losses))
     if result.errors:
         return result
     only_as_shipped = [found for found in mismatches_of(shipped) if found.sample not in coverage.differed]
@@ -57,6 +66,22 @@ def check_lossy(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     severity = Severity.ERROR if errors or task.settings.strict else Severity.WARNING
     beyond = beyond_limit_as_shipped(errors or only_as_shipped, "the reference", severity)
     return replace(result, findings=[*result.findings, *beyond])
+
+
+def _losses(lossy: Lossy, judgements: Sequence[Judgement]) -> dict[Sample | None, float]:
+    """Return the loss of each sample's worst output."""
+    found = [item for judgement in judgements for item in lossy.measure.of(judgement.usual_runs).items()]
+    return {sample: worst_loss({sample: by_name})[1].size for sample, by_name in found}
+
+
+def _why_far_beyond(lossy: Lossy, losses: Mapping[Sample | None, float]) -> str | None:
+    """Generated inputs overstate a loss, but not by this much. The user's own samples outweigh them, though."""
+    if any(sample and sample.origin is Origin.GIVEN for sample in losses):
+        return None
+    far = [loss for loss in losses.values() if loss > _FAR_BEYOND * lossy.limit]
+    if 2 * len(far) <= len(losses):
+        return None
+    return "the file is far beyond its limit on most generated inputs; give real --inputs to decide."
 
 
 def _judged(lossy: Lossy, batched: Sequence[Batch], options: SessionOptions) -> list[Judgement]:
@@ -81,7 +106,10 @@ def _with_doubts(lossy: Lossy, judgement: Judgement, known: dict[Sample, str]) -
 def _with_loss(
     task: Task, result: CheckResult, lossy: Lossy, wrong: Sequence[Mismatch], batched: Sequence[Batch]
 ) -> CheckResult:
-    """Noise harms a quantized model more than real data does, so a loss on generated samples is only a warning."""
+    """Noise harms a quantized model more than real data does, so a loss on generated samples is only a warning.
+
+    `wrong` has the worst first.
+    """
     if failure := next((found.failure for found in wrong if found.is_before_run), None):
         raise UncheckedError(f"it does not load with its float16 tensors rounded ({failure.summary}).")
 
@@ -90,7 +118,7 @@ def _with_loss(
 
     errors = [found for found in wrong if is_binding(found.sample) or found.kind is not Kind.VALUES]
     severity = Severity.ERROR if errors else Severity.WARNING
-    worst = max(errors or wrong, key=lambda found: found.effect.loss)
+    worst = (errors or wrong)[0]
     if worst.failure:  # the file runs on the CPU, which computes most float16 nodes in float32
         failed = findings.of_loss(Parting(worst), severity, [])
         return replace(result, findings=[replace(failed, message=f"With every float16 tensor rounded, {worst}")])
@@ -121,11 +149,13 @@ def _with_ranking(task: Task, result: CheckResult, layers: Layers, worst: Mismat
         return replace(result, findings=[finding], notes=[f"The layers could not be ranked: {error}"])
     parting = Parting(worst, layers.pairing, [end for layer in guilty for end in layer.ends])
     ranked = findings.layers(layers.along_the_model, parting)
+    notes = [] if guilty or severity is Severity.WARNING else [_TOO_MANY_LAYERS]
     return replace(
         result,
         findings=[findings.of_loss(parting, severity, ranked)],
         layers=ranked,
-        remedies=lambda: [findings.restored_layers(layers.restored(guilty), parting, ranked)] if guilty else [],
+        notes=notes,
+        remedies=lambda: [findings.restored_layers(layers.restored(guilty), ranked)] if guilty else [],
     )
 
 

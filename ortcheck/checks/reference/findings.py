@@ -9,7 +9,6 @@ from ortcheck.checks.reference.files import Parting
 from ortcheck.checks.reference.lossy import Layer
 from ortcheck.checks.reference.pairing import Pairing
 from ortcheck.checks.result import Remedy
-from ortcheck.compare.difference import GROSS
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
 from ortcheck.report import sketch
@@ -32,7 +31,10 @@ def of_loss(parting: Parting, severity: Severity, ranked: Sequence[LayerDamage])
     finding = _finding(severity, [parting])
     if parting.mismatch.kind is not Kind.VALUES:
         return finding
-    nodes = list(dict.fromkeys([*finding.reference_nodes, *finding.nodes]))  # a layer is known by its name there
+    # A layer is known by its name in the reference. Where no few layers are to blame, the worst stand for the loss.
+    theirs = finding.reference_nodes or [node for layer in ranked[:_MOST_NAMED] for node in layer.nodes]
+    finding = replace(finding, reference_nodes=theirs)
+    nodes = list(dict.fromkeys([*theirs, *finding.nodes]))
     return replace(finding, nodes=nodes, message=_loss(parting), explanation=_ranking(ranked, severity))
 
 
@@ -73,13 +75,9 @@ def _labels(parting: Parting, side: int) -> list[str]:
 
 def _loss(parting: Parting) -> str:
     mismatch = parting.mismatch
-    effect = mismatch.effect
-    if effect.is_discrete:
-        return f"{mismatch.output} changes in {effect.share:.0%} of its labels"
-    if math.isinf(effect.loss):
+    if mismatch.effect.loss == math.inf:
         return f"{mismatch}, by NaN or infinity"
-    beyond = f"; a trade-off ends at {GROSS}" if effect.loss > GROSS else ", which is beyond your tolerance"
-    return f"{mismatch.output} is off by {effect.loss:.2g} in relative L2{beyond}"
+    return str(mismatch) if mismatch.description else f"{mismatch}, which is beyond your tolerance"
 
 
 def _ranking(ranked: Sequence[LayerDamage], severity: Severity) -> str | None:
@@ -114,15 +112,11 @@ def graft(model: Model, partings: Sequence[Parting]) -> Remedy:
     return Remedy(model, description=Fix(edits=edits), changes_results=True)
 
 
-def restored_layers(model: Model, parting: Parting, ranked: Sequence[LayerDamage]) -> Remedy:
+def restored_layers(model: Model, ranked: Sequence[LayerDamage]) -> Remedy:
     """Describe the lossy model whose worst layers are as the reference has them."""
     restored = [layer.name for layer in ranked if layer.is_guilty]
     edit = f"put {len(restored)} of {count(len(ranked), 'layer')} back as in the reference: {some(restored, 2)}"
-    if parting.pairing and quantizers.is_quantized(parting.pairing.converted.model):
-        description = Fix(edits=[edit], nodes_to_exclude=quantizers.names_to_exclude(*parting.nodes()))
-    else:
-        description = Fix(edits=[edit], node_block_list=_labels(parting, 1))
-    return Remedy(model, description=description, changes_results=True)
+    return Remedy(model, description=Fix(edits=[edit]), changes_results=True)
 
 
 def _drawings(pairing: Pairing, ends: Sequence[str]) -> list[Drawing]:

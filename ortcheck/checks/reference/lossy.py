@@ -6,15 +6,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 from ortcheck.checks.reference import quantizers
 from ortcheck.checks.reference.files import Files
 from ortcheck.checks.reference.graft import grafted
 from ortcheck.checks.reference.pairing import Pairing
+from ortcheck.compare import jitter
 from ortcheck.compare.comparison import Comparison, Judgement
-from ortcheck.compare.difference import GROSS, compare_outputs, difference_of
+from ortcheck.compare.difference import EPS_16
 from ortcheck.compare.judge import compare
+from ortcheck.compare.loss import FAINT_LOSS, LossMeasure, WithinLoss, worst_loss
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import diff
@@ -30,17 +31,8 @@ from ortcheck.variants.variant import Variant
 logger = logging.getLogger(__name__)
 
 _MOST_LAYERS = 100  # each takes a trial; of more, neighbours are measured together first
-_AIM = 0.8 * GROSS  # a fix that is just within the limit would miss it on the next sample
-
-
-@dataclass(frozen=True)
-class TradeOffLimit:
-    """In relative L2, or for labels in the share that changes."""
-
-    limit: float = GROSS
-
-    def accepts(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
-        return difference_of(want, got).loss <= self.limit
+_AIM = 0.8  # of the limit; a fix that is just within it would miss it on the next sample
+_MARGIN_ON_ROUNDING = 8  # healthy float16 files lose up to twice what the disturbed reference does
 
 
 @dataclass(frozen=True)
@@ -49,21 +41,50 @@ class Lossy:
 
     files: Files
     padding: Padding
+    measure: LossMeasure
+    limit: float
 
-    def comparison(self, model: Model, options: SessionOptions = UNOPTIMIZED, limit: float = GROSS) -> Comparison:
-        """Of the converted model, or an edited copy. The user's tolerance takes the place of `limit`."""
+    @classmethod
+    def of(cls, files: Files, padding: Padding, rows: Sequence[Sample] = ()) -> "Lossy":
+        """Find the measure and its limit. `rows` are further samples that the reference runs."""
+        is_half = not (quantizers.is_quantized(files.converted) or quantizers.is_quantized(files.reference))
+        lossy = cls(files, padding, LossMeasure(files.runtime, files.reference, is_half), 0)
+        samples = [*files.samples, *rows]
+        exact = lossy._variant(files.reference, UNOPTIMIZED).run(samples)
+        context = {sample: outputs for sample in samples if (outputs := exact.outputs(sample))}
+        lossy = replace(lossy, measure=replace(lossy.measure, context=context))
+        return replace(lossy, limit=lossy._limit_for_float16() if is_half else lossy.measure.limit)
+
+    def _limit_for_float16(self) -> float:
+        """Return a multiple of what rounding does to the reference, so that a small fault cannot pass as rounding."""
+        runtime, exact = self.files.runtime, self.measure.context
+        model = jitter.with_jittered_constants(self.files.reference, jitter.is_weight, EPS_16)
+        disturbed = {sample: jitter.jittered_samples(model, sample.values, EPS_16, 1)[0] for sample in exact}
+        outcome = runtime.run_afresh(model, list(disturbed.values()))
+        runs = {}
+        for sample, twin in disturbed.items():
+            if got := outcome.outputs(twin):
+                runs[sample] = exact[sample], self.padding.hidden(sample, got)
+        _, noise = worst_loss(self.measure.of(runs))
+        if not noise.size:  # there was nothing to disturb
+            return self.measure.limit
+        return min(max(_MARGIN_ON_ROUNDING * noise.size, FAINT_LOSS), self.measure.limit)
+
+    def comparison(self, model: Model, options: SessionOptions = UNOPTIMIZED, share: float = 1) -> Comparison:
+        """Compare the converted model, or an edited copy, within a share of the limit or else the user's tolerance."""
         reference, candidate = self._variant(self.files.reference, UNOPTIMIZED), self._variant(model, options)
-        return Comparison(reference, candidate, self.files.samples, self.files.tolerance or TradeOffLimit(limit))
+        tolerance = self.files.tolerance or WithinLoss(self.measure, share * self.limit)
+        return Comparison(reference, candidate, self.files.samples, tolerance)
 
     def loss(self, model: Model, sample: Sample) -> float:
-        """Of the worst output. This run is not remembered, as there is one for each layer."""
+        """Return the loss of the worst output. This run is not remembered, as there is one for each layer."""
         want = self._variant(self.files.reference, UNOPTIMIZED).run([sample]).outputs(sample) or {}
         product = self._on_a_device(model, UNOPTIMIZED).product()
         assert isinstance(product, Model)
         got = self.files.runtime.run_afresh(product, [sample]).result(sample)
         if isinstance(got, Failure):
             raise UncheckedError(f"a mix of the two files does not run ({got.summary}).")
-        return max(found.loss for found in compare_outputs(want, self.padding.hidden(sample, got)).values())
+        return worst_loss(self.measure.of({sample: (want, self.padding.hidden(sample, got))}))[1].size
 
     def _variant(self, model: Model, options: SessionOptions) -> Variant:
         return Unpadded.of(self._on_a_device(model, options), self.padding)
@@ -117,20 +138,22 @@ class Layers:
         return self._without_wrong_guesses(sorted(layers, key=lambda layer: self._ends.index(layer.ends[0])))
 
     def to_restore(self, shipped: SessionOptions) -> list[Layer]:
-        """The worst layers, as many as it takes to bring every sample within the limit. Empty if all do not."""
-        ranked = _worst_first(self.along_the_model)
+        """Return the worst layers, as many as it takes to bring every sample within the limit.
+
+        Empty if half of the layers do not, as the result would no longer be the lossy model that the user wants.
+        """
+        ranked = _worst_first(self.along_the_model)[: math.ceil(len(self.along_the_model) / 2)]
 
         def holds(count: int) -> bool:
             model = self.restored(ranked[:count])
             comparisons = [self.lossy.comparison(model, options, _AIM) for options in (UNOPTIMIZED, shipped)]
             return not any(map(_has_wrong_values, self.lossy.files.runtime.map(compare, comparisons)))
 
-        enough = 1  # mostly a few do, and a model with few restored layers is quick to run
+        too_few, enough = 0, 1  # mostly a few do, and a model with few restored layers is quick to run
         while not holds(enough):
             if enough >= len(ranked):
                 return []
-            enough *= 2
-        too_few = enough // 2
+            too_few, enough = enough, min(2 * enough, len(ranked))
         return ranked[: too_few + first(enough - too_few, lambda more: holds(too_few + more))]
 
     def restored(self, layers: Collection[Layer]) -> Model:
@@ -172,7 +195,7 @@ class Layers:
 
     def _without_wrong_guesses(self, layers: list[Layer]) -> list[Layer]:
         """If two layers do harm alone but not together, the tensor between them was no true pair."""
-        harmful = [layer for layer in layers if layer.damage > GROSS]
+        harmful = [layer for layer in layers if layer.damage > self.lossy.limit]
         for earlier, later in pairwise(harmful):
             if earlier in layers and self._feeds(earlier, later):
                 (both,) = self._measured([earlier.ends + later.ends])

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 
+import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ortcheck.graph import walk
+from ortcheck.graph import walk, weights
 from ortcheck.graph.cut import without_unused
 from ortcheck.graph.model import Model
 from ortcheck.variants.tools.float16 import computes_in_half
@@ -15,6 +15,7 @@ WITH_WEIGHTS = frozenset({"Conv", "ConvTranspose", "Gather", "Gemm", "LSTM", "Ma
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _FULL_WIDTH = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 _QUANTIZED = ("Quantiz", "quantiz", "QLinear", "Integer", "NBits", "Bnb4", "QGemm", "QAttention")  # parts of operators
+_WITH_SCALES_ELSEWHERE = frozenset({"ConvInteger", "MatMulInteger", "MatMulNBits"})
 _FOLDED_AWAY = 0.1  # the share of narrow weights that a simplifier may add or remove
 _VIEW = "#float"
 
@@ -22,7 +23,22 @@ _VIEW = "#float"
 def is_lossy(reference: Model, converted: Model) -> bool:
     """Whether they differ in precision. A simplified copy of a quantized reference does not."""
     theirs, ours = _narrow_parts(reference), _narrow_parts(converted)
-    return any(not math.isclose(ours[kind], theirs[kind], rel_tol=_FOLDED_AWAY) for kind in ours | theirs)
+    if any(not math.isclose(ours[kind], theirs[kind], rel_tol=_FOLDED_AWAY) for kind in ours | theirs):
+        return True
+    return is_quantized(converted) and not _steps(converted) <= _steps(reference)
+
+
+def _steps(model: Model) -> set[float]:
+    """Return what tells one quantization from another: the quantizers' scales, and the magnitude of each weight."""
+    found = set()
+    for node in walk.all_nodes(model.scopes.proto):
+        if node.op_type.startswith(("QuantizeLinear", "DequantizeLinear", "QLinear")):
+            for scale in filter(None, map(model.scopes.constant, node.input[1:])):
+                if scale.data_type in (TensorProto.FLOAT, *_HALVES):
+                    found.update(weights.array(scale, model.folder).ravel().tolist())
+        elif node.op_type in _WITH_SCALES_ELSEWHERE and (weight := model.scopes.constant(node.input[1])):
+            found.add(float(np.abs(weights.array(weight, model.folder).astype(np.int16)).sum(dtype=np.int64)))
+    return found
 
 
 def is_quantized(model: Model) -> bool:
@@ -96,17 +112,6 @@ def without_float_views(model: Model) -> Model:
     proto = walk.copy(model.proto)
     walk.rename(proto.graph.node, shortcuts)
     return without_unused(model.derive(proto))
-
-
-def names_to_exclude(quantized: Sequence[NodeProto], originals: Sequence[NodeProto]) -> list[str]:
-    """What ONNX Runtime's quantizer calls the reference's nodes. For dynamic quantization it first splits each Gemm."""
-    is_dynamic = any(node.op_type == "MatMulInteger" for node in quantized)
-    found = []
-    for node in originals:
-        found.append(node.name)
-        if is_dynamic and node.op_type == "Gemm":
-            found.append(f"{node.name}_MatMul")
-    return found
 
 
 def is_view(name: str) -> bool:

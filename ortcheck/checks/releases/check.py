@@ -10,7 +10,7 @@ from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.tolerance import ShareOfPeak, given_in
+from ortcheck.compare.tolerance import ShareOfPeak, for_optimizers
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.repair import timing
@@ -27,7 +27,7 @@ def compare_releases(task: Task, older: Runtime, newer: Runtime) -> CheckResult:
 
     `task` supplies the model and the samples.
     """
-    model, tolerance = task.model, given_in(task.settings)
+    model, tolerance = task.model, for_optimizers(task.settings)
     samples = task.sampling.drawn.usual
     for runtime in (older, newer):
         samples = AsWritten(runtime, model).run(samples).accepted(samples)

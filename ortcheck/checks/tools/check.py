@@ -99,7 +99,7 @@ class ToolCheck(Check):
         """Find the tool's faults. Raises `UncheckedError` where the tool cannot run, or its result cannot."""
         tool = self._tool.for_model(task.runtime, task.model, task.samples, task.settings)
         comparison = task.comparison(tool, task.samples if self.is_requested else task.usual_samples)
-        policy = Policy(task.settings.strict, only_warns=not self.is_requested)
+        policy = replace(task.policy, only_warns=not self.is_requested)
         if not self.is_requested and (search := _search_digest(task, comparison, policy)):
             return search
 
@@ -136,11 +136,12 @@ def _also_as_shipped(
     """The tool's result was judged with optimization off. Users will load it with optimization on."""
     assert result.product
     task.progress(f"running the result of {stage} as it will be shipped")
-    search = cross_check(faults.search_as_shipped(task, result.product, options), earlier).search
+    checked = cross_check(faults.search_as_shipped(task, result.product, options), earlier)
+    search = checked.search
     shipped = faults.result_as_shipped(task, search, stage)
     return replace(
         result,
-        findings=[*shipped.findings, *result.findings],
+        findings=[*shipped.findings, *(replace(found, stage=stage) for found in checked.findings), *result.findings],
         reproducers=[*shipped.reproducers, *result.reproducers],
         judged=result.judged and result.judged.with_doubts(search.doubts),
         unchecked=result.unchecked or (None if search.errors else search.interruption),

@@ -22,6 +22,12 @@ def _is_of_a_release(difference: OutputDifference) -> bool:
     return difference.against[:1].isdigit()
 
 
+def compares_releases(results: Sequence[Result]) -> bool:
+    """Return True if some result has a time or a figure from the comparison with another release."""
+    is_timed = any(result.milliseconds and result.size_bytes is None for result in results)
+    return is_timed or any(_is_of_a_release(difference) for result in results for difference in result.differences)
+
+
 def upgrade_cells(result: Result) -> list[str]:
     """For a table of releases: how far the outputs are from those of the one before, and the time of a run."""
     change = "-"
@@ -37,8 +43,8 @@ def sentence(difference: OutputDifference) -> str:
     size = "differs in shape or in exact values"
     if difference.error is not None:
         size = f"is off by {difference.error:.2g} of its peak"
-    if difference.limit_on == "relative_l2" and difference.relative_l2 is not None:
-        size += f", and {difference.relative_l2:.2g} in relative L2"
+    if difference.loss is not None:
+        size += f", a loss of {difference.loss:.2g}"
     if difference.limit is not None:
         size += f" (limit {difference.limit:.2g})"
     if difference.top_class_agreement is not None:

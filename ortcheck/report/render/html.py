@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from ortcheck.report.render import differences, layout, plot, ranges, templates, words
+from ortcheck.report.render import choices, differences, layout, plot, ranges, templates, words
 from ortcheck.results import Finding, Fix, Report, Result
 from ortcheck.tuning_results import Tuning
 
@@ -43,6 +43,7 @@ def render(report: Report) -> str:
         plot=plot.plot,
         chart=ranges.chart,
         differences=differences,
+        choices=choices.table(report.results),
     )
 
 

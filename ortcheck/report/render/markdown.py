@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ortcheck.report.render import tools, words
+from ortcheck.report.render import choices, tools, words
 from ortcheck.results import Report, Result, ToolRun
 
 
@@ -33,6 +33,8 @@ def _fence(text: str, shortest: int) -> str:
 def render(report: Report) -> str:
     """The text of the `--markdown` file: a table of verdicts, then each result that has more to say."""
     parts = [f"## ortcheck: {words.tally(report)}", _verdict_table(report)]
+    if compared := choices.table(report.results):
+        parts.append(_table(compared[0], [[code(model), *cells] for model, *cells in compared[1:]]))
     for note in report.notes:
         parts.append(block(words.printable(note)))
     for refusal in report.errors:
@@ -87,8 +89,6 @@ def _result(result: Result) -> Iterator[str]:
             yield f"A partial fix. {code(words.unfixed(fix))}"
         if fix.model:
             yield f"Fixed model: {code(fix.model)} ({code(words.edits(fix, 3))})"
-        if fix.nodes_to_exclude:
-            yield block(words.printable(words.exclusion(fix)))
         if fix.recipe:
             yield block(fix.recipe)
         if fix.session and fix.session_file:

@@ -182,12 +182,10 @@ def headline(finding: Finding) -> str:
         failure = _MODEL_DOES.get(finding.kind)
         what_happens = f"Unlike the reference, the model {failure}" if failure else "The model parts from the reference"
         return f"{what_happens} at {finding.nodes[0]}" if finding.nodes else what_happens
-    if finding.stage == Stage.MODEL and finding.kind == Kind.PRECISION:
-        return "The model loses much precision, with optimization off too"
     if finding.stage != Stage.MODEL:
         return f"{_culprit(finding)} {DOES[finding.kind]}{where}"
     what_happens = f"The model {_MODEL_DOES.get(finding.kind, 'is wrong')}{where}"
-    if finding.severity == Severity.WARNING:
+    if finding.severity == Severity.WARNING and not finding.is_accepted:
         return f"{what_happens} for some inputs, with optimization off too"
     return f"{what_happens} with optimization off: no optimizer is to blame"
 
@@ -218,6 +216,8 @@ def _place(nodes: Sequence[str]) -> str:
 
 def titled(finding: Finding) -> str:
     """The headline, marked if the finding is only a warning."""
+    if finding.is_accepted:
+        return f"Accepted: {headline(finding)}"
     if finding.severity == Severity.WARNING:
         return f"Warning: {headline(finding)}"
     return headline(finding)
@@ -245,11 +245,6 @@ def details(finding: Finding) -> list[str]:
 def unfixed(fix: Fix) -> str:
     """Say what a partial fix leaves. Empty for a fix that passes the command that wrote it."""
     return f"Not fixed: {'; '.join(fix.unfixed)}." if fix.unfixed else ""
-
-
-def exclusion(fix: Fix) -> str:
-    """How ONNX Runtime's quantizer makes a fixed model again."""
-    return f"Or quantize again, with nodes_to_exclude={fix.nodes_to_exclude!r}"
 
 
 def what_session_does(session: Session, nodes_on_cpu: Sequence[str] = ()) -> str:

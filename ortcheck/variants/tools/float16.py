@@ -4,22 +4,26 @@ import textwrap
 
 from onnx import TensorProto
 
-from ortcheck.config.settings import Settings
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.variants.tool import Tool
 
-_CONVERT = """\
+_IMPORTS = """\
 import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
-model = onnx.load(source)
 """
 _NAME_NODES = """\
+model = onnx.load(source)
 for node in model.graph.node:
     node.name = node.name or node.output[0]
+onnx.save(model, target{saving})
+source = target
 """
+_MOVING = frozenset(
+    "Cast Concat Constant Expand Flatten Gather Identity Reshape Slice Squeeze Transpose Unsqueeze".split()
+)
 _UNDO_ROUNDING = """\
 # The converter rounds to float16 between two float32 nodes too. Undo that.
 casts = [node for node in model.graph.node if node.name not in names]
@@ -42,26 +46,22 @@ class Float16(Tool):
     remedy = "pip install --upgrade onnxruntime sympy"
     lowers_precision = True
 
-    @classmethod
-    def is_tried_unasked(cls, model: Model, settings: Settings) -> bool:
-        """Nothing is converted unasked. But a model that is float16 already is run with rounding forced."""
-        return computes_in_half(model)
-
     def script(self) -> str:
         saving = ", save_as_external_data=True" if self.needs_external_data else ""
-        return f"{self._conversion()}OnnxModel(model).topological_sort()\nonnx.save(model, target{saving})\n"
+        ending = f"OnnxModel(model).topological_sort()\nonnx.save(model, target{saving})\n"
+        return _IMPORTS + self._conversion(saving) + ending
 
-    def _conversion(self) -> str:
+    def _conversion(self, saving: str) -> str:
+        """The converter gets a path, as it cannot infer the shapes of a loaded model of over 2 GB."""
         if not self.skipped:
-            return f"{_CONVERT}model = convert_float_to_float16(model, keep_io_types=True)\n"
+            return "model = convert_float_to_float16(source, keep_io_types=True)\n"
         nodes = self.model.proto.graph.node
         listed = "".join(f"{label!a},\n" for label in map(walk.label, nodes) if label in self.skipped)
         return (
-            _CONVERT
-            + ("" if all(node.name for node in nodes) else _NAME_NODES)
-            + "names = {node.name for node in model.graph.node}\n"
+            ("" if all(node.name for node in nodes) else _NAME_NODES.format(saving=saving))
+            + "names = {node.name for node in onnx.load(source, load_external_data=False).graph.node}\n"
             + f"node_block_list = [\n{textwrap.indent(listed, '    ')}]\n"
-            + "model = convert_float_to_float16(model, keep_io_types=True, node_block_list=node_block_list)\n"
+            + "model = convert_float_to_float16(source, keep_io_types=True, node_block_list=node_block_list)\n"
             + _UNDO_ROUNDING
         )
 
@@ -70,11 +70,11 @@ class Float16(Tool):
 
 
 def computes_in_half(model: Model) -> bool:
-    """Whether any node does. Weights that are only stored in float16, and cast before use, do not count."""
+    """Return True if any node does. A table that is only stored in float16, and cast before use, does not count."""
     if not _mentions_half(model):
         return False
     scopes = model.scopes
-    nodes = [node for node in walk.all_nodes(scopes.proto) if node.op_type not in ("Cast", "Constant")]
+    nodes = [node for node in walk.all_nodes(scopes.proto) if node.op_type not in _MOVING]
     results = [name for name in walk.outputs_of(nodes) if name not in model.index.constant]
     return any(scopes.element_type(name) == TensorProto.FLOAT16 for name in results)
 

@@ -33,7 +33,6 @@ def test_the_levels_get_a_model_and_session_options_both_proved_on_new_samples(o
 @pytest.fixture
 def swapper(monkeypatch):
     monkeypatch.setattr("ortcheck.checks.tools.check.selected", lambda *_: [Swapper])
-    monkeypatch.setattr("ortcheck.checks.float16.check.selected", lambda *_: [])
     return {"tool": ("toys",)}
 
 

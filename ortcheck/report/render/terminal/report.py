@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from ortcheck.report.render import differences, words
+from ortcheck.report.render import choices, differences, words
 from ortcheck.report.render.terminal.result import Detail, finding_lines, fix_lines, result_lines
-from ortcheck.report.render.terminal.screen import COLOURS, HEIGHT, WIDTH, Line, wrap
+from ortcheck.report.render.terminal.screen import BLANK, COLOURS, HEIGHT, WIDTH, Line, wrap
 from ortcheck.results import Finding, Fix, Level, Report, Result
 
 _FULL_DETAIL = Detail(max_findings=3, max_lines=4, max_models=HEIGHT, shows_recipes=True, shows_tool_steps=True)
@@ -38,6 +38,7 @@ def _report(report: Report, folder: Path | None, detail: Detail) -> Iterator[Lin
         yield from _one_model(report.results, folder, detail)
     else:
         yield from _many_models(report.results, detail)
+        yield from _choices(report.results, detail)
     for refusal in report.errors[: detail.max_models]:
         yield from wrap(f"REFUSED    {refusal.message}", style="red", max_lines=detail.max_lines + 1)
     for note in report.notes[: detail.max_models]:
@@ -74,6 +75,22 @@ def _many_models(results: Sequence[Result], detail: Detail) -> Iterator[Line]:
             yield from wrap(words.some(warnings, 1), indent=_COLUMN_WIDTH, max_lines=1)
     if len(shown) < len(results):
         yield Line(f"And {len(results) - len(shown)} more.", "dim")
+
+
+def _choices(results: Sequence[Result], detail: Detail) -> Iterator[Line]:
+    """The table of several conversions of one model. A long name gives way to the figures."""
+    table = choices.table(results)[: detail.max_models + 1]
+    if not table:
+        return
+    widths = [max(len(row[column]) for row in table) for column in range(1, len(table[0]))]
+    room = WIDTH - sum(widths) - 2 * len(widths)
+    names = [words.printable(row[0]) for row in table]
+    names = [name if len(name) <= room else f"...{name[3 - room :]}" for name in names]
+    yield BLANK
+    for name, row in zip(names, table, strict=True):
+        cells = (cell.rjust(width) for cell, width in zip(row[1:], widths, strict=True))
+        yield Line("  ".join([name.ljust(max(map(len, names))), *cells]), "dim" if row is table[0] else "")
+    yield BLANK
 
 
 def _one_model(results: Sequence[Result], folder: Path | None, detail: Detail) -> Iterator[Line]:

@@ -33,6 +33,8 @@ def result_lines(result: Result, folder: Path | None, detail: Detail) -> Iterato
     yield from finding_lines(errors_first, detail)
     yield from _reproducers(result, folder)
     yield from fix_lines(result.fixes, folder, detail)
+    for name in result.tested_files if folder else ():
+        yield from wrap(f"The converted model that was tested: {Path(folder or '', name)}", indent=2, style="green")
     yield BLANK
     yield from _what_was_tested(result, detail)
     for note in result.notes:
@@ -69,8 +71,6 @@ def fix_lines(fixes: Iterable[Fix], folder: Path | None, detail: Detail) -> Iter
             yield from wrap(path, indent=2, style="green")
             yield from _change(words.edits(fix, 1), words.speed(fix, "model"))
         yield from _recipe(fix, detail)
-        if fix.nodes_to_exclude:
-            yield from wrap(words.exclusion(fix), indent=4, max_lines=detail.max_lines)
         if fix.session:
             change = words.what_session_does(fix.session, fix.nodes_on_cpu)
             yield from wrap(str(folder / str(fix.session_file)), indent=2, style="green")

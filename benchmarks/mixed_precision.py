@@ -1,6 +1,6 @@
 """ortcheck's mixed-precision model, beside that of onnxconverter-common's `auto_convert_mixed_precision`.
 
-pip install onnxconverter-common && python benchmarks/float16.py FOLDER...
+pip install onnxconverter-common && python benchmarks/mixed_precision.py FOLDER...
 
 Each folder holds a float32 model.onnx and inputs.npz, which both tools are given. The other tool needs a tolerance, and
 gets the limit that counts as a cure here. Each result is then run with every float16 tensor rounded.
@@ -23,8 +23,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import ortcheck
 from ortcheck.batch import jobs
-from ortcheck.checks.float16.judge import HARMFUL
 from ortcheck.compare.difference import worst_output
+from ortcheck.compare.loss import HALF_LIMIT
 from ortcheck.config.settings import Settings
 from ortcheck.graph.load import load
 from ortcheck.runtime.trial import Sample
@@ -40,7 +40,7 @@ def by_the_converter(folder: Path, scratch: Path) -> Path:
 def by_the_peer(folder: Path, scratch: Path) -> Path:
     def is_close(wanted: list[np.ndarray], results: list[np.ndarray]) -> bool:
         pairs = zip(wanted, results, strict=True)
-        return all(np.abs(got - want).max() <= HARMFUL * np.abs(want).max() for want, got in pairs)
+        return all(np.abs(got - want).max() <= HALF_LIMIT * np.abs(want).max() for want, got in pairs)
 
     model, inputs = onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))
     with contextlib.redirect_stdout(io.StringIO()):

@@ -1,0 +1,93 @@
+"""Tells what an output holds, such as class scores or a cache, and how well two sets of scores agree."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ortcheck.graph.model import Model
+from ortcheck.graph.walk import Array
+from ortcheck.runtime.trial import Values
+
+_SCORE_NAMES = re.compile("logit|prob|score|class", re.IGNORECASE)
+_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QGemm", "QLinearMatMul")
+_AFTER_A_PRODUCT = ("Add", "Cast", "DequantizeLinear", "Identity", "Mul", "QuantizeLinear")
+_SQUASHING = frozenset({"HardSigmoid", "QLinearSigmoid", "QLinearSoftmax", "Sigmoid", "Softmax"})
+_WITH_WEIGHTS = frozenset({*_PRODUCTS, "Conv", "ConvInteger", "ConvTranspose", "MatMulNBits", "QLinearConv"})
+_CACHE_OUTPUT = re.compile(r"^present|past_key|cache", re.IGNORECASE)
+
+
+def read_by_users(names: Iterable[str]) -> list[str]:
+    """Leave out a decoder's key-value cache, which only the model itself reads."""
+    names = list(names)
+    return [name for name in names if not _CACHE_OUTPUT.search(name)] or names
+
+
+def follows_a_squashing(model: Model, name: str) -> bool:
+    """Return True if a Sigmoid or a Softmax comes after the last layer, so that the output may hold probabilities."""
+    index = model.index
+    layers = {result for node in index.nodes if node.op_type in _WITH_WEIGHTS for result in node.output}
+    if name in layers:
+        return False
+    return any(index.nodes[i].op_type in _SQUASHING for i in index.ancestors([name], stop=layers))
+
+
+def are_named_scores(model: Model, name: str) -> bool:
+    """Return True if the output's name or its last operator says that it holds class scores."""
+    return _last_operator(model, name) in ("Softmax", "LogSoftmax") or bool(_SCORE_NAMES.search(name))
+
+
+def agreement(model: Model, runs: Iterable[tuple[Values, Values]]) -> tuple[float | None, float | None]:
+    """Return the share of rows whose top class agrees, and the mean KL divergence. None without class scores."""
+    rows = same = 0
+    divergence = 0.0
+    for want, got in _rows_of_scores(model, runs):
+        rows += len(want)
+        same += int(np.count_nonzero(want.argmax(axis=-1) == got.argmax(axis=-1)))
+        are_probabilities = want.min() >= 0 and np.allclose(want.sum(axis=-1), 1, atol=0.02)
+        exact, other = (_log_probabilities(scores, are_probabilities) for scores in (want, got))
+        with np.errstate(invalid="ignore"):
+            divergence += float(np.where(np.isfinite(exact), np.exp(exact) * (exact - other), 0).sum())
+    if not rows:
+        return None, None
+    mean = float(f"{max(divergence, 0) / rows:.3g}") if math.isfinite(divergence) else None
+    return math.floor(1000 * same / rows) / 1000, mean  # rounded down, so that 1 means all
+
+
+def _rows_of_scores(model: Model, runs: Iterable[tuple[Values, Values]]) -> Iterator[tuple[Array, Array]]:
+    for wanted, outputs in runs:
+        for name, want in wanted.items():
+            got = outputs.get(name)
+            if _are_scores(model, name, want) and isinstance(got, np.ndarray) and got.shape == want.shape:
+                counts = want.max(axis=-1) > want.min(axis=-1)  # not the padding, nor NaN
+                if counts.any():
+                    yield want[counts].astype(np.float64), got[counts].astype(np.float64)
+
+
+def _log_probabilities(scores: Array, are_probabilities: bool) -> Array:
+    with np.errstate(all="ignore"):
+        # A quantized probability may be exactly 0, which would make every divergence infinite.
+        logits = np.log(np.maximum(scores, 1e-9)) if are_probabilities else scores
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
+def _are_scores(model: Model, name: str, value: object) -> bool:
+    """Tell by the name, by a Softmax, or by one row for each input from a last linear layer."""
+    if not (isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim in (2, 3) and value.size):
+        return False
+    return are_named_scores(model, name) or (value.ndim == 2 and _last_operator(model, name) in _PRODUCTS)
+
+
+def _last_operator(model: Model, name: str) -> str:
+    """Look past a bias, a cast or a quantizer."""
+    index = model.index
+    operator, tensor = "", name
+    while tensor in index.producer:
+        node = index.nodes[index.producer[tensor]]
+        operator = node.op_type
+        if operator not in _AFTER_A_PRODUCT:
+            break
+        tensor = next((operand for operand in node.input if operand in index.value_dependent), "")
+    return str(operator)

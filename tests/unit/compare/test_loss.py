@@ -1,0 +1,105 @@
+"""The measure of what a quantized or float16 model loses."""
+
+import numpy as np
+import pytest
+from graphs import load
+from models import text
+
+from ortcheck.compare import scores
+from ortcheck.compare.loss import HALF_LIMIT, QUANTIZED_LIMIT, LossMeasure, worst_loss
+from ortcheck.results import Origin
+from ortcheck.runtime.trial import Sample
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, "f4")
+
+
+def passing_on(name="y", operator="Identity"):
+    return text(f"g (float[] x) => (float[] {name}) {{ {name} = {operator}(x) }}")
+
+
+def loss_of(ort, pairs, source=None, inputs=None, **options):
+    """The worst loss of a model's one output. `pairs` has the exact and the lossy value for each sample."""
+    model = load(ort, source or passing_on())
+    (name,) = model.index.outputs
+    runs = {}
+    for number, (want, got) in enumerate(pairs):
+        runs[Sample(str(number), {"x": want if inputs is None else inputs}, Origin.GIVEN)] = {name: want}, {name: got}
+    return worst_loss(LossMeasure(ort, model, **options).of(runs))[1]
+
+
+def test_the_loss_is_the_error_over_the_standard_deviation(ort):
+    want, error = 3 * normal(1, 1000), 0.3 * normal(1, 1000, seed=1)
+    assert loss_of(ort, [(want, want + error)]).size == pytest.approx(0.1, rel=0.1)
+    assert loss_of(ort, [(want, want)]).size == 0
+
+
+def test_an_offset_hides_nothing(ort):
+    pressure = 1013 + normal(1, 200)
+    assert loss_of(ort, [(pressure, np.full_like(pressure, 1013))]).size > 0.9
+
+
+def test_one_number_near_zero_is_judged_on_the_scale_of_all_samples(ort):
+    logits = np.float32([-4, 3, 0.001, 5, -2, 1, -6, 2]).reshape(-1, 1, 1)
+    assert loss_of(ort, [(logit, logit + 0.02) for logit in logits]).size < 0.01
+
+
+def test_scores_beside_boxes_in_pixels_have_a_scale_of_their_own(ort):
+    want = np.concatenate([320 + 100 * normal(1, 4, 50), np.abs(normal(1, 1, 50)) / 4], axis=1)
+    got = want.copy()
+    got[:, 4] = 0
+    loss = loss_of(ort, [(want, got)])
+    assert loss.size > QUANTIZED_LIMIT and loss.text == "is constant in entry 4 of axis 1, which varied"
+
+
+def test_a_slice_may_be_further_off_than_the_whole(ort):
+    want = normal(1, 32, 100)
+    got = want.copy()
+    got[:, 7] += 0.3 * normal(100, seed=1)
+    assert loss_of(ort, [(want, got)]).size < QUANTIZED_LIMIT
+    got[:, 7] += 0.6 * normal(100, seed=2)
+    assert loss_of(ort, [(want, got)]).size > QUANTIZED_LIMIT
+
+
+def test_changed_labels_are_counted_against_those_that_are_not_the_background(ort):
+    mask = np.zeros((1, 40, 40), np.int64)
+    mask[0, :5, :5] = 1
+    source = text("g (int64[] x) => (int64[] y) { y = Identity(x) }")
+    loss = loss_of(ort, [(mask, 0 * mask)], source)
+    assert loss.size > QUANTIZED_LIMIT and loss.text == "changes in 100% of its labels other than 0"
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+@pytest.mark.parametrize(("second", "is_tie"), [(2.999, True), (0, False)])
+def test_a_near_tie_is_no_changed_label(ort, is_half, second, is_tie):
+    source = text("g (float[N,3] x) => (int64[N] y) { y = ArgMax<axis=1, keepdims=0>(x) }")
+    inputs = np.float32([[3, second, -3], [-1, 0, 4]])
+    loss = loss_of(ort, [(np.array([0, 2]), np.array([1, 2]))], source, inputs, is_half=is_half)
+    assert (loss.size == 0) if is_tie else (loss.size > QUANTIZED_LIMIT)
+
+
+def test_in_float16_one_element_that_is_far_off_counts(ort):
+    want = normal(1, 100_000)
+    got = want.copy()
+    got[0, 5] += 1
+    assert loss_of(ort, [(want, got)], is_half=True).size > HALF_LIMIT > loss_of(ort, [(want, got)]).size
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_new_nan_or_infinity_is_beyond_every_limit(ort, value):
+    want = normal(1, 100)
+    assert loss_of(ort, [(want, np.where(np.arange(100) == 3, np.float32(value), want))]).size == np.inf
+
+
+def test_a_cache_is_not_what_users_read():
+    assert scores.read_by_users(["present.0.key", "logits", "present.29.value"]) == ["logits"]
+    assert scores.read_by_users(["present.0.key"]) == ["present.0.key"]
+
+
+@pytest.mark.parametrize("convert", [np.log, np.asarray], ids=["logits", "probabilities"])
+def test_the_agreement_and_the_divergence_of_class_scores(ort, convert):
+    want, got = np.array([[0.7, 0.3], [0.4, 0.6]]), np.array([[0.7, 0.3], [0.8, 0.2]])
+    divergence = (0.4 * np.log(0.4 / 0.8) + 0.6 * np.log(0.6 / 0.2)) / 2
+    runs = [({"scores": convert(want)}, {"scores": convert(got)})]
+    assert scores.agreement(load(ort, passing_on("scores")), runs) == (0.5, pytest.approx(divergence, rel=0.01))
