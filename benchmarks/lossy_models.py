@@ -29,11 +29,13 @@ TUNED_ON = {
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
     "dinov2": ("facebook/dinov2-small", "AutoModel"),
+    "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
+    "e5": ("intfloat/e5-small-v2", "AutoModel"),
 }
 HELD_OUT = {
     "resnet-18": ("microsoft/resnet-18", "AutoModelForImageClassification"),
-    "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
-    "e5": ("intfloat/e5-small-v2", "AutoModel"),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "AutoModel"),
+    "ner": ("dslim/bert-base-NER", "AutoModelForTokenClassification"),
     "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification"),
     "sentiment": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification"),
     "squad": ("distilbert/distilbert-base-cased-distilled-squad", "AutoModelForQuestionAnswering"),

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 class Report(results.Report):
     """The fields of `report.json` as attributes, with `exit_status`, `to_dict()` and `to_json()`."""
 
+    folder: Path | None = None
+    """Where the results were written, if they were. The paths in the report start there."""
+
     def __str__(self) -> str:
         return "\n".join(text for text, _ in terminal.lines(self, None))
 
@@ -81,8 +84,6 @@ def check(
     for name in ("inputs", "expected"):
         if isinstance(options[name], Iterator):
             options[name] = list(options[name])
-        if isinstance(options[name], list | tuple) and not options[name]:  # as from a glob that matches nothing
-            warnings.warn(f"{name} is empty, so the model is checked without.", stacklevel=2)
     is_several = isinstance(model, Iterable) and not isinstance(model, str | bytes)
     models: list[Any] = list(cast(Iterable[Any], model)) if is_several else [model]
     if not all(_is_proto(one) or isinstance(one, str | os.PathLike) for one in models):
@@ -99,7 +100,7 @@ def check(
             # A cluster sees our files, but not our temporary folder.
             path = stack.enter_context(scratch.folder(".ortcheck-", Path.cwd() if scheduler else None)) / name
             save_as_it_is(one, path)
-            names[str(path)] = f"{name} (in memory)"
+            names[str(path)] = name + results.IN_MEMORY
             return path
 
         options["reference"] = path_of(reference, "reference.onnx")
@@ -130,6 +131,7 @@ def check_paths(
     scheduler = options.pop("scheduler", None)
     finished = run.check(paths, options, to, scheduler, lambda _: None, export=export, names=names)
     report = Report(**vars(finished.report))
+    object.__setattr__(report, "folder", finished.folder)  # the fields of report.json are frozen
     if to.out and finished.refusal:
         finished.refusal.add_note(str(report))
         raise finished.refusal

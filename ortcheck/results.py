@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -11,6 +11,9 @@ SCHEMA = 1
 CPU = "CPUExecutionProvider"
 FIXED_MODEL = "model.fixed.onnx"
 FLOAT16_MODEL = "model.float16.onnx"
+FINDINGS = "findings"
+PRIVATE = "private"  # for the reproducers that hold real values
+IN_MEMORY = " (in memory)"  # ends the name of a model that has no file
 SESSION = "session.json"
 FIXED_SESSION = "session.fixed.json"
 REDUCED_MODEL = "model.onnx"
@@ -161,6 +164,8 @@ class Finding:
     """Those of `nodes` that are in the file of `--reference`."""
     provider: str | None = None
     """Set if the CPU has no such fault. With `culprits`, it takes both."""
+    outputs: list[str] = field(default_factory=list)
+    """All that are beyond the limit of `--expected`, or of a lossy `--reference`."""
     is_accepted: bool = False
     """Whether it would be an error, had the report of `--accept` not held it already."""
 
@@ -382,25 +387,32 @@ class Result:
     tested_files: list[str] = field(default_factory=list)
     """The converted models that passed, as they were tested."""
 
-    def below(self, folder: str) -> "Result":
-        """With its files moved into a subfolder of the results."""
-
-        def moved(path: str | None) -> str | None:
-            if folder and path:
-                return f"{folder}/{path}"
-            return path
-
+    def with_files_moved(self, moved: Callable[[str | None], str | None]) -> "Result":
+        """Return the result with a new name, or None, for each of its files and reproducers."""
         findings = [replace(finding, reproducer=moved(finding.reproducer)) for finding in self.findings]
         fixes = [replace(fix, model=moved(fix.model), session_file=moved(fix.session_file)) for fix in self.fixes]
-        return replace(
-            self, findings=findings, fixes=fixes, tested_files=[str(moved(name)) for name in self.tested_files]
-        )
+        tested = list(filter(None, map(moved, self.tested_files)))
+        return replace(self, findings=findings, fixes=fixes, tested_files=tested)
+
+    def below(self, folder: str) -> "Result":
+        """Return the result with its files in a subfolder."""
+        return self.with_files_moved(lambda name: name and f"{folder}/{name}") if folder else self
 
     def without_files(self) -> "Result":
-        """For when none could be written."""
-        findings = [replace(finding, reproducer=None) for finding in self.findings]
-        fixes = [replace(fix, model=None, session_file=None) for fix in self.fixes]
-        return replace(self, findings=findings, fixes=fixes, tested_files=[])
+        """Return the result of a run that wrote no files."""
+        return self.with_files_moved(lambda _: None)
+
+
+@dataclass(frozen=True)
+class StoredFix:
+    """A file in a results folder that users may ship."""
+
+    name: str
+    model: str
+    sha256: str
+    """Of the model that it was made for."""
+    record: str
+    """`report.json` or `tuning.json`, whichever offered it."""
 
 
 @dataclass(frozen=True)
@@ -441,6 +453,8 @@ class Report(Document):
     """The SHA-256 of those files. A later run replaces only what still has it."""
     seal: str | None = None
     """The same for the report itself, once it is written."""
+    kept: list[StoredFix] = field(default_factory=list)
+    """The fixes of earlier runs that were left in the folder. `digests` covers them too."""
 
     @property
     def exit_status(self) -> int:

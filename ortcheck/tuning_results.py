@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ortcheck.results import Document, RuntimeInfo, Session
+from ortcheck.results import Document, RuntimeInfo, Session, StoredFix
 
 
 @dataclass(frozen=True)
@@ -77,3 +77,6 @@ class Tuning(Document):
     """The name of the HTML report, if it was written."""
     nodes_on_cpu: list[str] = field(default_factory=list)
     """As in a `Fix`."""
+    notes: list[str] = field(default_factory=list)
+    kept: list[StoredFix] = field(default_factory=list)
+    """As in a `Report`."""

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ortcheck.config import session_file
+from ortcheck.config import folders, session_file
 from ortcheck.config.provider import Provider
 from ortcheck.config.settings import Settings, Source
 from ortcheck.errors import UncheckedError, UsageError
-from ortcheck.report import record, writing
+from ortcheck.report import earlier, record, writing
 from ortcheck.results import Refusal, Result, RuntimeInfo, Verdict
 from ortcheck.runtime import scratch
 from ortcheck.runtime.pool import trial_pool
@@ -54,6 +54,7 @@ class Job:
         settings = replace(
             old,
             inputs=tuple(map(_absolute, old.inputs)),
+            inputs_of_expected=tuple(map(_absolute, old.inputs_of_expected)),
             expected=tuple(map(_absolute, old.expected)),
             reference=old.reference.absolute() if old.reference else None,
             custom_ops=old.custom_ops.absolute() if old.custom_ops else None,
@@ -67,8 +68,8 @@ def _absolute(source: Source) -> Source:
     return source.absolute() if isinstance(source, Path) else source
 
 
-def find_models(paths: Sequence[Path], results: Path) -> list[Path]:
-    """The models that `paths` name, or hold if they are folders. `results` is the folder that this run writes to."""
+def find_models(paths: Sequence[Path], results: Path | None) -> list[Path]:
+    """List the models that `paths` name, or hold if they are folders. `results` is the folder of `--out`."""
     found = []
     for path in paths:
         if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where this says no
@@ -81,17 +82,13 @@ def find_models(paths: Sequence[Path], results: Path) -> list[Path]:
     return list(distinct.values())
 
 
-def _models_below(top: Path, results: Path) -> list[Path]:
-    """Without the fixes and reproducers of earlier runs, unless `top` is their folder and was named to check them."""
-    models = set()
+def _models_below(top: Path, results: Path | None) -> list[Path]:
+    """Leave out the fixes and reproducers of earlier runs, unless `top` is their folder and was named to check them."""
+    models: set[Path] = set()
     written = set()
-    for place, subfolders, files in os.walk(top):
-        folder = Path(place)
-        subfolders[:] = [name for name in subfolders if not name.startswith(".") and not name.endswith(".ortcheck")]
-        for name in files:
-            if name.lower().endswith(".onnx") and not name.startswith("."):
-                models.add(folder / name)
-        if folder != top or writing.real(top) == writing.real(results):
+    for folder, files in folders.walk(top, skips=lambda name: name.endswith(earlier.SUFFIX)):
+        models.update(folder / name for name in files if name.lower().endswith(".onnx"))
+        if folder != top or (results and writing.real(top) == writing.real(results)):
             written.update(record.listed_files(folder))
     return sorted(models - written)
 
@@ -205,6 +202,8 @@ def run(job: Job, progress: Progress = lambda _: None) -> Result | Refusal:
             return check(task).below(job.subfolder)
     except UncheckedError as error:
         return unchecked(job, str(error))
+    except MemoryError:
+        return unchecked(job, "ortcheck ran out of memory; give fewer or smaller samples.")
     except UsageError as error:
         shutil.rmtree(folder, ignore_errors=True)
         return Refusal(str(job.model), str(error))

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from ortcheck.batch.jobs import Job, Progress
 from ortcheck.config import accepted, project
 from ortcheck.config.settings import ExportTerms, Settings
 from ortcheck.errors import UsageError
-from ortcheck.report import folder, record, summaries, writing
-from ortcheck.results import Refusal, Report, Result
+from ortcheck.report import earlier, folder, record, summaries, writing
+from ortcheck.report.earlier import Run
+from ortcheck.results import Refusal, Report, Result, Verdict
 from ortcheck.runtime import scratch
 
 logger = logging.getLogger(__name__)
@@ -62,13 +63,14 @@ def check(
     A destination that the user named is tried before the work. Once there is a verdict, nothing withholds it.
     `names` has, by its path, what to call a model that is in a file only for this run.
     """
-    stored = project.find()
-    results_folder = to.out or _default_folder(paths)
+    names = names or {}
+    projects = project.Projects()
     models: dict[Path, Settings] = {}
-    for model in jobs.find_models(paths, results_folder):
-        models[model] = replace(stored.settings(model, options), export=export)
+    for model in jobs.find_models(paths, to.out):
+        models[model] = replace(projects.settings(model, options), export=export)
     if not models:
         raise UsageError("no model was given; name an .onnx file or a folder.")
+    results_folder, folder_notes = (to.out, []) if to.out else _default_folder(paths, models, names)
 
     references = Counter(settings.reference for settings in models.values() if settings.reference)
     for model, settings in models.items():
@@ -78,11 +80,11 @@ def check(
         if settings.accept:
             _require_accepted_report(settings.accept, results_folder)
 
-    named = [*models, stored.folder / project.FILE]  # what the run reads, and so must never replace
+    named = [*models, *projects.files]  # what the run reads, and so must never replace
     for settings in models.values():
         named.extend(settings.files)
     if to.out:
-        folder.require_room(to.out, (record.REPORT, record.PAGE), named)
+        folder.require_room(to.out, (record.REPORT, record.PAGE), Run(record.REPORT, named))
 
     executor: executors.Executor = executors.Local()
     staging_parent = None
@@ -94,19 +96,17 @@ def check(
         work = jobs.plan(models, staged)
         summaries.require_room(to.summaries, results_folder, [job.subfolder for job in work], named)
         report = _gather(work, executor.run(work, step), step)
-        report = _renamed(report, names or {})
-        report.notes.extend(stored.notes)
-        for pattern in stored.unmatched_patterns(models):
-            report.notes.append(
-                f"The pattern {pattern!r} of [tool.ortcheck.models] matches no file, so its settings apply to nothing."
-            )
+        report.notes.extend(projects.notes(models))
+        this_run = _as_run(report, models, names, named)
+        report = _renamed(report, names)
         _raise_if_only_refused(report)
         if to.out or report.exit_status == 1:
             step(f"writing the results to {results_folder}")
-            finished = _publish(report, staged, results_folder, named)
+            finished = _publish(replace(report, notes=[*folder_notes, *report.notes]), staged, results_folder, this_run)
         else:
-            _withdraw_earlier_results(report, results_folder, named)
-            finished = Finished(replace(report, results=[result.without_files() for result in report.results]))
+            results = [result.without_files() for result in report.results]
+            notes = [*folder.withdraw_outdated(results_folder, this_run), *report.notes]
+            finished = Finished(replace(report, results=results, notes=notes))
     _write_summaries(finished.report, to)
     return finished
 
@@ -134,11 +134,11 @@ def _raise_if_only_refused(report: Report) -> None:
         raise UsageError(causes.pop())
 
 
-def _withdraw_earlier_results(report: Report, results_folder: Path, named: Sequence[Path]) -> None:
-    # A result without a hash is of a runtime that did not install, which says nothing about the model.
-    if all(result.sha256 for result in report.results):
-        models = [Path(result.model) for result in report.results]
-        folder.withdraw_if_outdated(results_folder, models, named)
+def _as_run(report: Report, models: Mapping[Path, Settings], names: Mapping[str, str], named: Sequence[Path]) -> Run:
+    checked = [(names.get(result.model, result.model), result.sha256) for result in report.results]
+    unrepaired = {str(model) for model, settings in models.items() if settings.no_fix}
+    failed = [result for result in report.results if result.verdict in (Verdict.FAULT, Verdict.BROKEN)]
+    return Run(record.REPORT, named, checked, {result.sha256 for result in failed if result.model not in unrepaired})
 
 
 def _write_summaries(report: Report, to: Destinations) -> None:
@@ -149,15 +149,15 @@ def _write_summaries(report: Report, to: Destinations) -> None:
             report.notes.insert(0, f"The file of {option} was not written: {error}")
 
 
-def _default_folder(paths: Sequence[Path]) -> Path:
-    if len(paths) == 1 and not os.path.isdir(paths[0]):  # noqa: PTH112 - Path.is_dir raises where this says no
-        return Path(f"{paths[0].stem}.ortcheck")
-    return Path("results.ortcheck")
+def _default_folder(paths: Sequence[Path], models: Iterable[Path], names: Mapping[str, str]) -> tuple[Path, list[str]]:
+    is_one_file = len(paths) == 1 and not os.path.isdir(paths[0])  # noqa: PTH112 - Path.is_dir may raise
+    by_name = [(names.get(str(model), str(model)), model) for model in models]
+    return earlier.default_folder(paths[0].stem if is_one_file else "results", by_name)
 
 
-def _publish(report: Report, staged: Path, target: Path, named: Sequence[Path]) -> Finished:
+def _publish(report: Report, staged: Path, target: Path, run: Run) -> Finished:
     try:
-        return Finished(folder.publish_report(report, staged, target, named), target)
+        return Finished(folder.publish_report(report, staged, target, run), target)
     except UsageError as error:
         results = [result.without_files() for result in report.results]
         notes = [f"The results were not written: {error}", *report.notes]

@@ -9,14 +9,14 @@ from ortcheck.batch import jobs, log, run
 from ortcheck.config import project
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError
-from ortcheck.report import folder, record
+from ortcheck.report import earlier, folder, record
 from ortcheck.results import SESSION
 from ortcheck.tuning_results import Tuning
 
 
 def tune(model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.Progress) -> tuple[Tuning, Path]:
     """Tunes one model, and returns the outcome with the folder that it was written to."""
-    settings = project.find().settings(model, options)
+    settings = project.Projects().settings(model, options)
     with log.logged_run({model: settings}, progress) as step:
         return _tune(model, settings, out, step)
 
@@ -25,13 +25,17 @@ def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Prog
     target, *more = jobs.targets(settings)
     if more:
         raise UsageError("tune works on one runtime; name one with --ort or --python.")
-    destination = out or Path(f"{model.stem}.ortcheck")
-    named = [model, *settings.files]
-    folder.require_room(destination, (record.TUNING, SESSION), named)
+    destination, notes = (out, []) if out else earlier.default_folder(model.stem, [(str(model), model)])
+    # The project's `session` may be what the last tuning wrote, which this one is there to replace.
+    this_run = earlier.Run(record.TUNING, [model, *replace(settings, session=None).files])
+    folder.require_room(destination, (record.TUNING, SESSION), this_run)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:
         from ortcheck.checks.task import Task
         from ortcheck.tune import search
 
-        tuned = search.tune(Task.open(model, runtime, replace(settings, expected=()), staged, progress))
-        tuned = folder.publish_tuning(tuned, staged, destination, named)
+        tuned = search.tune(
+            Task.open(model, runtime, replace(settings, expected=(), inputs_of_expected=()), staged, progress)
+        )
+        this_run = replace(this_run, models=[(tuned.model, tuned.sha256)])
+        tuned = folder.publish_tuning(replace(tuned, notes=notes), staged, destination, this_run)
     return tuned, destination

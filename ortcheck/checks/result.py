@@ -42,7 +42,7 @@ class SampleCoverage:
     """What the model was compared with, if only outputs were compared. The verdict asks whether they vary."""
     source: Model | None = None
     """The model that gave `outputs`, unless they were recorded elsewhere."""
-    is_for_given_only: bool = False
+    is_for_expected_only: bool = False
     """Whether the check has nothing to compare generated samples with."""
 
     @classmethod

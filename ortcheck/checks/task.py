@@ -72,7 +72,7 @@ class Task:
         known = accepted.read(settings.accept).for_model(path) if settings.accept else Accepted()
         threads = shipped.threads if shipped else 0
         subject = Subject(path, digest.result(), model, info, runtime.custom_ops, threads, known)
-        samples = given.read(model, settings.inputs, settings.expected, [path, *filter(None, [settings.reference])])
+        samples = given.named_in(settings, model, path)
         sampling = Sampling(model, runtime, settings, samples)
         return cls(subject, sampling, shipped, folder, progress)
 

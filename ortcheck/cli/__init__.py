@@ -24,8 +24,14 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, so that the workers and the scratch folder are cleaned up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with streams.guarded():
-        _run()
+    try:
+        with streams.guarded():
+            _run()
+    except SystemExit as stop:
+        if stop.code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            # All is cleaned up by now, and Python would wait for a thread that still generates or compares samples.
+            os._exit(int(stop.code))
+        raise
 
 
 def _run() -> None:
@@ -36,6 +42,9 @@ def _run() -> None:
         sys.exit(130)
     except UncheckedError as error:
         print(f"ortcheck: unchecked: {printable(str(error))}", file=sys.stderr)
+        sys.exit(3)
+    except MemoryError:
+        print("ortcheck: unchecked: it ran out of memory; give fewer or smaller samples.", file=sys.stderr)
         sys.exit(3)
     except UsageError as error:
         message = str(error)

@@ -97,8 +97,6 @@ def optimizers(**given: Any) -> None:
 def view(path: Path) -> None:
     """Open a model in Netron, served on this machine only. PATH is a model, a finding, or a results folder. Guilty
     nodes and fences have `ortcheck` in their names.
-
-    Netron's page contacts its maker's analytics and location services.
     """
     import time
     import webbrowser

@@ -111,6 +111,11 @@ class Judgement:
                 runs[sample] = want, got
         return runs
 
+    def outputs_beyond_tolerance(self) -> set[str]:
+        """Return the outputs that the comparison's tolerance rejects on any of `usual_runs`."""
+        tolerance = self.comparison.tolerance
+        return set[str]().union(*tolerance.rejected(self.usual_runs).values()) if tolerance else set()
+
     def worst_output_error(self) -> float:
         """As a share of that output's peak, over the samples that both variants ran. Infinite if there is none."""
         errors = []

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ortcheck.compare import labels, scores
+from ortcheck.compare import changed_labels, detections, labels, scores
+from ortcheck.compare.changed_labels import Labels
 from ortcheck.compare.difference import GROSS, SENTINEL, Difference, difference_of
 from ortcheck.compare.near_ties import NearTies
 from ortcheck.compare.tolerance import Runs, Tolerance
@@ -32,6 +33,8 @@ FAINT_LOSS = 0.005
 _QUANTIZED_SLICE_LIMIT = 0.4  # one channel of a healthy int8 model is 0.13 off where the whole is 0.04
 _HALF_SLICE_LIMIT = 0.12
 _LEAD_IN_SPREADS = 3  # the largest of a thousand random scores is about so many standard deviations above their mean
+_MAX_SCALE_BY_LEAD = 2.5  # times the spread; a very sure classifier would otherwise excuse any error
+_ROUNDING = 1e-5  # of a value; a column that varies by less was constant already
 _MAX_SLICES = 128  # detectors put 4 coordinates, 80 classes and 32 mask weights on one axis
 _MAX_COLUMNS = 16  # a row of more numbers is a feature vector, whose single entries nobody reads
 _MIN_VALUES_FOR_SPREAD = 8
@@ -69,6 +72,10 @@ class LossMeasure:
         """The loss up to which a conversion is healthy."""
         return HALF_LIMIT if self.is_half else QUANTIZED_LIMIT
 
+    @property
+    def _slice_limit(self) -> float:
+        return _HALF_SLICE_LIMIT if self.is_half else _QUANTIZED_SLICE_LIMIT
+
     def of(self, runs: Runs) -> Losses:
         """Measure each output that users read, on each sample."""
         losses: Losses = {sample: {} for sample in runs}
@@ -84,7 +91,21 @@ class LossMeasure:
                     name, group, [array for array in pool if array is not None]
                 ).items():
                     losses[sample][name] = loss
+            self._match_rows(group, names, losses)
         return losses
+
+    def _match_rows(self, runs: Runs, names: Sequence[str], losses: Losses) -> None:
+        """Where lists differ as they stand, put in their loss as sets of rows."""
+        names = detections.outputs_in_lists(self.model, names)
+        differing = [one for one in runs if any(losses[one].get(name, Loss()).size > FAINT_LOSS for name in names)]
+        matchings = detections.match(runs, names, self.limit, self._slice_limit) if differing else {}
+        for sample in filter(matchings.__contains__, differing):
+            error, unmatched = matchings[sample].error, matchings[sample].unmatched
+            as_rows = Loss(error, f"is off by {error:.2g} of its spread")
+            if unmatched * self.limit / GROSS > error:
+                as_rows = Loss(unmatched * self.limit / GROSS, f"has {unmatched:.0%} of its rows changed, by score")
+            for name in filter(losses[sample].__contains__, names):
+                losses[sample][name] = min(losses[sample][name], as_rows, key=lambda loss: loss.size)
 
     def _of_output(self, name: str, runs: Runs, pool: Sequence[Array]) -> dict[Sample, Loss]:
         found, pairs, differences = {}, {}, {}
@@ -106,23 +127,12 @@ class LossMeasure:
         return found | self._of_numbers(name, pairs, pool, differences)
 
     def _of_labels(self, name: str, pairs: _Pairs, pool: Sequence[Array]) -> dict[Sample, Loss]:
-        """Count the changed labels against those that are not the background. A near tie is no change."""
-        background = labels.background(pool)
         ties = NearTies(self.runtime, self.model, name, list(pairs), self.limit)
-        changed, counted = {}, {}
-        for sample, (want, got) in pairs.items():
-            changed[sample] = int(np.count_nonzero((want != got) & ~ties.at(sample, want, got)))
-            is_counted = np.ones(want.shape, bool) if background is None else (want != background) | (got != background)
-            counted[sample] = int(np.count_nonzero(is_counted))
-
-        overall = sum(changed.values()) / max(sum(counted.values()), 1)
-        which = "its labels" if background is None else f"its labels other than {background}"
-        found = {}
-        for sample in pairs:
-            share = changed[sample] / counted[sample] if counted[sample] >= _MIN_VALUES_ALONE else overall
+        by_sample = {sample: Labels(want, got, ties.at(sample, want, got)) for sample, (want, got) in pairs.items()}
+        found = dict.fromkeys(pairs, Loss())
+        for sample, (share, text) in changed_labels.shares(by_sample, pool, "labels").items():
             # Rounding to float16 changes no label that is known to be no tie.
-            size = math.inf if self.is_half and ties.are_known else self._as_loss(share)
-            found[sample] = Loss(size, f"changes in {share:.0%} of {which}") if changed[sample] else Loss()
+            found[sample] = Loss(math.inf if self.is_half and ties.are_known else self._as_loss(share), text)
         return found
 
     def _of_numbers(
@@ -133,12 +143,13 @@ class LossMeasure:
         sizes = _relative_errors(pairs, pool, None, floor)
         found = {sample: [Loss(size[0], f"is off by {size[0]:.2g} of its spread")] for sample, size in sizes.items()}
 
-        if scores.are_named_scores(self.model, name) and all(
-            array.ndim in (2, 3) and array.shape[-1] > 1 for array in pool
-        ):
-            found = self._of_class_scores(pairs, pool, found, are_probabilities=may_be_probabilities)
+        class_axis = scores.class_axis(self.model, name, pool)
+        if class_axis is not None:
+            found = self._of_class_scores(pairs, pool, found, class_axis, are_probabilities=may_be_probabilities)
+        if text := _what_became_constant(pairs, floor, are_classes=class_axis is not None):
+            for sample, (want, got) in pairs.items():
+                found[sample].append(Loss(1 if (want != got).any() else 0, text))
 
-        slice_limit = _HALF_SLICE_LIMIT if self.is_half else _QUANTIZED_SLICE_LIMIT
         for axis in self._slice_axes(name, pool):
             for sample, by_slice in _relative_errors(pairs, pool, axis, floor).items():
                 worst = int(by_slice.argmax())
@@ -149,7 +160,7 @@ class LossMeasure:
                     if is_constant
                     else f"is off by {by_slice[worst]:.2g} of its spread in {part}"
                 )
-                found[sample].append(Loss(by_slice[worst] * self.limit / slice_limit, text))
+                found[sample].append(Loss(by_slice[worst] * self.limit / self._slice_limit, text))
 
         peak = max(float(np.abs(_numbers(array)).max(initial=0)) for array in pool)
         for sample in pairs:
@@ -163,33 +174,38 @@ class LossMeasure:
         return {sample: max(losses, key=lambda loss: loss.size) for sample, losses in found.items()}
 
     def _of_class_scores(
-        self, pairs: _Pairs, pool: Sequence[Array], whole: dict[Sample, list[Loss]], *, are_probabilities: bool
+        self,
+        pairs: _Pairs,
+        pool: Sequence[Array],
+        whole: dict[Sample, list[Loss]],
+        axis: int,
+        *,
+        are_probabilities: bool,
     ) -> dict[Sample, list[Loss]]:
         """Measure class scores. The winner's lead sets the scale too, and another winner counts as a changed label."""
-        exact = [_numbers(array) for array in pool if array.size]
+        exact = [_score_rows(array, axis) for array in pool if array.size]
         spread = float(np.concatenate([array.ravel() for array in exact]).std())
         leads = np.concatenate([(array.max(axis=-1) - np.median(array, axis=-1)).ravel() for array in exact])
-        scale = spread if are_probabilities else max(spread, float(np.median(leads)) / _LEAD_IN_SPREADS)
+        scale = spread
+        if not are_probabilities:
+            scale = float(np.clip(np.median(leads) / _LEAD_IN_SPREADS, spread, _MAX_SCALE_BY_LEAD * spread))
         tie = self.limit * (1 if are_probabilities else scale)
 
-        changed = rows = 0
-        changed_in = set()
-        for sample, (want, got) in pairs.items():
-            numbers = _numbers(want)
-            winners = np.take_along_axis(numbers, got.argmax(axis=-1)[..., np.newaxis], -1)[..., 0]
-            count = int(
-                np.count_nonzero((want.argmax(axis=-1) != got.argmax(axis=-1)) & (numbers.max(axis=-1) - winners > tie))
-            )
-            changed, rows = changed + count, rows + int(np.count_nonzero(np.ptp(numbers, axis=-1)))
-            changed_in |= {sample} if count else set()
-        share = changed / max(rows, 1)
+        by_sample = {}
+        for sample, pair in pairs.items():
+            want, got = (_score_rows(array, axis) for array in pair)
+            winners = got.argmax(axis=-1)
+            gaps = want.max(axis=-1) - np.take_along_axis(want, winners[..., np.newaxis], -1)[..., 0]
+            counts = np.ptp(want, axis=-1) > 0  # not the padding
+            by_sample[sample] = Labels(want.argmax(axis=-1)[counts], winners[counts], gaps[counts] <= tie)
+        changes = changed_labels.shares(by_sample, [array.argmax(axis=-1) for array in exact], "top classes")
 
         found = {}
         for sample, (loss,) in whole.items():
             size = loss.size * spread / scale if scale else loss.size
             found[sample] = [Loss(size, f"is off by {size:.2g} of its spread")]
-            if sample in changed_in:
-                text = f"has another top class in {share:.0%} of all rows, near ties aside"
+            if sample in changes:
+                share, text = changes[sample]
                 found[sample].append(Loss(self._as_loss(share), text))
         return found
 
@@ -215,12 +231,40 @@ class LossMeasure:
                 yield axis
 
 
+def _score_rows(array: Array, class_axis: int) -> Array:
+    return np.moveaxis(_numbers(array), class_axis, -1)
+
+
+def _what_became_constant(pairs: _Pairs, floor: float | None, *, are_classes: bool) -> str | None:
+    """Describe the columns of a table that varied from row to row, and no longer do.
+
+    This needs fewer rows than a column's spread does. In a wide table a few may round to one value by chance.
+    """
+    if len({want.shape[1:] for want, _ in pairs.values()}) > 1 or any(want.ndim == 0 for want, _ in pairs.values()):
+        return None
+    want, got = (np.concatenate([_numbers(pair[side]) for pair in pairs.values()]) for side in (0, 1))
+    if sum(size > 1 for size in want.shape[1:]) > 1:
+        return None
+    want, got = want.reshape(len(want), -1), got.reshape(len(got), -1)
+    is_narrow = want.shape[1] <= _MAX_COLUMNS and not are_classes
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(want, axis=0), axis=0), axis=0)
+    varied = distinct >= (_MIN_VALUES_FOR_SPREAD // 2 if is_narrow else _MIN_VALUES_FOR_SPREAD)
+    varied &= np.ptp(want, axis=0) > np.maximum(_ROUNDING * np.abs(want).max(axis=0), floor or 0)
+    varied &= np.mean(want == 0, axis=0) < 0.5  # a quantizer may drop a feature that is seldom active
+    lost = np.count_nonzero(varied & (np.ptp(got, axis=0) == 0))
+    if not lost or not (is_narrow or 2 * lost > np.count_nonzero(varied)):
+        return None
+    return (
+        "is constant, where it varied" if want.shape[1] == 1 else f"is constant in {lost} of its columns, which varied"
+    )
+
+
 def _relative_errors(
     pairs: _Pairs, pool: Sequence[Array], axis: int | None, floor: float | None
 ) -> dict[Sample, Array]:
     """Return each sample's error as a share of the spread, for each slice of an axis or for the whole.
 
-    `floor` is given for an output that may hold probabilities. Those do not count where they move by less.
+    `floor` is given for an output that may hold probabilities. If they move by less, that distance is the loss.
     """
     exact = np.concatenate([_slices(array, axis) for array in pool], axis=1)
     are_probabilities = (exact.min(axis=1) >= 0) & (exact.max(axis=1) <= 1) & (floor is not None)
@@ -241,9 +285,10 @@ def _relative_errors(
             own_scale = np.maximum(scale, _spread(_slices(pairs[sample][0], axis), are_probabilities))
         else:
             own = np.maximum(np.minimum(own, overall), own / _LUCK)
-        counts = is_judged & (own > 0) & ~(are_probabilities & (np.abs(error).max(axis=1) <= (floor or 0)))
         with np.errstate(divide="ignore", invalid="ignore"):
-            found[sample] = np.where(counts, own / own_scale, 0)
+            shares = np.where(is_judged & (own > 0), own / own_scale, 0)
+        largest = np.abs(error).max(axis=1)
+        found[sample] = np.where(are_probabilities & (largest <= (floor or 0)), np.minimum(shares, largest), shares)
     return found
 
 

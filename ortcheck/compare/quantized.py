@@ -29,6 +29,7 @@ _SHARE_BEYOND_TIES = 0.002
 _SHARE_IN_A_CHAIN = 0.01
 _ELEMENTS_IN_A_CHAIN = 100
 _LONGEST_EXACT_CHAIN = 4
+_APPROXIMATED = frozenset({"Softmax"})  # its integer kernel sums a rounded table, so any value may be one step off
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
 _EXACT_IN_INTEGERS = (MOVING - {"Resize"}) | _PRODUCTS | {"QuantizeLinear", "DequantizeLinear"}
 
@@ -95,7 +96,9 @@ def _is_wrong(span: _Span, regions: Regions, target: str) -> bool:
         return True
     if _ends_in_one_quantizer(regions, target):
         is_broad = span.share_outside(_QUARTER) > 0 and span.share_outside(_TIE) > _SHARE_BEYOND_TIES
-        return is_broad or span.share_outside(_WHOLE) > 0
+        nodes = (regions.reference.index.nodes[i] for i in regions.nodes(regions.reference, [target]))
+        is_approximated = any(node.op_type in _APPROXIMATED for node in nodes)
+        return (is_broad and not is_approximated) or span.share_outside(_WHOLE) > 0
 
     is_broad = error.l2 > 2 * span.moved_by(_QUARTER).l2 and error.peak > 1.01 * span.moved_by(_HALF).peak
     by_whole_step = span.moved_by(_WHOLE)

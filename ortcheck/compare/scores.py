@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ortcheck.graph.walk import Array
 from ortcheck.runtime.trial import Values
 
 _SCORE_NAMES = re.compile("logit|prob|score|class", re.IGNORECASE)
+_FEATURE_NAMES = re.compile("emb|feat|hidden|latent|pool|vector", re.IGNORECASE)
 _PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QGemm", "QLinearMatMul")
 _AFTER_A_PRODUCT = ("Add", "Cast", "DequantizeLinear", "Identity", "Mul", "QuantizeLinear")
 _SQUASHING = frozenset({"HardSigmoid", "QLinearSigmoid", "QLinearSoftmax", "Sigmoid", "Softmax"})
@@ -36,6 +37,19 @@ def follows_a_squashing(model: Model, name: str) -> bool:
 def are_named_scores(model: Model, name: str) -> bool:
     """Return True if the output's name or its last operator says that it holds class scores."""
     return _last_operator(model, name) in ("Softmax", "LogSoftmax") or bool(_SCORE_NAMES.search(name))
+
+
+def class_axis(model: Model, name: str, values: Sequence[Array]) -> int | None:
+    """Return the axis of the classes, if the output holds class scores. An image of scores mostly has them first."""
+    shape = values[0].shape
+    if (
+        not are_named_scores(model, name)
+        or len(shape) not in (2, 3, 4)
+        or any(one.ndim != len(shape) for one in values)
+    ):
+        return None
+    axis = 1 if len(shape) == 4 and shape[3] >= min(shape[1:3]) else -1
+    return axis if all(value.shape[axis] > 1 for value in values) else None
 
 
 def agreement(model: Model, runs: Iterable[tuple[Values, Values]]) -> tuple[float | None, float | None]:
@@ -77,7 +91,8 @@ def _are_scores(model: Model, name: str, value: object) -> bool:
     """Tell by the name, by a Softmax, or by one row for each input from a last linear layer."""
     if not (isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim in (2, 3) and value.size):
         return False
-    return are_named_scores(model, name) or (value.ndim == 2 and _last_operator(model, name) in _PRODUCTS)
+    is_last_layer = value.ndim == 2 and _last_operator(model, name) in _PRODUCTS
+    return are_named_scores(model, name) or (is_last_layer and not _FEATURE_NAMES.search(name))
 
 
 def _last_operator(model: Model, name: str) -> str:

@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ortcheck.errors import UsageError
-from ortcheck.results import Finding, Severity
+from ortcheck.results import IN_MEMORY, Finding, Severity
 
 
 @dataclass(frozen=True)
@@ -18,16 +19,17 @@ class _Known:
     culprits: frozenset[str]
     provider: str | None
     nodes: frozenset[str]
+    outputs: frozenset[str]
     subject: str
-    """The first word of the message, which for wrong values is the output. It stands in where there are no nodes."""
+    """The first word of the message. It stands in where a finding has neither nodes nor outputs."""
 
     def covers(self, finding: Finding) -> bool:
         if (self.stage, self.kind, self.provider) != (finding.stage, finding.kind, finding.provider):
             return False
-        is_same_place = (
-            self.nodes.issuperset(finding.nodes) if finding.nodes else self.subject == _subject(finding.message)
-        )
-        return is_same_place and self.culprits.issuperset(finding.culprits)
+        if not (finding.nodes or finding.outputs) and self.subject != _subject(finding.message):
+            return False
+        parts = (self.nodes, finding.nodes), (self.outputs, finding.outputs), (self.culprits, finding.culprits)
+        return all(known.issuperset(found) for known, found in parts)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class EarlierReport:
             pairs = list(zip(ours, theirs, strict=False))
             return next((count for count, (one, other) in enumerate(pairs) if one != other), len(pairs))
 
-        counts = {stored.removesuffix(" (in memory)"): stored for stored in self.by_model}
+        counts = {stored.removesuffix(IN_MEMORY): stored for stored in self.by_model}
         best = max(map(shared_parts, counts), default=0)
         nearest = [stored for name, stored in counts.items() if shared_parts(name) == best]
         return Accepted(self.by_model[nearest[0]]) if best and len(nearest) == 1 else Accepted()
@@ -73,9 +75,7 @@ def read(path: Path) -> EarlierReport:
             known = by_model.setdefault(result["model"], [])
             for found in result["findings"]:
                 if found["severity"] == Severity.ERROR or found.get("is_accepted"):
-                    culprits, nodes = frozenset(found["culprits"]), frozenset(found["nodes"])
-                    subject = _subject(found["message"])
-                    known.append(_Known(found["stage"], found["kind"], culprits, found.get("provider"), nodes, subject))
+                    known.append(_known(found))
     except OSError as error:
         raise UsageError(f"--accept: cannot read {path}: {error.strerror}; name a report.json.") from None
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
@@ -85,3 +85,10 @@ def read(path: Path) -> EarlierReport:
 
 def _subject(message: str) -> str:
     return message.partition(" ")[0]
+
+
+def _known(found: Mapping[str, Any]) -> _Known:
+    subject = _subject(found["message"])
+    outputs = found.get("outputs", [subject])  # a message about wrong values starts with the worst output
+    culprits, nodes = frozenset(found["culprits"]), frozenset(found["nodes"])
+    return _Known(found["stage"], found["kind"], culprits, found.get("provider"), nodes, frozenset(outputs), subject)

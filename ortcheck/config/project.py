@@ -1,17 +1,17 @@
-"""Reads `[tool.ortcheck]` from the nearest `pyproject.toml`."""
+"""Reads `[tool.ortcheck]` from the `pyproject.toml` of the working directory, and from that of each model."""
 
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ortcheck.config.settings import Settings, interpret, option_names
+from ortcheck.config.settings import Settings, Source, interpret, option_names
 from ortcheck.errors import UsageError, suggest
 
 FILE = "pyproject.toml"
@@ -22,27 +22,18 @@ _KEYS = [name.replace("_", "-") for name in option_names()]
 class Project:
     """The settings that a `pyproject.toml` stores: for all models, and for those that match a pattern."""
 
-    folder: Path
+    file: Path
     common: dict[str, Any] = field(default_factory=dict)
     by_pattern: dict[str, dict[str, Any]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
 
-    def settings(self, model: Path, options: Mapping[str, Any]) -> Settings:
-        """The caller's options win over the model's table, and that over the common one."""
-        layers = [self.common]
-        for pattern, table in self.by_pattern.items():
-            if self._matches(pattern, model):
-                layers.append(table)
-        layers.append(interpret(options))
+    @property
+    def folder(self) -> Path:
+        """Paths and patterns start here."""
+        return self.file.parent
 
-        merged: dict[str, Any] = {}
-        for layer in layers:
-            if "python" in layer or "ort" in layer:  # either replaces all earlier runtimes
-                merged.update(python=(), ort=())
-            if "inputs" in layer:  # earlier expected outputs belong to other samples
-                merged.update(expected=())
-            merged.update(layer)
-        return Settings(**merged)
+    def layers(self, model: Path) -> list[dict[str, Any]]:
+        """Return the tables that apply to a model, the weakest first."""
+        return [self.common, *(table for pattern, table in self.by_pattern.items() if self._matches(pattern, model))]
 
     def unmatched_patterns(self, models: Collection[Path]) -> list[str]:
         """The patterns that match no file at all. A mistyped one would weaken a gate unnoticed."""
@@ -67,23 +58,106 @@ class Project:
         return name == pattern or fnmatchcase(name, pattern)
 
 
-def find() -> Project:
-    """The project of the working directory. Without a `pyproject.toml` there or above, it has no settings."""
+class Projects:
+    """The project of the working directory, and those that the models lie in."""
+
+    def __init__(self) -> None:
+        try:
+            here = Path.cwd()
+        except OSError:
+            raise UsageError("the working directory no longer exists; change to another.") from None
+        self._by_file: dict[Path, Project | None] = {}
+        self._notes: list[str] = []
+        self._own = self._nearest(here, is_own=True)
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that were read."""
+        return list(self._by_file)
+
+    def settings(self, model: Path, options: Mapping[str, Any]) -> Settings:
+        """Merge the settings of the working directory's project, of the model's, and the caller's. The later win."""
+        given = interpret(options)
+        stored = _merged(self._own.layers(model) if self._own else [])
+        around = self._nearest(Path(os.path.abspath(model)).parent)  # noqa: PTH100 - a link belongs to where it lies
+        if around and around is not self._own:
+            theirs = _merged(around.layers(model))
+            _refuse_programs(around, _merged([theirs, dict.fromkeys(given, ())]))
+            stored = _merged([stored, theirs])
+
+        merged = _merged([stored, given])
+        if stored.get("expected") and "inputs" in given and "expected" not in given:
+            # The stored outputs belong to the stored inputs, so those are checked too.
+            inputs = stored.get("inputs", ())
+            is_same = list(map(_absolute, inputs)) == list(map(_absolute, given["inputs"]))
+            merged.update(expected=stored["expected"], inputs_of_expected=() if is_same else inputs)
+        return Settings(**merged)
+
+    def notes(self, models: Collection[Path]) -> list[str]:
+        """Name the settings that apply to nothing, as those would weaken a gate unnoticed."""
+        notes = list(self._notes)
+        for project in filter(None, self._by_file.values()):
+            for pattern in project.unmatched_patterns(models):
+                notes.append(
+                    f"The pattern {pattern!r} of [tool.ortcheck.models] matches no file, "
+                    "so its settings apply to nothing."
+                )
+        return notes
+
+    def _nearest(self, start: Path, *, is_own: bool = False) -> Project | None:
+        """Find the first file with `[tool.ortcheck]`, from a folder upwards."""
+        for path in filter(os.path.isfile, (folder / FILE for folder in (start, *start.parents))):
+            # Only the working directory's own file must be sound if it has nothing to do with ortcheck.
+            if path not in self._by_file and (is_own or _mentions_ortcheck(path)):
+                self._by_file[path] = self._read(path)
+            if project := self._by_file.get(path):
+                return project
+            is_own = False
+        return None
+
+    def _read(self, path: Path) -> Project | None:
+        document = _load(path)
+        self._notes += [
+            f"{path} has [{name}], which is not read; write [tool.ortcheck]." for name in _near_misses(document)
+        ]
+        tools = document.get("tool", {})
+        try:
+            return _project(tools["ortcheck"], path) if "ortcheck" in tools else None
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+
+
+def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if "python" in layer or "ort" in layer:  # either replaces all earlier runtimes
+            merged.update(python=(), ort=())
+        if "inputs" in layer:  # earlier expected outputs belong to other samples
+            merged.pop("expected", None)
+        merged.update(layer)
+    return merged
+
+
+def _refuse_programs(project: Project, settings: Mapping[str, Any]) -> None:
+    """A folder that was downloaded with a model must not choose the code that ortcheck runs."""
+    for name in ("python", "custom_ops"):
+        if settings.get(name):
+            key = name.replace("_", "-")
+            raise UsageError(
+                f"{project.file} sets {key}, which names code to run, and is not the working directory's project; "
+                f"run ortcheck in {project.folder}, or give --{key}."
+            )
+
+
+def _mentions_ortcheck(path: Path) -> bool:
     try:
-        here = Path.cwd()
+        return b"ortcheck" in path.read_bytes().replace(b"\0", b"").lower()  # UTF-16 has a zero after each letter
     except OSError:
-        raise UsageError("the working directory no longer exists; change to another.") from None
-    candidates = (folder / FILE for folder in (here, *here.parents))
-    path = next(filter(os.path.isfile, candidates), None)
-    if path is None:
-        return Project(here)
-    document = _load(path)
-    table = document.get("tool", {}).get("ortcheck", {})
-    notes = [f"{path} has [{name}], which is not read; write [tool.ortcheck]." for name in _near_misses(document)]
-    try:
-        return replace(_project(table, path), notes=notes)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+        return False
+
+
+def _absolute(source: Source) -> object:
+    return os.path.realpath(source) if isinstance(source, Path) else source
 
 
 def _near_misses(document: Mapping[str, Any]) -> list[str]:
@@ -123,7 +197,7 @@ def _project(value: Any, path: Path) -> Project:
             raise UsageError("a pattern of [tool.ortcheck.models] holds a null character; remove it.")
         settings = _read(_table(model_table, f"models.{pattern}"), path, _KEYS)
         by_pattern[pattern.removeprefix("./")] = settings
-    return Project(path.parent, common, by_pattern)
+    return Project(path, common, by_pattern)
 
 
 def _table(value: Any, name: str) -> dict[str, Any]:

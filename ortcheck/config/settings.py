@@ -12,6 +12,7 @@ from typing import Any
 
 from ortcheck.errors import UsageError, suggest
 
+_MAX_SAMPLES = 10_000  # all of them, and their outputs, are held in memory
 _RELEASE = r"(latest|1\.([2-9]|[1-9]\d+)(\.\d+)?)"
 _NUMBERS = r"\s*\d+(\s*[xX,]\s*\d+)*,?\s*"
 _SIZES = rf"{_NUMBERS}|\s*[\[(]({_NUMBERS})?[\])]\s*"  # 1x3 or 1,3; or that, or nothing, in brackets
@@ -82,6 +83,8 @@ class Settings:
     """It is no option: the export helper sets it."""
     disputed: frozenset[str] = frozenset()
     """Nor is this: the nodes on which the comparison of releases found another one to differ."""
+    inputs_of_expected: tuple[Source, ...] = ()
+    """Nor this: the project's inputs, if `expected` belongs to those and the caller gave others."""
     is_one_of_several: bool = False
     """Nor this: other models of the run have the same reference."""
 
@@ -92,8 +95,12 @@ class Settings:
     @property
     def files(self) -> list[Path]:
         """The files and folders that these settings make a check read."""
-        named = (*self.inputs, *self.expected, self.reference, self.custom_ops, self.session, self.accept)
-        return [path for path in named if isinstance(path, Path)]
+        named = [*self.inputs, *self.inputs_of_expected, *self.expected]
+        return [
+            path
+            for path in (*named, self.reference, self.custom_ops, self.session, self.accept)
+            if isinstance(path, Path)
+        ]
 
 
 def option_names() -> list[str]:
@@ -129,7 +136,7 @@ def _readers(base: Path | None) -> dict[str, Callable[[Any], Any]]:
         "reference": partial(_path, base=base),
         "shape": _shapes,
         "dim": _dims,
-        "samples": partial(_whole, least=1),
+        "samples": partial(_whole, least=1, most=_MAX_SAMPLES),
         "seed": partial(_whole, least=0),
         "atol": partial(_number, least=0),
         "rtol": partial(_number, least=0),
@@ -162,6 +169,8 @@ def _sources(value: Any, base: Path | None) -> tuple[Source, ...]:
     if isinstance(value, Mapping) or _is_array(value):
         return (InMemory(value),)
     items = _several(value)
+    if not items and base is None:  # as from a glob that matches nothing; in a file it undoes the common table
+        raise UsageError("give at least one sample, or leave it out.")
     if any(map(_is_array, items)):
         return (InMemory(items),)
     return tuple(_path(item, base) if base else _source(item) for item in items)
@@ -230,9 +239,11 @@ def _of_type(value: Any, kind: type, description: str) -> Any:
     return value
 
 
-def _whole(value: Any, least: int) -> int:
+def _whole(value: Any, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UsageError(f"give a whole number of at least {least}.")
+    if most and int(value) > most:
+        raise UsageError(f"give at most {most:,}.")
     return int(value)
 
 

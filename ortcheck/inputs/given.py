@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TypeProto
 
-from ortcheck.config.settings import InMemory, Source
+from ortcheck.config.settings import InMemory, Settings, Source
 from ortcheck.errors import UsageError, suggest
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
@@ -36,13 +36,28 @@ class Given:
     notes: list[str] = field(default_factory=list)
 
 
+def named_in(settings: Settings, model: Model, path: Path) -> Given:
+    """Read all the samples that the settings name, for the model in this file."""
+    models = [path, *filter(None, [settings.reference])]
+    if not settings.inputs_of_expected:
+        return read(model, settings.inputs, settings.expected, models)
+    own, stored = (
+        read(model, settings.inputs, (), models),
+        read(model, settings.inputs_of_expected, settings.expected, models),
+    )
+    note = "The inputs of [tool.ortcheck] were checked too, as its expected outputs belong to them."
+    return Given(
+        [*own.samples, *stored.samples], stored.expected, list(dict.fromkeys([*own.notes, *stored.notes, note]))
+    )
+
+
 def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source], models: Sequence[Path] = ()) -> Given:
     """Read the files of `--inputs` and `--expected`. Raises `UsageError` if they do not fit the model.
 
     Images and text are prepared by the configuration files beside `models`.
     """
     given = Given()
-    media = Media(model, Companions(models))
+    media = Media(model, Companions(models), must_be_exact=bool(expected))
     casts: Casts = {}
     index = model.index
     input_types = {value.name: value.type for value in model.proto.graph.input}

@@ -1,5 +1,6 @@
 """Makes a sample of each image, in the layout, size and channels that the model takes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,8 @@ class ImageReader:
         how = f"as {self.steps.source} says"
         if self.steps.source is None:
             how = "as for ImageNet, since no preprocessor_config.json or timm config.json lies beside the model"
+        if self.steps.not_followed:
+            how += f", but without {', '.join(self.steps.not_followed)}"
         return f"The images were resized{'' if self._takes_integers else ' and normalized'} {how}."
 
     def read(self, path: Path) -> Arrays:
@@ -95,6 +98,9 @@ class ImageReader:
             image = image.resize((width, height), steps.resampling)
         elif steps.resize:
             image = image.resize(steps.resize[::-1], steps.resampling)
+        if steps.multiple_of > 1 and not isinstance(steps.resize, tuple):
+            width, height = (math.ceil(edge / steps.multiple_of) * steps.multiple_of for edge in image.size)
+            image = image.resize((width, height), steps.resampling)
         if steps.crop:
             height, width = steps.crop
             left, top = (image.width - width) // 2, (image.height - height) // 2

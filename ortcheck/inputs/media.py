@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ortcheck.config import folders
+from ortcheck.errors import UsageError
 from ortcheck.graph.model import Model
 from ortcheck.inputs import formats, texts
 from ortcheck.inputs.companions import Companions
@@ -24,6 +26,8 @@ class Media:
 
     model: Model
     companions: Companions
+    must_be_exact: bool = False
+    """Whether the samples must be the very ones that the user's expected outputs were computed from."""
     notes: dict[str, None] = field(default_factory=dict)
     """How they were prepared."""
 
@@ -36,6 +40,9 @@ class Media:
         images = _images_at(path)
         if not images:
             return None
+        steps = self._image_reader.steps
+        if self.must_be_exact and (steps.not_followed or not steps.source):
+            raise UsageError(f"--expected needs the exact inputs. {self._image_reader.note[:-1]}; give arrays.")
         self.notes[self._image_reader.note] = None
         folder = path if path.is_dir() else path.parent
         return {image.relative_to(folder).as_posix(): self._image_reader.read(image) for image in images}
@@ -55,7 +62,7 @@ def _images_at(path: Path) -> list[Path]:
     """List the images in a folder and its subfolders. A folder of arrays may hold pictures of them, which are none."""
     if not path.is_dir():
         return [path] if path.suffix.lower() in _IMAGES and path.is_file() else []
-    files = [file for file in path.rglob("*") if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    files = [folder / name for folder, names in folders.walk(path) for name in names]
     if any(file.suffix.lower() in _ARRAYS for file in files):
         return []
-    return formats.in_order(file for file in files if file.suffix.lower() in _IMAGES and not file.is_dir())
+    return formats.in_order(file for file in files if file.suffix.lower() in _IMAGES)

@@ -13,6 +13,8 @@ Size = tuple[int, int]
 """Height and width."""
 
 _HUGGING_FACE, _TIMM = "preprocessor_config.json", "config.json"
+_NOT_FOLLOWED = ("do_thumbnail", "do_align_long_axis", "include_top", "keep_aspect_ratio", "pad_size", "rescale_offset")
+_WITH_STEPS_OF_THEIR_OWN = ("GLPN", "Levit", "Owlv2", "Swin2SR", "Yolos")  # which their configurations do not show
 _CONVNEXT_WARPS_FROM = 384  # pixels; Hugging Face's ConvNeXt processor does not crop at this size and above
 
 
@@ -29,6 +31,10 @@ class Preprocessing:
     mean: Sequence[float] = (0.485, 0.456, 0.406)
     std: Sequence[float] = (0.229, 0.224, 0.225)
     is_bgr: bool = False
+    multiple_of: int = 1
+    """Where the size follows the image's, each edge is rounded to a multiple of this."""
+    not_followed: Sequence[str] = ()
+    """The settings that ortcheck does not know."""
     source: str | None = None
     """The file that it was read from."""
 
@@ -63,33 +69,41 @@ def find(companions: Companions) -> Preprocessing:
 
 def _of_hugging_face(config: Mapping[str, Any]) -> Preprocessing:
     default = Preprocessing()
-    size, crop = config.get("size", 224), config.get("crop_size")
-    crops = bool(crop) and config.get("do_center_crop", True)
-    found = replace(default, crop=_size(crop) if crop and crops else None)
-
-    # A bare number is the shorter edge where a crop or a longest edge follows, and else both edges.
-    is_edge = isinstance(size, int) and (crops or "crop_pct" in config or "max_size" in config)
-    edge = size if is_edge else None if isinstance(size, int | list) else size.get("shortest_edge")
-    if not config.get("do_resize", True):
-        found = replace(found, resize=None)
-    elif edge and config.get("crop_pct") and not crops:
-        is_warped = edge >= _CONVNEXT_WARPS_FROM
-        found = replace(found, resize=(edge, edge) if is_warped else int(edge / config["crop_pct"]), crop=(edge, edge))
-    elif edge:
-        longest = size.get("longest_edge") if isinstance(size, dict) else config.get("max_size")
-        found = replace(found, resize=int(edge), longest_edge=longest)
-    else:
-        found = replace(found, resize=_size(size))
-
-    normalizes = config.get("do_normalize", "image_mean" in config)
+    kind = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
+    unknown = [key for key in _NOT_FOLLOWED if config.get(key)]
+    if kind.startswith(_WITH_STEPS_OF_THEIR_OWN):
+        unknown.append(f"the own steps of {kind}")
+    normalizes = config.get("do_normalize", False)
     return replace(
-        found,
+        _resizing(config),
+        multiple_of=int(config.get("ensure_multiple_of") or config.get("size_divisor") or 1),
         resampling=Resampling(config.get("resample", default.resampling)),
         scale=float(config.get("rescale_factor", default.scale)) if config.get("do_rescale", True) else 1,
         mean=_numbers(config.get("image_mean", default.mean) if normalizes else 0),
         std=_numbers(config.get("image_std", default.std) if normalizes else 1),
         is_bgr=bool(config.get("do_flip_channel_order")),
+        not_followed=unknown,
     )
+
+
+def _resizing(config: Mapping[str, Any]) -> Preprocessing:
+    size, share = config.get("size"), config.get("crop_pct")
+    crop = _size(config["crop_size"]) if config.get("crop_size") and config.get("do_center_crop", True) else None
+    if size is None or not config.get("do_resize", True):
+        return Preprocessing(resize=None, crop=crop)
+
+    edges = size if isinstance(size, dict) else {}
+    # A bare number is the shorter edge where a crop or a longest edge follows, and else both edges.
+    if isinstance(size, int) and (crop or share or "max_size" in config):
+        edges = {"shortest_edge": size, "longest_edge": config.get("max_size")}
+    edge, longest = edges.get("shortest_edge") or edges.get("longest_edge"), edges.get("longest_edge")
+    if not edge:
+        return Preprocessing(resize=min(_size(size)) if config.get("keep_aspect_ratio") else _size(size), crop=crop)
+    if share and not crop and edge >= _CONVNEXT_WARPS_FROM:
+        return Preprocessing(resize=(edge, edge), crop=None)
+    if share:
+        return Preprocessing(resize=int(edge / share), crop=crop or (edge, edge))
+    return Preprocessing(resize=int(edge), longest_edge=longest, crop=crop)
 
 
 def _of_timm(config: Mapping[str, Any]) -> Preprocessing:

@@ -89,8 +89,9 @@ def _random_like(array: Array, name: str, seed: int) -> Array:
     if array.dtype.kind == "b":
         return np.asarray(random.integers(0, 2, array.shape)).astype(array.dtype)
     if "int" in array.dtype.name:
-        high = int(min(numbers.max(), _LARGEST_DRAWN))
-        low = min(int(numbers.min()), high)
+        # An exact bound would give away an id, and be the very value where there is only one.
+        high = _first_digit(min(numbers.max(), _LARGEST_DRAWN))
+        low = min(_first_digit(numbers.min()), high - abs(high) // 2 if numbers.min() < numbers.max() else high)
         return np.asarray(random.integers(low, high + 1, array.shape)).astype(array.dtype)
     centre = _to_one_digit(numbers.mean())
     spread = _to_one_digit(numbers.std() or abs(numbers.mean()) / 4 or 1)
@@ -103,3 +104,9 @@ def _random_like(array: Array, name: str, seed: int) -> Array:
 
 def _to_one_digit(value: float) -> float:
     return float(f"{value:.0e}")
+
+
+def _first_digit(value: float) -> int:
+    """Round towards 0, so that an index stays within its table."""
+    unit = 10 ** (len(str(abs(int(value)))) - 1)
+    return int(int(value) / unit) * int(unit)

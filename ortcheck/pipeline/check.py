@@ -1,6 +1,7 @@
 """One check of one model, from its samples to its `Result`."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from ortcheck.pipeline import running, verdict
 from ortcheck.pipeline.fix import Fixes, fix
 from ortcheck.pipeline.proof import Draft
 from ortcheck.repair import timing
-from ortcheck.results import Coverage, Finding, Result, Severity, Verdict
+from ortcheck.results import FINDINGS, PRIVATE, Coverage, Finding, Result, Severity, Verdict
 
 
 def check(task: Task) -> Result:
@@ -83,7 +84,9 @@ def _findings(parts: Sequence[CheckResult], folder: Path) -> list[Finding]:
     found = []
     for number, finding in enumerate(sorted(listed, key=lambda finding: finding.severity is Severity.WARNING), 1):
         if write := writers.get(id(finding)):
-            reproducer = f"findings/{number}"
-            finding = replace(finding, reproducer=reproducer, real_values=write(folder / reproducer))
+            real_values = write(folder / PRIVATE / str(number))
+            reproducer = f"{PRIVATE if real_values else FINDINGS}/{number}"
+            os.renames(folder / PRIVATE / str(number), folder / reproducer)
+            finding = replace(finding, reproducer=reproducer, real_values=real_values)
         found.append(finding)
     return found

@@ -222,6 +222,6 @@ def _count_new(original: Draft, coverages: Sequence[SampleCoverage]) -> int:
     seen = {sample.name for sample in (*drawn.accepted, *judged)}
     counts = []
     for coverage in coverages:
-        if not coverage.is_for_given_only:
+        if not coverage.is_for_expected_only:
             counts.append(sum(one.origin is Origin.ORDINARY and one.name not in seen for one in coverage.agreed))
     return min(counts, default=0)

@@ -79,9 +79,10 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
     judged = set(coverage.judged)
     usual = task.sampling.drawn.usual  # a sample that the model must run and does not is an error of its own
     for sample in usual:
-        if sample.origin is Origin.GIVEN and sample not in judged:
+        is_exempt = coverage.is_for_expected_only and sample not in task.sampling.given.expected
+        if sample.origin is Origin.GIVEN and sample not in judged and not is_exempt:
             return _why_not_judged([sample], coverage)
-    sizes = [] if coverage.is_for_given_only else task.sampling.named_sizes
+    sizes = [] if coverage.is_for_expected_only else task.sampling.named_sizes
     for size in sizes:
         of_this_size = list(filter(size.is_in, usual))
         # A check may have drawn samples of its own, so any of this size will do.

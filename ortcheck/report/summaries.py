@@ -14,7 +14,7 @@ from ortcheck.results import Report
 
 _RENDERERS = {"--junit": junit.render, "--markdown": markdown.render}
 _RESULT_NAME = re.compile(
-    r"report\.(json|html)|tuning\.json|session(\.new)*\.json|model\.(float16|(.+\.)?fixed)\.onnx(\.data)?|findings",
+    r"report\.(json|html)|tuning\.json|session(\.new)*\.json|model\.(float16|(.+\.)?fixed)\.onnx(\.data)?|findings|private",
     re.IGNORECASE,
 )
 

@@ -1,7 +1,6 @@
 """Shows a model in Netron, with the nodes that a report blames renamed so that a search finds them."""
 
 import contextlib
-import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,11 +13,11 @@ from ortcheck.graph.diff import Diff
 from ortcheck.graph.load import load, sha256
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
-from ortcheck.report.record import PAGE, REPORT, read_report
-from ortcheck.results import OPTIMIZED_MODEL, REDUCED_MODEL
+from ortcheck.report import netron_server, record
+from ortcheck.report.record import PAGE, REPORT
+from ortcheck.results import FINDINGS, OPTIMIZED_MODEL, PRIVATE, REDUCED_MODEL
 
 GUILTY = "ortcheck_guilty"
-_LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,7 @@ class View:
 @contextlib.contextmanager
 def serving(path: Path) -> Iterator[View]:
     """Serve a model, a finding or a results folder on the loopback address, for the length of the block."""
-    import netron
-
     path = _model_in(path)
-    # Netron serves the whole folder of its file, and puts the file's name in its page unescaped.
     with tempfile.TemporaryDirectory(prefix="ortcheck-") as scratch:
         model = load(path, Path(scratch))
         guilty = _guilty(path, model)
@@ -47,13 +43,8 @@ def serving(path: Path) -> Iterator[View]:
                 node.name = f"{GUILTY}/{walk.label(node).lstrip('/')}"
         copy = Path(scratch, "served", REDUCED_MODEL)
         save(model.derive(proto), copy)
-        logging.getLogger("netron").setLevel(logging.WARNING)
-        host, port = netron.serve(str(copy), address=(_LOOPBACK, 0))
-        try:
-            marked = sum(str(node.name).startswith("ortcheck_") for node in walk.all_nodes(proto))
-            yield View(path, f"http://{host}:{port}", marked)
-        finally:
-            netron.stop((host, port))
+        with netron_server.serving(copy) as url:
+            yield View(path, url, sum(str(node.name).startswith("ortcheck_") for node in walk.all_nodes(proto)))
 
 
 def _model_in(path: Path) -> Path:
@@ -61,9 +52,16 @@ def _model_in(path: Path) -> Path:
     folder = path.parent if path.name in (REPORT, PAGE) else path
     if not folder.is_dir():
         return path
-    below = "**/" if read_report(folder) else ""
-    patterns = (f"{below}findings/*/{REDUCED_MODEL}", f"{below}model*.fixed.onnx", REDUCED_MODEL)
-    if found := next((file for pattern in patterns for file in sorted(folder.glob(pattern))), None):
+    names = [REDUCED_MODEL, *sorted(f"{kind}/1/{REDUCED_MODEL}" for kind in (FINDINGS, PRIVATE))]
+    if report := record.read(folder):
+        with contextlib.suppress(KeyError, TypeError):  # a report that was edited
+            results = report.content["results"]
+            reproducers = [finding["reproducer"] for result in results for finding in result["findings"]]
+            names = [f"{name}/{REDUCED_MODEL}" for name in reproducers if name]
+            names += [fix["model"] for result in results for fix in result["fixes"] if fix["model"]]
+    if found := next(
+        filter(Path.is_file, [*(folder / name for name in names), *folder.glob("model*.fixed.onnx")]), None
+    ):
         return found
     raise UsageError(f"{folder} holds no finding and no fixed model; name an .onnx file.")
 
@@ -83,7 +81,7 @@ def _findings(path: Path) -> Iterator[dict[str, Any]]:
     """Those of the nearest report that concern this file: as a reproducer, a fix or the model that was checked."""
     digest = sha256(path)
     for folder in (*path.parents[:5], path.with_suffix(".ortcheck"), Path(f"{path.stem}.ortcheck")):
-        report = read_report(folder)
+        report = record.read(folder)
         if report is None:
             continue
         for result in report.content["results"]:

@@ -32,7 +32,7 @@ class Targets:
     def find(cls, model: Path, options: Mapping[str, Any], opset: int) -> "Targets":
         """Start each runtime once. One that does not start is left to the check, which says why."""
         given = {name: value for name, value in options.items() if name not in _NOT_SETTINGS}
-        settings = project.find().settings(model, given)
+        settings = project.Projects().settings(model, given)
         by_version = {}
         limited_by = None
         for target in jobs.targets(settings):

@@ -53,3 +53,12 @@ def test_the_report_that_the_run_would_replace_is_refused(check):
 
 def test_a_file_that_is_no_report_is_refused():
     assert "not a report" in refused(write(norms()), "--accept", "model.onnx")
+
+
+def test_another_wrong_output_fails_though_it_is_not_the_worst():
+    model = write(text("g (float[2,3,8] x) => (float[2,3,8] a, float[2,3,8] b) { a = Neg(x) b = Abs(x) }"))
+    options = {"inputs": {"x": X}, "tool": "none", "no_fix": True}
+    ortcheck.check(model, expected={"a": 9 * X, "b": abs(X)}, out="known", **options)
+    for offset, status in ((0, 0), (0.1, 1)):
+        expected = {"a": 9 * X, "b": abs(X) + offset}
+        assert ortcheck.check(model, expected=expected, accept="known/report.json", **options).exit_status == status

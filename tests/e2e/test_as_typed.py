@@ -55,8 +55,8 @@ def test_expected_may_be_what_a_session_returns_for_each_sample():
         ortcheck.check(path, inputs=X.tolist())
 
 
-def test_a_glob_that_matches_nothing_is_warned_of():
-    with pytest.warns(UserWarning, match="expected is empty"):
+def test_a_glob_that_matches_nothing_is_refused():
+    with pytest.raises(ValueError, match="at least one sample"):
         ortcheck.check(write(HEALTHY), expected=Path().glob("*.npz"), **QUICK)
 
 

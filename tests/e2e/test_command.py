@@ -75,7 +75,9 @@ def test_a_second_run_replaces_only_what_ortcheck_wrote(runtime, out):
     Path("model.ortcheck/findings/mine.txt").write_text("keep")
     assert Path("model.ortcheck/model.fixed.onnx").exists()
     assert ortcheck.check(write(HEALTHY), python=runtime(TODAY), out=out).exit_status == 0
-    left = {path.name for path in Path("model.ortcheck").rglob("*") if path.is_file()}
+    left = {
+        path.name for path in Path("model.ortcheck").rglob("*") if path.is_file() and "earlier" not in path.parent.name
+    }
     assert left - {"report.html"} == ({"mine.txt", "report.json"} if out else {"mine.txt"})
 
 
@@ -85,14 +87,14 @@ def test_a_pass_leaves_the_fixes_of_another_model_of_that_name(runtime):
     assert Path("model.ortcheck/model.fixed.onnx").exists()
 
 
-def test_a_pass_removes_a_fix_whose_external_weights_have_changed(runtime):
+def test_a_pass_moves_aside_a_fix_whose_external_weights_have_changed(runtime):
     for numerator, status in ((1, 1), (2, 0)):
         model = onnx.parser.parse_model(WRONG_SHAPE)
         model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32([[numerator]]), "one"))
         Path("weights").unlink(missing_ok=True)
         onnx.save(model, "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
         assert ortcheck.check("model.onnx", python=runtime(TODAY)).exit_status == status
-        assert Path("model.ortcheck").exists() == bool(status)
+        assert Path("model.ortcheck/model.fixed.onnx").exists() == bool(status)
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])
@@ -110,13 +112,14 @@ def test_a_summary_goes_to_standard_output_that_is_a_file():
     assert Path("log").read_text().index("## ortcheck") < Path("log").read_text().index("PASS")
 
 
-def test_a_file_that_is_named_or_foreign_is_never_replaced(runtime):
-    ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), out="out")
-    assert ortcheck.check("out/model.fixed.onnx", python=runtime(TODAY), out="out").exit_status == 0
+def test_a_fix_that_is_checked_in_its_own_folder_stays_and_locks_nothing(runtime):
+    options = {"python": runtime(TODAY), "out": "out", "tool": "none"}
+    ortcheck.check(write(WRONG_SHAPE), **options)
     before = Path("out/model.fixed.onnx").read_bytes()
-    with pytest.raises(ValueError, match="not ortcheck's to replace"):
-        ortcheck.check(write(WRONG_VALUES), python=runtime(TODAY), out="out")
+    assert ortcheck.check("out/model.fixed.onnx", **options).exit_status == 0
     assert Path("out/model.fixed.onnx").read_bytes() == before
+    assert ortcheck.check(write(WRONG_VALUES), **options).results[0].fixes[0].model == "model.fixed.onnx"
+    assert Path("out/earlier-1.ortcheck/model.fixed.onnx").read_bytes() == before
 
 
 def test_a_report_raises_a_readable_error(runtime):

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from models import HEALTHY, TODAY, WRONG_SHAPE, write
+from models import TODAY, WRONG_SHAPE, write
 
 import ortcheck
 
@@ -28,11 +28,9 @@ def test_a_report_has_every_field_of_format_1(runtime):
     assert fields(released) - fields(report.to_dict()) == set()
 
 
-def test_a_folder_of_format_1_is_known_as_ours_and_replaced():
+def test_a_report_of_format_1_can_be_accepted_and_is_not_lost_to_a_new_one(runtime):
     Path("out").mkdir()
-    for name in json.loads(Path(shutil.copy(FORMAT_1 / "report.json", "out")).read_text())["files"]:
-        Path("out", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("out", name).touch()
-    assert Path("out/model.fixed.onnx").exists()
-    ortcheck.check(write(HEALTHY), out="out")
-    assert {path.name for path in Path("out").rglob("*")} == {"report.json", "report.html"}
+    shutil.copy(FORMAT_1 / "report.json", "out")
+    options = {"samples": 2, "python": runtime(TODAY), "tool": "none", "accept": FORMAT_1 / "report.json"}
+    assert ortcheck.check(write(WRONG_SHAPE), out="out", **options).exit_status == 0
+    assert Path("out/earlier-1.ortcheck/report.json").read_bytes() == (FORMAT_1 / "report.json").read_bytes()

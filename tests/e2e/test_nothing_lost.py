@@ -3,17 +3,18 @@
 import json
 import os
 import shutil
-import time
 from pathlib import Path
 
+import onnx
 import outside
 import pytest
-from models import HEALTHY, TODAY, WRONG_SHAPE, write
+from models import HEALTHY, TODAY, WRONG_SHAPE, WRONG_VALUES, write
 
 import ortcheck
 from ortcheck.batch import jobs
 from ortcheck.report import record
 
+ASIDE = "earlier-1.ortcheck"
 QUICK = {"samples": 1, "tool": "none"}
 
 
@@ -24,20 +25,10 @@ def faulty(runtime, tmp_path_factory):
     return folder / "out"
 
 
-@pytest.fixture(params=["with hashes", "of release 0.1.0"])
-def out(request, faulty):
+@pytest.fixture
+def out(faulty):
     """The results of a fault."""
-    folder = Path(shutil.copytree(faulty, "out"))
-    if request.param != "with hashes":
-        remove_hashes(folder / "report.json")
-    return folder
-
-
-def remove_hashes(path):
-    written, content = path.stat(), json.loads(path.read_text())
-    del content["digests"], content["seal"]
-    path.write_text(json.dumps(content))
-    os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))
+    return Path(shutil.copytree(faulty, "out"))
 
 
 def contents(folder):
@@ -48,9 +39,12 @@ def pass_into(out):
     assert ortcheck.check(write(HEALTHY), out=out, **QUICK).exit_status == 0
 
 
-def test_a_rerun_replaces_all_of_its_own_results(out):
-    pass_into(out)
-    assert {path.name for path in out.iterdir()} == {"report.json", "report.html"}
+def test_another_model_in_the_same_folder_moves_the_fixes_aside(out):
+    before = contents(out)
+    report = ortcheck.check(write(HEALTHY), out=out, **QUICK)
+    assert {path.name for path in out.iterdir()} == {"report.json", "report.html", ASIDE}
+    assert contents(out / ASIDE) == {name: before[name] for name in ("model.fixed.onnx", "session.json", "report.json")}
+    assert str(out / ASIDE) in str(report)
 
 
 def test_files_that_only_have_the_names_of_results_stay():
@@ -85,7 +79,6 @@ def test_a_foreign_report_and_what_it_lists_stay(report):
 
 
 def test_results_that_the_user_changed_stay(out):
-    time.sleep(0.1)
     changed = ["findings/1/issue.md", "model.fixed.onnx", "session.json"]
     for name in changed:
         with (out / name).open("ab") as file:
@@ -114,17 +107,16 @@ def test_a_name_added_to_a_report_proves_nothing(out):
     report = json.loads((out / "report.json").read_text())
     report["files"] += added
     (out / "report.json").write_text(json.dumps(report))
-    assert not {out / name for name in added} & set(record.proved_files(out))
+    pass_into(out)
+    assert all((out / name).read_text() == "mine" for name in added)
 
 
 @pytest.mark.parametrize("name", ["report.json", "report.html"])
-def test_an_edited_report_stays(faulty, name):
-    path = shutil.copytree(faulty, Path("out")) / name
-    path.write_bytes(path.read_bytes().replace(b"DivMulFusion", b"my remark"))
-    before = contents("out")
-    with pytest.raises(ValueError, match="not ortcheck's to replace"):
-        pass_into("out")
-    assert contents("out") == before
+def test_an_edited_report_is_moved_aside(out, name):
+    edited = (out / name).read_bytes().replace(b"DivMulFusion", b"my remark")
+    (out / name).write_bytes(edited)
+    pass_into(out)
+    assert (out / ASIDE / name).read_bytes() == edited
 
 
 def test_a_new_reproducer_goes_beside_one_that_was_worked_on(runtime, faulty):
@@ -136,25 +128,82 @@ def test_a_new_reproducer_goes_beside_one_that_was_worked_on(runtime, faulty):
     assert Path("out/findings/1/issue.md").read_text() == "my draft"
 
 
-def test_a_file_in_the_way_of_a_fix_does_not_cost_the_verdict(runtime):
+def test_a_new_fix_goes_beside_a_file_of_the_users(runtime):
     Path("out").mkdir()
     Path("out/model.fixed.onnx").write_text("mine")
-    done = outside.command(write(WRONG_SHAPE), "--python", runtime(TODAY), "--out", "out", "--junit", "r.xml")
-    assert (done.returncode, "DivMulFusion" in done.stdout, "were not written" in done.stdout) == (1, True, True)
-    assert "DivMulFusion" in Path("r.xml").read_text()
-    assert contents("out") == {"model.fixed.onnx": b"mine"}
+    for _ in range(2):
+        (result,) = ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), out="out", **QUICK).results
+        assert result.fixes[0].model == "new/model.fixed.onnx" and Path("out/new/model.fixed.onnx").exists()
+    assert Path("out/model.fixed.onnx").read_text() == "mine"
+    assert not Path("out", ASIDE).exists()
 
 
-def test_the_results_of_tune_are_replaced_unless_edited():
-    assert outside.command("tune", write(HEALTHY), "--samples", "1", "--out", "new").returncode == 0
-    for name in ("old", "edited"):
-        shutil.copytree("new", name)
-    remove_hashes(Path("old/tuning.json"))
-    Path("old/report.html").unlink()  # that release wrote none
-    Path("edited/session.json").write_text("{}")
-    for name, kept in (("new", set()), ("old", set()), ("edited", {"session.json"})):
-        pass_into(name)
-        assert contents(name).keys() == {"report.json", "report.html", *kept}
+@pytest.fixture
+def check(runtime):
+    """Checks a faulty model, whose first results are in `model.ortcheck`."""
+
+    def run(model="model.onnx", **options):
+        return ortcheck.check(model, **{"python": runtime(TODAY), **QUICK, **options})
+
+    run(write(WRONG_SHAPE))
+    return run
+
+
+FIXED = Path("model.ortcheck/model.fixed.onnx")
+
+
+def test_a_fix_outlives_the_runs_that_make_no_newer_one(runtime, check, tune):
+    fixed = FIXED.read_bytes()
+    for run in (
+        lambda: check(no_fix=True),
+        lambda: tune("model.onnx", "--samples", "1", "--python", runtime(TODAY)),
+        lambda: check(session="model.ortcheck/session.json", out="model.ortcheck"),
+        lambda: tune("model.onnx", "--samples", "1", "--python", runtime(TODAY)),
+        lambda: check(onnx.load(FIXED)),
+        lambda: check(FIXED, out="model.ortcheck"),
+    ):
+        run()
+        assert FIXED.read_bytes() == fixed and Path("model.ortcheck/session.json").exists()
+
+    tuned = Path("model.ortcheck/session.json").read_bytes()
+    (fix,) = check().results[0].fixes
+    assert (fix.model, fix.session_file) == ("model.fixed.onnx", "session.json")
+    assert Path("model.ortcheck/earlier-2.ortcheck/session.json").read_bytes() == tuned
+
+
+def test_a_rerun_replaces_the_fix_for_the_same_model(check):
+    assert check(seed=1).notes == []
+    assert not Path("model.ortcheck", ASIDE).exists()
+
+
+@pytest.mark.parametrize("new_export", [HEALTHY, WRONG_VALUES])
+def test_the_fix_for_an_earlier_export_is_moved_aside(check, new_export):
+    fixed = FIXED.read_bytes()
+    report = check(write(new_export))
+    assert Path("model.ortcheck", ASIDE, FIXED.name).read_bytes() == fixed
+    assert FIXED.exists() == (new_export is WRONG_VALUES) and ASIDE in str(report)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_two_models_of_one_name_get_a_folder_each(check, in_memory):
+    before = contents("model.ortcheck")
+    assert check(write(HEALTHY, "a/model.onnx")).notes == []
+    other = write(WRONG_VALUES, "b/model.onnx")
+    for _ in range(2):
+        report = check(onnx.load(other) if in_memory else other)
+        assert report.folder == Path("model-2.ortcheck") and "model-2.ortcheck" in str(report)
+    assert contents("model.ortcheck") == before
+
+
+def test_a_linked_subfolder_is_searched_once():
+    models = [write(HEALTHY, "zoo/a.onnx"), Path("zoo/more/b.onnx")]
+    write(HEALTHY, "store/b.onnx")
+    for name, target in {"zoo/more": "../store", "zoo/up": "..", "store/back": "../zoo"}.items():
+        Path(name).symlink_to(target)
+    assert jobs.find_models([Path("zoo")], None) == models
+    Path("zoo/unmounted").symlink_to("../nowhere")
+    with pytest.raises(ValueError, match="leads nowhere"):
+        jobs.find_models([Path("zoo")], None)
 
 
 @pytest.mark.parametrize(

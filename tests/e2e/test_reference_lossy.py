@@ -216,3 +216,14 @@ def test_expected_is_held_with_the_options_that_ship(runtime):
     result = check_expected(source, {"x": x}, {"m": expected}, python=runtime(TODAY), out="out")
     assert result.verdict == "fault" and any("--expected" in finding.message for finding in result.findings)
     assert "session.qdq_matmulnbits_accuracy_level" in result.fixes[0].session.config
+
+
+def test_an_integer_softmax_that_is_one_step_off_is_no_fault(runtime):
+    source = text("""g (float[N,10] x) => (float[N,10] y)
+        <float step = {0.05}, uint8 middle = {128}, float fine = {0.003921569}, uint8 zero = {0}> {
+        q = QuantizeLinear(x, step, middle) d = DequantizeLinear(q, step, middle) p = Softmax(d)
+        r = QuantizeLinear(p, fine, zero) y = DequantizeLinear(r, fine, zero) }""")
+    x = {"x": 2 * np.random.default_rng(0).standard_normal((64, 10), "f4")}
+    exact, fused = (outside.run(runtime(TODAY), write(source), x, level=level)[0] for level in ("disable", "all"))
+    assert np.mean(exact != fused) > 0.01 and np.abs(exact - fused).max() < 0.004
+    assert ortcheck.check("model.onnx", inputs=x, python=runtime(TODAY), tool="none").exit_status == 0

@@ -156,6 +156,7 @@ def test_two_runs_at_once_do_not_mix(runtime):
     assert {path.relative_to("out").as_posix() for path in Path("out").rglob("*") if path.is_file()} == {
         "report.json",
         *report["files"],
+        *(f"earlier-1.ortcheck/{name}" for name in ("model.fixed.onnx", "session.json", "report.json")),
     }
 
 
@@ -181,3 +182,22 @@ def test_nesting_past_the_limit_is_refused(depth):
     Path("model.onnxtxt").write_text(text(f"g (bool c, float[1] x) => (float[1] y{depth}) {{ {body} }}"))
     done = outside.command("model.onnxtxt", **limited(resource.RLIMIT_AS, 4 << 30))
     assert (done.returncode, "more than 24 deep" in done.stderr) == (2, True), done.stderr
+
+
+LARGEST = text(f"g (float[{1 << 28}] x) => (float[{1 << 28}] y) {{ y = Neg(x) }}")
+
+
+def test_an_input_at_the_size_limit_is_unchecked_under_a_memory_cap():
+    done = outside.command(write(LARGEST), **limited(resource.RLIMIT_AS, 3 << 30))
+    assert (done.returncode, "memory" in done.stdout, done.stderr) == (3, True, "")
+
+
+def test_ctrl_c_stops_the_generating_of_samples():
+    source = text("g (float[100000] x) => (float[100000] y) { y = Neg(x) }")
+    words = [sys.executable, "-m", "ortcheck", write(source), "--samples", "10000", "--verbose"]
+    default_interrupt = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **default_interrupt) as child:
+        next(line for line in child.stderr if "running it unoptimized" in line)
+        child.send_signal(signal.SIGINT)
+        assert "accepted" not in child.stderr.read()
+    assert child.returncode == 130

@@ -67,7 +67,7 @@ def test_a_name_that_is_not_utf_8_reaches_every_report(runtime, name):
     assert ElementTree.parse("r.xml").find("*/testcase").get("classname").startswith("caf")
     assert "caf" in Path("r.md").read_text("utf-8") and "caf" in (folder / "report.html").read_text("utf-8")
     assert ortcheck.check(write(RELU, path)).exit_status == 0
-    assert not folder.exists()
+    assert [path.name for path in folder.iterdir()] == ["earlier-1.ortcheck"]
 
 
 def test_neighbour_types_are_cast_with_a_note():

@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import models
@@ -62,15 +64,52 @@ def test_netron_draws_the_finding(results):
     with chromium() as browser, viewing(results) as url:
         page = browser.new_page()
         page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(url) else route.abort())
-        # Netron would ask about cookies, and about an update once it is half a year old.
-        page.context.add_cookies([{"name": "consent", "value": "1", "url": url}])
-        page.clock.set_system_time("2020-01-01")
+        page.clock.set_system_time("2020-01-01")  # Netron asks for an update once it is half a year old
         page.goto(url)
         page.locator(".graph-node", has_text="Pow").wait_for()
         page.wait_for_selector("body.default")
         page.keyboard.press("ControlOrMeta+f")
         page.get_by_text("ortcheck_guilty/b_pow").last.wait_for()
         assert page.locator(".graph-node").count() == 9
+
+
+def test_the_page_reaches_no_other_server(results):
+    reached, asked = [], []
+
+    class Listener(BaseHTTPRequestHandler):
+        def do_GET(self):
+            reached.append(self.path)
+            self.send_error(404)
+
+        do_POST = do_GET
+
+    attempts = """async (other) => {
+        navigator.sendBeacon(other + "/beacon");
+        await new Promise((done) => Object.assign(new Image(), {onerror: done, src: other + "/image"}));
+        await fetch(other + "/fetch", {mode: "no-cors"}).catch(() => {});
+    }"""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Listener) as listener, chromium() as browser, viewing(results) as url:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        other = f"http://127.0.0.1:{listener.server_port}"
+
+        def only_locally(route):
+            asked.append(route.request.url)
+            return route.continue_() if route.request.url.startswith((url, other)) else route.abort()
+
+        page = browser.new_page()
+        page.route("**/*", only_locally)
+        page.clock.set_system_time("2020-01-01")
+        page.goto(url)
+        page.wait_for_selector("body.default")
+        # Netron forbids `eval`, which `page.evaluate` needs.
+        script = {"expression": f"({attempts})({other!r})", "awaitPromise": True}
+        assert "exceptionDetails" not in page.context.new_cdp_session(page).send("Runtime.evaluate", script)
+        assert reached == [] and all(address.startswith(url) for address in asked)
+
+        page.goto(f"{other}/without-the-policy")
+        page.evaluate(attempts, other)
+        assert "/fetch" in reached
+        listener.shutdown()
 
 
 @pytest.mark.parametrize(("path", "cause"), [(".", "holds no finding"), ("missing.onnx", "does not exist")])

@@ -35,20 +35,19 @@ class ExpectedCheck(Check):
         if not judgements:
             return None
         unoptimized, shipped = judgements
+        outputs = sorted(unoptimized.outputs_beyond_tolerance() | shipped.outputs_beyond_tolerance())
         return CheckResult(
-            findings=_findings(task, unoptimized, shipped, earlier),
-            judged=replace(SampleCoverage.of(unoptimized), is_for_given_only=True),
+            findings=[replace(found, outputs=outputs) for found in _findings(task, unoptimized, shipped, earlier)],
+            judged=replace(SampleCoverage.of(unoptimized), is_for_expected_only=True),
             differences=_differences(judgements),
             right_only_as_shipped=_right_only_as_shipped(unoptimized, shipped),
         )
 
 
 def _right_only_as_shipped(unoptimized: Judgement, shipped: Judgement) -> set[str]:
-    tolerance = unoptimized.comparison.tolerance
-    if tolerance is None or not unoptimized.mismatches or any(found.failure for found in shipped.mismatches):
+    if not unoptimized.mismatches or any(found.failure for found in shipped.mismatches):
         return set()
-    before, after = (set[str]().union(*tolerance.rejected(one.usual_runs).values()) for one in (unoptimized, shipped))
-    return before - after
+    return unoptimized.outputs_beyond_tolerance() - shipped.outputs_beyond_tolerance()
 
 
 def _findings(task: Task, unoptimized: Judgement, shipped: Judgement, earlier: Results) -> list[Finding]:

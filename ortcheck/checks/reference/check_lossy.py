@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ortcheck.checks.reference import batches, failing, findings
 from ortcheck.checks.reference.batches import Batch
 from ortcheck.checks.reference.files import Files, Parting
@@ -14,7 +16,7 @@ from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Judgement, mismatches_of
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
-from ortcheck.compare.loss import worst_loss
+from ortcheck.compare.loss import Loss, worst_loss
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError
@@ -57,6 +59,8 @@ def check_lossy(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
         result = _with_loss(
             task, result, lossy, sorted(wrong, key=lambda found: -losses.get(found.sample, math.inf)), batched
         )
+        outputs = sorted({name for judgement in unoptimized for name in judgement.outputs_beyond_tolerance()})
+        result = replace(result, findings=[replace(finding, outputs=outputs) for finding in result.findings])
         if not result.errors:
             result = replace(result, unchecked=_why_far_beyond(lossy, losses))
     if result.errors:
@@ -65,7 +69,8 @@ def check_lossy(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     errors = [found for found in only_as_shipped if found.sample and found.sample.origin is Origin.GIVEN]
     severity = Severity.ERROR if errors or task.settings.strict else Severity.WARNING
     beyond = beyond_limit_as_shipped(errors or only_as_shipped, "the reference", severity)
-    return replace(result, findings=[*result.findings, *beyond])
+    outputs = sorted({name for judgement in shipped for name in judgement.outputs_beyond_tolerance()})
+    return replace(result, findings=[*result.findings, *(replace(finding, outputs=outputs) for finding in beyond)])
 
 
 def _losses(lossy: Lossy, judgements: Sequence[Judgement]) -> dict[Sample | None, float]:
@@ -78,8 +83,9 @@ def _why_far_beyond(lossy: Lossy, losses: Mapping[Sample | None, float]) -> str 
     """Generated inputs overstate a loss, but not by this much. The user's own samples outweigh them, though."""
     if any(sample and sample.origin is Origin.GIVEN for sample in losses):
         return None
-    far = [loss for loss in losses.values() if loss > _FAR_BEYOND * lossy.limit]
-    if 2 * len(far) <= len(losses):
+    sizes = np.array(list(losses.values()))
+    is_far = np.sqrt(np.mean(np.square(sizes))) > _FAR_BEYOND * lossy.limit and np.median(sizes) > lossy.limit
+    if not is_far and np.median(sizes) <= _FAR_BEYOND * lossy.limit:
         return None
     return "the file is far beyond its limit on most generated inputs; give real --inputs to decide."
 
@@ -92,12 +98,16 @@ def _judged(lossy: Lossy, batched: Sequence[Batch], options: SessionOptions) -> 
 
 
 def _with_doubts(lossy: Lossy, judgement: Judgement, known: dict[Sample, str]) -> Judgement:
-    """A detector finds one box more for the least loss of precision, so such a change of shape is only a doubt."""
-    doubts = dict(judgement.doubts)
+    """Turn a change of shape into a doubt if a close decision may explain it, as when one more box is found."""
+    doubts, mismatches = dict(judgement.doubts), []
     for found in judgement.mismatches:
         if found.sample and found.kind is Kind.SHAPE and lossy.files.reference.index.is_sized_by_values(found.output):
-            doubts[found.sample] = f"{found}, which may follow from a close decision"
-    mismatches = [found for found in judgement.mismatches if found.sample not in doubts]
+            loss = lossy.measure.of(judgement.usual_runs).get(found.sample, {}).get(found.output, Loss())
+            if not lossy.limit < loss.size < math.inf:
+                doubts[found.sample] = f"{found}, which may follow from a close decision"
+                continue
+            found = replace(found, kind=Kind.VALUES)  # the rows were matched, and too many changed
+        mismatches.append(found)
     doubts |= {sample: why for sample, why in known.items() if all(found.sample is not sample for found in mismatches)}
     agreed = [sample for sample in judgement.agreed if sample not in doubts]
     return replace(judgement, agreed=agreed, mismatches=mismatches, doubts=doubts)

@@ -75,7 +75,7 @@ def _labels(parting: Parting, side: int) -> list[str]:
 
 def _loss(parting: Parting) -> str:
     mismatch = parting.mismatch
-    if mismatch.effect.loss == math.inf:
+    if mismatch.effect.loss == math.inf and not mismatch.effect.structural:
         return f"{mismatch}, by NaN or infinity"
     return str(mismatch) if mismatch.description else f"{mismatch}, which is beyond your tolerance"
 

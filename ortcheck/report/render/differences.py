@@ -43,7 +43,9 @@ def sentence(difference: OutputDifference) -> str:
     size = "differs in shape or in exact values"
     if difference.error is not None:
         size = f"is off by {difference.error:.2g} of its peak"
-    if difference.loss is not None:
+    if difference.loss is not None and difference.error is None:  # labels or detections, which have no peak
+        size = f"has a loss of {difference.loss:.2g}"
+    elif difference.loss is not None:
         size += f", a loss of {difference.loss:.2g}"
     if difference.limit is not None:
         size += f" (limit {difference.limit:.2g})"

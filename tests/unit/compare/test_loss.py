@@ -103,3 +103,66 @@ def test_the_agreement_and_the_divergence_of_class_scores(ort, convert):
     divergence = (0.4 * np.log(0.4 / 0.8) + 0.6 * np.log(0.6 / 0.2)) / 2
     runs = [({"scores": convert(want)}, {"scores": convert(got)})]
     assert scores.agreement(load(ort, passing_on("scores")), runs) == (0.5, pytest.approx(divergence, rel=0.01))
+
+
+@pytest.mark.parametrize("as_scores", [False, True])
+def test_a_rare_class_that_vanishes_is_beyond_the_limit(ort, as_scores):
+    want = np.zeros((1, 100, 100), np.int64)
+    want[0, :40], want[0, 90, :20] = 1, 2
+    pair, source = (want, np.minimum(want, 1)), text("g (int64[] x) => (int64[] y) { y = Identity(x) }")
+    if as_scores:
+        pair, source = [np.eye(3, dtype="f4")[mask].transpose(0, 3, 1, 2) for mask in pair], passing_on("logits")
+    loss = loss_of(ort, [pair], source)
+    assert loss.size > QUANTIZED_LIMIT and loss.text == "loses 100% of class 2"
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "offsets", "lost"),
+    [("y", 6, [1013], 1), ("y", 12, [0, 0, 0], 1), ("scores", 12, [0, 0, 0], 2), ("y", 12, range(950, 974), 19)],
+)
+def test_columns_that_became_constant_are_a_fault_on_few_rows_too(ort, name, rows, offsets, lost):
+    want = np.float32(offsets) + normal(rows, len(offsets))
+    want[:, lost:] *= 1000
+    got = want.copy()
+    got[:, :lost] = np.float32(offsets)[:lost]
+    loss = loss_of(ort, list(zip(want[:, None], got[:, None], strict=True)), passing_on(name))
+    assert loss.size > QUANTIZED_LIMIT and "is constant" in loss.text
+
+
+def test_a_small_change_of_probabilities_has_a_small_loss(ort):
+    want = np.float32([[0.01, 0.002, 0.001]])
+    assert loss_of(ort, [(want, want + 0.02)], passing_on(operator="Sigmoid")).size == pytest.approx(0.02)
+
+
+def detections(count, seed=0):
+    """Rows of a box, a score and a class, the best first."""
+    random = np.random.default_rng(seed)
+    scores = np.linspace(0.9, 0.3, count)[:, None]
+    return np.hstack([640 * random.random((count, 4)), scores, random.integers(0, 80, (count, 1))]).astype("f4")
+
+
+def with_column(rows, column, change):
+    rows = rows.copy()
+    rows[:, column] = change(rows[:, column])
+    return rows
+
+
+@pytest.mark.parametrize("has_batch", [False, True])
+@pytest.mark.parametrize(
+    ("change", "is_right"),
+    [
+        (lambda rows: rows[[1, 0, *range(2, 20)]], True),
+        (lambda rows: rows[:-1], True),
+        (lambda rows: np.vstack([rows[:-1], detections(20, seed=1)[-1:]]), True),
+        (lambda rows: rows[5:], False),
+        (lambda rows: rows[:0], False),
+        (lambda rows: with_column(rows, 4, np.zeros_like), False),
+        (lambda rows: with_column(rows, 5, lambda ids: 79 - ids), False),
+    ],
+    ids=["swapped", "the last lost", "another last", "the best lost", "none left", "no scores", "other classes"],
+)
+def test_a_list_that_the_model_selects_is_compared_as_a_set(ort, has_batch, change, is_right):
+    source = text("g (float[] x, bool[] keep) => (float[] y) { y = Compress<axis=0>(x, keep) }")
+    pair = [rows[None] if has_batch else rows for rows in (detections(20), change(detections(20)))]
+    size = loss_of(ort, [pair], source).size
+    assert size < HALF_LIMIT if is_right else QUANTIZED_LIMIT < size < np.inf

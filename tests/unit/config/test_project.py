@@ -4,8 +4,9 @@ import dataclasses
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from models import HEALTHY, write
+from models import HEALTHY, text, write
 
 import ortcheck
 from ortcheck.config import project
@@ -29,7 +30,7 @@ def test_settings_of_the_project_the_model_and_the_caller(monkeypatch, tmp_path,
     Path("pyproject.toml").write_text(settings, encoding, newline=newline)
     Path("zoo").mkdir()
     monkeypatch.chdir("zoo")
-    stored = project.find()
+    stored = project.Projects()
     own, other = stored.settings(Path("m.onnx"), {}), stored.settings(Path("../m.onnx"), {"python": "python3"})
     assert (own.seed, own.ort, own.no_fix) == (5, ("1.17.3", "latest"), True)
     assert (own.inputs, own.shape) == ((tmp_path / "data/in.npz",), {"input:0": (1, 3)})
@@ -57,15 +58,15 @@ def test_a_wrong_type_is_refused_for_every_setting(value):
     for key in [*(setting.name.replace("_", "-") for setting in dataclasses.fields(Settings)), "models"]:
         Path("pyproject.toml").write_text(f"[tool.ortcheck]\n{key} = {value}\n")
         with pytest.raises(UsageError, match=r"pyproject\.toml: "):
-            project.find()
+            project.Projects()
 
 
 def test_settings_of_format_1_mean_the_same():
     here = Path(shutil.copy(FORMAT_1 / "settings.toml", "pyproject.toml")).absolute().parent
     common = {"samples": 3, "seed": 7, "atol": 1e-4, "rtol": 1e-3, "provider": "cpu", "model_type": "bert"}
     common |= {"tool": ("transformers", "onnxsim"), "strict": True, "no_fix": True, "jobs": 3, "timeout": 30}
-    assert project.find().settings(Path("other.onnx"), {}) == Settings(**common, ort=("1.23", "1.30..latest"))
-    assert project.find().settings(Path("models/a.onnx"), {}) == Settings(
+    assert project.Projects().settings(Path("other.onnx"), {}) == Settings(**common, ort=("1.23", "1.30..latest"))
+    assert project.Projects().settings(Path("models/a.onnx"), {}) == Settings(
         **common,
         inputs=(here / "data/in.npz",),
         expected=(here / "data/out.npz",),
@@ -75,3 +76,42 @@ def test_settings_of_format_1_mean_the_same():
         custom_ops=here / "ops.so",
         session=here / "session.json",
     )
+
+
+GATE = '[tool.ortcheck]\nseed = 4\n[tool.ortcheck.models."zoo/*"]\ninputs = "in.npz"\nexpected = "out.npz"\n'
+
+
+def test_a_model_gets_its_projects_settings_from_outside_too(tmp_path):
+    Path("gate/zoo").mkdir(parents=True)
+    Path("pyproject.toml").write_text("[tool.ortcheck]\nseed = 1\nstrict = true\n")
+    Path("gate/pyproject.toml").write_text(GATE)
+    Path("gate/zoo/pyproject.toml").write_text("[project]\nname = 'a package with no settings'\n")
+    found = project.Projects().settings(Path("gate/zoo/m.onnx"), {})
+    assert (found.seed, found.strict, found.expected) == (4, True, (tmp_path / "gate/out.npz",))
+
+
+def test_a_project_that_is_named_from_outside_chooses_no_program():
+    Path("download").mkdir()
+    Path("download/pyproject.toml").write_text('[tool.ortcheck]\npython = "./theirs"\n')
+    with pytest.raises(UsageError, match="sets python, which names code to run"):
+        project.Projects().settings(Path("download/m.onnx"), {})
+    assert project.Projects().settings(Path("download/m.onnx"), {"ort": "latest"}).python == ()
+
+
+@pytest.mark.parametrize("inputs", ["in.npz", "other.npz"])
+@pytest.mark.parametrize(("sign", "verdict"), [(1, "pass"), (-1, "broken")])
+def test_inputs_on_the_command_line_do_not_drop_the_expected_outputs(inputs, sign, verdict):
+    Path("pyproject.toml").write_text(GATE)
+    x = np.float32([1, -2, 3])
+    np.savez("in.npz", x=x)
+    np.savez("other.npz", x=2 * x)
+    np.savez("out.npz", y=-sign * x)
+    model = write(text("g (float[N] x) => (float[N] y) { y = Neg(x) }"), "zoo/m.onnx")
+    (result,) = ortcheck.check(model, inputs=inputs, tool="none", no_fix=True).results
+    assert result.verdict == verdict
+    assert {sample.name for sample in result.coverage.samples} == {inputs, "in.npz"}
+
+
+def test_too_many_samples_are_refused():
+    with pytest.raises(UsageError, match="at most 10,000"):
+        ortcheck.check(write(HEALTHY), samples=1_000_000)

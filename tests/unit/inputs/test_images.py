@@ -75,7 +75,7 @@ def test_a_model_that_takes_bytes_gets_the_pixels(ort):
 )
 def test_a_hugging_face_configuration_one_folder_up(ort, settings, size):
     photo()
-    configure("preprocessor_config.json", image_mean=[0.5] * 3, image_std=[0.5] * 3, **settings)
+    configure("preprocessor_config.json", do_normalize=True, image_mean=[0.5] * 3, image_std=[0.5] * 3, **settings)
     found = read(ort)
     x = found.samples[0].values["x"]
     assert x.shape[2:] == size and "preprocessor_config.json says" in found.notes[0]
@@ -123,3 +123,12 @@ def test_an_array_with_its_channels_last_is_told_to_transpose(ort):
     np.save("x.npy", np.zeros((1, 8, 6, 3), "f4"))
     with pytest.raises(UsageError, match=r"numpy.transpose\(array, \(0, 3, 1, 2\)\)"):
         read(ort, "float[N,3,8,6]", "x.npy")
+
+
+def test_a_setting_that_is_not_followed_is_named_and_rules_out_expected_outputs(ort):
+    photo()
+    configure("preprocessor_config.json", size=32, do_thumbnail=True)
+    assert "but without do_thumbnail" in read(ort).notes[0]
+    path = Path("hub/onnx/model.onnx")
+    with pytest.raises(UsageError, match="--expected needs the exact inputs"):
+        given.read(load(path, ort.folder), [Path("photos")], [Path("y.npy")], [path])

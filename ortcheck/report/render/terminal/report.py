@@ -109,7 +109,7 @@ def _one_model(results: Sequence[Result], folder: Path | None, detail: Detail) -
             reasons.append(reason)
 
     errors_first = sorted(findings.values(), key=lambda finding: finding.severity)
-    yield from finding_lines(errors_first, detail)
+    yield from finding_lines(errors_first, folder, detail)
     for reason in reasons[:2]:
         yield from wrap(reason, max_lines=detail.max_lines)
     yield from fix_lines(fixes.values(), folder, detail)

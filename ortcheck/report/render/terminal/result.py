@@ -30,8 +30,7 @@ def result_lines(result: Result, folder: Path | None, detail: Detail) -> Iterato
     if result.reason:
         yield from wrap(words.capitalized(result.reason), indent=2, max_lines=9)
     errors_first = sorted(result.findings, key=lambda finding: finding.severity != Severity.ERROR)
-    yield from finding_lines(errors_first, detail)
-    yield from _reproducers(result, folder)
+    yield from finding_lines(errors_first, folder, detail)
     yield from fix_lines(result.fixes, folder, detail)
     for name in result.tested_files if folder else ():
         yield from wrap(f"The converted model that was tested: {Path(folder or '', name)}", indent=2, style="green")
@@ -41,7 +40,7 @@ def result_lines(result: Result, folder: Path | None, detail: Detail) -> Iterato
         yield from wrap(f"Note: {note}", style="dim", max_lines=max(detail.max_lines, 2))
 
 
-def finding_lines(findings: Sequence[Finding], detail: Detail) -> Iterator[Line]:
+def finding_lines(findings: Sequence[Finding], folder: Path | None, detail: Detail) -> Iterator[Line]:
     """A paragraph for each of the first findings, and a count of the others."""
     for finding in findings[: detail.max_findings]:
         style = "red"
@@ -53,6 +52,7 @@ def finding_lines(findings: Sequence[Finding], detail: Detail) -> Iterator[Line]
         yield from wrap(words.titled(finding), style=style)
         for text in words.details(finding):
             yield from wrap(text, indent=2, max_lines=max_lines)
+        yield from _reproducer(finding, folder)
     if others := findings[detail.max_findings :]:
         yield from wrap(f"And {words.count(len(others), 'more finding')}; --json shows all.")
 
@@ -84,10 +84,16 @@ def _change(what: str, speed: str) -> Iterator[Line]:
         yield from wrap(text, indent=4)
 
 
-def _reproducers(result: Result, folder: Path | None) -> Iterator[Line]:
-    found = [str(folder / finding.reproducer) for finding in result.findings if folder and finding.reproducer]
-    if found:
-        yield from wrap(f"A small model to file a bug with: {words.some(found, 1)}", indent=2, style="dim")
+def _reproducer(finding: Finding, folder: Path | None) -> Iterator[Line]:
+    if not (folder and finding.reproducer):
+        return
+    path = folder / finding.reproducer
+    if finding.real_values:
+        names = words.some(finding.real_values, 2)
+        text = f"Do not publish {path}: this reproducer needs your real values of {names}."
+        yield from wrap(text, indent=2, style="yellow")
+    else:
+        yield from wrap(f"A small model to file a bug with: {path}", indent=2, style="dim")
 
 
 def _fix_heading(fix: Fix) -> str:

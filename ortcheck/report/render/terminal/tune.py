@@ -30,6 +30,8 @@ def tuning(tuned: Tuning, folder: Path) -> Iterator[Line]:
     yield from _rewrite(tuned, folder)
     yield BLANK
     yield from wrap(f"Wrote {folder / SESSION}; {folder / 'tuning.json'} has it as code in five languages.")
+    for note in tuned.notes:
+        yield from wrap(note, style="bold")
     if tuned.page:
         yield Line(words.printable(f"Details: {folder / tuned.page}"))
 
