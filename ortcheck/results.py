@@ -166,6 +166,8 @@ class Finding:
     """Set if the CPU has no such fault. With `culprits`, it takes both."""
     outputs: list[str] = field(default_factory=list)
     """All that are beyond the limit of `--expected`, or of a lossy `--reference`."""
+    exception: str | None = None
+    """For a tool's `crash`, the Python exception that it raised, if that is all that happened."""
     is_accepted: bool = False
     """Whether it would be an error, had the report of `--accept` not held it already."""
 

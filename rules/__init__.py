@@ -5,7 +5,7 @@ The patterns that should be fused have a folder of their own, `fusions`, and so 
 A rule's module has:
 
 - a docstring, whose first paragraph is the explanation that users see;
-- `EXAMPLE`, a model in ONNX text that has the pattern;
+- `EXAMPLE`, a model in ONNX text that has the pattern, unless the fault is in how the file stores its data;
 - `pattern(model, evidence)`, which yields a `Site` for each place where it applies;
 - `rewrite(proto, site)`, which edits that place, unless no edit is sound;
 - `describe(model, site)`, if it has a rewrite, which tells the user what that did: a phrase in the past tense that
@@ -103,7 +103,7 @@ class Rule:
     name: str
     stage: Stage
     explanation: str
-    example: str
+    example: str | None
     pattern: Callable[[Model, Evidence], Iterable[Site]]
     rewrite: Callable[[ModelProto, Site], None] | None
     describe: Callable[[Model, Site], str] | None
@@ -125,7 +125,7 @@ def _load(name: str) -> Rule:
         name=name,
         stage=Stage(getattr(module, "STAGE", Stage.SESSION)),
         explanation=" ".join(first_paragraph.split()),
-        example=module.EXAMPLE,
+        example=getattr(module, "EXAMPLE", None),
         pattern=module.pattern,
         rewrite=rewrite,
         describe=module.describe if rewrite else None,

@@ -33,6 +33,10 @@ class Target:
     release: str | None = None
     in_range: bool = False
     """Whether the release comes from a range, such as `1.17..latest`."""
+    note: str | None = None
+    """Why that range may not be whole."""
+    failure: str | None = None
+    """Why `release`, which is then a range, could not be spelt out."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +104,11 @@ def targets(settings: Settings) -> list[Target]:
         from ortcheck.runtime import releases
 
         try:
-            found += [Target(release=release, in_range=".." in wanted) for release in releases.expand(wanted)]
-        except UncheckedError:
-            found.append(Target(release="latest"))  # its job will say what is wrong
+            names, note = releases.expand(wanted)
+        except UncheckedError as error:
+            found.append(Target(release=wanted, failure=str(error)))
+        else:
+            found += [Target(release=release, in_range=".." in wanted, note=note) for release in names]
     return list(dict.fromkeys(found)) or [Target()]
 
 
@@ -155,6 +161,8 @@ def _folder_names(names: Sequence[str]) -> list[str]:
 @contextlib.contextmanager
 def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
     """Starts a runtime, with its own scratch folder. A release is installed first, if need be."""
+    if target.failure:
+        raise UncheckedError(target.failure)
     python = target.python
     if target.release:
         from ortcheck.runtime import releases

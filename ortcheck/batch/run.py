@@ -177,7 +177,7 @@ def staging(parent: Path | None = None) -> Iterator[Path]:
 
 def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: Progress) -> Report:
     """One report from the answers of all jobs."""
-    report = Report([])
+    report = Report([], notes=list(dict.fromkeys(job.target.note for job in work if job.target.note)))
     by_model: dict[Path, list[across.DoneJob]] = {}
     for job, answer in zip(work, answers, strict=True):
         if isinstance(answer, Result):

@@ -11,7 +11,7 @@ from ortcheck.batch.across import DoneJob
 from ortcheck.batch.jobs import Progress
 from ortcheck.config import accepted
 from ortcheck.errors import UncheckedError
-from ortcheck.results import Finding, OutputDifference, Result, Severity, Stage
+from ortcheck.results import Finding, Origin, OutputDifference, Result, Severity, Stage
 
 
 class Upgrade(NamedTuple):
@@ -44,6 +44,8 @@ def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob
     notes = []
     for (older, newer), upgrade in steps:
         before, after = results[older.subfolder], results[newer.subfolder]
+        before, after = _located(upgrade, before, after), _located(upgrade, after, before)
+        results[older.subfolder] = before
         results[newer.subfolder] = _with(upgrade, before, after, newer)
         notes += _who_is_right(upgrade, before, after)
     timed = [DoneJob(job, replace(results[job.subfolder], milliseconds=times.get(job.subfolder))) for job, _ in checks]
@@ -77,6 +79,25 @@ def _measure(oldest_first: Sequence[jobs.Job], progress: Progress) -> tuple[list
             except UncheckedError as error:
                 upgrades.append(Upgrade(unchecked=str(error)))
     return upgrades, times
+
+
+def _located(upgrade: Upgrade, result: Result, other: Result) -> Result:
+    """If only this release misses `--expected`, the nodes at which the two differ on those samples are its fault."""
+    is_compared = any(difference.against == "expected" for difference in other.differences)
+    if not is_compared or any(map(_is_unexpected, other.findings)):
+        return result
+    given = {sample.name for sample in result.coverage.samples if sample.origin == Origin.GIVEN}
+    nodes = list(dict.fromkeys(node for found in upgrade.findings if found.sample in given for node in found.nodes))
+    explanation = f"onnxruntime {other.runtime.version} gives the expected outputs, and differs from this release here."
+    findings = [
+        replace(found, nodes=nodes, explanation=explanation) if nodes and _is_unexpected(found) else found
+        for found in result.findings
+    ]
+    return replace(result, findings=findings)
+
+
+def _is_unexpected(finding: Finding) -> bool:
+    return finding.stage is Stage.MODEL and bool(finding.outputs)
 
 
 def _kernel_findings(result: Result, nodes: Sequence[str]) -> list[Finding]:
@@ -116,7 +137,8 @@ def _with(upgrade: Upgrade, older: Result, newer: Result, job: jobs.Job) -> Resu
             unsettled[0],
             culprits=[newer.runtime.version],
             nodes=list(dict.fromkeys(node for found in unsettled for node in found.nodes)),
-            explanation="No second opinion tells which of the two is right; --expected would.",
+            explanation="No second opinion tells which of the two is right"
+            + (", and neither does --expected." if job.settings.expected else "; --expected would."),
         )
         accept = job.settings.accept
         findings.append(accepted.read(accept).for_model(job.model).marked(finding) if accept else finding)

@@ -6,6 +6,7 @@ from functools import partial
 from ortcheck.checks.exhibits import exhibit_of
 from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
+from ortcheck.compare.difference import VISIBLE, worst_output
 from ortcheck.compare.largest import largest_difference
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
@@ -16,9 +17,11 @@ from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.repair.fewest import EditPlan
 from ortcheck.report import bug_report, figures, findings
-from ortcheck.results import Origin, Stage
+from ortcheck.results import Kind, Origin, Stage
 from ortcheck.variants.session import Session
+from ortcheck.variants.unpadded import Padding
 
+_ONLY_PADDING = "On these samples it moves only the positions that the mask marks as padding."
 _ONLY_OPTIMIZED = "The converted model is right with optimization off. ONNX Runtime breaks it as it loads it."
 
 
@@ -27,6 +30,8 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
     found, reproducers = [], []
     for fault in _faults_to_report(search, plan):
         finding = findings.of_fault(fault, stage, search.model, plan.rules.get(fault) if plan else None)
+        if not task.is_proof and _moves_only_padding(task, search, fault):
+            finding = replace(finding, explanation=f"{_ONLY_PADDING} {finding.explanation or ''}".rstrip())
         is_reported = fault.is_error or not task.is_proof
         if is_reported and (exhibit := exhibit_of(fault, search, plan)):
             finding = replace(finding, drawings=figures.of_fault(fault, exhibit))
@@ -61,6 +66,21 @@ def result_as_shipped(task: Task, search: Search, stage: Stage) -> CheckResult:
     explained = {id(finding): replace(finding, explanation=_ONLY_OPTIMIZED) for finding in result.findings}
     reproducers = [(explained[id(finding)], write) for finding, write in result.reproducers]
     return replace(result, findings=list(explained.values()), reproducers=reproducers)
+
+
+def _moves_only_padding(task: Task, search: Search, fault: Fault) -> bool:
+    """Return True if the outputs differ visibly on some samples, and on all of them only where they are padding."""
+    masks = task.sampling.masks
+    if not masks or fault.mismatch.kind is not Kind.VALUES:
+        return False
+    padding = Padding(search.model, masks)
+    moves = False
+    for judgement in search.judgements:
+        for sample, (want, got) in judgement.usual_runs.items():
+            moves |= worst_output(want, got)[1].size > VISIBLE
+            if worst_output(padding.hidden(sample, want), padding.hidden(sample, got))[1].size > VISIBLE:
+                return False
+    return moves and not fault.mismatch.is_on_edge_sample
 
 
 def _coverage(search: Search) -> SampleCoverage:

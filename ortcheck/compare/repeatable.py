@@ -42,7 +42,13 @@ def _repeats(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> bool:
 
 
 def why_not(runtime: Runtime, model: Model, sample: Sample) -> str:
-    """For a model that does not repeat: a clause that names the first node to differ."""
+    """For a model that does not repeat, return a clause that names the first node to differ."""
+    where = "".join(f" from {label} on" for label in first_unrepeated(runtime, model, sample))
+    return f"unoptimized runs do not repeat{where}, as when a kernel leaves memory unwritten or draws random numbers"
+
+
+def first_unrepeated(runtime: Runtime, model: Model, sample: Sample) -> list[str]:
+    """Return the name of the first node that does not repeat, in a list that is empty for a model without nodes."""
     nodes = model.index.nodes
     right, wrong = 0, len(nodes)  # how many of the first nodes are known to repeat, and not to
     while wrong - right > 1:
@@ -54,5 +60,4 @@ def why_not(runtime: Runtime, model: Model, sample: Sample) -> str:
             right = middle
         else:
             wrong = middle
-    where = f" from {walk.label(nodes[wrong - 1])} on" if nodes else ""
-    return f"unoptimized runs do not repeat{where}, as when a kernel leaves memory unwritten or draws random numbers"
+    return [walk.label(node) for node in nodes[wrong - 1 : wrong]]

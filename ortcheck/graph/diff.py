@@ -37,7 +37,8 @@ class Diff:
     def touched(self, among: frozenset[int]) -> frozenset[int]:
         """Of these tags, those of the nodes that are gone or, if none is, of those that were rewired."""
         remaining = list(walk.all_nodes(self.after.proto))
-        gone = among - {tags.of(node) for node in remaining}
+        # A fused node may inherit the tag of the one that computes, as QLinearConv does from Conv.
+        gone = among - {tags.of(node) for node in remaining if self.counterpart(node)}
         return gone or among - {tags.of(node) for node in remaining if self.is_unchanged(node)}
 
     def new_operators(self) -> list[str]:

@@ -164,6 +164,13 @@ def _recurrent(operands: Operands) -> Iterator[Demand]:
     yield operands.pair((1, 2), (0, 2))
     for place in ((4, 0), (5, batch), (6, batch)):  # the lengths and the two states
         yield operands.pair((0, batch), place)
+    for state in (5, 6):
+        yield operands.pair((1, 0), (state, 1 - batch))  # the directions
+        yield operands.pair((2, 2), (state, 2))
+
+
+def _same_batch(operands: Operands) -> Iterator[Demand]:
+    yield operands.pair((0, 0), (1, 0))
 
 
 def _expand(operands: Operands) -> Iterator[Demand]:
@@ -230,6 +237,7 @@ _BY_OPERATOR: dict[str, Callable[[Operands], Iterator[Demand]]] = {
     "GatherElements": _gather,
     "GatherND": _gather_nd,
     "Gemm": _gemm,
+    "GridSample": _same_batch,
     "GRU": _recurrent,
     "InstanceNormalization": _per_channel,
     "LSTM": _recurrent,

@@ -194,8 +194,11 @@ def _file(path: Path, side: Side) -> dict[str, Arrays]:
 def _json_samples(document: Any) -> list[Arrays]:
     """One sample, a list of them as Polygraphy's `--save-inputs` writes, or the first runner's `--save-outputs`."""
     if isinstance(document, dict):
-        is_run_results = "lst" in document
-        document = [run["outputs"] for run in document["lst"][0][1]] if is_run_results else [document]
+        match document.get("lst"):
+            case [[str(), [{"outputs": _}, *_] as runs], *_]:
+                document = [run["outputs"] for run in runs]
+            case _:
+                document = [document]
     elif isinstance(document, list) and document and not isinstance(document[0], dict):  # the only tensor's values
         document = [{"arr_0": document}]
     samples = []

@@ -356,6 +356,8 @@ class Generator:
             yield "negative ids", replace(usual, integers=Integers.NEGATIVE)
             if self._is_tiny:
                 yield "integers all zero", replace(usual, integers=Integers.ZEROS)
+        if self._has(Purpose.LENGTH) and not (self._is_tiny and self._has(Purpose.MASK)):
+            yield "a length of 0", replace(usual, mask=Mask.EMPTY)
         if self._has(Purpose.MASK):
             yield "a mask that holds a 2", replace(usual, mask=Mask.WITH_A_TWO)
             if self._is_tiny:

@@ -72,8 +72,10 @@ def usual_length(operands: Operands, slot: int, wanted: Shape, random: Generator
     rank = len(operands.shape(0))
     if operator in ("Reshape", "ConstantOfShape", "Expand"):
         return len(wanted) or int(random.integers(1, 6))
-    if operator in ("Tile", "Resize", "Upsample", "CenterCropPad"):
+    if operator in ("Tile", "Resize", "Upsample", "CenterCropPad", "MaxUnpool"):
         return len(walk.attribute(operands.node, "axes", ())) or rank
+    if operator == "AffineGrid":
+        return 2 + (operands.size(0, 1) or 2)
     if operator == "Split":
         return len(operands.node.output)
     if operator == "Pad" and slot == 1:
@@ -351,8 +353,23 @@ def _image(request: Request) -> list[int]:
     return sizes
 
 
+def _grid_size(request: Request) -> list[int]:
+    """Of an AffineGrid: the batch of the matrices, and then any channels and image size."""
+    image = [request.want(axis, request.between(2, 6)) for axis in range(1, request.count - 1)]
+    return [request.size(0), 1, *image]
+
+
+def _unpooled(request: Request) -> list[int]:
+    """Of a MaxUnpool: the batch and the channels of the data, and the size before pooling."""
+    kernel = request.attribute("kernel_shape", [])
+    strides, pads = request.attribute("strides", [1] * len(kernel)), request.attribute("pads", [0] * 2 * len(kernel))
+    rows = zip(request.data[2:], kernel, strides, pads, pads[len(kernel) :], strict=False)
+    return [*request.data[:2], *((size - 1) * step + span - before - after for size, span, step, before, after in rows)]
+
+
 _AXES = (_changed_axes, _squeezed_axes, _new_axes)
 _ARGUMENTS: dict[str, dict[int, Proposer]] = {
+    "AffineGrid": {1: _grid_size},
     "CenterCropPad": {1: _resized},
     "Col2Im": {2: _block, 1: _image},
     "ConstantOfShape": {0: _new_shape},
@@ -360,6 +377,7 @@ _ARGUMENTS: dict[str, dict[int, Proposer]] = {
     "CumSum": {1: _changed_axes},
     "Expand": {1: _expanded},
     "GatherND": {1: _cells},
+    "MaxUnpool": {2: _unpooled},
     "OneHot": {1: _one_hot_depth},
     "Pad": {3: _changed_axes, 1: _pads},
     "Range": {2: _range_step},

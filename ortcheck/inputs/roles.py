@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
+from onnx import NodeProto
 
 from ortcheck.graph import shapes, walk
 from ortcheck.inputs.usage import REARRANGING, SMALL, Usage
@@ -65,7 +66,8 @@ _LOOKUPS = {
 }
 _ROWS_OF_UNKNOWN_TABLE = 2
 _MOST_ELEMENTS_OF_SETTING = 4
-_RECURRENT_LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4)}
+_MASKING_FACTOR = -1000  # as in (1 - mask) * -10000
+_READ_AS_LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
 COUNTS = (3, 2, 1, 5)
 
 
@@ -89,7 +91,7 @@ def role_of(usage: Usage, name: str) -> Role:
         choices = _choices(usage, name, dtype_kind)
         if choices:
             return Role(Purpose.CHOICE, choices=choices)
-    if rank and "mask" in name.lower():
+    if rank and _is_mask(usage, name, dtype_kind, rank):
         return Role(Purpose.MASK)
     if dtype_kind in "iu":
         return _integer_role(usage, name, rank, size)
@@ -98,6 +100,27 @@ def role_of(usage: Usage, name: str) -> Role:
     if size <= _MOST_ELEMENTS_OF_SETTING and _is_setting(usage, name, size):
         return Role(Purpose.SETTING)
     return Role(Purpose.DATA)
+
+
+def _is_mask(usage: Usage, name: str, dtype_kind: str, rank: int) -> bool:
+    """The name decides only where the graph does not, as for an image and its mask that go into one Concat."""
+    if dtype_kind in "iu" and max(_table_sizes(usage, name), default=0) > _ROWS_OF_UNKNOWN_TABLE:
+        return False
+    if dtype_kind == "f":
+        for node, slot in usage.uses(name, REARRANGING | {"Sub"}):
+            factor = usage.value(node.input[1 - slot]) if node.op_type == "Mul" else None
+            if rank >= 2 and factor is not None and factor.size == 1 and factor.item() <= _MASKING_FACTOR:
+                return True
+        if any(_mixes_features(usage, *use) for use in usage.uses(name, REARRANGING - {"Concat"})):
+            return False
+    return re.search("mask(?!ed)", name.lower()) is not None
+
+
+def _mixes_features(usage: Usage, node: NodeProto, slot: int) -> bool:
+    """Return True for a layer with stored weights. A Conv of one channel may just as well smooth or shrink a mask."""
+    if slot or node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[1] not in usage.model.index.constant:
+        return False
+    return node.op_type != "Conv" or usage.dims(node.input[1])[1:2] != [1]
 
 
 def _integer_role(usage: Usage, name: str, rank: int, size: int) -> Role:
@@ -109,7 +132,7 @@ def _integer_role(usage: Usage, name: str, rank: int, size: int) -> Role:
         return Role(Purpose.IDS, limit)
     if ("Reshape", 1) in uses:
         return Role(Purpose.SHAPE)
-    if rank <= 1 and (uses & _RECURRENT_LENGTHS or "len" in name.lower() or _bounds_a_range(usage, name)):
+    if rank <= 1 and (uses & _READ_AS_LENGTHS or "len" in name.lower() or _bounds_a_range(usage, name)):
         return Role(Purpose.LENGTH)
     if rank >= 2 and any(node.op_type == "Softmax" for node, _ in usage.uses(name, _MASKING)):
         return Role(Purpose.MASK)

@@ -13,6 +13,8 @@ from ortcheck.graph.model import Model
 from ortcheck.inputs import given, named_sizes
 from ortcheck.inputs.generate import TINY, Drawn, Generator, Survey
 from ortcheck.inputs.named_sizes import NamedSize
+from ortcheck.inputs.roles import Purpose, role_of
+from ortcheck.inputs.usage import Usage
 from ortcheck.results import Kind, Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
@@ -42,6 +44,12 @@ class Sampling:
     def generator(self) -> Generator:
         """Invents samples for the model."""
         return Generator(self.model, self.runtime, self.settings)
+
+    @cached_property
+    def masks(self) -> list[str]:
+        """The inputs that are masks."""
+        usage = Usage(self.model)
+        return [name for name in self.model.index.inputs if role_of(usage, name).purpose is Purpose.MASK]
 
     @cached_property
     def drawn(self) -> Drawn:

@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from onnx import NodeProto, inliner
+from onnx import NodeProto
 
-from ortcheck.graph import shapes, walk, weights
+from ortcheck.graph import inline, shapes, walk, weights
 from ortcheck.graph.model import Model
 
 REARRANGING = frozenset(
@@ -22,7 +22,7 @@ class Usage:
 
     def __init__(self, model: Model) -> None:
         if model.proto.functions:
-            model = model.derive(inliner.inline_local_functions(model.proto))
+            model = model.derive(inline.expand(model.proto).proto)
         self.model = model
         self._constants = walk.constants(self.model.proto)
         self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)

@@ -178,7 +178,7 @@ def _mask(shape: tuple[int, ...], style: Mask) -> Array:
 
 
 def _lengths(shape: tuple[int, ...], sizes: Shapes, style: Style) -> Array:
-    """The first row is whole; on padded samples the others are shorter."""
+    """The first row is whole; on padded samples the others are shorter. On an empty one the last is 0."""
     padded_shape = next((size for size in sizes.values() if len(size) >= 2), (1, 3))
     first, second = padded_shape[:2]
     is_time_first = bool(shape) and first != shape[0] and second == shape[0]
@@ -186,4 +186,7 @@ def _lengths(shape: tuple[int, ...], sizes: Shapes, style: Style) -> Array:
     if style.mask is Mask.FULL:
         return np.full(shape, max(whole, 1))
     padding = np.arange(math.prod(shape)).reshape(shape)
-    return np.asarray(np.maximum(whole - padding, 1))
+    lengths = np.asarray(np.maximum(whole - padding, 1))
+    if style.mask is Mask.EMPTY and lengths.size:
+        lengths.flat[-1] = 0
+    return lengths

@@ -49,6 +49,16 @@ def guilty_settings(oracle: Oracle, case: Case) -> list[str]:
     return guilty
 
 
+def steps_beside_settings(oracle: Oracle, case: Case) -> list[str]:
+    """Find the steps that cause most of the error under a guilty setting.
+
+    Leaving them out may be no full cure, as a setting that picks an approximate kernel has an error of its own.
+    """
+    most = min(oracle.output_error(case), 1) / 2
+    suspects = oracle.candidate.suspects(oracle.run(case))
+    return fewest_steps(suspects, lambda steps: bool(steps) and oracle.depends_on(steps, case, most))
+
+
 def fewest_steps(suspects: Iterable[Sequence[str]], cures: Callable[[list[str]], bool]) -> list[str]:
     """A minimal set of steps whose absence cures the fault, from the first list of suspects that has one.
 

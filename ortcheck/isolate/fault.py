@@ -14,7 +14,7 @@ from ortcheck.config.provider import Provider
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.graph.diff import Diff
-from ortcheck.isolate.blame import blame, guilty_settings, with_successors
+from ortcheck.isolate.blame import blame, guilty_settings, steps_beside_settings, with_successors
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.disguise import disguise
 from ortcheck.isolate.locate import locate
@@ -107,6 +107,8 @@ def isolate(
     if fault.culprits:
         return fault
     culprits = guilty_settings(oracle, fault.case)
+    if culprits and not mismatch.failure:
+        culprits = [*steps_beside_settings(oracle, fault.case), *culprits]
     if not (culprits or fault.provider):
         culprits = _new_operators(oracle, fault.case)
     return replace(fault, culprits=tuple(culprits), can_switch_off=False)

@@ -26,6 +26,7 @@ def of_fault(fault: Fault, stage: Stage, model: Model, rule: Rule | None) -> Fin
         setting=str(fault.setting) if fault.setting else None,
         explanation=rule.explanation if rule else _whose(fault, model),
         provider=fault.provider,
+        exception=mismatch.failure.exception if mismatch.failure else None,
     )
 
 

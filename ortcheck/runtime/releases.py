@@ -34,31 +34,35 @@ def minor(version: str) -> int:
     return int(version.split(".")[1])
 
 
-def expand(wanted: str) -> list[str]:
-    """A range, such as `1.20..latest`, becomes its minor releases. Anything else stays as it is."""
+def expand(wanted: str) -> tuple[list[str], str | None]:
+    """Spell out a range, such as `1.20..latest`, as its minor releases. A note says if it may not be whole.
+
+    Anything else stays as it is. Raises `UncheckedError` if the end of the range is not known.
+    """
     first, dots, last = wanted.partition("..")
     if not dots:
-        return [wanted]
-    ends = [resolve(end) if end == "latest" else end for end in (first, last)]
-    low, high = sorted(minor(end) for end in ends)
-    return [f"1.{number}" for number in range(low, high + 1)]
+        return [wanted], None
+    latest, is_fresh = _look_up("latest") if "latest" in (first, last) else ("", True)
+    low, high = sorted(minor(latest if end == "latest" else end) for end in (first, last))
+    note = f"The latest release could not be looked up, so {wanted} ends at {latest} and may not be whole."
+    return [f"1.{number}" for number in range(low, high + 1)], None if is_fresh else note
 
 
 def resolve(wanted: str) -> str:
-    """The exact release for `latest`, or the last patch of a minor one. It is kept for use without a network."""
+    """Return the exact release for `latest`, or the last patch of a minor one."""
     is_exact = wanted.count(".") == 2
-    if is_exact:
-        return wanted
-    remembered = cache() / f"{wanted}.txt"
-    if wanted != "latest" and remembered.exists():
-        return remembered.read_text()
+    return wanted if is_exact else _look_up(wanted)[0]
 
+
+def _look_up(wanted: str) -> tuple[str, bool]:
+    """Ask the index. Without a network, return its last answer and False."""
+    remembered = cache() / f"{wanted}.txt"
     try:
         version = _ask_index(wanted)
     except UncheckedError as error:
         if remembered.exists():
             logger.info("cannot look up onnxruntime %s (%s), so the last answer stands", wanted, error)
-            return remembered.read_text()
+            return remembered.read_text(), False
         raise UncheckedError(
             f"cannot find onnxruntime {wanted} ({error}); check the version and the network."
         ) from None
@@ -68,7 +72,7 @@ def resolve(wanted: str) -> str:
     partial = remembered.with_suffix(f".{os.getpid()}")  # a concurrent run must not read half a file
     partial.write_text(version)
     partial.replace(remembered)
-    return version
+    return version, True
 
 
 def install(wanted: str) -> str:

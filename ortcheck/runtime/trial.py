@@ -44,6 +44,8 @@ class Failure:
     message: str
     waited: float = field(default=0, compare=False)
     """For a hang, the time limit in seconds."""
+    exception: str | None = None
+    """The Python exception that a tool raised. It counts as a crash, though the process lives."""
 
     def may_end_within(self, seconds: float) -> bool:
         """Whether this is a hang that was given less time than that, and so says nothing of it."""

@@ -44,7 +44,8 @@ class Session(Variant):
         if not optimizers.can_switch_off(self.runtime) or self.level is Level.DISABLE:
             return []
         transformers = optimizers.transformers(self.runtime, self.level)
-        fired = optimizers.with_rules(self.runtime, outcome.fired)
+        # An optimizer that throws is never logged, and those that are may only have prepared its ground.
+        fired = [] if outcome.failure else optimizers.with_rules(self.runtime, outcome.fired)
         everything = optimizers.with_rules(self.runtime, transformers)
         # Last, whole groups of rules: a newer release may have a rule that is not known here.
         with_groups = list(dict.fromkeys([*transformers, *everything]))

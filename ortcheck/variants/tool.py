@@ -205,7 +205,11 @@ class Tool(Variant):
     def _failure(self, event: Mapping[str, Any]) -> Failure:
         failure = failure_of(dict(event), Kind.CRASH)
         if "exception" in event:
-            return replace(failure, message=f"{self.name()} raised {event['exception']}: {failure.message}")
+            return replace(
+                failure,
+                message=f"{self.name()} raised {event['exception']}: {failure.message}",
+                exception=event["exception"],
+            )
         return failure
 
     def __str__(self) -> str:

@@ -4,7 +4,9 @@ A lowering's module has:
 
 - a docstring, with the rewrite as an equation;
 - `OPERATORS`, the names of those that it lowers;
-- `is_risky(node)`, true for a valid node with attributes that kernels get wrong;
+- perhaps `DOMAIN`, if they are not ONNX's own;
+- `covers(node)`, true for a valid node whose attributes it knows. No other node is ever lowered;
+- perhaps `is_risky(node)`, true for such a node if kernels get it wrong. By default, all are;
 - `lower(use, *operands)`, which returns the result as a `Tensor`. It must be right at every size, so it takes from the
   values in `use` only what a model fixes, such as ranks and the shape of a kernel. It raises `NoOpinionError` where the
   specification does not decide. float16 operands reach it as float32;
@@ -16,13 +18,13 @@ A lowering's module has:
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, checker, helper, shape_inference
 
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.build import Builder
@@ -88,6 +90,17 @@ class Use:
         """A model of this node only."""
         return self._model([self._renamed()], self.opset)
 
+    @property
+    def is_valid(self) -> bool:
+        """Whether onnx's checker and its shape inference accept the node with these operands."""
+        model = self.alone()
+        model.graph.ClearField("output")  # it has no type, which the checker would object to
+        try:
+            checker.check_model(model, full_check=True)
+        except (checker.ValidationError, shape_inference.InferenceError):
+            return False
+        return True
+
     def lowered(self) -> ModelProto:
         """The same model, with the lowering in place of the node."""
         opset = max(self.opset, FIRST_OPSET)
@@ -95,6 +108,8 @@ class Use:
 
     def lowering_nodes(self, opset: int) -> list[NodeProto]:
         """They read the node's operands, and make its result."""
+        if not lowering_of(self.node).covers(self.node):
+            raise NoOpinionError
         build = Builder(f"{self.node.output[0]}/lowered", opset)
         operands = []
         for name, value in zip(self.node.input, self.operands, strict=True):
@@ -109,7 +124,9 @@ class Use:
         return build.ending_in(self.node.output[0])
 
     def _renamed(self) -> NodeProto:
-        node = NodeProto(op_type=self.node.op_type, output=["out"], attribute=self.node.attribute)
+        node = NodeProto(
+            op_type=self.node.op_type, domain=self.node.domain, output=["out"], attribute=self.node.attribute
+        )
         node.input.extend("" if value is None else f"in{position}" for position, value in enumerate(self.operands))
         return node
 
@@ -120,6 +137,7 @@ class Use:
         graph = helper.make_graph(nodes, "kernel", inputs, [ValueInfoProto(name="out")])
         opsets = [helper.make_opsetid("", opset)]
         ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+        opsets += [helper.make_opsetid(node.domain, 1) for node in nodes if node.domain not in walk.STANDARD_DOMAINS]
         return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
 
 
@@ -147,6 +165,8 @@ def _shapes(use: Use) -> Hashable:
 class Lowering:
     """The parts of one lowering's module."""
 
+    domains: Collection[str]
+    covers: Callable[[NodeProto], bool]
     is_risky: Callable[[NodeProto], bool]
     lower: Callable[..., Tensor]
     third_voice: Callable[[Use], Array | None]
@@ -163,7 +183,9 @@ def lowerings() -> dict[str, Lowering]:
         if not file.name.startswith("_"):
             module = importlib.import_module(f"{__name__}.{file.name}")
             lowering = Lowering(
-                module.is_risky,
+                [module.DOMAIN] if hasattr(module, "DOMAIN") else walk.STANDARD_DOMAINS,
+                module.covers,
+                getattr(module, "is_risky", lambda node: True),
                 module.lower,
                 getattr(module, "third_voice", lambda use: None),
                 getattr(module, "variety", _shapes),

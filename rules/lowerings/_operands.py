@@ -61,8 +61,10 @@ class Operands:
         return [index.nodes[i] for i in index.working if i in live and self._is_wanted(index.nodes[i])]
 
     def _is_wanted(self, node: NodeProto) -> bool:
-        is_known = node.op_type in lowerings() and node.domain in walk.STANDARD_DOMAINS
-        if not (is_known and node.input and all((*node.input[:1], *node.output[:1]))):
+        is_known = node.op_type in lowerings() and node.domain in lowering_of(node).domains
+        if not (
+            is_known and node.input and all((*node.input[:1], *node.output[:1])) and lowering_of(node).covers(node)
+        ):
             return False
         if self.among is None:
             return lowering_of(node).is_risky(node)

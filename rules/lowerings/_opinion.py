@@ -55,7 +55,7 @@ def dissent_on(runtime: Runtime, use: Use) -> Dissent | None:
         return None
     got = _result(runtime, use.alone(), sample)
     if isinstance(got, Failure):
-        return Dissent(use, Vote.REFUSED, Difference())
+        return Dissent(use, Vote.REFUSED, Difference()) if use.is_valid else None
 
     difference = difference_of(want, got)
     visible = _VISIBLE_IN_FLOAT16 if want.dtype == np.float16 else VISIBLE

@@ -82,6 +82,9 @@ def is_valid(node: NodeProto) -> bool:
     )
     ranks = {len(kernel), len(strides), len(dilations), len(pads) / 2} - {0}
     is_known = attribute(node, "auto_pad", "") in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    if pads and attribute(node, "auto_pad", "") not in ("", "NOTSET"):
+        # ONNX forbids both at once, and to choose one would be a guess. Only a pool's kernel lets zeros pass.
+        is_known &= node.op_type.endswith("Pool") and not any(pads)
     return is_known and len(ranks) <= 1 and min([1, *kernel, *strides, *dilations]) > 0 and min([0, *pads]) == 0
 
 

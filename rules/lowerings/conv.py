@@ -8,8 +8,6 @@ Conv<dilations>(x, w)      ->  the sum, over the kernel's elements, of Conv(Slic
 import math
 from itertools import product
 
-from onnx import NodeProto
-
 from ortcheck.graph.tensor import Tensor
 from ortcheck.rules.lowerings import NoOpinionError, Use, _windows, by_onnx_reference
 
@@ -19,10 +17,8 @@ _MOST_ELEMENTS = 128  # of a kernel
 variety = _windows.variety
 trial_inputs = _windows.trial_inputs
 third_voice = by_onnx_reference
-
-
-def is_risky(node: NodeProto) -> bool:
-    return _windows.is_valid(node) and _windows.is_same_or_dilated(node)
+covers = _windows.is_valid
+is_risky = _windows.is_same_or_dilated
 
 
 def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

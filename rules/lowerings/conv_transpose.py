@@ -16,10 +16,12 @@ from ortcheck.rules.lowerings._windows import Amount, Axis
 
 OPERATORS = ("ConvTranspose",)
 
+covers = _windows.is_valid
+
 
 def is_risky(node: NodeProto) -> bool:
     is_resized = any(attribute(node, "output_padding", [])) or bool(attribute(node, "output_shape"))
-    return _windows.is_valid(node) and (is_resized or _windows.is_same_or_dilated(node))
+    return is_resized or _windows.is_same_or_dilated(node)
 
 
 def variety(use: Use) -> Hashable:

@@ -9,15 +9,17 @@ from itertools import product
 from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
-from ortcheck.rules.lowerings import NoOpinionError, Use
+from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
 from ortcheck.rules.lowerings._interpolation import cubic_weights, is_inside, linear_weights
 
 OPERATORS = ("GridSample",)
 _CUBIC_COEFFICIENT = -0.75
 
 
-def is_risky(node: NodeProto) -> bool:
-    return len(node.input) == 2 and all(node.input)
+def covers(node: NodeProto) -> bool:
+    has_mode = attribute(node, "mode", "linear") in ("nearest", "linear", "bilinear", "cubic", "bicubic")
+    has_padding = attribute(node, "padding_mode", "zeros") in ("zeros", "border", "reflection")
+    return len(node.input) == 2 and all(node.input) and has_mode and has_padding
 
 
 def variety(use: Use) -> Hashable:

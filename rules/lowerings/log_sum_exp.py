@@ -7,10 +7,14 @@ import numpy as np
 from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
-from ortcheck.rules.lowerings import NoOpinionError, Use
+from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
 
 OPERATORS = ("ReduceLogSumExp",)
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+def covers(node: NodeProto) -> bool:
+    return not attribute(node, "noop_with_empty_axes", 0)
 
 
 def is_risky(node: NodeProto) -> bool:
@@ -19,7 +23,7 @@ def is_risky(node: NodeProto) -> bool:
 
 
 def lower(use: Use, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    if use.x.dtype not in (np.float32, np.float16) or not use.x.ndim or use.attribute("noop_with_empty_axes", 0):
+    if use.x.dtype not in (np.float32, np.float16) or not use.x.ndim:
         raise NoOpinionError
     named_axes = {"axes": use.attribute("axes")} if use.attribute("axes") else {}
     keepdims, rank = use.attribute("keepdims", 1), use.x.ndim

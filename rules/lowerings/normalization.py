@@ -25,7 +25,7 @@ _FIRST_WITH_A_SCALE_PER_CHANNEL = 21  # the opset, for GroupNormalization
 _MOST_ROWS = 256  # that are looked at for their mean
 
 
-def is_risky(node: NodeProto) -> bool:
+def covers(node: NodeProto) -> bool:
     is_training = any(node.output[1:]) or attribute(node, "training_mode", 0) or not attribute(node, "spatial", 1)
     return len(node.input) > 1 and all(node.input[:2]) and not is_training
 

@@ -16,7 +16,7 @@ OPERATORS = ("Pad",)
 _PADS, _AXES = 1, 3  # the operands
 
 
-def is_risky(node: NodeProto) -> bool:
+def covers(node: NodeProto) -> bool:
     return attribute(node, "mode") in ("edge", "reflect", "wrap")
 
 

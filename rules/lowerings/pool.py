@@ -22,10 +22,13 @@ variety = _windows.variety
 trial_inputs = _windows.trial_inputs
 
 
-def is_risky(node: NodeProto) -> bool:
+def covers(node: NodeProto) -> bool:
     has_indices = any(node.output[1:])
-    is_unusual = attribute(node, "ceil_mode", 0) or _windows.is_same_or_dilated(node)
-    return bool(is_unusual and attribute(node, "kernel_shape") and _windows.is_valid(node) and not has_indices)
+    return bool(attribute(node, "kernel_shape")) and _windows.is_valid(node) and not has_indices
+
+
+def is_risky(node: NodeProto) -> bool:
+    return bool(attribute(node, "ceil_mode", 0)) or _windows.is_same_or_dilated(node)
 
 
 def lower(use: Use, x: Tensor) -> Tensor:

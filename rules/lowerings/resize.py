@@ -19,9 +19,13 @@ _COORDINATES = ("align_corners", "asymmetric", "half_pixel", "half_pixel_symmetr
 _MOST_FOR_THE_REFERENCE = 50_000  # elements; it computes them one by one
 
 
-def is_risky(node: NodeProto) -> bool:
-    keeps_ratio = attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
-    return attribute(node, "coordinate_transformation_mode", "half_pixel") in _COORDINATES and not keeps_ratio
+def covers(node: NodeProto) -> bool:
+    return (
+        attribute(node, "mode", "nearest") in ("nearest", "linear", "cubic")
+        and attribute(node, "nearest_mode", "floor") in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+        and attribute(node, "coordinate_transformation_mode", "half_pixel") in _COORDINATES
+        and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    )
 
 
 def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
@@ -29,6 +33,8 @@ def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
     seen = use.operand(position)
     axes = [axis % use.x.ndim for axis in use.attribute("axes") or range(use.x.ndim)]
     if use.opset < FIRST_OPSET or use.x.dtype.kind != "f" or seen is None or seen.shape != (len(axes),):
+        raise NoOpinionError
+    if position == _SCALES and use.operand(_SIZES) is not None:  # ONNX allows only one of the two
         raise NoOpinionError
     given = operands[position - 1]
     assert given

@@ -119,7 +119,7 @@ DEEP = "[" * 100_000 + "]" * 100_000
         ("--inputs", '[{"x": [1, 2],}]', "line 1 column"),
         ("--inputs", '[{"x": {"values": 3}}]', "damaged"),
         ("--inputs", "[[1, 2, 3]]", "has shape [1,3]"),
-        ("--inputs", '{"lst": []}', "damaged"),
+        ("--inputs", '{"lst": [["runner", [{"outputs": 1}]]]}', "damaged"),
         ("--inputs", '[{"x": [[1, 2, 3, 1e300]]}]', "beyond the model's type"),
         ("--inputs", '[{"x": [["a", "b", "c", "d"]]}]', "the model takes float32"),
     ],

@@ -121,7 +121,7 @@ def test_fixed_sizes_that_clash_are_broken():
         { rows = Shape<end=1>(x) target = Concat<axis=0>(rows, five) [fold] y = Reshape(x, target) }""")
     )
     assert (result.verdict, result.findings[0].nodes) == ("broken", ["fold"])
-    assert "whatever the inputs' values" in result.findings[0].explanation
+    assert "whatever the inputs are" in result.findings[0].explanation
 
 
 def test_fixed_sizes_that_other_values_would_fit_are_unchecked_and_no_sizes_are_asked_for():

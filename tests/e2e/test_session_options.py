@@ -83,14 +83,13 @@ def test_a_new_fault_is_reported_though_the_checked_options_lie_in_the_results(r
     ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY))
     shipped = Path("model.ortcheck/session.json")
     before = shipped.read_text()
-    for named in (shipped, None):
-        (result,) = ortcheck.check(write(WRONG_VALUES), python=runtime(TODAY), session=named).results
-        assert (result.verdict, result.fixes[0].session_file, shipped.read_text()) == (
-            "fault",
-            "session.new.json",
-            before,
-        )
-        assert "MatmulTransposeFusion" in Path("model.ortcheck/session.new.json").read_text()
+    (result,) = ortcheck.check(write(WRONG_VALUES), python=runtime(TODAY), session=shipped).results
+    assert (result.verdict, result.fixes[0].session_file, shipped.read_text()) == ("fault", "session.new.json", before)
+    assert "MatmulTransposeFusion" in Path("model.ortcheck/session.new.json").read_text()
+
+    ortcheck.check("model.onnx", python=runtime(TODAY))
+    assert "MatmulTransposeFusion" in shipped.read_text()
+    assert Path("model.ortcheck/earlier-2.ortcheck/session.json").read_text() == before
 
 
 def test_a_misspelt_optimizer_is_named(runtime):

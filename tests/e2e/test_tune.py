@@ -51,16 +51,16 @@ def test_a_rewritten_model_is_offered_only_if_it_wins(tuned, runtime):
 
     result = tuned(MISSED_GELU)
     assert words.rewrite(result).endswith("100% of this speed: no gain beyond the noise.")
-    assert {path.name for path in OUT.iterdir()} == {"report.html", "session.json", "tuning.json"}
+    assert result.rewrite.model is None
+    assert {kept.name for kept in result.kept} == {"model.fixed.onnx", "session.fixed.json"}
 
 
-def test_files_of_the_user_keep_only_the_page_and_the_rewrite_from_being_written(tuned):
+def test_files_of_the_user_keep_only_the_page_from_being_written(tuned):
     OUT.mkdir()
     for name in ("model.fixed.onnx", "report.html"):
         (OUT / name).write_text("mine")
     result = tuned(MISSED_GELU, rewrite=QUICK)
-    assert (result.page, result.rewrite.model) == (None, None)
-    assert "model.fixed.onnx" in result.rewrite.notes[0]
+    assert (result.page, result.rewrite.model) == (None, "new/model.fixed.onnx")
     assert [(OUT / name).read_text() for name in ("model.fixed.onnx", "report.html")] == ["mine", "mine"]
 
 

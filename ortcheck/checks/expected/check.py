@@ -10,7 +10,7 @@ from typing import Self
 from ortcheck.checks.base import Check
 from ortcheck.checks.result import CheckResult, Results, SampleCoverage
 from ortcheck.checks.task import Task
-from ortcheck.compare import expected
+from ortcheck.compare import expected, repeatable
 from ortcheck.compare.comparison import Judgement
 from ortcheck.compare.difference import VISIBLE
 from ortcheck.compare.judge import compare
@@ -52,13 +52,13 @@ def _right_only_as_shipped(unoptimized: Judgement, shipped: Judgement) -> set[st
 
 def _findings(task: Task, unoptimized: Judgement, shipped: Judgement, earlier: Results) -> list[Finding]:
     if unoptimized.mismatches:
-        return _wrong_unoptimized(unoptimized, shipped, earlier)
+        return _wrong_unoptimized(task, unoptimized, shipped, earlier)
     if task.settings.export:  # the export helper's margins are measured unoptimized
         return []
     return beyond_limit_as_shipped(shipped.mismatches, "--expected", Severity.ERROR)
 
 
-def _wrong_unoptimized(unoptimized: Judgement, shipped: Judgement, earlier: Results) -> list[Finding]:
+def _wrong_unoptimized(task: Task, unoptimized: Judgement, shipped: Judgement, earlier: Results) -> list[Finding]:
     mismatch = unoptimized.mismatches[0]
     if any(found.stage is Stage.MODEL and found.kind is mismatch.kind for found in earlier.errors):
         return []  # a rule has explained it
@@ -69,11 +69,16 @@ def _wrong_unoptimized(unoptimized: Judgement, shipped: Judgement, earlier: Resu
         )
     if not shipped.mismatches:
         explanation = f"At level {shipped.comparison.candidate.level} it is as expected."
+    nodes, samples = [], list(filter(None, [mismatch.sample]))
+    if samples and not task.is_proof and not repeatable.repeats_inside(task.runtime, task.model, samples):
+        nodes = repeatable.first_unrepeated(task.runtime, task.model, samples[0])
+        explanation = "This node's result changes from run to run, as when a kernel leaves its output unwritten."
     finding = Finding(
         Stage.MODEL,
         Severity.ERROR,
         mismatch.kind,
         Level.DISABLE,
+        nodes=nodes,
         message=f"{mismatch}, compared with --expected",
         sample=mismatch.sample.name if mismatch.sample else None,
         explanation=explanation,

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from onnx import NodeProto
+
+from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
 from ortcheck.inputs.demands import Relation
 from ortcheck.inputs.forecast import Forecaster
@@ -9,7 +12,13 @@ from ortcheck.inputs.sampling import Sampling
 from ortcheck.results import Kind, Origin
 from ortcheck.runtime.trial import Failure, Sample
 
-CERTAIN = "The model fixes every size, and they do not fit here whatever the inputs' values. Export it again."
+# These take any number of rows, or of images.
+_PER_ROW = frozenset({"MatMul", "MatMulInteger", "MatMulNBits", "QLinearMatMul"})
+_PER_IMAGE = frozenset(
+    """AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace InstanceNormalization MaxPool
+    QLinearConv SpaceToDepth""".split()
+)
+CERTAIN = "The model fixes all that matters to this node, so it fails whatever the inputs are. Export it again."
 UNCERTAIN = "Every invented sample fails here. If yours do too, the export is at fault."
 
 
@@ -21,21 +30,40 @@ class SharedFailure:
     failure: Failure
 
     def is_certain(self, model: Model) -> bool:
-        """Whether the declared shapes alone, with no value of any input, lead to it."""
-        shapes = model.fixed_input_shapes
-        if shapes is None:
+        """Return True if no input can avoid it."""
+        if self.failure.is_out_of_memory:
             return False
-        forecast = Forecaster(model).run(shapes, {})
+        nodes = list(filter(self._is_at, model.index.nodes))
+        return (bool(nodes) and all(_is_settled(model, node) for node in nodes)) or self._follows_from_shapes(model)
+
+    def _is_at(self, node: NodeProto) -> bool:
+        return node.name == (self.failure.node or "") and f" {node.op_type} node" in self.failure.message
+
+    def _follows_from_shapes(self, model: Model) -> bool:
+        if model.fixed_input_shapes is None:
+            return False
+        forecast = Forecaster(model).run(model.fixed_input_shapes, {})
         clashing = {node.output[0] for node in forecast.refused}
         for (output, _), demand in forecast.demands.items():
             if not demand.is_met and demand.relation is not Relation.SLICE:
                 clashing.add(output)
         # A clash in a subgraph does not count: other values may never enter it.
-        for node in model.index.nodes:
-            is_the_failing_one = node.name == (self.failure.node or "") and node.op_type in self.failure.message
-            if is_the_failing_one and clashing.intersection(node.output):
-                return True
+        return any(clashing.intersection(node.output) for node in filter(self._is_at, model.index.nodes))
+
+
+def _is_settled(model: Model, node: NodeProto) -> bool:
+    """Return True if the node reads only constants, or is a layer with stored weights whose other sizes are fixed."""
+    computed = [name for name in walk.reads(node) if name not in model.index.constant]
+    if not computed:
+        return True
+    dims = shapes.dims(model.types.get(node.input[0])) if node.input else None
+    # Dynamic quantization computes a scale and a zero point beside the data.
+    if not dims or any(name != node.input[0] and shapes.dims(model.types.get(name)) != [] for name in computed):
         return False
+    if node.op_type in _PER_ROW:
+        is_stacked = any(len(shapes.dims(model.type_of(name)) or ()) > 2 for name in node.input[1:] if name)
+        return isinstance(dims[-1], int) and (node.op_type == "MatMulNBits" or not is_stacked)
+    return node.op_type in _PER_IMAGE and all(isinstance(dim, int) for dim in dims[1:])
 
 
 def find(sampling: Sampling) -> SharedFailure | None:

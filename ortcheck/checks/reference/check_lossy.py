@@ -20,7 +20,6 @@ from ortcheck.compare.loss import Loss, worst_loss
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError
-from ortcheck.inputs.roles import Purpose
 from ortcheck.report.findings import beyond_limit_as_shipped
 from ortcheck.results import Kind, Origin, Severity
 from ortcheck.runtime.trial import Sample
@@ -40,10 +39,11 @@ def check_lossy(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     """Compare the two files, unoptimized and as shipped, and rank the layers of one that is beyond its limit."""
     if computes_in_half(files.converted) or computes_in_half(files.reference):
         require_rounding(task.runtime)
-    masks = [name for name, role in task.sampling.generator.roles.items() if role.purpose is Purpose.MASK]
     # Edge samples lie outside any range that the file was calibrated for.
     files = files.with_samples([sample for sample in files.samples if sample.origin is not Origin.EDGE])
-    lossy = Lossy.of(files, Padding(files.converted, masks), [row for batch in batched for row in batch.rows])
+    lossy = Lossy.of(
+        files, Padding(files.converted, task.sampling.masks), [row for batch in batched for row in batch.rows]
+    )
 
     unoptimized = _judged(lossy, batched, UNOPTIMIZED)
     shipped = _judged(lossy, batched, task.as_shipped.options)

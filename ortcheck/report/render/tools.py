@@ -59,7 +59,7 @@ def _judgement(tool: ToolRun, result: Result) -> str:
         return f"wrong on unusual inputs, in {words.some(wrong_on_edge_samples, 3)}"
     for finding in result.findings:
         if finding.stage == tool.name:  # though no step was blamed
-            return words.DOES[finding.kind]
+            return words.does(finding)
     if not result.coverage.samples:
         return "not judged, as no sample ran"
     if result.verdict == Verdict.UNCHECKED:  # the doubt may be about this tool

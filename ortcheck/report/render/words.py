@@ -173,6 +173,11 @@ def level_cells(result: Result, levels: Sequence[Level], missing: str) -> list[s
     return [STATES[states[level]] if level in states else missing for level in levels]
 
 
+def does(finding: Finding) -> str:
+    """Say what the culprit does, such as "changes values"."""
+    return f"raises {finding.exception}" if finding.exception else DOES[finding.kind]
+
+
 def headline(finding: Finding) -> str:
     """Who does what, and where."""
     if finding.kind == Kind.UNFUSED:
@@ -183,7 +188,7 @@ def headline(finding: Finding) -> str:
         what_happens = f"Unlike the reference, the model {failure}" if failure else "The model parts from the reference"
         return f"{what_happens} at {finding.nodes[0]}" if finding.nodes else what_happens
     if finding.stage != Stage.MODEL:
-        return f"{_culprit(finding)} {DOES[finding.kind]}{where}"
+        return f"{_culprit(finding)} {does(finding)}{where}"
     what_happens = f"The model {_MODEL_DOES.get(finding.kind, 'is wrong')}{where}"
     if finding.severity == Severity.WARNING and not finding.is_accepted:
         return f"{what_happens} for some inputs, with optimization off too"

@@ -3,6 +3,15 @@
 from ortcheck.runtime.trial import Outcome
 from ortcheck.variants.tool import Tool
 
+_SETUP = """\
+import onnx, onnxsim
+from onnxsim import onnxsim_cpp2py_export
+
+# It registers its own passes only in its first run.
+any_model = '<ir_version: 8, opset_import: ["": 17]> any (float[1] x) => (float[1] y) { y = Neg(x) }'
+onnxsim.simplify(onnx.parser.parse_model(any_model))
+steps = onnxsim_cpp2py_export._list_optimizers()
+"""
 # These are no passes, and each has a keyword of its own.
 _PHASES = {"shape_inference": "skip_shape_inference", "constant_folding": "skip_constant_folding"}
 
@@ -11,7 +20,7 @@ class Onnxsim(Tool):
     """It does not tell what each pass did, so all are suspects."""
 
     title = "onnxsim"
-    setup = "from onnxsim import onnxsim_cpp2py_export\nsteps = onnxsim_cpp2py_export._list_optimizers()"
+    setup = _SETUP
     remedy = "pip install onnxsim"
 
     def script(self) -> str:

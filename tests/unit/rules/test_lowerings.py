@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import helper
 from random_nodes import FAMILIES, data, use_of
 
-from ortcheck.rules.lowerings import NoOpinionError, lowering_of
+from ortcheck.rules.lowerings import NoOpinionError, Use, lowering_of
 
 torch = pytest.importorskip("torch", reason="needs the extra torch")
 F = torch.nn.functional
@@ -171,3 +172,20 @@ def test_log_sum_exp_agrees_with_pytorch_on_huge_and_infinite_values(opset, keep
     use = use_of("ReduceLogSumExp", opset, operands, **attributes)
     want = torch.logsumexp(torch.from_numpy(x), axes or [0, 1, 2], bool(keepdims))
     np.testing.assert_allclose(run(use.lowered(), use.feeds), want.numpy(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes", "operands"),
+    [
+        ("Pad", {}, [np.array([0, 0, 1, 1, 0, 0, 1, 1])]),
+        ("Resize", {"coordinate_transformation_mode": "tf_crop_and_resize"}, [None, np.float32([1, 1, 2, 2])]),
+        ("GridSample", {"mode": "lanczos"}, [np.zeros((1, 2, 2, 2), "f4")]),
+        ("BatchNormalization", {"training_mode": 1}, [np.ones(1, "f4")] * 4),
+        ("Conv", {"auto_pad": "VALID", "pads": [1] * 4}, [np.ones((1, 1, 2, 2), "f4")]),
+    ],
+)
+def test_a_lowering_refuses_a_mode_that_it_lacks(operator, attributes, operands):
+    names = ["x", *("" if value is None else f"in{place}" for place, value in enumerate(operands))]
+    use = Use(helper.make_node(operator, names, ["y"], **attributes), 18, [np.ones((1, 1, 4, 4), "f4"), *operands])
+    with pytest.raises(NoOpinionError):
+        use.lowered()
