@@ -13,7 +13,7 @@ from onnx import printer
 from ortcheck.batch import jobs
 from ortcheck.config.settings import Settings
 from ortcheck.rules.lowerings import Use, lowering_of
-from ortcheck.rules.lowerings._opinion import Dissent, Vote, dissent_on
+from ortcheck.rules.lowerings._cross_check import Disagreement, Vote, disagreement_on
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from random_nodes import FAMILIES
@@ -21,8 +21,8 @@ from random_nodes import FAMILIES
 _TELLING = ("mode", "padding_mode", "coordinate_transformation_mode", "antialias", "output_shape")
 
 
-def kind_of(dissent: Dissent) -> str:
-    use = dissent.use
+def kind_of(disagreement: Disagreement) -> str:
+    use = disagreement.use
     words = [use.node.op_type]
     words += [
         value if isinstance(value := use.attribute(name), str) else name for name in _TELLING if use.attribute(name)
@@ -33,7 +33,11 @@ def kind_of(dissent: Dissent) -> str:
         words.append("dilated")
     if use.attribute("ceil_mode") and not use.attribute("auto_pad", "").startswith("SAME"):
         words.append("ceil_mode")
-    how = "refused" if dissent.vote is Vote.REFUSED else f"wrong {dissent.difference.kind}, {dissent.vote.name.lower()}"
+    how = (
+        "refused"
+        if disagreement.vote is Vote.REFUSED
+        else f"wrong {disagreement.difference.kind}, {disagreement.vote.name.lower()}"
+    )
     return f"{' '.join(words)}: {how}"
 
 
@@ -49,9 +53,9 @@ if __name__ == "__main__":
             uses = [family(np.random.default_rng(seed)) for seed in range(count)]
             risky = [use for use in uses if lowering_of(use.node).is_risky(use.node)]
             kinds = defaultdict(list)
-            for dissent in filter(None, runtime.map(lambda use: dissent_on(runtime, use), risky)):
-                if dissent.vote is not Vote.ON_A_TIE:
-                    kinds[kind_of(dissent)].append(dissent.use)
+            for disagreement in filter(None, runtime.map(lambda use: disagreement_on(runtime, use), risky)):
+                if disagreement.vote is not Vote.ON_A_TIE:
+                    kinds[kind_of(disagreement)].append(disagreement.use)
             print(f"{name} on {runtime.version}: {sum(map(len, kinds.values()))} of {len(risky)} risky nodes differ")
             for kind, found in sorted(kinds.items()):
                 print(f"  {len(found)} x {kind}\n    {described(min(found, key=lambda use: use.x.size))}", flush=True)

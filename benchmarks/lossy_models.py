@@ -24,7 +24,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 from PIL import Image
 
-# The limits in `ortcheck/compare/loss.py` were chosen with these in view.
+# The limits in `ortcheck/compare/metrics/loss.py` were chosen with these in view.
 TUNED_ON = {
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),

@@ -23,8 +23,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import ortcheck
 from ortcheck.batch import jobs
-from ortcheck.compare.difference import worst_output
-from ortcheck.compare.loss import HALF_LIMIT
+from ortcheck.compare.metrics.difference import worst_output
+from ortcheck.compare.metrics.loss import HALF_LIMIT
 from ortcheck.config.settings import Settings
 from ortcheck.graph.load import load
 from ortcheck.runtime.trial import Sample

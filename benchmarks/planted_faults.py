@@ -15,12 +15,12 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 from ortcheck.batch import jobs
 from ortcheck.compare.comparison import Agreement, Comparison
 from ortcheck.compare.judge import compare
-from ortcheck.compare.precision import has_halves
+from ortcheck.compare.rounding.precision import has_halves
 from ortcheck.config.settings import Settings
 from ortcheck.graph import walk, weights
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
-from ortcheck.inputs.generate import Generator
+from ortcheck.inputs.generated.generator import Generator
 from ortcheck.results import Level
 from ortcheck.variants.session import Session, unoptimized
 

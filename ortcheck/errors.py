@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-_MOST_NAMES = 8
+_MAX_NAMES = 8
 
 
 class UsageError(ValueError):
@@ -29,7 +29,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
         return f"did you mean {close[0]!r}?"
     if not names:
         return "there are none."
-    listed = ", ".join(map(repr, names[:_MOST_NAMES]))
-    if len(names) > _MOST_NAMES:
+    listed = ", ".join(map(repr, names[:_MAX_NAMES]))
+    if len(names) > _MAX_NAMES:
         return f"choose from {listed}, ..."
     return f"choose from {listed}."

@@ -173,7 +173,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Session:
+class ReportedSession:
     """The session options that cure a model, as the report states them."""
 
     level: Level
@@ -187,7 +187,7 @@ class Fix:
 
     tool: str | None = None
     model: str | None = None
-    session: Session | None = None
+    session: ReportedSession | None = None
     edits: list[str] = field(default_factory=list)
     new_samples: int = 0
     fusions: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -346,7 +346,7 @@ class OutputDifference:
     kl_divergence: float | None = None
     """The mean over the rows of class scores, in nats."""
     loss: float | None = None
-    """Of a quantized or float16 model: see `compare/loss.py`. None for another model, or if it has no size."""
+    """Of a quantized or float16 model: see `compare/metrics/loss.py`. None for another model, or if it has no size."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ortcheck.results import Document, RuntimeInfo, Session, StoredFix
+from ortcheck.results import Document, ReportedSession, RuntimeInfo, StoredFix
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class SlowNode:
 
 
 @dataclass(frozen=True)
-class Rewrite:
+class RewrittenModel:
     """A proved model in which more sites fuse, raced against the original. It has files only if it won."""
 
     edits: list[str]
@@ -59,7 +59,7 @@ class Tuning(Document):
     sample: str
     culprits: list[str]
     candidates: list[Candidate]
-    session: Session
+    session: ReportedSession
     snippets: dict[str, str]
     digests: dict[str, str] = field(default_factory=dict)
     seal: str | None = None
@@ -72,7 +72,7 @@ class Tuning(Document):
     atol: float | None = None
     operators: list[OperatorTime] = field(default_factory=list)
     slowest_nodes: list[SlowNode] = field(default_factory=list)
-    rewrite: Rewrite | None = None
+    rewrite: RewrittenModel | None = None
     page: str | None = None
     """The name of the HTML report, if it was written."""
     nodes_on_cpu: list[str] = field(default_factory=list)

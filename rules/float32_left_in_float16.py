@@ -34,19 +34,19 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
     scopes = model.scopes
     nodes = list(walk.all_nodes(scopes.proto))
     makers = {name: node for node in nodes for name in node.output}
-    guilty = [node for node in nodes if _names_float32(node) and scopes.element_type(node.output[0]) == _HALF]
+    faulty = [node for node in nodes if _names_float32(node) and scopes.element_type(node.output[0]) == _HALF]
 
     pending = [name for node in nodes for name in _beside_half(node, scopes, walk.opset(model.proto))]
     seen = set(pending)
     while pending:
         maker = makers.get(pending.pop())
         if maker and _names_float32(maker):
-            guilty.append(maker)
+            faulty.append(maker)
         elif maker:
             earlier = {name for name in maker.input if scopes.element_type(name) == _SINGLE} - seen
             pending += earlier
             seen |= earlier
-    for tag in sorted(tags.within(guilty)):
+    for tag in sorted(tags.within(faulty)):
         yield Site(frozenset([tag]), kind=Kind.LOAD_ERROR)
 
 

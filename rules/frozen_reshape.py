@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto
 
-from ortcheck.compare.difference import VISIBLE, difference_of
+from ortcheck.compare.metrics.difference import VISIBLE, difference_of
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
@@ -29,8 +29,8 @@ example (float[N,3,4] x) => (float[N,3,2,2] y)
     y = Softmax(split)
 }
 """
-_MOST_RESHAPES = 400
-_MOST_FAILING_SAMPLES = 6
+_MAX_RESHAPES = 400
+_MAX_FAILING_SAMPLES = 6
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
         return
     working = evidence.samples[0]
     targets: dict[int, FrozenTarget] = {}
-    cured = None
+    repaired = None
     for failing in _at_other_sizes(evidence):
         more = _find_frozen(model, evidence, working, failing, targets)
         if more is not None and _is_plausible(model, _edited(model, more), evidence, working, failing):
             targets = more
-            cured = cured or failing
+            repaired = repaired or failing
     if targets:
-        yield Site(frozenset(targets), targets, Kind.RUN_ERROR, cured)
+        yield Site(frozenset(targets), targets, Kind.RUN_ERROR, repaired)
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
@@ -110,7 +110,7 @@ def _at_other_sizes(evidence: Evidence) -> list[Sample]:
         # Changes that differ in size alone say the same, and a larger size is the likelier to be valid.
         by_change.setdefault(frozenset(always - sizes(sample)), sample)
     changes = sorted(filter(None, by_change), key=len)
-    return [by_change[change] for change in changes[:_MOST_FAILING_SAMPLES]]
+    return [by_change[change] for change in changes[:_MAX_FAILING_SAMPLES]]
 
 
 def _edited(model: Model, targets: dict[int, FrozenTarget]) -> Model:
@@ -129,7 +129,7 @@ def _find_frozen(
     reshapes = [node for node in nodes if node.op_type == "Reshape" and len(node.input) > 1]
     if targets and evidence.run(current, failing.values) is not None:
         return targets
-    for node in reshapes[:_MOST_RESHAPES]:
+    for node in reshapes[:_MAX_RESHAPES]:
         seen = evidence.runtime.probe(current, [working, failing], list(dict.fromkeys(node.input)))
         if len(seen) < 2:
             return None

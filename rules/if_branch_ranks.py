@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
-from ortcheck.compare.branches import conditions
+from ortcheck.compare.regions.branches import conditions
 from ortcheck.graph import cut, shapes, tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array

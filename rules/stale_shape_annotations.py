@@ -24,7 +24,7 @@ example (float[5,N,4] x) => (float[5,N,2] y)
 }
 """
 
-Tensor = tuple[inline.Owner, str]
+ScopedName = tuple[inline.Owner, str]
 """The graph that defines a tensor, and its name there."""
 Fact = tuple[ValueInfoProto, shapes.Dims, Mapping[str, int]]
 """An annotation, the shape that the tensor has, and the sizes that the inputs give to named axes."""
@@ -43,8 +43,8 @@ class WrongSize:
 class Stale:
     """The details of a site: what is wrong in the annotations."""
 
-    ranks: set[Tensor] = field(default_factory=set)
-    axes: dict[Tensor, set[int]] = field(default_factory=dict)
+    ranks: set[ScopedName] = field(default_factory=set)
+    axes: dict[ScopedName, set[int]] = field(default_factory=dict)
     sizes: set[WrongSize] = field(default_factory=set)
 
 

@@ -13,14 +13,14 @@ from itertools import groupby
 
 from onnx import ModelProto, version_converter
 
-from ortcheck.compare.difference import VISIBLE, worst_output
+from ortcheck.compare.metrics.difference import VISIBLE, worst_output
 from ortcheck.graph import inline, tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind, Origin, Stage
 from ortcheck.rules import Evidence, Site
-from ortcheck.rules.lowerings import FIRST_OPSET, NoOpinionError, Use, attributes_key, lowering_of, lowerings
-from ortcheck.rules.lowerings._operands import Operands
-from ortcheck.rules.lowerings._opinion import Dissent, Vote, dissent_on
+from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, Use, attributes_key, lowering_of, lowerings
+from ortcheck.rules.lowerings._cross_check import Disagreement, Vote, disagreement_on
+from ortcheck.rules.lowerings._operands import UseFinder
 from ortcheck.runtime.trial import Failure, Sample
 
 STAGE = Stage.MODEL
@@ -31,7 +31,7 @@ example (float[N,2,T] x) => (float[N,2,S] y)
     y = AveragePool<ceil_mode=1, count_include_pad=1, kernel_shape=[4], strides=[4], pads=[1,1]>(x)
 }
 """
-_LEAST_CHANGE = VISIBLE / 10
+_MIN_CHANGE = VISIBLE / 10
 
 Details = dict[Hashable, Use]
 """Of a site: a use of its node for each set of attributes, as the calls of a function may differ in those."""
@@ -51,18 +51,18 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
     if was_expected and not is_expected:  # the framework is with the kernel
         return
     witness = _witness(model, lowered, evidence)
-    for site, dissent in suspects:
+    for site, disagreement in suspects:
         is_disputed = not evidence.disputed.isdisjoint(tags.labels(model.proto, site.nodes))
         is_confirmed = is_disputed or bool(is_expected and not was_expected)
-        sample = dissent.use.sample
+        sample = disagreement.use.sample
         if witness:
-            yield from _judged(site, dissent, *witness, is_confirmed=is_confirmed, is_expected=bool(was_expected))
-        elif sample and dissent.vote is not Vote.REFUSED and not _loads(lowered, evidence):
+            yield from _judged(site, disagreement, *witness, is_confirmed=is_confirmed, is_expected=bool(was_expected))
+        elif sample and disagreement.vote is not Vote.REFUSED and not _loads(lowered, evidence):
             # The node cannot be rewritten, so its effect on the outputs is not known. It was seen to differ, though.
             site = replace(site, can_rewrite=False)
-            yield from _judged(site, dissent, sample, dissent.difference.kind, is_confirmed=is_disputed)
-        elif dissent.use.is_invented and dissent.vote is Vote.OUTVOTED and model.fixed_input_shapes is None:
-            yield replace(site, is_certain=False, message=f"{_seen(dissent)}, at a size that no sample reaches")
+            yield from _judged(site, disagreement, sample, disagreement.difference.kind, is_confirmed=is_disputed)
+        elif disagreement.use.is_generated and disagreement.vote is Vote.OUTVOTED and model.fixed_input_shapes is None:
+            yield replace(site, is_certain=False, message=f"{_seen(disagreement)}, at a size that no sample reaches")
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
@@ -98,30 +98,30 @@ def _needs_newer_opset(proto: ModelProto) -> bool:
     return walk.opset(proto) < FIRST_OPSET and not is_resized
 
 
-def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Dissent]]:
+def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Disagreement]]:
     """Return a site for each node that has a configuration on which the kernel and the lowering differ."""
-    dissents: dict[Hashable, Dissent | None] = {}
-    suspects: dict[int, tuple[Site, Dissent]] = {}
+    disagreements: dict[Hashable, Disagreement | None] = {}
+    suspects: dict[int, tuple[Site, Disagreement]] = {}
     # One sample's operands at a time, so that those of the others are freed.
-    for _, uses in groupby(Operands(model, evidence).uses(), key=lambda use: use.sample):
+    for _, uses in groupby(UseFinder(model, evidence).uses(), key=lambda use: use.sample):
         examples: dict[Hashable, Use] = {}
         found: list[tuple[int, Hashable, Use]] = []
         for use in uses:
-            with contextlib.suppress(NoOpinionError):
+            with contextlib.suppress(NotCoveredError):
                 key = _trial_key(use)
-                if key not in dissents:
+                if key not in disagreements:
                     examples.setdefault(key, use)
                 if (tag := tags.of(use.node)) is not None:
                     found.append((tag, key, use))
-        opinions = evidence.runtime.map(lambda use: dissent_on(evidence.runtime, use), examples.values())
-        dissents |= zip(examples, opinions, strict=True)
+        cross_checks = evidence.runtime.map(lambda use: disagreement_on(evidence.runtime, use), examples.values())
+        disagreements |= zip(examples, cross_checks, strict=True)
 
         for tag, key, use in found:
-            dissent = dissents[key]
-            if dissent and (dissent.vote is not Vote.REFUSED or evidence.refused or not evidence.samples):
-                site, strongest = suspects.setdefault(tag, (Site(frozenset([tag]), {}), dissent))
+            disagreement = disagreements[key]
+            if disagreement and (disagreement.vote is not Vote.REFUSED or evidence.refused or not evidence.samples):
+                site, strongest = suspects.setdefault(tag, (Site(frozenset([tag]), {}), disagreement))
                 site.details.setdefault(attributes_key(use.node), use)
-                suspects[tag] = site, min(strongest, dissent, key=lambda one: one.vote.value)
+                suspects[tag] = site, min(strongest, disagreement, key=lambda one: one.vote.value)
     return list(suspects.values())
 
 
@@ -153,23 +153,29 @@ def _witness(model: Model, lowered: Model, evidence: Evidence) -> tuple[Sample |
         if isinstance(got, Failure):
             return sample, got.kind
         _, difference = worst_output(after.outputs(sample) or {}, got)
-        if difference.size > _LEAST_CHANGE:
+        if difference.size > _MIN_CHANGE:
             return sample, difference.kind
     return None
 
 
 def _judged(
-    site: Site, dissent: Dissent, sample: Sample | None, kind: Kind, *, is_confirmed: bool, is_expected: bool = False
+    site: Site,
+    disagreement: Disagreement,
+    sample: Sample | None,
+    kind: Kind,
+    *,
+    is_confirmed: bool,
+    is_expected: bool = False,
 ) -> Iterator[Site]:
     """`is_expected` says that the model gives the outputs of `--expected` as it is, which settles any doubt."""
-    if dissent.vote is Vote.ON_A_TIE and not is_confirmed:
+    if disagreement.vote is Vote.ON_A_TIE and not is_confirmed:
         return
     origin = sample.origin if sample else Origin.GIVEN
     is_unusual = origin is Origin.EDGE or (
-        origin is Origin.ORDINARY and lowering_of(dissent.use.node).is_unusual(dissent.use)
+        origin is Origin.ORDINARY and lowering_of(disagreement.use.node).is_unusual(disagreement.use)
     )
-    has_majority = is_confirmed or dissent.vote in (Vote.OUTVOTED, Vote.REFUSED)
-    message = _seen(dissent)
+    has_majority = is_confirmed or disagreement.vote in (Vote.OUTVOTED, Vote.REFUSED)
+    message = _seen(disagreement)
     if not has_majority:
         message += ". No third voice decides; --expected or a second release would"
     is_undecided = sample is not None and origin is Origin.GIVEN and not (has_majority or is_expected)
@@ -177,9 +183,9 @@ def _judged(
     yield replace(site, kind=kind, sample=sample, is_certain=is_certain, is_undecided=is_undecided, message=message)
 
 
-def _seen(dissent: Dissent) -> str:
-    operator = dissent.use.node.op_type
-    if dissent.vote is Vote.REFUSED:
+def _seen(disagreement: Disagreement) -> str:
+    operator = disagreement.use.node.op_type
+    if disagreement.vote is Vote.REFUSED:
         return f"The {operator} kernel fails where the same in plainer operators runs"
-    voices = "the same in plainer operators" + (" and numpy" if dissent.vote is Vote.OUTVOTED else "")
-    return f"The {operator} kernel's result {dissent.difference}, against {voices}"
+    independents = "the same in plainer operators" + (" and numpy" if disagreement.vote is Vote.OUTVOTED else "")
+    return f"The {operator} kernel's result {disagreement.difference}, against {independents}"

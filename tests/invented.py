@@ -4,7 +4,7 @@ from models import text, write
 
 from ortcheck.config.settings import Settings, interpret
 from ortcheck.graph.load import load
-from ortcheck.inputs.generate import Generator
+from ortcheck.inputs.generated.generator import Generator
 
 INTEGERS = "int64 zero = {0}, int64 one = {1}, int64 three = {3}, int64[1] first = {0}, int64[1] second = {1}"
 

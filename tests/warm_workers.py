@@ -8,7 +8,7 @@ import threading
 
 from ortcheck.runtime.pool import _Worker
 
-_MOST_PARKED = 24
+_MAX_PARKED = 24
 _parked = []
 _lock = threading.Lock()
 
@@ -40,5 +40,5 @@ class Lease:
             elif not self._has_ended:
                 _parked.append((self._key, self._worker))
             self._has_ended = True
-            if len(_parked) > _MOST_PARKED:
+            if len(_parked) > _MAX_PARKED:
                 _parked.pop(0)[1].stop()

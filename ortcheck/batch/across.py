@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortcheck.batch import jobs
-from ortcheck.batch.jobs import Job, Progress
+from ortcheck.batch.jobs import Job, ProgressCallback
 from ortcheck.errors import UncheckedError
 from ortcheck.report.render import words
 from ortcheck.results import FIXED_MODEL, Fix, Result, Stage, Verdict
@@ -39,7 +39,7 @@ def skip_unable_releases(checks: Sequence[DoneJob]) -> tuple[list[DoneJob], list
     return kept, skipped
 
 
-def share_fix(checks: Sequence[DoneJob], progress: Progress) -> list[Result]:
+def share_fix(checks: Sequence[DoneJob], progress: ProgressCallback) -> list[Result]:
     """The results of one model, with one fixed model for all runtimes in place of one for each, if that is proved."""
     results = [check.result for check in checks]
     judged = [check for check in checks if check.result.verdict != Verdict.UNCHECKED]
@@ -71,7 +71,7 @@ def _first_fixed_model(results: Sequence[Result]) -> Fix | None:
     return None
 
 
-def _prove_on_all(root: Path, name: str, checks: Sequence[DoneJob], progress: Progress) -> list[str] | None:
+def _prove_on_all(root: Path, name: str, checks: Sequence[DoneJob], progress: ProgressCallback) -> list[str] | None:
     """Takes the fixed model round the runtimes, which may edit it further, until all accept it as it is.
 
     Returns the edits that they added, or None if they did not come to accept it.

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol
 
 from ortcheck.batch import jobs
-from ortcheck.batch.jobs import Job, Progress
+from ortcheck.batch.jobs import Job, ProgressCallback
 from ortcheck.errors import UsageError
 from ortcheck.results import Refusal, Result
 
@@ -14,14 +14,14 @@ from ortcheck.results import Refusal, Result
 class Executor(Protocol):
     """A place where jobs run."""
 
-    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
+    def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
         """An answer for each job, in order."""
 
 
 class Local:
     """One job at a time: each keeps the cores busy with its own trials."""
 
-    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
+    def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
         """An answer for each job, in order. Of several jobs, each step says which it belongs to."""
         if len(work) == 1:
             return [jobs.run(work[0], progress)]
@@ -32,7 +32,7 @@ class Local:
         return answers
 
 
-def _prefixed(progress: Progress, prefix: str) -> Progress:
+def _prefixed(progress: ProgressCallback, prefix: str) -> ProgressCallback:
     return lambda text: progress(prefix + text)
 
 
@@ -42,7 +42,7 @@ class Dask:
 
     address: str
 
-    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
+    def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
         """An answer for each job, in order."""
         try:
             from distributed import Client, KilledWorker

@@ -21,7 +21,7 @@ from ortcheck.runtime.pool import trial_pool
 if TYPE_CHECKING:
     from ortcheck.runtime.runner import Runtime
 
-Progress = Callable[[str], None]
+ProgressCallback = Callable[[str], None]
 """Is told of each step as it starts, in a few words."""
 
 
@@ -196,7 +196,7 @@ def _provider(settings: Settings) -> Provider:
     return provider
 
 
-def run(job: Job, progress: Progress = lambda _: None) -> Result | Refusal:
+def run(job: Job, progress: ProgressCallback = lambda _: None) -> Result | Refusal:
     """Checks the job's model. It starts from an empty folder, so a job whose process was lost may run again."""
     folder = job.root / job.subfolder
     shutil.rmtree(folder, ignore_errors=True)

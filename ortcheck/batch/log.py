@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 
-from ortcheck.batch.jobs import Progress
+from ortcheck.batch.jobs import ProgressCallback
 from ortcheck.config.settings import Settings
 from ortcheck.report.render.words import printable
 
@@ -20,7 +20,7 @@ _package_logger.addHandler(logging.NullHandler())  # or Python would print warni
 
 
 @contextlib.contextmanager
-def logged_run(models: Mapping[Path, Settings], progress: Progress) -> Iterator[Progress]:
+def logged_run(models: Mapping[Path, Settings], progress: ProgressCallback) -> Iterator[ProgressCallback]:
     """Logs the versions and the settings, and gives the function that the run announces each step to.
 
     That function logs the step. It also passes it to `progress`, unless the log is shown, which a spinner would garble.

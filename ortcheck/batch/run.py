@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ortcheck.batch import across, executors, jobs, log, upgrades
-from ortcheck.batch.jobs import Job, Progress
+from ortcheck.batch.jobs import Job, ProgressCallback
 from ortcheck.config import accepted, project
 from ortcheck.config.settings import ExportTerms, Settings
 from ortcheck.errors import UsageError
 from ortcheck.report import earlier, folder, record, summaries, writing
-from ortcheck.report.earlier import Run
+from ortcheck.report.earlier import CurrentRun
 from ortcheck.results import Refusal, Report, Result, Verdict
 from ortcheck.runtime import scratch
 
@@ -53,7 +53,7 @@ def check(
     options: Mapping[str, Any],
     to: Destinations,
     scheduler: str | None,
-    progress: Progress,
+    progress: ProgressCallback,
     *,
     export: ExportTerms | None = None,
     names: Mapping[str, str] | None = None,
@@ -84,7 +84,7 @@ def check(
     for settings in models.values():
         named.extend(settings.files)
     if to.out:
-        folder.require_room(to.out, (record.REPORT, record.PAGE), Run(record.REPORT, named))
+        folder.require_room(to.out, (record.REPORT, record.PAGE), CurrentRun(record.REPORT, named))
 
     executor: executors.Executor = executors.Local()
     staging_parent = None
@@ -134,11 +134,15 @@ def _raise_if_only_refused(report: Report) -> None:
         raise UsageError(causes.pop())
 
 
-def _as_run(report: Report, models: Mapping[Path, Settings], names: Mapping[str, str], named: Sequence[Path]) -> Run:
+def _as_run(
+    report: Report, models: Mapping[Path, Settings], names: Mapping[str, str], named: Sequence[Path]
+) -> CurrentRun:
     checked = [(names.get(result.model, result.model), result.sha256) for result in report.results]
     unrepaired = {str(model) for model, settings in models.items() if settings.no_fix}
     failed = [result for result in report.results if result.verdict in (Verdict.FAULT, Verdict.BROKEN)]
-    return Run(record.REPORT, named, checked, {result.sha256 for result in failed if result.model not in unrepaired})
+    return CurrentRun(
+        record.REPORT, named, checked, {result.sha256 for result in failed if result.model not in unrepaired}
+    )
 
 
 def _write_summaries(report: Report, to: Destinations) -> None:
@@ -155,7 +159,7 @@ def _default_folder(paths: Sequence[Path], models: Iterable[Path], names: Mappin
     return earlier.default_folder(paths[0].stem if is_one_file else "results", by_name)
 
 
-def _publish(report: Report, staged: Path, target: Path, run: Run) -> Finished:
+def _publish(report: Report, staged: Path, target: Path, run: CurrentRun) -> Finished:
     try:
         return Finished(folder.publish_report(report, staged, target, run), target)
     except UsageError as error:
@@ -175,7 +179,7 @@ def staging(parent: Path | None = None) -> Iterator[Path]:
         raise UsageError(f"cannot write temporary files: {reason}; free some space or set TMPDIR.") from None
 
 
-def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: Progress) -> Report:
+def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: ProgressCallback) -> Report:
     """One report from the answers of all jobs."""
     report = Report([], notes=list(dict.fromkeys(job.target.note for job in work if job.target.note)))
     by_model: dict[Path, list[across.DoneJob]] = {}

@@ -14,20 +14,22 @@ from ortcheck.results import SESSION
 from ortcheck.tuning_results import Tuning
 
 
-def tune(model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.Progress) -> tuple[Tuning, Path]:
+def tune(
+    model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.ProgressCallback
+) -> tuple[Tuning, Path]:
     """Tunes one model, and returns the outcome with the folder that it was written to."""
     settings = project.Projects().settings(model, options)
     with log.logged_run({model: settings}, progress) as step:
         return _tune(model, settings, out, step)
 
 
-def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Progress) -> tuple[Tuning, Path]:
+def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.ProgressCallback) -> tuple[Tuning, Path]:
     target, *more = jobs.targets(settings)
     if more:
         raise UsageError("tune works on one runtime; name one with --ort or --python.")
     destination, notes = (out, []) if out else earlier.default_folder(model.stem, [(str(model), model)])
     # The project's `session` may be what the last tuning wrote, which this one is there to replace.
-    this_run = earlier.Run(record.TUNING, [model, *replace(settings, session=None).files])
+    this_run = earlier.CurrentRun(record.TUNING, [model, *replace(settings, session=None).files])
     folder.require_room(destination, (record.TUNING, SESSION), this_run)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:
         from ortcheck.checks.task import Task

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ortcheck.batch import jobs
 from ortcheck.batch.across import DoneJob
-from ortcheck.batch.jobs import Progress
+from ortcheck.batch.jobs import ProgressCallback
 from ortcheck.config import accepted
 from ortcheck.errors import UncheckedError
 from ortcheck.results import Finding, Origin, OutputDifference, Result, Severity, Stage
@@ -23,7 +23,7 @@ class Upgrade(NamedTuple):
     unchecked: str | None = None
 
 
-def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob], list[str]]:
+def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list[DoneJob], list[str]]:
     """The same checks with what the comparisons add, and notes on who is right. A release must have run a sample."""
     results = {job.subfolder: result for job, result in checks}
     by_release = sorted(checks, key=lambda check: check.result.runtime.release)
@@ -52,7 +52,9 @@ def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob
     return timed, notes
 
 
-def _measure(oldest_first: Sequence[jobs.Job], progress: Progress) -> tuple[list[Upgrade], dict[str, float | None]]:
+def _measure(
+    oldest_first: Sequence[jobs.Job], progress: ProgressCallback
+) -> tuple[list[Upgrade], dict[str, float | None]]:
     """Return the upgrade to each release after the first, and the time of each release by its folder."""
     from ortcheck.checks.releases import check as releases
     from ortcheck.checks.task import Task

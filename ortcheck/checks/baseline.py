@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ortcheck.checks.result import Results
-from ortcheck.compare.difference import VISIBLE, difference_of, is_flat, worst_output
 from ortcheck.compare.expected import limit_of
+from ortcheck.compare.metrics.difference import VISIBLE, difference_of, is_flat, worst_output
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags, walk
@@ -94,7 +94,7 @@ def _dispute(search: Search, fault: Fault) -> _Dispute | None:
     candidate = without_faults(search.candidate_at(fault.mismatch.level), before)
     oracle = Oracle(search.comparison.against(candidate), fault.mismatch)
     sample = fault.case.samples[0]
-    want, got = oracle.run_reference(fault.case).outputs(sample), oracle.run(fault.case).outputs(sample)
+    want, got = oracle.run_baseline(fault.case).outputs(sample), oracle.run(fault.case).outputs(sample)
     if want is None or got is None or _distance(want, got) <= VISIBLE:
         return None
     return _Dispute(fault, want, got)

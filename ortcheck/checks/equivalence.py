@@ -50,7 +50,7 @@ def _new_on_cpu(comparison: Comparison, fixed: Task, options: SessionOptions) ->
     levels = [Session(fixed.runtime, fixed.model, on_cpu).at(level) for level in fixed.runtime.levels]
     found = mismatches_of(compare_all(comparison.against_each(levels)))
     if found:
-        original = comparison.reference.model
+        original = comparison.baseline.model
         known = mismatches_of(compare_all(comparison.against_each(level.on(original) for level in levels)))
         found = [new for new in found if not any(old.level is new.level and old.resembles(new) for old in known)]
     return {mismatch.sample: f"on the CPU, {mismatch}" for mismatch in found if mismatch.sample}

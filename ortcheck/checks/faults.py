@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-from ortcheck.checks.exhibits import exhibit_of
+from ortcheck.checks.fault_runs import fault_runs_of
 from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
-from ortcheck.compare.difference import VISIBLE, worst_output
 from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.metrics.difference import VISIBLE, worst_output
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
@@ -33,10 +33,12 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
         if not task.is_proof and _moves_only_padding(task, search, fault):
             finding = replace(finding, explanation=f"{_ONLY_PADDING} {finding.explanation or ''}".rstrip())
         is_reported = fault.is_error or not task.is_proof
-        if is_reported and (exhibit := exhibit_of(fault, search, plan)):
-            finding = replace(finding, drawings=figures.of_fault(fault, exhibit))
+        if is_reported and (fault_runs := fault_runs_of(fault, search, plan)):
+            finding = replace(finding, drawings=figures.of_fault(fault, fault_runs))
             if fault.real_values is not None:
-                reproducers.append((finding, partial(bug_report.write, fault=fault, exhibit=exhibit, finding=finding)))
+                reproducers.append(
+                    (finding, partial(bug_report.write, fault=fault, fault_runs=fault_runs, finding=finding))
+                )
         found.append(finding)
     figure = largest_difference("unoptimized" if stage is Stage.SESSION else str(stage), search.judgements)
     return CheckResult(
@@ -85,7 +87,7 @@ def _moves_only_padding(task: Task, search: Search, fault: Fault) -> bool:
 
 def _coverage(search: Search) -> SampleCoverage:
     """A sample with only a warning or a harmless difference agrees, as the search went on without that."""
-    baseline = search.judgements[-1].reference
+    baseline = search.judgements[-1].baseline
     errors = [mismatch for mismatch in search.mismatches if search.errors and search.policy.is_error(mismatch)]
     differed = {mismatch.sample: str(mismatch) for mismatch in errors if mismatch.sample}
     doubts = {sample: why for sample, why in search.doubts.items() if sample not in differed}

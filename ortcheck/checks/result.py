@@ -52,7 +52,7 @@ class SampleCoverage:
         differed = {found.sample: str(found) for one in judgements for found in one.mismatches if found.sample}
         doubts = {sample: why for one in judgements for sample, why in one.doubts.items() if sample not in differed}
         agreed = [sample for sample in first.agreed if all(sample in one.agreed for one in judgements)]
-        outputs = {sample: first.reference.outputs(sample) or {} for sample in (*agreed, *differed)}
+        outputs = {sample: first.baseline.outputs(sample) or {} for sample in (*agreed, *differed)}
         return cls(agreed, differed, doubts, outputs)
 
     @classmethod

@@ -9,7 +9,7 @@ from pathlib import Path
 from ortcheck.compare import repeatable
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.memo import Memo
-from ortcheck.compare.tolerance import for_optimizers
+from ortcheck.compare.metrics.tolerance import for_optimizers
 from ortcheck.config import accepted, session_file
 from ortcheck.config.accepted import Accepted
 from ortcheck.config.session_options import SessionOptions
@@ -30,7 +30,7 @@ from ortcheck.variants.variant import Variant
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckedFile:
     """The file that the user asked about."""
 
     path: Path
@@ -47,7 +47,7 @@ class Subject:
 class Task:
     """A model to check, with its runtime, the user's settings and the source of its samples."""
 
-    subject: Subject
+    subject: CheckedFile
     sampling: Sampling
     shipped: SessionOptions | None
     """The options of `--session` or of a fix. Without them, every level is checked."""
@@ -71,7 +71,7 @@ class Task:
         info = RuntimeInfo(runtime.version, runtime.provider.name)
         known = accepted.read(settings.accept).for_model(path) if settings.accept else Accepted()
         threads = shipped.threads if shipped else 0
-        subject = Subject(path, digest.result(), model, info, runtime.custom_ops, threads, known)
+        subject = CheckedFile(path, digest.result(), model, info, runtime.custom_ops, threads, known)
         samples = given.named_in(settings, model, path)
         sampling = Sampling(model, runtime, settings, samples)
         return cls(subject, sampling, shipped, folder, progress)

@@ -9,10 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from ortcheck.compare import envelope, noise, precision, propagation
-from ortcheck.compare.branches import take_all_branches
-from ortcheck.compare.by_region import RegionResults
-from ortcheck.compare.difference import (
+from ortcheck.compare.metrics.difference import (
     GROSS,
     VISIBLE,
     VISIBLE_IF_QUANTIZED,
@@ -23,9 +20,12 @@ from ortcheck.compare.difference import (
     worst_of,
     worst_output,
 )
-from ortcheck.compare.measurement import Measurement
-from ortcheck.compare.noise import MARGIN, NEGLIGIBLE, Allowance
-from ortcheck.compare.precision import Precision
+from ortcheck.compare.regions.branches import take_all_branches
+from ortcheck.compare.regions.judge import RegionResults
+from ortcheck.compare.regions.measurement import Measurement
+from ortcheck.compare.rounding import envelope, noise, precision, propagation
+from ortcheck.compare.rounding.noise import MARGIN, NEGLIGIBLE, Allowance
+from ortcheck.compare.rounding.precision import Precision
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind
 from ortcheck.runtime.runner import Runtime
@@ -38,7 +38,7 @@ _FLOORS = {Precision.HALF: noise.HALF.floor, Precision.QUANTIZED: VISIBLE_IF_QUA
 
 
 @dataclass
-class OutputAccount:
+class UnexplainedOutputs:
     """The outputs that rounding does not explain, and those of which that cannot be told, with the reason."""
 
     unexplained: dict[str, Difference] = field(default_factory=dict)
@@ -57,28 +57,28 @@ class OutputJudge:
         self._model = model
         self._sample = sample
         self._want = want
-        self._accounts: list[tuple[Values, OutputAccount]] = []
+        self._estimates: list[tuple[Values, UnexplainedOutputs]] = []
         # Made once, so that levels with the same rounding share their trials.
         self._directions = [
             Sample("", {**sample.values, propagation.DIRECTION: np.array(sign, np.float32)}) for sign in (1, -1)
         ]
 
-    def account(self, got: Values, graph: Model | None, results: RegionResults | None) -> OutputAccount:
+    def estimate(self, got: Values, graph: Model | None, results: RegionResults | None) -> UnexplainedOutputs:
         """`graph` is the candidate as it was saved, and `results` what its regions showed, where there are such."""
-        for known, account in self._accounts:
+        for known, estimate in self._estimates:
             if known is got:  # the runtime gives the same outputs for the same trial
-                return account
-        account = self._account(got, graph, results)
-        self._accounts.append((got, account))
-        return account
+                return estimate
+        estimate = self._estimate(got, graph, results)
+        self._estimates.append((got, estimate))
+        return estimate
 
-    def _account(self, got: Values, graph: Model | None, results: RegionResults | None) -> OutputAccount:
+    def _estimate(self, got: Values, graph: Model | None, results: RegionResults | None) -> UnexplainedOutputs:
         errors = {name: error for name, error in compare_outputs(self._want, got).items() if error.size > NEGLIGIBLE}
         if results and graph:
             errors = {name: error for name, error in errors.items() if not _is_just_the_sum(error, results, name)}
             if errors and self._is_what_ran(graph, got, errors):
                 return self.by_rounding_upstream(got, errors, results)
-        return self.by_own_noise(got, errors) if errors else OutputAccount()
+        return self.by_own_noise(got, errors) if errors else UnexplainedOutputs()
 
     def _is_what_ran(self, graph: Model, got: Values, errors: dict[str, Difference]) -> bool:
         """The regions were cut from a saved copy. A session option that acts on the kernels leaves no trace in that."""
@@ -89,7 +89,9 @@ class OutputJudge:
         _, departure = worst_output(got, again)
         return departure.size <= min(error.size, 1) / MARGIN
 
-    def by_rounding_upstream(self, got: Values, errors: dict[str, Difference], results: RegionResults) -> OutputAccount:
+    def by_rounding_upstream(
+        self, got: Values, errors: dict[str, Difference], results: RegionResults
+    ) -> UnexplainedOutputs:
         """Put errors of the measured size into the reference, and see whether its outputs move in the same way."""
         upstream = {name: results.rounding_upstream(name) for name in errors}
         own = {measurement.tensor: measurement.error for measurement in results.measurements}
@@ -114,7 +116,7 @@ class OutputJudge:
             runs += attempt()
             remaining = {name: error for name, error in remaining.items() if not is_explained(name)}
 
-        found = OutputAccount()
+        found = UnexplainedOutputs()
         for name, error in remaining.items():
             if doubt := self._doubt(name, error, upstream[name], runs):
                 found.doubts.append(doubt)
@@ -123,7 +125,7 @@ class OutputJudge:
         return found
 
     def _with_random_errors(self, results: RegionResults, boost: int) -> list[Values]:
-        disturbed = propagation.with_rounding(results.regions.reference, results.measurements, boost)
+        disturbed = propagation.with_rounding(results.regions.baseline, results.measurements, boost)
         return self._runtime.run(disturbed, self._directions).successes()
 
     def _with_actual_errors(self, results: RegionResults) -> list[Values]:
@@ -134,14 +136,14 @@ class OutputJudge:
         regions, sample = results.regions, self._sample
         names = [found.tensor for found in results.measurements if found.dtype is not None and found.dtype.kind == "f"]
         names = [name for name in names if name not in self._want]
-        ours = self._runtime.probe(regions.reference, [sample], names).get(sample, {})
+        ours = self._runtime.probe(regions.baseline, [sample], names).get(sample, {})
         theirs = self._runtime.probe(regions.candidate, [sample], names).get(sample, {})
         rounded = {}
         for name in filter(ours.__contains__, names):
             error = difference_of(ours[name], theirs.get(name))
             if error and _is_just_the_sum(error, results, name):
                 rounded[name] = np.where(ours[name] == theirs[name], ours[name], theirs[name])  # our signs of zero
-        replay = propagation.with_values(regions.reference, rounded)
+        replay = propagation.with_values(regions.baseline, rounded)
         return self._runtime.run_afresh(replay, [Sample("", {**sample.values, **rounded})]).successes()
 
     def _doubt(self, name: str, error: Difference, upstream: list[Measurement], runs: list[Values]) -> str | None:
@@ -154,15 +156,15 @@ class OutputJudge:
                 return f"{name} {error}, after a tie in {measurement.tensor} fell the other way"
         return None
 
-    def by_own_noise(self, got: Values, errors: Mapping[str, Difference]) -> OutputAccount:
+    def by_own_noise(self, got: Values, errors: Mapping[str, Difference]) -> UnexplainedOutputs:
         """The last resort: hold each output against how far it moves when inputs and weights do, by one bit."""
-        subject = noise.Subject(self._runtime, self._model, self._sample.values, self._want)
+        subject = noise.NoiseExperiment(self._runtime, self._model, self._sample.values, self._want)
         path_taken = take_all_branches(self._runtime, self._model, self._sample)
         allowances = {name: self._allowance(path_taken, name) for name in errors}
-        found = OutputAccount()
-        for name, account in noise.account(subject, got, errors, allowances).items():
+        found = UnexplainedOutputs()
+        for name, estimate in noise.estimate(subject, got, errors, allowances).items():
             error = errors[name]
-            if not account.is_explained:
+            if not estimate.is_explained:
                 found.unexplained[name] = error
             elif error.loss > GROSS:
                 found.doubts.append(f"{name} {error}, but rounding alone moves it so far that a fault would not show")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from ortcheck.compare import evidence
-from ortcheck.compare.difference import worst_output
-from ortcheck.compare.measurement import Measurement
 from ortcheck.compare.memo import Memo
+from ortcheck.compare.metrics.difference import worst_output
+from ortcheck.compare.metrics.tolerance import Runs, Tolerance
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.tolerance import Runs, Tolerance
+from ortcheck.compare.regions.measurement import Measurement
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime
@@ -25,7 +25,7 @@ class Comparison:
     Derive a related comparison with the methods here: it then shares what has been measured.
     """
 
-    reference: Variant
+    baseline: Variant
     candidate: Variant
     samples: Sequence[Sample]
     """Those that the reference does not accept are passed over."""
@@ -38,7 +38,7 @@ class Comparison:
     @property
     def runtime(self) -> Runtime:
         """The one that runs the reference, and the judge's own trials."""
-        return self.reference.runtime
+        return self.baseline.runtime
 
     def against(self, candidate: Variant) -> "Comparison":
         """With another candidate."""
@@ -54,11 +54,11 @@ class Comparison:
 
     def on(self, model: Model) -> "Comparison":
         """The same question about another model, such as a piece of this one."""
-        return replace(self, reference=self.reference.on(model), candidate=self.candidate.on(model))
+        return replace(self, baseline=self.baseline.on(model), candidate=self.candidate.on(model))
 
-    def run_reference(self) -> Outcome:
+    def run_baseline(self) -> Outcome:
         """The reference's run alone, with nothing judged."""
-        return self.reference.run(self.samples)
+        return self.baseline.run(self.samples)
 
     def run_candidate(self) -> Outcome:
         """The candidate's run alone, with nothing judged."""
@@ -78,7 +78,7 @@ class Judgement:
     """The answer to a comparison, with the two runs that it rests on."""
 
     comparison: Comparison
-    reference: Outcome
+    baseline: Outcome
     candidate: Outcome
     agreed: list[Sample]
     """The samples that were judged, and found right."""
@@ -98,7 +98,7 @@ class Judgement:
         """Sum up the samples. A mismatch outweighs any doubt."""
         if self.mismatches:
             return Agreement.DIFFERENT
-        doubt = evidence.decisive_doubt(self.doubts, self.reference.accepted(self.comparison.samples))
+        doubt = evidence.decisive_doubt(self.doubts, self.baseline.accepted(self.comparison.samples))
         return Agreement.INCONCLUSIVE if doubt else Agreement.SAME
 
     @property
@@ -106,7 +106,7 @@ class Judgement:
         """The outputs of both variants, on the samples that both ran and that are neither edge samples nor in doubt."""
         runs = {}
         for sample in self.comparison.samples:
-            want, got = self.reference.outputs(sample), self.candidate.outputs(sample)
+            want, got = self.baseline.outputs(sample), self.candidate.outputs(sample)
             if want and got and sample.origin is not Origin.EDGE and sample not in self.doubts:
                 runs[sample] = want, got
         return runs
@@ -120,7 +120,7 @@ class Judgement:
         """As a share of that output's peak, over the samples that both variants ran. Infinite if there is none."""
         errors = []
         for sample in self.comparison.samples:
-            want, got = self.reference.outputs(sample), self.candidate.outputs(sample)
+            want, got = self.baseline.outputs(sample), self.candidate.outputs(sample)
             if want and got:
                 errors.append(worst_output(want, got)[1].size)
         return max(errors, default=math.inf)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from ortcheck.compare.difference import difference_of, is_discrete
-from ortcheck.compare.measurement import Activity, Measurement
+from ortcheck.compare.metrics.difference import difference_of, is_discrete
+from ortcheck.compare.regions.measurement import Activity, Measurement
 from ortcheck.graph import walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ortcheck.compare import precision
-from ortcheck.compare.branches import take_all_branches
 from ortcheck.compare.comparison import Comparison
-from ortcheck.compare.difference import SENTINEL, VISIBLE
 from ortcheck.compare.judge import compare
-from ortcheck.compare.loss import HALF_LIMIT, QUANTIZED_LIMIT, Loss, Losses, LossMeasure
+from ortcheck.compare.metrics.difference import SENTINEL, VISIBLE
+from ortcheck.compare.metrics.loss import HALF_LIMIT, QUANTIZED_LIMIT, Loss, Losses, LossMeasure
+from ortcheck.compare.metrics.tolerance import Runs, ShareOfPeak, Tolerance, WithMargins, given_in
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.precision import Precision
-from ortcheck.compare.tolerance import Runs, ShareOfPeak, Tolerance, WithMargins, given_in
+from ortcheck.compare.regions.branches import take_all_branches
+from ortcheck.compare.rounding import precision
+from ortcheck.compare.rounding.precision import Precision
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.inputs.given import fit_expected

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ortcheck.compare import evidence, failures, precision
-from ortcheck.compare.by_output import OutputAccount, OutputJudge
-from ortcheck.compare.by_region import RegionJudge, RegionResults
+from ortcheck.compare import evidence, failures
+from ortcheck.compare.by_output import OutputJudge, UnexplainedOutputs
 from ortcheck.compare.comparison import Comparison, Judgement
-from ortcheck.compare.difference import VISIBLE, Difference, compare_outputs, worst_of, worst_output
-from ortcheck.compare.measurement import Measurement
+from ortcheck.compare.metrics.difference import VISIBLE, Difference, compare_outputs, worst_of, worst_output
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.noise import MARGIN, NEGLIGIBLE
-from ortcheck.compare.on_provider import ProviderJudge
+from ortcheck.compare.regions.judge import RegionJudge, RegionResults
+from ortcheck.compare.regions.measurement import Measurement
+from ortcheck.compare.regions.on_provider import ProviderJudge
+from ortcheck.compare.rounding import precision
+from ortcheck.compare.rounding.noise import MARGIN, NEGLIGIBLE
 from ortcheck.errors import UncheckedError
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
@@ -35,12 +36,12 @@ def compare_all(comparisons: Sequence[Comparison], *, stop_early: bool = False) 
     """Judge comparisons that differ only in their candidate. They fetch the reference's inner values once."""
     *others, last = comparisons
     # The last goes first: as the highest level it takes longest, and may stand in for the others.
-    trials: list[Callable[[], Outcome]] = [last.run_candidate, last.run_reference]
+    trials: list[Callable[[], Outcome]] = [last.run_candidate, last.run_baseline]
     trials += [other.run_candidate for other in others]
-    last_outcome, reference, *outcomes = last.runtime.map(lambda trial: trial(), trials)
+    last_outcome, baseline, *outcomes = last.runtime.map(lambda trial: trial(), trials)
 
-    judge = _judge_for(last, reference)
-    runs = [_Run(*pair) for pair in zip(comparisons, [*outcomes, last_outcome], strict=True)]
+    judge = _judge_for(last, baseline)
+    runs = [_CandidateRun(*pair) for pair in zip(comparisons, [*outcomes, last_outcome], strict=True)]
     judge.examine(runs, stop_early=stop_early)
     judgements = [judge.judgement(run) for run in runs]
     if logger.isEnabledFor(logging.DEBUG):
@@ -51,12 +52,12 @@ def compare_all(comparisons: Sequence[Comparison], *, stop_early: bool = False) 
 
 def why_untested(judgement: Judgement) -> str | None:
     """Set if a rewritten region got nothing to work on from any ordinary or given sample. It may take trials."""
-    judge = _judge_for(judgement.comparison, judgement.reference)
+    judge = _judge_for(judgement.comparison, judgement.baseline)
     return judge.why_untested(judgement.candidate)
 
 
 @dataclass(eq=False)
-class _Run:
+class _CandidateRun:
     """One candidate's outcome, and what has been found of it so far."""
 
     comparison: Comparison
@@ -81,15 +82,15 @@ class _Run:
 class _Judge:
     """Judges candidates against one run of a reference."""
 
-    def __init__(self, comparison: Comparison, reference: Outcome) -> None:
+    def __init__(self, comparison: Comparison, baseline: Outcome) -> None:
         self._runtime = comparison.runtime
-        self._model = comparison.reference.model
+        self._model = comparison.baseline.model
         self._tolerance = comparison.tolerance
         self._memo = comparison.memo
-        self._reference = reference
-        self._samples = reference.accepted(comparison.samples)
+        self._baseline = baseline
+        self._samples = baseline.accepted(comparison.samples)
 
-    def examine(self, runs: Sequence[_Run], *, stop_early: bool) -> None:
+    def examine(self, runs: Sequence[_CandidateRun], *, stop_early: bool) -> None:
         """Settle each sample of each run."""
         loaded = [run for run in runs if not run.outcome.failure]
         for run in loaded:
@@ -99,7 +100,7 @@ class _Judge:
         for batch in [first, *_batches_of(rest, _BATCH_SIZE)]:
             self._settle_batch(batch, [run for run in loaded if not (stop_early and run.is_visibly_wrong)])
 
-    def judgement(self, run: _Run) -> Judgement:
+    def judgement(self, run: _CandidateRun) -> Judgement:
         """Gather what `examine` found of one run."""
         if run.outcome.failure:
             mismatches = [self._failed(run, run.outcome.failure, next(iter(self._samples), None))]
@@ -111,7 +112,7 @@ class _Judge:
         agreed = [sample for sample in self._samples if run.mismatches.get(sample) == [] and sample not in doubts]
         return Judgement(
             run.comparison,
-            self._reference,
+            self._baseline,
             run.outcome,
             agreed,
             mismatches,
@@ -137,7 +138,7 @@ class _Judge:
                 break
         return tested.why_too_little()
 
-    def _lacks_regions(self, run: _Run) -> bool:
+    def _lacks_regions(self, run: _CandidateRun) -> bool:
         """Without a tolerance, they are judged on the first sample at least."""
         ran = run.outcome.accepted(self._samples)
         if self._tolerance or not ran or not run.comparison.candidate.is_on_cpu:
@@ -149,9 +150,9 @@ class _Judge:
         return precision.readers_of_cast_constants(self._model)
 
     def _want(self, sample: Sample) -> Values:
-        return self._reference.outputs(sample) or {}
+        return self._baseline.outputs(sample) or {}
 
-    def _settle_by_outputs(self, run: _Run) -> None:
+    def _settle_by_outputs(self, run: _CandidateRun) -> None:
         """Settle what needs no look at the regions: a failure is wrong, and outputs that are close enough are right.
 
         Without a tolerance the first sample stays open in any case, to show the faults that move no output.
@@ -174,14 +175,14 @@ class _Judge:
                 if effect.size <= NEGLIGIBLE:
                     run.mark_right(sample)
 
-    def _beyond_tolerance(self, run: _Run, sample: Sample) -> Mismatch:
+    def _beyond_tolerance(self, run: _CandidateRun, sample: Sample) -> Mismatch:
         want, got, rejected = self._want(sample), run.outcome.outputs(sample) or {}, run.rejected[sample]
         # A tolerance that describes the outputs lists the worst first.
         first, description = next(iter(rejected.items()))
         differences = compare_outputs({name: want[name] for name in ([first] if description else rejected)}, got)
         return replace(_at_output(run, sample, differences), description=description)
 
-    def _settle_batch(self, samples: list[Sample], runs: list[_Run]) -> None:
+    def _settle_batch(self, samples: list[Sample], runs: list[_CandidateRun]) -> None:
         def settle(sample: Sample) -> None:
             open_runs = [run for run in runs if not run.is_settled(sample)]
             try:
@@ -197,33 +198,33 @@ class _Judge:
     def _judge_regions(self, sample: Sample, outcomes: Iterable[Outcome]) -> None:
         """Measure the rewritten regions of these outcomes on one sample, and keep the results in the memo."""
         # The graph that ran, not the file: ONNX Runtime inlines functions and widens float16 at every level.
-        reference = self._reference.graph
-        if reference is None:
+        baseline = self._baseline.graph
+        if baseline is None:
             return
         by_graph = {outcome.graph: outcome for outcome in outcomes if outcome.graph}
-        unknown = [graph for graph in by_graph if (reference, graph, sample) not in self._memo.results]
+        unknown = [graph for graph in by_graph if (baseline, graph, sample) not in self._memo.results]
         if not unknown:
             return
         judge = RegionJudge(
             self._runtime,
-            reference,
+            baseline,
             sample,
-            self._memo.measurements.setdefault((reference, sample), {}),
+            self._memo.measurements.setdefault((baseline, sample), {}),
             cast_readers=self._cast_readers,
-            seconds=self._reference.seconds.get(sample, 0),
+            seconds=self._baseline.seconds.get(sample, 0),
         )
-        regions = {graph: self._memo.regions_of(reference, graph) for graph in unknown}
+        regions = {graph: self._memo.regions_of(baseline, graph) for graph in unknown}
         judge.prepare(regions.values())
         for graph in unknown:
             _, effect = worst_output(self._want(sample), by_graph[graph].outputs(sample) or {})
-            self._memo.results[reference, graph, sample] = judge.judge(regions[graph], reshaped=bool(effect.structural))
+            self._memo.results[baseline, graph, sample] = judge.judge(regions[graph], reshaped=bool(effect.structural))
 
     def _region_results(self, outcome: Outcome, sample: Sample) -> RegionResults | None:
-        if not (self._reference.graph and outcome.graph):
+        if not (self._baseline.graph and outcome.graph):
             return None
-        return self._memo.results.get((self._reference.graph, outcome.graph, sample))
+        return self._memo.results.get((self._baseline.graph, outcome.graph, sample))
 
-    def _mismatches(self, run: _Run, sample: Sample) -> list[Mismatch]:
+    def _mismatches(self, run: _CandidateRun, sample: Sample) -> list[Mismatch]:
         """Decide a sample whose regions have been measured. If it cannot be decided, add a doubt to `run`."""
         want = self._want(sample)
         got = run.outcome.outputs(sample) or {}
@@ -233,9 +234,9 @@ class _Judge:
             return self._at_regions(at_output, results, results.wrong)
         if self._tolerance:
             return [self._beyond_tolerance(run, sample)]
-        key = (self._reference.graph or self._model, sample)
+        key = (self._baseline.graph or self._model, sample)
         judge = self._memo.output_judges.setdefault(key, OutputJudge(self._runtime, self._model, sample, want))
-        return _by_account(run, sample, judge.account(got, run.outcome.graph, results))
+        return _by_estimate(run, sample, judge.estimate(got, run.outcome.graph, results))
 
     def _at_regions(self, at_output: Mismatch, results: RegionResults, wrong: Sequence[Measurement]) -> list[Mismatch]:
         is_shape_explained = at_output.effect.structural and any(region.error.structural for region in wrong)
@@ -249,14 +250,14 @@ class _Judge:
             found.append(mismatch)
         return found
 
-    def _failed(self, run: _Run, failure: Failure, sample: Sample | None) -> Mismatch:
+    def _failed(self, run: _CandidateRun, failure: Failure, sample: Sample | None) -> Mismatch:
         return Mismatch(
             failure.kind,
             sample,
             run.comparison.candidate.level,
             failure,
             is_before_run=run.outcome.failure is not None,
-            nodes=failures.nodes_behind(failure, self._model, self._reference.graph, run.outcome.graph),
+            nodes=failures.nodes_behind(failure, self._model, self._baseline.graph, run.outcome.graph),
         )
 
 
@@ -269,34 +270,34 @@ class _JudgeOnProvider(_Judge):
     def _region_results(self, outcome: Outcome, sample: Sample) -> RegionResults | None:
         return None
 
-    def _mismatches(self, run: _Run, sample: Sample) -> list[Mismatch]:
+    def _mismatches(self, run: _CandidateRun, sample: Sample) -> list[Mismatch]:
         got = run.outcome.outputs(sample) or {}
-        new_judge = ProviderJudge(self._runtime, self._model, sample, self._reference)
+        new_judge = ProviderJudge(self._runtime, self._model, sample, self._baseline)
         judge = self._memo.provider_judges.setdefault((self._model, sample), new_judge)
-        account = judge.account(run.comparison.candidate, run.outcome)
-        if account.regions and account.wrong:
+        estimate = judge.estimate(run.comparison.candidate, run.outcome)
+        if estimate.regions and estimate.wrong:
             at_output = _at_output(run, sample, compare_outputs(self._want(sample), got))
-            return self._at_regions(at_output, account.regions, account.wrong)
+            return self._at_regions(at_output, estimate.regions, estimate.wrong)
         if self._tolerance:
             return [self._beyond_tolerance(run, sample)]
-        return _by_account(run, sample, account.outputs)
+        return _by_estimate(run, sample, estimate.outputs)
 
 
-def _judge_for(comparison: Comparison, reference: Outcome) -> _Judge:
+def _judge_for(comparison: Comparison, baseline: Outcome) -> _Judge:
     kind = _Judge if comparison.candidate.is_on_cpu else _JudgeOnProvider
-    return kind(comparison, reference)
+    return kind(comparison, baseline)
 
 
-def _by_account(run: _Run, sample: Sample, account: OutputAccount) -> list[Mismatch]:
+def _by_estimate(run: _CandidateRun, sample: Sample, estimate: UnexplainedOutputs) -> list[Mismatch]:
     """If the sample cannot be decided, this adds a doubt to `run`."""
-    if account.unexplained:
-        return [_at_output(run, sample, account.unexplained)]
-    if account.doubts:
-        run.doubts[sample] = account.doubts[0]
+    if estimate.unexplained:
+        return [_at_output(run, sample, estimate.unexplained)]
+    if estimate.doubts:
+        run.doubts[sample] = estimate.doubts[0]
     return []
 
 
-def _at_output(run: _Run, sample: Sample, differences: dict[str, Difference]) -> Mismatch:
+def _at_output(run: _CandidateRun, sample: Sample, differences: dict[str, Difference]) -> Mismatch:
     output, effect = worst_of(differences)
     level = run.comparison.candidate.level
     return Mismatch(effect.kind, sample, level, tensor=output, error=effect, output=output, effect=effect)
@@ -323,7 +324,7 @@ def _log(judgement: Judgement) -> None:
         judgement.agreement.upper(),
         comparison.candidate,
         comparison.candidate.model,
-        comparison.reference,
-        comparison.reference.model,
+        comparison.baseline,
+        comparison.baseline.model,
         "; ".join(details),
     )

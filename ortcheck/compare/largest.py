@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ortcheck.compare import scores
 from ortcheck.compare.comparison import Judgement
-from ortcheck.compare.difference import Difference, compare_outputs
-from ortcheck.compare.loss import Loss, WithinLoss, worst_loss
-from ortcheck.compare.tolerance import AllClose
+from ortcheck.compare.metrics import scores
+from ortcheck.compare.metrics.difference import Difference, compare_outputs
+from ortcheck.compare.metrics.loss import Loss, WithinLoss, worst_loss
+from ortcheck.compare.metrics.tolerance import AllClose
 from ortcheck.results import OutputDifference
 
 

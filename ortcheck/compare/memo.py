@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from ortcheck.compare.by_output import OutputJudge
-from ortcheck.compare.by_region import RegionResults
-from ortcheck.compare.measurement import Measurement
-from ortcheck.compare.on_provider import ProviderJudge
-from ortcheck.compare.regions import Regions
+from ortcheck.compare.regions.judge import RegionResults
+from ortcheck.compare.regions.measurement import Measurement
+from ortcheck.compare.regions.on_provider import ProviderJudge
+from ortcheck.compare.regions.split import Regions
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Sample
 
@@ -24,8 +24,8 @@ class Memo:
     provider_judges: dict[tuple[Model, Sample], ProviderJudge] = field(default_factory=dict)
     """By the reference's own model, as a provider's regions are cut from that."""
 
-    def regions_of(self, reference: Model, candidate: Model) -> Regions:
+    def regions_of(self, baseline: Model, candidate: Model) -> Regions:
         """Splitting a large graph takes a while."""
-        if (reference, candidate) not in self.regions:
-            self.regions[reference, candidate] = Regions(reference, candidate)
-        return self.regions[reference, candidate]
+        if (baseline, candidate) not in self.regions:
+            self.regions[baseline, candidate] = Regions(baseline, candidate)
+        return self.regions[baseline, candidate]

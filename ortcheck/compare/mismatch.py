@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ortcheck.compare.difference import VISIBLE, Difference
+from ortcheck.compare.metrics.difference import VISIBLE, Difference
 from ortcheck.results import Kind, Level, Origin
 from ortcheck.runtime.trial import Failure, Sample
 

@@ -6,13 +6,13 @@ So the second run gets memory that is filled with other bytes.
 
 from collections.abc import Mapping, Sequence
 
-from ortcheck.compare.difference import worst_output
+from ortcheck.compare.metrics.difference import worst_output
 from ortcheck.graph import cut, walk
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
 
-_MOST_EXPOSED = 200  # tensors at one time
+_MAX_EXPOSED = 200  # tensors at one time
 
 
 def unrepeated(first: Mapping[Sample, Values], again: Outcome) -> list[Sample]:
@@ -28,7 +28,7 @@ def repeats_inside(runtime: Runtime, model: Model, samples: Sequence[Sample]) ->
     """
     index = model.index
     names = list(index.outputs)
-    if len(index.working) <= _MOST_EXPOSED:
+    if len(index.working) <= _MAX_EXPOSED:
         names += [name for i in index.working for name in index.nodes[i].output if index.consumers.get(name)]
     return _repeats(runtime, cut.exposing(model, list(dict.fromkeys(names))), samples)
 
@@ -54,7 +54,7 @@ def first_unrepeated(runtime: Runtime, model: Model, sample: Sample) -> list[str
     while wrong - right > 1:
         middle = (right + wrong) // 2
         ends = [name for node in nodes[:middle] for name in node.output if model.index.consumers.get(name)]
-        if len(ends) > _MOST_EXPOSED:
+        if len(ends) > _MAX_EXPOSED:
             _, ends = cut.boundary(model, range(middle))
         if not ends or _repeats(runtime, cut.exposing(model, ends), [sample]):
             right = middle

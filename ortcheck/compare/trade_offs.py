@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ortcheck.compare.difference import GROSS, VISIBLE_IF_QUANTIZED, Difference, difference_of
-from ortcheck.compare.labels import label_outputs
-from ortcheck.compare.loss import Loss, LossMeasure
-from ortcheck.compare.tolerance import Runs
+from ortcheck.compare.metrics.difference import GROSS, VISIBLE_IF_QUANTIZED, Difference, difference_of
+from ortcheck.compare.metrics.labels import label_outputs
+from ortcheck.compare.metrics.loss import Loss, LossMeasure
+from ortcheck.compare.metrics.tolerance import Runs
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Outcome, Sample, Values
 
@@ -37,7 +37,7 @@ class TradeOff:
     """Three runs of the same samples: unoptimized, with the trade-off, and optimized without it."""
 
     measure: LossMeasure
-    reference: Outcome
+    baseline: Outcome
     lossy: Outcome
     precise: Outcome
 
@@ -46,7 +46,7 @@ class TradeOff:
 
         One sample of the user's is enough. Of invented ones it takes most, as noise saturates more than real data.
         """
-        usual = [sample for sample in self.reference.accepted(samples) if sample.origin is not Origin.EDGE]
+        usual = [sample for sample in self.baseline.accepted(samples) if sample.origin is not Origin.EDGE]
         runs = [self._runs(outcome, usual) for outcome in (self.lossy, self.precise)]
         losses = [self.measure.of(one) for one in runs]
         too_far = []
@@ -58,11 +58,11 @@ class TradeOff:
                     break
         if given := [sample for sample in too_far if sample.origin is Origin.GIVEN]:
             return given[0]
-        invented = [sample for sample in usual if sample.origin is Origin.ORDINARY]
-        return too_far[0] if 2 * len(too_far) > len(invented) else None
+        generated = [sample for sample in usual if sample.origin is Origin.ORDINARY]
+        return too_far[0] if 2 * len(too_far) > len(generated) else None
 
     def _runs(self, outcome: Outcome, samples: Sequence[Sample]) -> Runs:
-        return {sample: (self.reference.outputs(sample) or {}, outcome.outputs(sample) or {}) for sample in samples}
+        return {sample: (self.baseline.outputs(sample) or {}, outcome.outputs(sample) or {}) for sample in samples}
 
     @cached_property
     def _labels(self) -> frozenset[str]:

@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto
 from ortcheck.graph import tags
 from ortcheck.graph.walk import callee, key, reads, with_inner
 
-_MOST_READERS = 4
+_MAX_READERS = 4
 _SIZED_BY_VALUES = frozenset({"Ceil", "Compress", "Floor", "NonMaxSuppression", "NonZero", "Round", "Unique"})
 
 
@@ -76,7 +76,7 @@ class Index:
                 if name in self.producer and name not in self.constant:
                     found.add(self.producer[name])
             for name in self.nodes[i].output:
-                found.update(self.consumers.get(name, [])[:_MOST_READERS])
+                found.update(self.consumers.get(name, [])[:_MAX_READERS])
         return found
 
     def contents(self, nodes: Iterable[int]) -> list[NodeProto]:

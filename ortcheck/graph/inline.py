@@ -13,7 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from ortcheck.graph import tags, walk
 
-_MOST_CALL_DEPTH = 100
+_MAX_CALL_DEPTH = 100
 
 Owner = tuple[int | None, str]
 """Identifies a graph by the tag of the node that holds it and the name of that node's attribute."""
@@ -21,7 +21,7 @@ MAIN_GRAPH: Owner = (None, "")
 
 
 @dataclass(frozen=True)
-class Use:
+class NodeInstance:
     """One place where a node runs. A node in a function has one for each call."""
 
     node: NodeProto
@@ -35,7 +35,7 @@ class Expansion:
     """An expanded model, and how it relates to the original. Nodes keep their tags."""
 
     proto: ModelProto
-    uses: dict[int, list[Use]] = field(default_factory=lambda: defaultdict(list))
+    uses: dict[int, list[NodeInstance]] = field(default_factory=lambda: defaultdict(list))
     """By tag. A call has its uses too, though it is no longer in `proto`."""
     origins: dict[str, tuple[Owner, str]] = field(default_factory=dict)
     """For each tensor that a subgraph defines: that subgraph, and the tensor's name there."""
@@ -108,11 +108,11 @@ class _Expander:
         for original in nodes:
             node = self._node(original, scope)
             if (tag := tags.of(node)) is not None:
-                self._result.uses[tag].append(Use(node, scope.names))
+                self._result.uses[tag].append(NodeInstance(node, scope.names))
             function = self._functions.get(walk.callee(node))
             if function is None:
                 expanded.append(node)
-            elif walk.callee(node) in scope.calls or len(scope.calls) >= _MOST_CALL_DEPTH:
+            elif walk.callee(node) in scope.calls or len(scope.calls) >= _MAX_CALL_DEPTH:
                 self._has_unexpanded_calls = True  # recursion is for the runtime to refuse
                 expanded.append(node)
             else:

@@ -20,7 +20,7 @@ from ortcheck.graph.walk import Body, all_tensors, copy, opset, subgraphs
 
 logger = logging.getLogger(__name__)
 
-MOST_NESTING = 24  # protobuf itself stops at about 32
+MAX_NESTING = 24  # protobuf itself stops at about 32
 _EXPORT = "export it to ONNX with torch.onnx.export and check that file"
 _NOT_MODELS = {
     rb"version https://git-lfs": "is a Git LFS pointer; run `git lfs pull` to fetch the model",
@@ -37,8 +37,8 @@ _PROTOBUF_TEXTS = {
 }
 # A comment ends at its newline and nowhere else. Any choice there makes a row of # take exponential time.
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:#[^\n]*\n\s*)*<\s*[a-z_]+\s*:")
-_MOST_PARENTHESES = 200  # inside each other, as in seq(seq(...))
-_MOST_BRACES = MOST_NESTING + 2  # the main graph and a constant's values have theirs too
+_MAX_PARENTHESES = 200  # inside each other, as in seq(seq(...))
+_MAX_BRACES = MAX_NESTING + 2  # the main graph and a constant's values have theirs too
 _LONGEST_REASON = 200
 _FIRST_IR_WITH_OPSETS = 3
 
@@ -50,7 +50,7 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
     """
     proto, is_text = _parse(path)
     bodies: list[Body] = [proto.graph, *proto.functions]
-    if any(_depth(body) > MOST_NESTING for body in bodies):
+    if any(_depth(body) > MAX_NESTING for body in bodies):
         raise _too_deep(path)
     for tensor in all_tensors(proto):
         if weights.is_external(tensor):
@@ -133,9 +133,9 @@ def _parse_protobuf_text(data: bytes, path: Path, form: str) -> ModelProto:
 
 def _parse_text(data: bytes, path: Path) -> ModelProto:
     # ONNX's parser recurses without a limit of its own.
-    if _bracket_depth(data, b"{", b"}") > _MOST_BRACES:
+    if _bracket_depth(data, b"{", b"}") > _MAX_BRACES:
         raise _too_deep(path)
-    if _bracket_depth(data, b"(", b")") > _MOST_PARENTHESES:
+    if _bracket_depth(data, b"(", b")") > _MAX_PARENTHESES:
         raise UsageError(f"{path} is not valid ONNX text (it nests too deeply); correct it and try again.")
     try:
         return onnx.parser.parse_model(data.decode("utf-8-sig"))
@@ -178,7 +178,7 @@ def _depth(body: Body) -> int:
 
 
 def _too_deep(path: Path) -> UsageError:
-    return UsageError(f"{path} nests subgraphs more than {MOST_NESTING} deep; flatten its control flow.")
+    return UsageError(f"{path} nests subgraphs more than {MAX_NESTING} deep; flatten its control flow.")
 
 
 def _external_bytes(tensor: TensorProto, path: Path) -> bytes:

@@ -65,7 +65,7 @@ class Scopes:
         """The graph that defines a tensor of this view, and the name that it has there."""
         return self._expansion.origins.get(name, (inline.MAIN_GRAPH, name))
 
-    def _uses(self, tag: int | None) -> list[inline.Use]:
+    def _uses(self, tag: int | None) -> list[inline.NodeInstance]:
         return [] if tag is None else self._expansion.uses.get(tag, [])
 
     @cached_property

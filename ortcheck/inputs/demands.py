@@ -12,7 +12,7 @@ from ortcheck.graph.walk import Array
 
 Shape = Sequence[int | None]
 """None stands for a size that is not known."""
-Place = tuple[int, int]
+OperandAxis = tuple[int, int]
 """One of a node's inputs, and one of its axes."""
 
 _BROADCASTING = frozenset(
@@ -40,7 +40,7 @@ class Demand:
     relation: Relation
     left: int | None
     right: int | None
-    place: Place | None = None
+    place: OperandAxis | None = None
     """Where the right one is, if it is the size of an axis."""
 
     @property
@@ -88,7 +88,7 @@ class Operands:
         value = self.value(slot)
         return [] if value is None else [int(number) for number in value.flat]
 
-    def pair(self, left: Place, right: Place, relation: Relation = Relation.EQUAL) -> Demand:
+    def pair(self, left: OperandAxis, right: OperandAxis, relation: Relation = Relation.EQUAL) -> Demand:
         """The demand that two axes fit each other."""
         return Demand(relation, self.size(*left), self.size(*right), right)
 
@@ -140,7 +140,7 @@ def _gemm(operands: Operands) -> Iterator[Demand]:
 def _einsum(operands: Operands) -> Iterator[Demand]:
     equation = walk.attribute(operands.node, "equation", b"").decode(errors="replace")
     terms = equation.replace(" ", "").split("->")[0].split(",")
-    first: dict[str, Place] = {}
+    first: dict[str, OperandAxis] = {}
     for slot, term in enumerate(terms):
         front, _, back = term.partition("...")
         for axis, letter in (*enumerate(front), *enumerate(back, -len(back))):

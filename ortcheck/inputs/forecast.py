@@ -15,11 +15,11 @@ from ortcheck.graph.walk import Array
 from ortcheck.inputs import demands
 from ortcheck.inputs.demands import Demand, Operands, Shape
 
-Key = tuple[str, int]
+DemandKey = tuple[str, int]
 """A node's first output, and the number of one of its demands."""
 
-_MOST_ELEMENTS = 1 << 18
-_MOST_FOR_INFERENCE = 64  # no operator takes its output's shape from a longer value
+_MAX_ELEMENTS = 1 << 18
+_MAX_FOR_INFERENCE = 64  # no operator takes its output's shape from a longer value
 _OF_SHAPE_ALONE = ("Shape", "Size")
 
 
@@ -39,7 +39,7 @@ class Forecaster:
         values = {}
         for name, tensor in walk.constants(self.model.proto).items():
             types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-            if math.prod(tensor.dims) <= _MOST_ELEMENTS and shapes.dtype(types[name]).kind in "iubf":
+            if math.prod(tensor.dims) <= _MAX_ELEMENTS and shapes.dtype(types[name]).kind in "iubf":
                 values[name] = weights.array(tensor, self.model.folder)
         return types, values
 
@@ -57,7 +57,7 @@ class Forecaster:
         data = {
             name: numpy_helper.from_array(values[name])
             for name in node.input
-            if name in values and values[name].size <= _MOST_FOR_INFERENCE
+            if name in values and values[name].size <= _MAX_FOR_INFERENCE
         }
         imports = list(self.model.proto.opset_import)
         try:
@@ -93,7 +93,7 @@ class Forecast:
         types, constants = forecaster.constants
         self._types = dict(types)
         self.values = {**constants, **values}
-        self.demands: dict[Key, Demand] = {}
+        self.demands: dict[DemandKey, Demand] = {}
         self.refused: list[NodeProto] = []
         """The nodes whose inputs are wrong in some other way."""
         self.visited: list[NodeProto] = []
@@ -183,7 +183,7 @@ class Forecast:
         if node.op_type in _OF_SHAPE_ALONE:
             return _measured(operands)
         count = demands.elements(self.shape(node.output[0]) or ())
-        if (count or 0) > _MOST_ELEMENTS or tags.is_random(node) or any(walk.subgraphs(node)):
+        if (count or 0) > _MAX_ELEMENTS or tags.is_random(node) or any(walk.subgraphs(node)):
             return {}
         names = list(filter(None, node.input))
         if node.output[0] not in self._types or not all(name in self.values for name in names):

@@ -11,7 +11,7 @@ from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Sample, Values
 
-Place = tuple[str, int]
+InputAxis = tuple[str, int]
 """The name of an input, and one of its axes."""
 
 
@@ -23,7 +23,7 @@ class NamedSize:
     """As the user typed it, such as `--dim batch=8`."""
     by_name: Mapping[str, int]
     """The size of each named axis."""
-    by_place: Mapping[Place, int]
+    by_place: Mapping[InputAxis, int]
     """The same for the axes of each input."""
     input: str | None = None
     """The input of a `--shape`."""
@@ -82,7 +82,7 @@ def of(model: Model, settings: Settings) -> list[NamedSize]:
     return found
 
 
-def _places(model: Model, settings: Settings, sizes: Mapping[str, int]) -> dict[Place, int]:
+def _places(model: Model, settings: Settings, sizes: Mapping[str, int]) -> dict[InputAxis, int]:
     """Find the axes with these names. An input that has a `--shape` keeps it."""
     places = {}
     for name in model.index.inputs.keys() - settings.shape.keys():
@@ -101,13 +101,13 @@ def _shape(value: Any) -> tuple[int, ...]:
     return np.shape(value[0] if isinstance(value, list) and value else value)
 
 
-def _is_dynamic(model: Model, place: Place) -> bool:
+def _is_dynamic(model: Model, place: InputAxis) -> bool:
     name, axis = place
     dims = _dims(model, name) if name in model.index.inputs else []
     return axis < len(dims) and not isinstance(dims[axis], int)
 
 
-def _resized(samples: Sequence[Sample], sizes: Mapping[Place, int]) -> Values:
+def _resized(samples: Sequence[Sample], sizes: Mapping[InputAxis, int]) -> Values:
     values = dict(samples[0].values)
     joined = set()
     for (name, axis), size in sizes.items():

@@ -65,7 +65,7 @@ _LOOKUPS = {
     "EmbedLayerNormalization": {0: 2, 1: 4},
 }
 _ROWS_OF_UNKNOWN_TABLE = 2
-_MOST_ELEMENTS_OF_SETTING = 4
+_MAX_ELEMENTS_OF_SETTING = 4
 _MASKING_FACTOR = -1000  # as in (1 - mask) * -10000
 _READ_AS_LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
 COUNTS = (3, 2, 1, 5)
@@ -97,7 +97,7 @@ def role_of(usage: Usage, name: str) -> Role:
         return _integer_role(usage, name, rank, size)
     if dtype_kind == "b":
         return Role(Purpose.MASK if rank >= 2 else Purpose.DATA)
-    if size <= _MOST_ELEMENTS_OF_SETTING and _is_setting(usage, name, size):
+    if size <= _MAX_ELEMENTS_OF_SETTING and _is_setting(usage, name, size):
         return Role(Purpose.SETTING)
     return Role(Purpose.DATA)
 

@@ -11,7 +11,7 @@ from ortcheck.errors import UncheckedError
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given, named_sizes
-from ortcheck.inputs.generate import TINY, Drawn, Generator, Survey
+from ortcheck.inputs.generated.generator import TINY, Drawn, Generator, Survey
 from ortcheck.inputs.named_sizes import NamedSize
 from ortcheck.inputs.roles import Purpose, role_of
 from ortcheck.inputs.usage import Usage
@@ -19,7 +19,7 @@ from ortcheck.results import Kind, Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
-_MOST_SHUFFLED = 2
+_MAX_SHUFFLED = 2
 _MAX_RESIZED = 8  # different shapes among the samples, from which one of a named size is made
 
 
@@ -59,8 +59,8 @@ class Sampling:
         if self.given.samples:
             drawn.attempt(self.model, self.runtime, self.given.samples)
         if not self.given.samples or (self.settings.samples and not drawn.failure):
-            invented = self.generator.draw()
-            drawn = Drawn(drawn.accepted | invented.accepted, drawn.rejected | invented.rejected, invented.failure)
+            generated = self.generator.draw()
+            drawn = Drawn(drawn.accepted | generated.accepted, drawn.rejected | generated.rejected, generated.failure)
         for size in sizes:
             if not drawn.failure and not any(map(size.is_in, drawn.usual)):
                 self._try_size(drawn, size)
@@ -164,7 +164,7 @@ class Sampling:
     def unseen(self, stream: int) -> list[Sample]:
         """Return samples for a proof, other ones for each `stream`. The model may reject some."""
         if stream not in self._unseen:
-            samples = [given.shuffled(sample, stream) for sample in self.given.samples[:_MOST_SHUFFLED]]
+            samples = [given.shuffled(sample, stream) for sample in self.given.samples[:_MAX_SHUFFLED]]
             with contextlib.suppress(UncheckedError):
                 samples += self.generator.unseen(stream)
             self._unseen[stream] = samples

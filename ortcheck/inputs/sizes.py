@@ -16,7 +16,7 @@ from ortcheck.inputs import strides
 from ortcheck.inputs.roles import Purpose, Role
 from ortcheck.inputs.usage import Usage
 
-Shapes = dict[str, tuple[int, ...]]
+InputShapes = dict[str, tuple[int, ...]]
 
 _SMALL_SIZES = (5, 8, 17, 1, 3, 4, 12, 2, 9, 33, 6, 7)
 _HEAVY_SIZES = (5, 8, 3, 4, 12, 2, 9, 33, 6, 7)  # a heavy model gets few samples, and none is spent on 17 or 1
@@ -25,15 +25,15 @@ _BATCHES = (2, 3, 1, 1, 2, 4)
 _MORE_TOKENS = 128
 _MORE_TOKENS_IF_HEAVY = 64
 _FALLBACK_SIZES = (4, 1, 2, 3, 6, 8, 16, 32, 48, 64, 80, 96, 128, 160, 224, 256, 384, 512, 640, 1024, 2048, 4000, 16000)
-_MOST_ELEMENTS = 1 << 22
-_MOST_FALLBACK_BATCH = 8
-_MOST_LONG_AXES = 3
-_MOST_WRITTEN_SIZES = 16
+_MAX_ELEMENTS = 1 << 22
+_MAX_FALLBACK_BATCH = 8
+_MAX_LONG_AXES = 3
+_MAX_WRITTEN_SIZES = 16
 _SHAPE_WITHOUT_RANK = (2, 3, 4, 5)
-_LEAST_AUDIO_UNIT = 256
-_MOST_UNIT_BY_RANK = {4: 64, 5: 16}  # images and volumes
-_MOST_UNIT = 4096
-_MOST_WORK = 1 << 28  # the elements of a sample times the nodes of the model; a few seconds for each check
+_MIN_AUDIO_UNIT = 256
+_MAX_UNIT_BY_RANK = {4: 64, 5: 16}  # images and volumes
+_MAX_UNIT = 4096
+_MAX_WORK = 1 << 28  # the elements of a sample times the nodes of the model; a few seconds for each check
 _ALWAYS_AFFORDABLE_STRIDE = 32
 CACHE = re.compile(r"past|cache")
 _STATE = re.compile(r"state|hidden|^[hc]\d?$")
@@ -53,7 +53,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SizeChoice:
     """A size for each dynamic axis."""
 
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class Layout:
     mask_spans_cache: bool = True
     """Whether a decoder's mask covers the cached tokens as well as the new ones."""
 
-    def with_sizes(self, sizes: Mapping[str, int]) -> "Layout":
+    def with_sizes(self, sizes: Mapping[str, int]) -> "SizeChoice":
         """A copy in which these axes have these sizes."""
         return replace(self, sizes={**self.sizes, **sizes})
 
@@ -80,7 +80,7 @@ class Sizer:
         self.pinned = self._pinned_sizes()
         self._assume_stride(strides.least_input_size(usage))
         # A model that needs more than is affordable rejects the samples, and gets the least that it takes.
-        while self.stride > _ALWAYS_AFFORDABLE_STRIDE and self._work() > _MOST_WORK:
+        while self.stride > _ALWAYS_AFFORDABLE_STRIDE and self._work() > _MAX_WORK:
             self._assume_stride(self.stride // 2)
 
     def _assume_stride(self, stride: int) -> None:
@@ -113,7 +113,7 @@ class Sizer:
         pinned.update(self._settings.dim)
         return pinned
 
-    def preferred(self, number: int, *, heavy: bool) -> Layout:
+    def preferred(self, number: int, *, heavy: bool) -> SizeChoice:
         """Unequal, odd sizes and batches above 1 come first; multiples of the stride alternate with them."""
         sizes = {}
         place = 0  # among the axes that are not batches
@@ -125,7 +125,7 @@ class Sizer:
                 place += 1
             pinned = self.pinned.get(axis.name, (size,))
             sizes[axis.name] = pinned[number % len(pinned)]
-        return Layout(sizes, rank=2 + number % 3)
+        return SizeChoice(sizes, rank=2 + number % 3)
 
     def token_axes(self) -> list[str]:
         """The axes that grow with the length of a text, as far as the user left them open.
@@ -146,20 +146,20 @@ class Sizer:
         axes = [dim for name in inputs for dim in self._dims[name] or () if isinstance(dim, Axis)]
         return [axis.name for axis in axes if not axis.is_batch and axis.name not in self.pinned]
 
-    def with_long_text(self, layout: Layout, *, heavy: bool) -> Layout:
+    def with_long_text(self, layout: SizeChoice, *, heavy: bool) -> SizeChoice:
         """One row of a realistic length. Every axis gains the same, so that those which agreed still do."""
         more = _MORE_TOKENS_IF_HEAVY if heavy else _MORE_TOKENS
         lengths = {name: layout.sizes[name] + more for name in self.token_axes()}
         batches = {axis.name: 1 for axis in self.axes if axis.is_batch and axis.name not in self.pinned}
         return layout.with_sizes(lengths | batches)
 
-    def fallbacks(self) -> Iterator[Layout]:
+    def fallbacks(self) -> Iterator[SizeChoice]:
         """For a model that rejects the preferred sizes: equal axes, or one long axis, at many sizes."""
         ranks = (1, 2, 3, 4) if None in self._dims.values() else (2,)
         for size in dict.fromkeys([*_FALLBACK_SIZES, *self._written_sizes()]):
             for sizes, rank, spans_cache in product(self._arrangements(size), ranks, (True, False)):
-                layout = Layout(sizes, rank, spans_cache)
-                if size == 1 or self.elements(layout) <= _MOST_ELEMENTS:
+                layout = SizeChoice(sizes, rank, spans_cache)
+                if size == 1 or self.elements(layout) <= _MAX_ELEMENTS:
                     yield layout
 
     def _arrangements(self, size: int) -> Iterator[dict[str, int]]:
@@ -170,14 +170,14 @@ class Sizer:
         ones = {axis.name: self.pinned.get(axis.name, (1,))[0] for axis in self.axes}
         equal = ones | dict.fromkeys(others, size)
         yield equal
-        if size <= _MOST_FALLBACK_BATCH:
+        if size <= _MAX_FALLBACK_BATCH:
             yield equal | dict.fromkeys(batches, size)
-        for name in others[:_MOST_LONG_AXES]:
+        for name in others[:_MAX_LONG_AXES]:
             yield ones | {name: size}
         for batch in (2, 3, 4):
             yield equal | dict.fromkeys(batches, batch)
 
-    def elements(self, layout: Layout) -> int:
+    def elements(self, layout: SizeChoice) -> int:
         """How many elements all the inputs have together."""
         return sum(math.prod(shape) for shape in self.shapes(layout).values())
 
@@ -191,7 +191,7 @@ class Sizer:
                 part = self._usage.value(name)
                 if part is not None:
                     sizes.update(int(size) for size in part.flat if size > 0)
-        return sorted(sizes)[:_MOST_WRITTEN_SIZES]
+        return sorted(sizes)[:_MAX_WRITTEN_SIZES]
 
     def _parts_of_target(self, reshape: NodeProto) -> Sequence[str]:
         """A target with one dynamic size is put together from single sizes."""
@@ -199,9 +199,9 @@ class Sizer:
         maker = self._usage.producer(names[0]) if names else None
         return maker.input if maker and maker.op_type == "Concat" else names
 
-    def shapes(self, layout: Layout) -> Shapes:
+    def shapes(self, layout: SizeChoice) -> InputShapes:
         """The shape of each input at these sizes."""
-        found: Shapes = {}
+        found: InputShapes = {}
         for name, dims in self._dims.items():
             if dims is None:
                 found[name] = _SHAPE_WITHOUT_RANK[: layout.rank]
@@ -224,7 +224,7 @@ class Sizer:
                 found.append(name)
         return found
 
-    def cached_length(self, layout: Layout) -> int | None:
+    def cached_length(self, layout: SizeChoice) -> int | None:
         """How many tokens a decoder's key-value cache holds."""
         axis = self.cache_axis()
         return None if axis is None else layout.sizes[axis]
@@ -277,8 +277,8 @@ class Sizer:
             return 1
         is_audio = _AUDIO.search(f"{name} {axis}".lower())
         if rank <= 3 and (is_audio or self._usage.model.operators & {"STFT", "DFT"}):
-            return max(self.stride, _LEAST_AUDIO_UNIT)
-        return min(self.stride, _MOST_UNIT_BY_RANK.get(rank, _MOST_UNIT))
+            return max(self.stride, _MIN_AUDIO_UNIT)
+        return min(self.stride, _MAX_UNIT_BY_RANK.get(rank, _MAX_UNIT))
 
     def _demanded_by_weights(self, name: str, rank: int) -> dict[int, int]:
         """Axes that only look free."""

@@ -10,7 +10,7 @@ from ortcheck.isolate.oracle import Oracle
 def blame(oracle: Oracle, case: Case) -> list[str]:
     """The fewest steps without which the case no longer has the mismatch. Empty if there are none."""
 
-    def cures(steps: list[str]) -> bool:
+    def repairs(steps: list[str]) -> bool:
         if oracle.shows(case, steps):
             return False
         if oracle.mismatch.failure:
@@ -20,33 +20,33 @@ def blame(oracle: Oracle, case: Case) -> list[str]:
 
     outcome = oracle.run(case)
     makers = oracle.candidate.makers(outcome, oracle.mismatch.tensor)
-    return fewest_steps(filter(None, [makers, *oracle.candidate.suspects(outcome)]), cures)
+    return fewest_steps(filter(None, [makers, *oracle.candidate.suspects(outcome)]), repairs)
 
 
 def with_successors(oracle: Oracle, case: Case, culprits: Sequence[str]) -> list[str]:
     """With one fusion off, another may take the same nodes and go wrong too. Then both are to blame."""
 
-    def cures(steps: list[str]) -> bool:
+    def repairs(steps: list[str]) -> bool:
         return not oracle.mismatches(case, steps)
 
-    if cures(list(culprits)):
+    if repairs(list(culprits)):
         return list(culprits)
     suspects = oracle.candidate.suspects(oracle.run(case, culprits))
-    successors = fewest_steps(suspects, lambda steps: cures([*culprits, *steps]))
+    successors = fewest_steps(suspects, lambda steps: repairs([*culprits, *steps]))
     together = [*culprits, *successors]
-    needed = fewest_steps([together], cures) if successors else []
+    needed = fewest_steps([together], repairs) if successors else []
     return together if set(needed).isdisjoint(culprits) else needed
 
 
-def guilty_settings(oracle: Oracle, case: Case) -> list[str]:
+def faulty_settings(oracle: Oracle, case: Case) -> list[str]:
     """The settings in force, such as the user's own config entries, that the mismatch needs."""
     in_force = oracle.candidate.settings()
-    guilty = []
+    faulty = []
     for setting in in_force:
         others = [other for other in in_force if other != setting]
         if not oracle.against(oracle.candidate.with_settings(others)).shows(case):
-            guilty.append(str(setting))
-    return guilty
+            faulty.append(str(setting))
+    return faulty
 
 
 def steps_beside_settings(oracle: Oracle, case: Case) -> list[str]:
@@ -59,20 +59,20 @@ def steps_beside_settings(oracle: Oracle, case: Case) -> list[str]:
     return fewest_steps(suspects, lambda steps: bool(steps) and oracle.depends_on(steps, case, most))
 
 
-def fewest_steps(suspects: Iterable[Sequence[str]], cures: Callable[[list[str]], bool]) -> list[str]:
+def fewest_steps(suspects: Iterable[Sequence[str]], repairs: Callable[[list[str]], bool]) -> list[str]:
     """A minimal set of steps whose absence cures the fault, from the first list of suspects that has one.
 
     One step is preferred to several. Of single cures the last to run is blamed, as the others only prepare its ground.
     """
-    if cures([]):  # then leaving out any step would seem to
+    if repairs([]):  # then leaving out any step would seem to
         return []
     for steps in suspects:
-        found = minimal(steps, cures) if cures(list(steps)) else []
+        found = minimal(steps, repairs) if repairs(list(steps)) else []
         if len(found) == 1:
             return found
         # Leaving out everything can fail where leaving out one step does not.
         for step in reversed(steps):
-            if cures([step]):
+            if repairs([step]):
                 return [step]
         if found:
             return found

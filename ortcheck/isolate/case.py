@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ortcheck.compare.difference import QUANTIZERS, VISIBLE, VISIBLE_IF_QUANTIZED
+from ortcheck.compare.metrics.difference import QUANTIZERS, VISIBLE, VISIBLE_IF_QUANTIZED
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Sample, Values

@@ -9,12 +9,12 @@ from typing import TypeVar
 from ortcheck.compare import repeatable
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.noise import NEGLIGIBLE
+from ortcheck.compare.rounding.noise import NEGLIGIBLE
 from ortcheck.config.provider import Provider
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.graph.diff import Diff
-from ortcheck.isolate.blame import blame, guilty_settings, steps_beside_settings, with_successors
+from ortcheck.isolate.blame import blame, faulty_settings, steps_beside_settings, with_successors
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.disguise import disguise
 from ortcheck.isolate.locate import locate
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 V = TypeVar("V", bound=Variant)
 
 _FEW_NODES = 16  # so few are always reduced, and named by what the candidate did to them
-_MOST_DISGUISES = 30
+_MAX_DISGUISES = 30
 _STRIKING = 0.05  # of the peak; a reproducer stays above it, or above half of what it began with
 
 
@@ -69,7 +69,7 @@ class Fault:
         return variant.without(self.culprits) if self.can_switch_off else variant
 
 
-class UnsoundReferenceError(UncheckedError):
+class UnrepeatableBaselineError(UncheckedError):
     """The reference does not repeat where the mismatch shows, so nothing can be blamed for it."""
 
 
@@ -93,7 +93,7 @@ def isolate(
             logger.debug("harmless, as it moves no output")
             return None
         if not repeatable.repeats_inside(oracle.runtime, site.model, site.samples):
-            raise UnsoundReferenceError(repeatable.why_not(oracle.runtime, site.model, site.samples[0]))
+            raise UnrepeatableBaselineError(repeatable.why_not(oracle.runtime, site.model, site.samples[0]))
 
     fault = Fault(mismatch, site, mismatch.nodes, tuple(blame(oracle, site)))
     logger.debug("blamed %s", " + ".join(fault.culprits) or "no step")
@@ -103,10 +103,10 @@ def isolate(
 
     if len(fault.case.model.index.working) <= _FEW_NODES or not fault.nodes:
         fault = replace(fault, nodes=_touched_nodes(oracle, fault.case))
-    fault = replace(fault, provider=_guilty_provider(oracle, fault.case))
+    fault = replace(fault, provider=_faulty_provider(oracle, fault.case))
     if fault.culprits:
         return fault
-    culprits = guilty_settings(oracle, fault.case)
+    culprits = faulty_settings(oracle, fault.case)
     if culprits and not mismatch.failure:
         culprits = [*steps_beside_settings(oracle, fault.case), *culprits]
     if not (culprits or fault.provider):
@@ -126,7 +126,7 @@ def _reduced(oracle: Oracle, fault: Fault, highest: Variant, *, for_sharing: boo
             culprits = with_successors(oracle.against(highest), fault.case, fault.culprits)
             fault = replace(fault, culprits=tuple(culprits))
     if for_sharing and site.samples:
-        still_shows = _limited(lambda case: is_striking(case) and oracle.shows(case), _MOST_DISGUISES)
+        still_shows = _limited(lambda case: is_striking(case) and oracle.shows(case), _MAX_DISGUISES)
         disguised, real_values = disguise(fault.case, still_shows)
         fault = replace(fault, case=disguised, real_values=tuple(real_values))
     return fault
@@ -157,7 +157,7 @@ def _limited(holds: Holds, tries: int) -> Holds:
     return lambda case: next(asked) < tries and holds(case)
 
 
-def _guilty_provider(oracle: Oracle, case: Case) -> str | None:
+def _faulty_provider(oracle: Oracle, case: Case) -> str | None:
     """The candidate's, unless an optimizer does the same on the CPU."""
     candidate = oracle.candidate
     if candidate.is_on_cpu or oracle.against(candidate.with_provider(Provider())).shows(case):
@@ -170,7 +170,7 @@ def _touched_nodes(oracle: Oracle, case: Case) -> frozenset[int]:
     index = case.model.index
     working = [node for node in index.contents(index.working) if node.op_type != "Constant"]
     present = frozenset(tag for node in working if (tag := tags.of(node)) is not None)
-    before = oracle.run_reference(case).graph
+    before = oracle.run_baseline(case).graph
     after = oracle.run(case).graph
     if not (before and after) or (oracle.candidate.level is Level.DISABLE and not oracle.candidate.is_on_cpu):
         return present or tags.within(index.nodes)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain, takewhile
 
-from ortcheck.compare.noise import NEGLIGIBLE
+from ortcheck.compare.rounding.noise import NEGLIGIBLE
 from ortcheck.graph import weights
 from ortcheck.graph.index import Index
 from ortcheck.isolate.case import Case

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ortcheck.compare.comparison import Comparison
-from ortcheck.compare.difference import VISIBLE, compare_outputs
 from ortcheck.compare.judge import compare
+from ortcheck.compare.metrics.difference import VISIBLE, compare_outputs
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.isolate.case import Case
 from ortcheck.results import Kind
@@ -14,7 +14,7 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Outcome, Values
 from ortcheck.variants.variant import Variant
 
-_LEAST_WAIT_FOR_A_HANG = 3  # seconds
+_MIN_WAIT_FOR_A_HANG = 3  # seconds
 
 
 @dataclass(frozen=True)
@@ -45,20 +45,20 @@ class Oracle:
             comparison = replace(comparison, tolerance=None)
         if self.mismatch.kind is Kind.HANG:  # a search meets its hang many times, on a far smaller model
             limit = self.runtime.timeout
-            comparison = replace(comparison, timeout=min(limit, max(limit / 10, _LEAST_WAIT_FOR_A_HANG)))
+            comparison = replace(comparison, timeout=min(limit, max(limit / 10, _MIN_WAIT_FOR_A_HANG)))
         return comparison
 
     def run(self, case: Case, without: Iterable[str] = ()) -> Outcome:
         """The candidate's run of a case."""
         return self.comparison_for(case, without).run_candidate()
 
-    def run_reference(self, case: Case) -> Outcome:
+    def run_baseline(self, case: Case) -> Outcome:
         """The reference's run of a case."""
-        return self.comparison_for(case).run_reference()
+        return self.comparison_for(case).run_baseline()
 
     def is_valid(self, case: Case) -> bool:
         """Whether the reference runs it. A case that fails there shows nothing."""
-        return _first_failure(self.run_reference(case)) is None
+        return _first_failure(self.run_baseline(case)) is None
 
     def mismatches(self, case: Case, without: Iterable[str] = ()) -> list[Mismatch]:
         """All that a case has, like ours or not."""
@@ -78,7 +78,7 @@ class Oracle:
         """How far the candidate's outputs are from the reference's. Far cheaper than `shows`, which judges regions."""
         if self.mismatch.failure:
             return math.inf if self.shows(case) else 0
-        outcomes = self.runtime.map(lambda run: run(case), [self.run_reference, self.run])
+        outcomes = self.runtime.map(lambda run: run(case), [self.run_baseline, self.run])
         want, got = (outcome.outputs(case.samples[0]) for outcome in outcomes)
         return self._distance(want, got)
 

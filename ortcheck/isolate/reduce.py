@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
-from ortcheck.compare.branches import conditions
+from ortcheck.compare.regions.branches import conditions
 from ortcheck.graph import cut, inline, sparse, tags, unfold, walk, weights
 from ortcheck.graph.walk import Array
 from ortcheck.isolate.case import Case
@@ -15,17 +15,17 @@ from ortcheck.runtime.runner import Runtime
 
 Holds = Callable[[Case], bool]
 
-_MOST_NODES = 400
-_MOST_BYPASSES = 60
+_MAX_NODES = 400
+_MAX_BYPASSES = 60
 _SHORT_AXIS = 8
 _SHORTER_LENGTHS = (4, _SHORT_AXIS, 33)  # the last is past a kernel's block of 32
-_MOST_AXES = 8
+_MAX_AXES = 8
 _FIRST_OPSET_OF_UNBATCHED_SCAN = 9
 
 
 def reduce(runtime: Runtime, case: Case, holds: Holds) -> Case:
     """The smallest case found. It is `case` itself if none is smaller."""
-    if not case.samples or len(case.model.index.working) > _MOST_NODES:
+    if not case.samples or len(case.model.index.working) > _MAX_NODES:
         return case
     case = drop_nodes(runtime, case, holds)
     while opened := next(filter(holds, open_up(runtime, case)), None):
@@ -74,7 +74,7 @@ def bypass_inner_nodes(case: Case, holds: Holds) -> Case:
     """Inside a subgraph there are no values to cut at, so a node can only give way to its own input."""
     subgraphs = [graph for node in case.model.index.nodes for graph in walk.subgraphs(node)]
     inner_tags = tags.within(node for graph in subgraphs for node in graph.node)
-    for tag in sorted(inner_tags, reverse=True)[:_MOST_BYPASSES]:
+    for tag in sorted(inner_tags, reverse=True)[:_MAX_BYPASSES]:
         proto = walk.copy(case.model.proto)
         if _bypass(proto, tag):
             smaller = case.changed(case.model.derive(proto))
@@ -142,7 +142,7 @@ def _resized(case: Case, old: int, new: int) -> Case:
     folder = case.model.folder
     proto = walk.copy(case.model.proto)
     for tensor in walk.dense_tensors(proto):
-        is_shape = tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 and tensor.dims[0] <= _MOST_AXES
+        is_shape = tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 and tensor.dims[0] <= _MAX_AXES
         if is_shape:
             shape = weights.array(tensor, folder)
             tensor.CopyFrom(numpy_helper.from_array(np.where(shape == old, new, shape), tensor.name))

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ortcheck.compare.comparison import Comparison, Judgement, mismatches_of
-from ortcheck.compare.difference import GROSS
 from ortcheck.compare.judge import compare_all, why_untested
+from ortcheck.compare.metrics.difference import GROSS
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.noise import NEGLIGIBLE
+from ortcheck.compare.rounding.noise import NEGLIGIBLE
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
 from ortcheck.isolate.blame import blame
 from ortcheck.isolate.case import Case
-from ortcheck.isolate.fault import Fault, UnsoundReferenceError, V
+from ortcheck.isolate.fault import Fault, UnrepeatableBaselineError, V
 from ortcheck.isolate.oracle import Oracle
 from ortcheck.isolate.severity import Policy, isolate_and_weigh
 from ortcheck.results import Level, Origin, Stage
@@ -69,7 +69,7 @@ class Search:
         lowest = self.judgements[0]
         graph = lowest.candidate.graph if lowest.comparison.candidate.level is Level.DISABLE else None
         if self.comparison.candidate.is_on_cpu or graph is None:
-            graph = lowest.reference.graph
+            graph = lowest.baseline.graph
         return graph or self.model
 
     @property
@@ -91,7 +91,7 @@ class Search:
         """A fault's candidate is the one at its mismatch's level."""
         return next(candidate for candidate in self.candidates if candidate.level is level)
 
-    def cured(self, variant: V) -> V:
+    def repaired(self, variant: V) -> V:
         """Without the errors and the tolerated trade-offs."""
         return without_faults(variant, [*self.tolerated, *self.errors])
 
@@ -128,7 +128,7 @@ class _Searcher:
         self._doubts = doubts
         self._comparison = comparisons[-1]
         self._given_by_level = {comparison.candidate.level: comparison.candidate for comparison in comparisons}
-        self._cured_by_level = self._given_by_level
+        self._repaired_by_level = self._given_by_level
         """With the faults found so far switched off."""
         self._unsound: list[Mismatch] = []
         """Mismatches that rest on a reference which does not repeat."""
@@ -152,7 +152,7 @@ class _Searcher:
             if self._open:
                 self._explain(min(self._open, key=_priority))
             elif self._skipped and not self._is_decided:
-                self._open = mismatches_of(self._compare(self._cured_by_level.values(), self._skipped))
+                self._open = mismatches_of(self._compare(self._repaired_by_level.values(), self._skipped))
             else:
                 break
         self._give_up(self._open)
@@ -191,13 +191,13 @@ class _Searcher:
 
     def _explain(self, mismatch: Mismatch) -> None:
         """One round: isolate a mismatch, record its fault, and go on without that fault if it can be avoided."""
-        candidate = self._cured_by_level[mismatch.level]
-        highest = self._cured_by_level[self._comparison.candidate.level]
+        candidate = self._repaired_by_level[mismatch.level]
+        highest = self._repaired_by_level[self._comparison.candidate.level]
         where = candidate.level if candidate.stage is Stage.SESSION else candidate.stage
         self._progress(f"finding what goes wrong at {where}")
         try:
             fault = isolate_and_weigh(self._comparison.against(candidate), mismatch, highest, self._policy)
-        except UnsoundReferenceError as error:
+        except UnrepeatableBaselineError as error:
             self._doubt(mismatch, str(error))
             return
         except UncheckedError as error:
@@ -257,7 +257,7 @@ class _Searcher:
         left = self._left_without(fault, samples)
         if not fault.setting and any(map(mismatch.recurs_as, left)):
             # The small model had a cure that the whole one does not.
-            candidate = self._cured_by_level[mismatch.level]
+            candidate = self._repaired_by_level[mismatch.level]
             oracle = Oracle(self._comparison.against(candidate), mismatch)
             if culprits := blame(oracle, Case.of(candidate.model, mismatch)):
                 fault = replace(fault, culprits=tuple(culprits))
@@ -265,15 +265,15 @@ class _Searcher:
 
         gone = [old for old in self._open if old.level is mismatch.level and not any(map(old.resembles, left))]
         other_sites = [old.nodes for old in gone if old.nodes.isdisjoint(fault.nodes | mismatch.nodes)]
-        self._cured_by_level = {
-            level: fault.removed_from(candidate) for level, candidate in self._cured_by_level.items()
+        self._repaired_by_level = {
+            level: fault.removed_from(candidate) for level, candidate in self._repaired_by_level.items()
         }
         self._open = left
         return replace(fault, nodes=fault.nodes.union(*other_sites))
 
     def _left_without(self, fault: Fault, samples: Sequence[Sample]) -> list[Mismatch]:
         """The highest candidate alone tells whether anything is left, unless a lower one showed what it did not."""
-        candidates = [fault.removed_from(candidate) for candidate in self._cured_by_level.values()]
+        candidates = [fault.removed_from(candidate) for candidate in self._repaired_by_level.values()]
         at_highest = [mismatch for mismatch in self._open if mismatch.level is candidates[-1].level]
         highest_shows_all = all(any(map(mismatch.resembles, at_highest)) for mismatch in self._open)
         if highest_shows_all and not mismatches_of(self._compare(candidates[-1:], samples)):

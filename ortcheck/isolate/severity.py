@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ortcheck.compare import trade_offs
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.judge import compare
-from ortcheck.compare.loss import LossMeasure
+from ortcheck.compare.metrics.loss import LossMeasure
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.isolate.fault import Fault, isolate
 from ortcheck.results import Kind
@@ -47,7 +47,7 @@ def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Varia
         return policy.is_error(mismatch) and not (is_trade_off and allows_trade_offs)
 
     # This is settled first, since a mere warning needs no reproducer.
-    setting = _curing_setting(comparison, mismatch)
+    setting = _repairing_setting(comparison, mismatch)
     is_trade_off, too_far = False, None
     if setting and setting.ends_trade_off:
         too_far = _goes_too_far(comparison, candidate.with_setting(setting), trade_offs.is_gross)
@@ -67,7 +67,7 @@ def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Varia
     return fault
 
 
-def _curing_setting(comparison: Comparison, mismatch: Mismatch) -> Setting | None:
+def _repairing_setting(comparison: Comparison, mismatch: Mismatch) -> Setting | None:
     candidate = comparison.candidate
     if mismatch.kind is not Kind.VALUES or mismatch.sample is None:
         return None
@@ -89,8 +89,8 @@ def _is_slight_loss(fault: Fault, candidate: Variant) -> bool:
 
 def _goes_too_far(comparison: Comparison, precise: Variant, limit: trade_offs.Limit) -> Sample | None:
     trade_off = trade_offs.TradeOff(
-        measure=LossMeasure(comparison.runtime, comparison.reference.model),
-        reference=comparison.run_reference(),
+        measure=LossMeasure(comparison.runtime, comparison.baseline.model),
+        baseline=comparison.run_baseline(),
         lossy=comparison.run_candidate(),
         precise=comparison.against(precise).run_candidate(),
     )

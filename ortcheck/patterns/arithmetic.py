@@ -13,7 +13,7 @@ from onnx import NodeProto, helper
 from ortcheck.graph import walk
 from ortcheck.graph.walk import Array
 
-MOST_ELEMENTS = 1 << 20
+MAX_ELEMENTS = 1 << 20
 """Of any value that is worked out."""
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -121,6 +121,6 @@ def _apply(node: NodeProto, inputs: list[Any]) -> Any:
     shapes = [np.shape(value) for value in inputs]
     if operator == "Expand":
         shapes[1] = tuple(inputs[1])
-    if math.prod(np.broadcast_shapes(*shapes)) > MOST_ELEMENTS:
+    if math.prod(np.broadcast_shapes(*shapes)) > MAX_ELEMENTS:
         raise ValueError(operator)
     return _ELEMENTWISE[operator](*inputs)

@@ -8,13 +8,13 @@ from onnx import GraphProto, ModelProto, helper
 
 from ortcheck.graph import walk
 from ortcheck.graph.build import Builder
-from ortcheck.patterns.site import Site
+from ortcheck.patterns.site import PatternSite
 
 Writer = Callable[[Builder], object]
 """Adds the nodes of a site to a builder. The last one gives the site's result."""
 
 
-def rewrite(proto: ModelProto, site: Site, write: Writer) -> None:
+def rewrite(proto: ModelProto, site: PatternSite, write: Writer) -> None:
     """Put new nodes in the site's place. Of the old ones, only those stay that something else reads."""
     graph, position = _place(proto, site.result)
     build = Builder(_prefix(proto, site.result, "fusable"), walk.opset(proto))
@@ -25,7 +25,7 @@ def rewrite(proto: ModelProto, site: Site, write: Writer) -> None:
     _drop_unread(proto, read)
 
 
-def fence_input(proto: ModelProto, site: Site, name: str) -> None:
+def fence_input(proto: ModelProto, site: PatternSite, name: str) -> None:
     """Put two nodes that change nothing, and copy nothing, between a tensor and the site's readers of it."""
     graph, position = _place(proto, site.result)
     build = Builder(_prefix(proto, name, "fence"), walk.opset(proto))
@@ -42,7 +42,7 @@ def fence_input(proto: ModelProto, site: Site, name: str) -> None:
     walk.insert(graph, position, build.nodes)
 
 
-def fence_result(proto: ModelProto, site: Site) -> None:
+def fence_result(proto: ModelProto, site: PatternSite) -> None:
     """The same between the site's last node and all that reads its result."""
     graph, position = _place(proto, site.result)
     build = Builder(_prefix(proto, site.result, "fence"), walk.opset(proto))
@@ -56,7 +56,7 @@ def fence(build: Builder, name: str) -> str:
     return build.on_first_axis("Squeeze", build.on_first_axis("Unsqueeze", name))
 
 
-def detach(proto: ModelProto, site: Site, name: str, dtype: np.dtype[np.generic]) -> None:
+def detach(proto: ModelProto, site: PatternSite, name: str, dtype: np.dtype[np.generic]) -> None:
     """Leave an inner tensor to the site alone. Its other readers get a new input, so the results change."""
     inner = set(walk.outputs_of(site.nodes))
     stand_in = _prefix(proto, name, "detached")

@@ -13,8 +13,8 @@ from ortcheck.patterns import arithmetic
 from ortcheck.patterns.graph import Graph
 
 STATISTICS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
-_MOST_NODES = 28
-_MOST_RESULTS = 12
+_MAX_NODES = 28
+_MAX_RESULTS = 12
 _FARTHEST_RESULT = 6  # nodes after the anchor
 
 
@@ -68,7 +68,7 @@ class Formula:
 def around(graph: Graph, anchor: NodeProto) -> Iterator[list[Formula]]:
     """The formulas that hold a node. Each list has those with one result, the nearest first, the shortest first."""
     later = graph.after(anchor.output[0], arithmetic.OPERATORS, _FARTHEST_RESULT)
-    for last in islice(filter(arithmetic.is_known, later), _MOST_RESULTS):
+    for last in islice(filter(arithmetic.is_known, later), _MAX_RESULTS):
         yield [formula for formula in _ending_in(graph, last) if any(node is anchor for node in formula.nodes)]
 
 
@@ -76,7 +76,7 @@ def _ending_in(graph: Graph, last: NodeProto) -> Iterator[Formula]:
     """Grow backwards, always at the latest tensor. Whenever only one tensor is left open, that is a source."""
     nodes = [last]
     open_tensors = set(_operands(graph, last))
-    while open_tensors and len(nodes) <= _MOST_NODES:
+    while open_tensors and len(nodes) <= _MAX_NODES:
         latest = max(open_tensors, key=graph.position)
         if len(open_tensors) == 1:
             yield Formula(graph, tuple(reversed(nodes)), latest)

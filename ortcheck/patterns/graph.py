@@ -103,7 +103,7 @@ class Graph:
     def _work_out(self, name: str) -> Array | None:
         if name in self._stored:
             tensor = self._stored[name]
-            if math.prod(tensor.dims) > arithmetic.MOST_ELEMENTS or tensor.string_data:
+            if math.prod(tensor.dims) > arithmetic.MAX_ELEMENTS or tensor.string_data:
                 return None
             return arithmetic.widened(weights.array(tensor, self.model.folder))
         node = self.producer(name)

@@ -9,12 +9,12 @@ from onnx import ModelProto, NodeProto
 
 from ortcheck.graph import walk
 
-Edit = Callable[[ModelProto], None]
+GraphEdit = Callable[[ModelProto], None]
 """Changes a copy of `Graph.model` in place, or an excerpt of it. It finds its place by the names of tensors."""
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class PatternSite:
     """One place where a model computes a pattern."""
 
     nodes: tuple[NodeProto, ...]
@@ -54,7 +54,7 @@ class Change:
     """Sites whose changes have one key have the same reason, and are told of together."""
     reason: str
     """A sentence for the user that names a node. It is shown only if the edit is seen to make the difference."""
-    edit: Edit
+    edit: GraphEdit
     done: str | None = None
     """What the edit did, as a phrase in the past tense. None if it changes results, and so serves only as a test."""
     turn: Turn = Turn.SITE

@@ -10,7 +10,7 @@ from ortcheck.graph.build import Builder
 from ortcheck.graph.walk import Array
 from ortcheck.patterns import editing
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 
 _TRANSPARENT = ("Cast", "CastLike", "Identity")
 _DIGITS = 5  # to which two constants must agree
@@ -21,7 +21,7 @@ _Arrange = Callable[[list[str]], list[str]]
 """Orders the operands of a sum or a product."""
 
 
-def respelling(graph: Graph, site: Site, write: editing.Writer, usual: str, *, is_exact: bool = True) -> Change:
+def respelling(graph: Graph, site: PatternSite, write: editing.Writer, usual: str, *, is_exact: bool = True) -> Change:
     """`write` makes the spelling that fuses, and `usual` is that spelling as text.
 
     `is_exact` is false if the site only comes close to it.

@@ -15,7 +15,7 @@ _MAX_ATTEMPTS = 3  # each searches anew, with the samples that the last one got 
 
 
 @dataclass(frozen=True)
-class Conversion:
+class ConversionOutcome:
     """What came of converting one model."""
 
     left: list[str] = field(default_factory=list)
@@ -27,20 +27,20 @@ class Conversion:
     discovered: list[CheckResult] = field(default_factory=list)
 
 
-def convert(original: Draft, source: Draft, check: Check) -> Conversion:
+def convert(original: Draft, source: Draft, check: Check) -> ConversionOutcome:
     """Fix a conversion of `source`, which is the fixed model or else the original."""
     first = original.results.by_check.get(check)
     had_errors = bool(first and first.errors)
     # A fixed model is converted again only where that could change the verdict.
     if not had_errors and (source is original or (first and not check.is_requested)):
-        return Conversion(what_is_left(source, [check]) if source is original else [])
+        return ConversionOutcome(what_is_left(source, [check]) if source is original else [])
     try:
         start = _checked(replace(source, checks=original.checks, remedies=(), path=None), check)
     except UncheckedError as error:
-        return Conversion([f"{check.name} was not checked"], objection=str(error).rstrip("."))
+        return ConversionOutcome([f"{check.name} was not checked"], objection=str(error).rstrip("."))
 
     result = start.results.by_check.get(check)
-    plain = Conversion(what_is_left(start, [check]))
+    plain = ConversionOutcome(what_is_left(start, [check]))
     if result is None or not (had_errors or result.errors):
         return plain
     try:

@@ -13,7 +13,7 @@ from ortcheck.graph.save import move
 from ortcheck.pipeline.proof import Draft, Proof
 from ortcheck.repair import timing
 from ortcheck.report.render.snippets import snippets
-from ortcheck.results import SESSION, Fix, Level, Session
+from ortcheck.results import SESSION, Fix, Level, ReportedSession
 from ortcheck.variants import session
 from ortcheck.variants.race import race
 
@@ -67,14 +67,14 @@ def converted(source: Draft, proof: Proof) -> Fix:
     return replace(fix, edits=[*fix.edits, f"started from {source.path.name}"], recipe=recipe)
 
 
-def write_session(task: Task, options: SessionOptions) -> tuple[Session, dict[str, str]]:
+def write_session(task: Task, options: SessionOptions) -> tuple[ReportedSession, dict[str, str]]:
     """Write `session.json`. Return the options as a report gives them: as data, and as code in each language."""
     subject = task.subject
     stored = SessionFile(options, subject.runtime.version, subject.sha256)
     stored.write(task.folder / SESSION)
     # A bare name would be sought on the system's path.
     library = f"./{subject.custom_ops.name}" if subject.custom_ops else None
-    described = Session(options.level, sorted(options.disabled), dict(sorted(options.config)))
+    described = ReportedSession(options.level, sorted(options.disabled), dict(sorted(options.config)))
     return described, snippets(stored, subject.path.name, library)
 
 

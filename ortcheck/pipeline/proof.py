@@ -205,7 +205,9 @@ def _regression(original: Draft, draft: Draft) -> str | None:
         AsWritten(before.runtime, before.model, before.as_shipped.options),
         AsWritten(after.runtime, after.model, after.as_shipped.options),
     ]
-    runs = regressions.Runs(before.model, samples, *before.runtime.map(lambda one: one.run(samples), variants))
+    runs = regressions.BeforeAndAfter(
+        before.model, samples, *before.runtime.map(lambda one: one.run(samples), variants)
+    )
     # A model that is meant to give other results may rightly give NaN for unusual values.
     if regression := runs.new_failure() or runs.new_nan(usual if changes_results else samples):
         return regression

@@ -139,8 +139,8 @@ def edges(model: Model, suspects: frozenset[int]) -> list[Fence]:
         for slot, name in enumerate(node.input):
             if name:
                 fence = Fence(tag, slot, FenceKind.RESHAPE)
-                innocent_ends = sum(end not in suspects for end in (tag, producer.get(name)))
-                ranked[fence] = min(innocent_ends, ranked.get(fence, innocent_ends))
+                correct_ends = sum(end not in suspects for end in (tag, producer.get(name)))
+                ranked[fence] = min(correct_ends, ranked.get(fence, correct_ends))
         for slot, name in enumerate(node.output):
             if name in results:
                 ranked[Fence(tag, slot, FenceKind.RESHAPE, is_output=True)] = _RANK_OF_OUTPUTS

@@ -15,16 +15,16 @@ from ortcheck.isolate.minimal import minimal
 from ortcheck.isolate.oracle import Oracle
 from ortcheck.isolate.search import Search, without_faults
 from ortcheck.repair import fences
-from ortcheck.repair.cure import CureSearch
 from ortcheck.repair.edits import Edit, Rewrite, edited
 from ortcheck.repair.lowered import Lowered
+from ortcheck.repair.site_repair import SiteRepairSearch
 from ortcheck.results import Origin
 from ortcheck.rules import Evidence, Rule, rules_for
 from ortcheck.runtime.trial import Sample
 
 logger = logging.getLogger(__name__)
 
-_MOST_ROUNDS = 30
+_MAX_ROUNDS = 30
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,14 @@ class _Planner:
         return EditPlan(edits, self._with(edits), self._rule_of, self._later_faults)
 
     def _enough_edits(self) -> list[Edit] | None:
-        edits = list(dict.fromkeys(edit for fault in self._search.errors for edit in self._cure(fault)))
-        for _ in range(_MOST_ROUNDS):
+        edits = list(dict.fromkeys(edit for fault in self._search.errors for edit in self._repair(fault)))
+        for _ in range(_MAX_ROUNDS):
             left = self._left_after(edits)
             if not left:
                 return edits
             logger.debug("left after %d edits: %s", len(edits), left[0])
             fault = self._isolate_in(self._with(edits), left[0])
-            new = [edit for edit in self._cure(fault) if edit not in edits] if fault else []
+            new = [edit for edit in self._repair(fault) if edit not in edits] if fault else []
             if not new:
                 return None
             # A fault that is met again is likely to be at every site of its kind.
@@ -138,13 +138,13 @@ class _Planner:
             self._later_faults.append(fault)
         return fault
 
-    def _cure(self, fault: Fault) -> list[Edit]:
+    def _repair(self, fault: Fault) -> list[Edit]:
         """A rule at all its sites in the whole model, or else fences at this one. A provider may need a lowering."""
         if not fault.case.samples:
             return []
-        cures = CureSearch(fault, self._oracle(fault.mismatch), self._levels[-1])
+        repairs = SiteRepairSearch(fault, self._oracle(fault.mismatch), self._levels[-1])
         for rule in self._rules:
-            if rule not in self._rule_of.values() and cures.is_cured_by(rule):
+            if rule not in self._rule_of.values() and repairs.is_repaired_by(rule):
                 sites = rule.pattern(self._model, Evidence(self._comparison.runtime, self._comparison.samples))
                 rewrites: list[Edit] = [Rewrite(rule, site) for site in sites]
                 if rewrites:
@@ -153,8 +153,8 @@ class _Planner:
                     return rewrites
         logger.debug("no rule cures %s, so fences are tried", " + ".join(fault.culprits) or "it")
         if not fault.provider:
-            return cures.fences()
+            return repairs.fences()
         whole = Case.of(self._model, fault.mismatch)
         if fault.culprits:
-            return cures.fences() or cures.lowerings(whole)
-        return cures.lowerings(whole) or cures.fences()
+            return repairs.fences() or repairs.lowerings(whole)
+        return repairs.lowerings(whole) or repairs.fences()

@@ -10,9 +10,9 @@ from ortcheck.graph import tags
 from ortcheck.graph.model import Model
 from ortcheck.isolate.case import Case
 from ortcheck.rules import Evidence, Site, wrong_kernel
-from ortcheck.rules.lowerings import FIRST_OPSET, NoOpinionError, attributes_key
-from ortcheck.rules.lowerings._operands import Operands
-from ortcheck.rules.lowerings._opinion import Vote, dissent_on
+from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, attributes_key
+from ortcheck.rules.lowerings._cross_check import Vote, disagreement_on
+from ortcheck.rules.lowerings._operands import UseFinder
 from ortcheck.runtime.runner import Runtime
 
 
@@ -37,10 +37,10 @@ def lowerings_at(runtime: Runtime, nodes: frozenset[int], cases: Sequence[Case])
     """For those of these nodes that have one. A lowering takes ranks from the first case that runs its node."""
     found: dict[int, Site] = {}
     for case in cases:
-        for use in Operands(case.model, Evidence(runtime, case.samples), among=nodes).uses():
+        for use in UseFinder(case.model, Evidence(runtime, case.samples), among=nodes).uses():
             tag = tags.of(use.node)
             assert tag is not None
-            with contextlib.suppress(NoOpinionError):
+            with contextlib.suppress(NotCoveredError):
                 use.lowering_nodes(max(use.opset, FIRST_OPSET))
                 site = found.setdefault(tag, Site(frozenset([tag]), {}))
                 site.details.setdefault(attributes_key(use.node), use)
@@ -49,6 +49,6 @@ def lowerings_at(runtime: Runtime, nodes: frozenset[int], cases: Sequence[Case])
 
 def is_wrong_on_cpu(runtime: Runtime, nodes: frozenset[int], case: Case) -> bool:
     """Whether the CPU's own kernel is outvoted at one of these nodes. It is then no reference for this sample."""
-    uses = Operands(case.model, Evidence(runtime, case.samples), among=nodes).uses()
-    dissents = (dissent_on(runtime, use) for use in uses if not use.is_invented)
-    return any(dissent and dissent.vote is Vote.OUTVOTED for dissent in dissents)
+    uses = UseFinder(case.model, Evidence(runtime, case.samples), among=nodes).uses()
+    disagreements = (disagreement_on(runtime, use) for use in uses if not use.is_generated)
+    return any(disagreement and disagreement.vote is Vote.OUTVOTED for disagreement in disagreements)

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from ortcheck.compare import evidence
-from ortcheck.compare.difference import difference_of
+from ortcheck.compare.metrics.difference import difference_of
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin
@@ -45,7 +45,7 @@ def _fixes_a_size(old: shapes.Dims | None, new: shapes.Dims | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Runs:
+class BeforeAndAfter:
     """The same samples on the original, unoptimized and as shipped, and on the fix as it will be shipped."""
 
     model: Model

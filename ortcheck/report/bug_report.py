@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ortcheck.compare.difference import compare_outputs, worst_output
+from ortcheck.compare.metrics.difference import compare_outputs, worst_output
 from ortcheck.config.provider import short_name
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
 from ortcheck.report import notation, shareable
-from ortcheck.report.exhibit import Exhibit
+from ortcheck.report.fault_runs import FaultRuns
 from ortcheck.report.render import templates
 from ortcheck.report.render.snippets import languages
 from ortcheck.results import OPTIMIZED_MODEL, REDUCED_MODEL, Finding, Level
@@ -25,24 +25,24 @@ _SYSTEMS = {"Darwin": "Mac"}
 _BUILT_IN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 
 
-def write(folder: Path, fault: Fault, exhibit: Exhibit, finding: Finding) -> list[str]:
+def write(folder: Path, fault: Fault, fault_runs: FaultRuns, finding: Finding) -> list[str]:
     """Returns the tensors that hold real values, by their names in the written model."""
     case = fault.case
     (sample,) = case.samples
-    want = exhibit.reference.outputs(sample) or {}
-    got = exhibit.faulty.outcome.result(sample)
+    want = fault_runs.reference.outputs(sample) or {}
+    got = fault_runs.faulty.outcome.result(sample)
     names = shareable.plain_names(case.model)
     inputs = {new: case.values[old] for old, new in names.items() if old in case.values}
     outputs = {names.get(name, name): value for name, value in want.items()}
     real_values = [names.get(name, name) for name in fault.real_values or ()]
 
     shareable.write_model(folder / REDUCED_MODEL, case.model, names)
-    if optimized := _optimized(exhibit):
+    if optimized := _optimized(fault_runs):
         shareable.write_model(folder / OPTIMIZED_MODEL, optimized, names)
     shareable.write_npz(folder / "inputs.npz", inputs)
     shareable.write_test_data(folder / "test_data_set_0", inputs, outputs)
 
-    facts = _facts(exhibit, finding)
+    facts = _facts(fault_runs, finding)
     script = templates.text(
         "repro.py.jinja",
         **facts,
@@ -59,7 +59,7 @@ def write(folder: Path, fault: Fault, exhibit: Exhibit, finding: Finding) -> lis
         real=real_values,
         can_switch_off=fault.can_switch_off,
         listing=notation.equations(case.model, names),
-        is_release=re.fullmatch(r"\d+\.\d+\.\d+", exhibit.candidate.runtime.version),
+        is_release=re.fullmatch(r"\d+\.\d+\.\d+", fault_runs.candidate.runtime.version),
         system=_SYSTEMS.get(platform.system(), platform.system()),
         system_version=_system_version(),
         architecture=_ARCHITECTURES.get(platform.machine().lower(), "Other / Unknown"),
@@ -69,17 +69,17 @@ def write(folder: Path, fault: Fault, exhibit: Exhibit, finding: Finding) -> lis
     return real_values
 
 
-def _optimized(exhibit: Exhibit) -> Model | None:
+def _optimized(fault_runs: FaultRuns) -> Model | None:
     """What a tool wrote, or else the graph that the runtime saved."""
-    if exhibit.candidate.script() is None:
-        is_optimized = exhibit.candidate.level is not Level.DISABLE
-        return exhibit.faulty.outcome.graph if is_optimized or exhibit.candidate.is_on_cpu else None
-    return exhibit.product if isinstance(exhibit.product, Model) else None
+    if fault_runs.candidate.script() is None:
+        is_optimized = fault_runs.candidate.level is not Level.DISABLE
+        return fault_runs.faulty.outcome.graph if is_optimized or fault_runs.candidate.is_on_cpu else None
+    return fault_runs.product if isinstance(fault_runs.product, Model) else None
 
 
-def _facts(exhibit: Exhibit, finding: Finding) -> dict[str, Any]:
+def _facts(fault_runs: FaultRuns, finding: Finding) -> dict[str, Any]:
     """What both templates need."""
-    candidate = exhibit.candidate
+    candidate = fault_runs.candidate
     library = candidate.runtime.custom_ops
     provider = candidate.options.provider
     return {
@@ -95,7 +95,7 @@ def _facts(exhibit: Exhibit, finding: Finding) -> dict[str, Any]:
         "disabled": sorted(candidate.options.disabled),
         "config": dict(sorted(candidate.options.config)),
         "recipe": candidate.script(),
-        "has_optimized": _optimized(exhibit) is not None,
+        "has_optimized": _optimized(fault_runs) is not None,
     }
 
 

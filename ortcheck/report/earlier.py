@@ -23,7 +23,7 @@ SUFFIX = ".ortcheck"
 
 
 @dataclass(frozen=True)
-class Run:
+class CurrentRun:
     """What the present run means for earlier results."""
 
     record: str
@@ -81,7 +81,7 @@ class Plan:
                     (self.folder / parent).rmdir()
 
 
-def plan(folder: Path, run: Run, needed: Collection[str]) -> Plan:
+def plan(folder: Path, run: CurrentRun, needed: Collection[str]) -> Plan:
     """Make room for a run that writes files of the `needed` names. What the user wrote or edited stays."""
     found = Plan(folder)
     for earlier in record.read_all(folder):
@@ -104,7 +104,7 @@ def plan(folder: Path, run: Run, needed: Collection[str]) -> Plan:
     return found
 
 
-def plan_withdrawal(folder: Path, run: Run) -> Plan:
+def plan_withdrawal(folder: Path, run: CurrentRun) -> Plan:
     """For a run that writes nothing, take away the results for earlier versions of its models."""
     found = Plan(folder)
     for earlier in record.read_all(folder):
@@ -161,7 +161,7 @@ def _is_same_path(name: str, other: str) -> bool:
     return not name.endswith(IN_MEMORY) and os.path.abspath(name) == os.path.abspath(other)  # noqa: PTH100
 
 
-def _stays(fix: StoredFix, earlier: Record, run: Run, needed: Collection[str]) -> bool:
+def _stays(fix: StoredFix, earlier: Record, run: CurrentRun, needed: Collection[str]) -> bool:
     if fix.name.removesuffix(".data") in needed:
         return False
     if _is_for_a_model_of(run, fix.sha256, earlier):
@@ -171,18 +171,18 @@ def _stays(fix: StoredFix, earlier: Record, run: Run, needed: Collection[str]) -
     return any(sha256 in made_together for _, sha256 in run.models)
 
 
-def _is_replaced(fix: StoredFix, earlier: Record, run: Run, needed: Collection[str]) -> bool:
+def _is_replaced(fix: StoredFix, earlier: Record, run: CurrentRun, needed: Collection[str]) -> bool:
     """The files of `tune` and of `check` have the same names, but answer different questions."""
     is_same_question = fix.record == run.record and _is_for_a_model_of(run, fix.sha256, earlier)
     return is_same_question and fix.name.removesuffix(".data") in needed
 
 
-def _is_outdated(model: str, sha256: str, earlier: Record, run: Run) -> bool:
+def _is_outdated(model: str, sha256: str, earlier: Record, run: CurrentRun) -> bool:
     is_checked_again = any(_is_same_path(name, model) and digest for name, digest in run.models)
     return is_checked_again and not _is_for_a_model_of(run, sha256, earlier)
 
 
-def _is_for_a_model_of(run: Run, sha256: str, earlier: Record) -> bool:
+def _is_for_a_model_of(run: CurrentRun, sha256: str, earlier: Record) -> bool:
     """The hash does not cover a model's external data, so that must be older than the record."""
     from ortcheck.graph.load import data_changed_since  # only now, as it imports onnx
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnx import NodeProto
 
-from ortcheck.compare.measurement import Measurement
+from ortcheck.compare.regions.measurement import Measurement
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.diff import Diff
 from ortcheck.graph.model import Model
@@ -14,20 +14,20 @@ from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search
 from ortcheck.repair import fences
 from ortcheck.report import sketch
-from ortcheck.report.exhibit import Exhibit, Shapes, Snapshot
+from ortcheck.report.fault_runs import DrawnShapes, FaultRuns, Snapshot
 from ortcheck.results import Drawing, Finding, Point, Profile, Stage
 
-_MOST_POINTS = 200
-_MOST_SITES = 2
+_MAX_POINTS = 200
+_MAX_SITES = 2
 
 
-def of_fault(fault: Fault, exhibit: Exhibit) -> list[Drawing]:
+def of_fault(fault: Fault, fault_runs: FaultRuns) -> list[Drawing]:
     """The small model, then what became of it: first under the optimizer, then with the cure."""
     model = fault.case.model
-    guilty = model.index.holding(fault.nodes)
-    nodes = sketch.window(model, guilty)
+    faulty = model.index.holding(fault.nodes)
+    nodes = sketch.window(model, faulty)
     tensors = sketch.tensors(model, nodes)
-    sizes = _sizes(model, tensors, exhibit.shapes)
+    sizes = _sizes(model, tensors, fault_runs.shapes)
     input_sizes = {name: size for name, size in sizes.items() if name in model.index.inputs}
 
     def after(snapshot: Snapshot, role: str) -> Drawing:
@@ -47,23 +47,23 @@ def of_fault(fault: Fault, exhibit: Exhibit) -> list[Drawing]:
 
     is_of_kernel = fault.provider is not None and not fault.culprits
     title = "What the provider gets wrong" if is_of_kernel else "Before the optimizer"
-    drawings = [sketch.draw(title, model, nodes, dict.fromkeys(guilty, "guilty"), sizes)]
+    drawings = [sketch.draw(title, model, nodes, dict.fromkeys(faulty, "guilty"), sizes)]
     if not is_of_kernel:
-        drawings.append(after(exhibit.faulty, "wrong"))
-    if exhibit.cured:
-        drawings.append(after(exhibit.cured, "cured"))
+        drawings.append(after(fault_runs.faulty, "wrong"))
+    if fault_runs.repaired:
+        drawings.append(after(fault_runs.repaired, "cured"))
     return drawings
 
 
 def of_defect(finding: Finding, model: Model, repaired: Model | None) -> list[Drawing]:
     """No optimizer has a part in this, and the model may not run: the shapes are those that the file implies."""
-    labels = set(finding.nodes[:_MOST_SITES])
-    guilty = _holding_labels(model, labels)
-    if not guilty:
+    labels = set(finding.nodes[:_MAX_SITES])
+    faulty = _holding_labels(model, labels)
+    if not faulty:
         return []
-    drawings = [_as_declared("As exported", model, dict.fromkeys(guilty, "guilty"))]
+    drawings = [_as_declared("As exported", model, dict.fromkeys(faulty, "guilty"))]
     if repaired:
-        site = {name for i in guilty for name in _edges(model.index.nodes[i])}
+        site = {name for i in faulty for name in _edges(model.index.nodes[i])}
         roles = dict.fromkeys(_holding_labels(repaired, labels), "plain")
         for i, role in _roles_of_changes(model, repaired, "cured").items():
             if not site.isdisjoint(_edges(repaired.index.nodes[i])):
@@ -96,7 +96,7 @@ def profile(search: Search) -> list[Profile]:
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
     """The worst of each stretch."""
-    step = math.ceil(len(points) / _MOST_POINTS)
+    step = math.ceil(len(points) / _MAX_POINTS)
     stretches = (points[start : start + step] for start in range(0, len(points), step))
     return [max(stretch, key=lambda point: (point.is_wrong, point.error)) for stretch in stretches]
 
@@ -138,7 +138,7 @@ def _is_rewired(before: Model, old: NodeProto, new: NodeProto) -> bool:
     return any(was not in before.index.constant and fences.PREFIX not in str(now) for was, now in changed)
 
 
-def _sizes(model: Model, names: Iterable[str], real: Shapes) -> dict[str, str]:
+def _sizes(model: Model, names: Iterable[str], real: DrawnShapes) -> dict[str, str]:
     """The shapes as text: the real ones if the model ran, and else what inference knows."""
     sizes = {}
     for name in names:

@@ -9,14 +9,14 @@ from pathlib import Path, PurePosixPath
 
 from ortcheck.errors import UsageError
 from ortcheck.report import earlier, record, writing
-from ortcheck.report.earlier import Plan, Run
+from ortcheck.report.earlier import CurrentRun, Plan
 from ortcheck.report.record import PAGE, REPORT, TUNING
 from ortcheck.report.render import html
 from ortcheck.results import Report
 from ortcheck.tuning_results import Tuning
 
 
-def require_room(folder: Path, names: Collection[str], run: Run) -> None:
+def require_room(folder: Path, names: Collection[str], run: CurrentRun) -> None:
     """Refuse a folder that cannot take files of these names, before any work is done."""
     with writing.explained(folder):
         if folder.exists() and not folder.is_dir():
@@ -27,7 +27,7 @@ def require_room(folder: Path, names: Collection[str], run: Run) -> None:
                 _require_free(names, earlier.plan(folder, run, names))
 
 
-def publish_report(report: Report, staged: Path, folder: Path, run: Run) -> Report:
+def publish_report(report: Report, staged: Path, folder: Path, run: CurrentRun) -> Report:
     """Move the files in `staged` to `folder`, with report.html and report.json. Return the report as written."""
     with writing.partial_in(folder) as partial:
         staged.mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ def publish_report(report: Report, staged: Path, folder: Path, run: Run) -> Repo
     return report
 
 
-def publish_tuning(tuning: Tuning, staged: Path, folder: Path, run: Run) -> Tuning:
+def publish_tuning(tuning: Tuning, staged: Path, folder: Path, run: CurrentRun) -> Tuning:
     """Move the files in `staged` to `folder`, with report.html and tuning.json. Return the tuning as written."""
     with writing.partial_in(folder) as partial:
         names = _Names(staged, earlier.plan(folder, run, [TUNING, PAGE, *record.listing(staged)]))
@@ -60,7 +60,7 @@ def publish_tuning(tuning: Tuning, staged: Path, folder: Path, run: Run) -> Tuni
     return tuning
 
 
-def withdraw_outdated(folder: Path, run: Run) -> list[str]:
+def withdraw_outdated(folder: Path, run: CurrentRun) -> list[str]:
     """Take away the results for earlier versions of the run's models. Return the notes that say where fixes went."""
     notes = []
     with contextlib.suppress(OSError):

@@ -8,15 +8,15 @@ from onnx import TensorProto, TypeProto
 from ortcheck.graph import shapes, walk, weights
 from ortcheck.graph.model import Model
 
-_MOST_LISTED = 30  # nodes
-_MOST_SIZES = 5
+_MAX_LISTED = 30  # nodes
+_MAX_SIZES = 5
 
 
 def constant(model: Model, tensor: TensorProto) -> str:
     """A single number or a short list of sizes as it is, and a weight by its shape alone."""
     count = math.prod(tensor.dims)
     is_list_of_sizes = tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1
-    if is_list_of_sizes and count <= _MOST_SIZES:
+    if is_list_of_sizes and count <= _MAX_SIZES:
         sizes = weights.array(tensor, model.folder)
         return "{" + ",".join(map(str, sizes)) + "}"
     if count == 1:
@@ -38,7 +38,7 @@ def equations(model: Model, inputs: Mapping[str, str]) -> list[str]:
     """A line for each node, with short names for the inner tensors. `inputs` has the inputs' names."""
     index = model.index
     nodes = [node for node in index.nodes if node.op_type != "Constant"]
-    if len(nodes) > _MOST_LISTED:
+    if len(nodes) > _MAX_LISTED:
         return []
 
     short_names = dict(inputs)

@@ -20,7 +20,7 @@ REPORT = "report.json"
 PAGE = "report.html"
 TUNING = "tuning.json"
 
-_Document = TypeVar("_Document", Report, Tuning)
+_Sealable = TypeVar("_Sealable", Report, Tuning)
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
@@ -98,7 +98,7 @@ def listing(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def sealed(document: _Document, staged: Path, folder: Path) -> _Document:
+def sealed(document: _Sealable, staged: Path, folder: Path) -> _Sealable:
     """Add the hashes of the files in `staged`, of the fixes that stay in `folder`, and of the document itself."""
     digests = {name: digest_of(staged / name) for name in listing(staged) if name != PAGE}
     digests |= {fix.name: digest_of(folder / fix.name) for fix in document.kept}

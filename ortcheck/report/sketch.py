@@ -9,10 +9,10 @@ from ortcheck.graph.model import Model
 from ortcheck.report import notation
 from ortcheck.results import Box, Drawing
 
-_MOST_NODES = 20
-_MOST_IN_FOCUS = 13  # which leaves room for their neighbours
-_MOST_ENDS = 12
-_MOST_ARGUMENTS = 6
+_MAX_NODES = 20
+_MAX_IN_FOCUS = 13  # which leaves room for their neighbours
+_MAX_ENDS = 12
+_MAX_ARGUMENTS = 6
 _COMPUTED = "·"  # an operand that is no constant
 
 
@@ -20,11 +20,11 @@ def window(model: Model, focus: Collection[int]) -> list[int]:
     """The nodes to draw: all of a small graph, or else the first of `focus` and their neighbours."""
     index = model.index
     drawable = {*index.working, *(i for i in focus if index.nodes[i].op_type != "Constant")}
-    if len(drawable) <= _MOST_NODES:
+    if len(drawable) <= _MAX_NODES:
         return sorted(drawable)
-    centre = (sorted(drawable.intersection(focus)) or index.working)[:_MOST_IN_FOCUS]
+    centre = (sorted(drawable.intersection(focus)) or index.working)[:_MAX_IN_FOCUS]
     around = sorted(index.neighbours(centre) & drawable.difference(centre))
-    return sorted([*centre, *around][:_MOST_NODES])
+    return sorted([*centre, *around][:_MAX_NODES])
 
 
 def tensors(model: Model, nodes: Collection[int]) -> list[str]:
@@ -48,11 +48,11 @@ def draw(
         return len(boxes) - 1
 
     from_outside = [name for name in tensors(model, nodes) if name not in box_of]
-    for name in from_outside[:_MOST_ENDS]:
+    for name in from_outside[:_MAX_ENDS]:
         box_of[name] = add_end(name)
     arrows = [(box_of[name], place) for place, i in enumerate(nodes) for name in index.reads[i] if name in box_of]
     results = [name for name in index.outputs if name in box_of]
-    for name in results[:_MOST_ENDS]:
+    for name in results[:_MAX_ENDS]:
         arrows.append((box_of[name], add_end(name)))
 
     hidden = len(set(index.working) - set(nodes))
@@ -73,7 +73,7 @@ def _detail(model: Model, node: NodeProto, constants: Mapping[str, TensorProto])
     if inner:
         operators = dict.fromkeys(str(other.op_type) for other in inner)
         return f" {{{', '.join(operators)}}}"
-    operands = node.input[:_MOST_ARGUMENTS]
+    operands = node.input[:_MAX_ARGUMENTS]
     if not any(name in constants for name in operands):
         return ""
     texts = [notation.constant(model, constants[name]) if name in constants else _COMPUTED for name in operands]

@@ -17,7 +17,7 @@ from ortcheck.report import netron_server, record
 from ortcheck.report.record import PAGE, REPORT
 from ortcheck.results import FINDINGS, OPTIMIZED_MODEL, PRIVATE, REDUCED_MODEL
 
-GUILTY = "ortcheck_guilty"
+FAULTY = "ortcheck_guilty"
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ def serving(path: Path) -> Iterator[View]:
     path = _model_in(path)
     with tempfile.TemporaryDirectory(prefix="ortcheck-") as scratch:
         model = load(path, Path(scratch))
-        guilty = _guilty(path, model)
+        faulty = _faulty(path, model)
         proto = walk.copy(model.proto)
         for node in walk.all_nodes(proto):
-            if walk.label(node) in guilty:
-                node.name = f"{GUILTY}/{walk.label(node).lstrip('/')}"
+            if walk.label(node) in faulty:
+                node.name = f"{FAULTY}/{walk.label(node).lstrip('/')}"
         copy = Path(scratch, "served", REDUCED_MODEL)
         save(model.derive(proto), copy)
         with netron_server.serving(copy) as url:
@@ -66,7 +66,7 @@ def _model_in(path: Path) -> Path:
     raise UsageError(f"{folder} holds no finding and no fixed model; name an .onnx file.")
 
 
-def _guilty(path: Path, model: Model) -> set[str]:
+def _faulty(path: Path, model: Model) -> set[str]:
     """In an optimized form, what the optimizer made or rewired. Elsewhere, the nodes that the report names."""
     if path.name == OPTIMIZED_MODEL and (reduced := path.with_name(REDUCED_MODEL)).is_file():
         before, after = (load(file, model.folder, is_new=False) for file in (reduced, path))  # these have no tags

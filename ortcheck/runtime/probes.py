@@ -9,11 +9,11 @@ from ortcheck.graph.model import Model
 from ortcheck.graph.walk import copy
 from ortcheck.runtime.trial import Outcome, Sample, Values
 
-Run = Callable[[Model, Sequence[Sample]], Outcome]
+RunModel = Callable[[Model, Sequence[Sample]], Outcome]
 Shapes = dict[str, tuple[int, ...]]
 
 
-def values_of(run: Run, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Values]:
+def values_of(run: RunModel, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Values]:
     """For each sample that runs, its inputs and the named tensors, less those that numpy cannot hold."""
     inner_names = [name for name in names if name not in model.index.inputs]
     if not inner_names:
@@ -37,7 +37,7 @@ def freeing_order(model: Model, names: Collection[str]) -> list[str]:
     return sorted(names, key=lambda name: -model.index.producer.get(name, -1))
 
 
-def shapes_of(run: Run, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Shapes]:
+def shapes_of(run: RunModel, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Shapes]:
     """For each sample that runs, the real shapes of the named tensors."""
     proto = copy(model.proto)
     proto.graph.ClearField("value_info")  # the file's annotations may be wrong

@@ -32,7 +32,7 @@ from typing import Any, Callable, Dict, Iterator
 
 Message = Dict[str, Any]
 """A greeting, a request or an event."""
-Job = Callable[[Message], Iterator[Message]]
+RequestHandler = Callable[[Message], Iterator[Message]]
 """Takes a request, and yields its events."""
 
 STDIN = 0
@@ -43,7 +43,7 @@ _PR_SET_PDEATHSIG = 1  # of Linux's prctl: the signal that a process gets when i
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def serve(job: Job, describe: Callable[[], Message]) -> None:
+def serve(job: RequestHandler, describe: Callable[[], Message]) -> None:
     """Answer requests until the pipe closes. `describe` imports what the job needs, and gives the greeting."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ.pop("ORT_LOAD_CONFIG_FROM_MODEL", None)  # it would discard the session options
@@ -86,7 +86,7 @@ def start_method() -> str:
 
 
 @contextlib.contextmanager
-def in_new_child(job: Job) -> Iterator[Job]:
+def in_new_child(job: RequestHandler) -> Iterator[RequestHandler]:
     """Start a child now, and give a function that runs the job in it, once. The child ends with the block."""
     context: Any = multiprocessing.get_context(start_method())
     our_end, childs_end = context.Pipe()
@@ -101,7 +101,7 @@ def in_new_child(job: Job) -> Iterator[Job]:
         our_end.close()
 
 
-def _child_main(job: Job, pipe: Any, supervisor_pid: int) -> None:
+def _child_main(job: RequestHandler, pipe: Any, supervisor_pid: int) -> None:
     """Wait for one request, and send its events and then None. What the job prints goes to the request's log."""
     if sys.platform == "linux":
         LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ortcheck.compare.tolerance import given_in
+from ortcheck.compare.metrics.tolerance import given_in
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
 from ortcheck.torch import child_process, dynamic_shapes, edges
 from ortcheck.torch.call import Axes, Call, DynamicAxes, axes_of, check_names
-from ortcheck.torch.reference import Reference, Sample, example_sizes
+from ortcheck.torch.reference import Reference, TorchSample, example_sizes
 from ortcheck.torch.search import ExportError
 
 logger = logging.getLogger(__name__)
@@ -35,12 +35,12 @@ class Answers:
     call: Call
     """As it was read."""
     axes: Axes
-    at_each_size: list[Sample]
+    at_each_size: list[TorchSample]
     """The example first."""
     on_edges: edges.Edges
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[TorchSample]:
         """Every sample that the file must match."""
         return self.at_each_size + self.on_edges.samples
 
@@ -107,7 +107,7 @@ def _wanted_sizes(dim: Mapping[str, int | Sequence[int]], reference: Reference) 
     return wanted
 
 
-def _on_edges(reference: Reference, example: Sample, settings: Settings) -> edges.Edges:
+def _on_edges(reference: Reference, example: TorchSample, settings: Settings) -> edges.Edges:
     collect = partial(edges.collect, reference, example, has_own_tolerance=given_in(settings) is not None)
     try:
         return child_process.run(collect, settings.timeout)
@@ -115,7 +115,7 @@ def _on_edges(reference: Reference, example: Sample, settings: Settings) -> edge
         return edges.Edges(notes=[f"Not compared on silence, as PyTorch {error} there."])
 
 
-def _unvaried(samples: list[Sample]) -> dict[str, int]:
+def _unvaried(samples: list[TorchSample]) -> dict[str, int]:
     """The axes that have one size in all samples."""
     sizes = samples[0].sizes
     return {label: size for label, size in sizes.items() if all(sample.sizes[label] == size for sample in samples)}

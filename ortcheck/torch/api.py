@@ -17,7 +17,7 @@ from ortcheck.errors import UsageError
 from ortcheck.torch import answers, keywords
 from ortcheck.torch.attempts import STRATEGIES, Exporter, Strategy
 from ortcheck.torch.call import Call, DynamicAxes
-from ortcheck.torch.search import ExportError, Search
+from ortcheck.torch.search import ExportError, ExportSearch
 from ortcheck.torch.targets import USUAL_OPSET, Targets
 from ortcheck.torch.verify import ON_FINISHED_FILE, Verifier, renamed
 from ortcheck.torch.workarounds import Workaround
@@ -66,7 +66,7 @@ def export(
 
     with _staging(target) as scratch:
         verifier = Verifier(pytorch.samples, scratch, for_check)
-        search = Search(exporter, verifier, targets, timeout)
+        search = ExportSearch(exporter, verifier, targets, timeout)
         exported = search.first_that_passes(_strategies(module, further), target.name)
         report: Report = renamed(exported.report, {str(exported.file): str(target)})
         _move_into_place(exported.file, target)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ortcheck.torch.pairs import NoRealFormError, Pair, handles, is_complex, lift, pair, parts
+from ortcheck.torch.pairs import ComplexPair, NoRealFormError, handles, is_complex, lift, pair, parts
 
 
 @handles("abs absolute")
@@ -40,27 +40,27 @@ def atan2(y: Tensor, other: Tensor) -> Tensor:
 
 
 @handles("polar")
-def polar(abs: Tensor, angle: Tensor) -> Pair:
+def polar(abs: Tensor, angle: Tensor) -> ComplexPair:
     """The complex tensor of this magnitude and phase."""
     return pair(abs * angle.cos(), abs * angle.sin())
 
 
 @handles("conj conj_physical")
-def conjugate(z: Tensor) -> Pair:
+def conjugate(z: Tensor) -> ComplexPair:
     """z with its imaginary part negated."""
     z = lift(z)
     return pair(z.re, -z.im)
 
 
 @handles("neg negative")
-def negate(z: Tensor) -> Pair:
+def negate(z: Tensor) -> ComplexPair:
     """-z."""
     z = lift(z)
     return pair(-z.re, -z.im)
 
 
 @handles("add radd")
-def add(a: Any, other: Any, *, alpha: Any = 1) -> Pair:
+def add(a: Any, other: Any, *, alpha: Any = 1) -> ComplexPair:
     """a + alpha * other."""
     a_re, a_im = parts(a)
     if alpha != 1:
@@ -80,31 +80,31 @@ def add(a: Any, other: Any, *, alpha: Any = 1) -> Pair:
 
 
 @handles("sub subtract")
-def subtract(a: Any, other: Any, *, alpha: Any = 1) -> Pair:
+def subtract(a: Any, other: Any, *, alpha: Any = 1) -> ComplexPair:
     """a - alpha * other."""
     return add(a, other, alpha=-alpha)
 
 
 @handles("rsub")
-def subtract_from(a: Any, other: Any) -> Pair:
+def subtract_from(a: Any, other: Any) -> ComplexPair:
     """other - a."""
     return subtract(other, a)
 
 
 @handles("mul multiply rmul")
-def multiply(a: Any, other: Any) -> Pair:
+def multiply(a: Any, other: Any) -> ComplexPair:
     """a * other, element by element."""
     return _product(mul, a, other)
 
 
 @handles("matmul mm bmm")
-def multiply_matrices(a: Tensor, other: Tensor) -> Pair:
+def multiply_matrices(a: Tensor, other: Tensor) -> ComplexPair:
     """a @ other."""
     return _product(matmul, a, other)
 
 
 @handles("einsum")
-def einsum(equation: str, *operands: Any) -> Pair:
+def einsum(equation: str, *operands: Any) -> ComplexPair:
     """`torch.einsum`, of any number of operands."""
     if len(operands) == 1 and not isinstance(operands[0], Tensor):  # they came as one list
         operands = tuple(operands[0])
@@ -112,7 +112,7 @@ def einsum(equation: str, *operands: Any) -> Pair:
 
 
 @handles("div divide truediv true_divide")
-def divide(a: Any, other: Any, *, rounding_mode: None = None) -> Pair:
+def divide(a: Any, other: Any, *, rounding_mode: None = None) -> ComplexPair:
     """a / other. A complex divisor is made real by its conjugate."""
     if isinstance(other, complex):
         return multiply(a, 1 / other)
@@ -124,51 +124,51 @@ def divide(a: Any, other: Any, *, rounding_mode: None = None) -> Pair:
 
 
 @handles("rdiv rtruediv")
-def divide_into(a: Any, other: Any) -> Pair:
+def divide_into(a: Any, other: Any) -> ComplexPair:
     """other / a."""
     return divide(other, a)
 
 
 @handles("reciprocal")
-def reciprocal(z: Tensor) -> Pair:
+def reciprocal(z: Tensor) -> ComplexPair:
     """1 / z."""
     return divide(1, z)
 
 
 @handles("sgn")
-def direction(z: Tensor) -> Pair:
+def direction(z: Tensor) -> ComplexPair:
     """z / |z|, and 0 where z is 0."""
     size = magnitude(z)
     return divide(z, torch.where(size == 0, torch.ones_like(size), size))
 
 
 @handles("exp")
-def exponential(z: Tensor) -> Pair:
+def exponential(z: Tensor) -> ComplexPair:
     """e to the power of z."""
     z = lift(z)
     return polar(z.re.exp(), z.im)
 
 
 @handles("log")
-def logarithm(z: Tensor) -> Pair:
+def logarithm(z: Tensor) -> ComplexPair:
     """The principal value of the natural logarithm."""
     return pair(magnitude(z).log(), phase(z))
 
 
 @handles("square")
-def square(z: Tensor) -> Pair:
+def square(z: Tensor) -> ComplexPair:
     """z * z."""
     return multiply(z, z)
 
 
 @handles("sqrt")
-def square_root(z: Tensor) -> Pair:
+def square_root(z: Tensor) -> ComplexPair:
     """The principal square root."""
     return power(z, 0.5)
 
 
 @handles("pow")
-def power(z: Tensor, exponent: Any) -> Pair:
+def power(z: Tensor, exponent: Any) -> ComplexPair:
     """z to a real power."""
     if is_complex(exponent):
         raise NoRealFormError("pow with a complex exponent")
@@ -177,7 +177,7 @@ def power(z: Tensor, exponent: Any) -> Pair:
     return polar(magnitude(z) ** exponent, phase(z) * exponent)
 
 
-def _squared_magnitude(z: Pair) -> Tensor:
+def _squared_magnitude(z: ComplexPair) -> Tensor:
     return z.re * z.re + z.im * z.im
 
 
@@ -194,7 +194,7 @@ class _Term(NamedTuple):
     factors: tuple[Any, ...]
 
 
-def _product(function: Callable[..., Tensor], *operands: Any) -> Pair:
+def _product(function: Callable[..., Tensor], *operands: Any) -> ComplexPair:
     """Expands a function that is linear in each operand, as in (a + bi)(c + di) = (ac - bd) + (ad + bc)i."""
     terms = [_Term(0, ())]
     for operand in operands:

@@ -13,7 +13,7 @@ from ortcheck.graph.load import load
 from ortcheck.graph.save import save
 from ortcheck.torch import culprit, lost_constants, portable, replay
 from ortcheck.torch.call import Axes, Call, Flat
-from ortcheck.torch.reference import Sample
+from ortcheck.torch.reference import TorchSample
 from ortcheck.torch.workarounds import TorchPatches, Workaround
 
 
@@ -50,7 +50,7 @@ STRATEGIES = (
 
 
 @dataclass(frozen=True)
-class Attempt:
+class ExportAttempt:
     """What came of exporting with one strategy, before the file is checked."""
 
     needed: set[Workaround]
@@ -66,13 +66,13 @@ class Exporter:
     """Exports one call of a module, with any strategy."""
 
     call: Call
-    samples: list[Sample]
+    samples: list[TorchSample]
     axes: Axes
     opset: int
     keywords: Mapping[str, Any] = field(default_factory=dict)
     """The user's further ones for `torch.onnx.export`."""
 
-    def attempt(self, strategy: Strategy, path: Path) -> Attempt:
+    def attempt(self, strategy: Strategy, path: Path) -> ExportAttempt:
         """Write the model to `path`. This changes the module and torch, so it belongs in a child process."""
         patches = TorchPatches(strategy.workarounds)
         try:
@@ -84,15 +84,15 @@ class Exporter:
                     self._export_by_torchscript(patches, raw)
                 proto = onnx.load(raw, load_external_data=False)
                 if failure := self._ignored_request(proto):
-                    return Attempt(patches.needed - {Workaround.NO_OPTIMIZER}, failure)
+                    return ExportAttempt(patches.needed - {Workaround.NO_OPTIMIZER}, failure)
                 notes = portable.adapt(proto)
                 raw.write_bytes(proto.SerializeToString())
                 save(load(raw, Path(folder)), path)  # gathers the many files of a large model into two
         except lost_constants.LostConstantError as error:
-            return Attempt(patches.needed, str(error))
+            return ExportAttempt(patches.needed, str(error))
         except Exception as error:
-            return Attempt(patches.needed, culprit.describe(error, self.call.module))
-        return Attempt(patches.needed, notes=notes)
+            return ExportAttempt(patches.needed, culprit.describe(error, self.call.module))
+        return ExportAttempt(patches.needed, notes=notes)
 
     def _export_by_torchscript(self, patches: TorchPatches, path: Path) -> None:
         patches.register_translations()
@@ -108,7 +108,7 @@ class Exporter:
         as_inputs = self.keywords.get("keep_initializers_as_inputs", False)
         program.save(path, keep_initializers_as_inputs=as_inputs, external_data=True)
 
-    def _call_torch(self, patches: TorchPatches, sample: Sample, **options: Any) -> Any:
+    def _call_torch(self, patches: TorchPatches, sample: TorchSample, **options: Any) -> Any:
         module = self.call.module.eval()
         if Workaround.REAL_ARITHMETIC in patches.enabled:
             module = replay.replayed(module)
@@ -127,7 +127,7 @@ class Exporter:
                 **options,
             )
 
-    def _sample_for_dynamo(self) -> Sample:
+    def _sample_for_dynamo(self) -> TorchSample:
         """That exporter takes an axis of size 1 for a constant."""
         for sample in self.samples:
             if 1 not in sample.sizes.values():

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ortcheck.compare.difference import VISIBLE, close, difference_of
+from ortcheck.compare.metrics.difference import VISIBLE, close, difference_of
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph.load import load
 from ortcheck.graph.walk import Array
@@ -27,12 +27,14 @@ from ortcheck.torch import child_process, culprit, noise
 from ortcheck.torch.attempts import Exporter, Strategy
 from ortcheck.torch.call import Call, real_tensors
 from ortcheck.torch.pairs import name_of
-from ortcheck.torch.reference import Sample
+from ortcheck.torch.reference import TorchSample
 
-_MOST_ELEMENTS = 1 << 26  # of all results together; later operations are not watched
+_MAX_ELEMENTS = 1 << 26  # of all results together; later operations are not watched
 
 
-def describe(exporter: Exporter, strategy: Strategy, sample: Sample, runtime: Runtime, timeout: float) -> str | None:
+def describe(
+    exporter: Exporter, strategy: Strategy, sample: TorchSample, runtime: Runtime, timeout: float
+) -> str | None:
     """Such as `in module 'head' (Head) at model.py:12`. None if the place cannot be found."""
     path = runtime.folder / "watched.onnx"
     with contextlib.suppress(child_process.StoppedError, UncheckedError, UsageError):
@@ -96,7 +98,7 @@ def _first_not_in(other_run: _Places, steps: _Places) -> str | None:
     return next((place for step, place in steps.items() if step not in other_run), None)
 
 
-def _record(exporter: Exporter, strategy: Strategy, sample: Sample, path: Path) -> _Recording | None:
+def _record(exporter: Exporter, strategy: Strategy, sample: TorchSample, path: Path) -> _Recording | None:
     """In a child process: run PyTorch, and write the file that gives the same steps."""
     call = exporter.call
     call.module.eval()
@@ -171,7 +173,7 @@ class _Watcher(TorchFunctionMode):
         self.places[step] = place
         if self._only is None:
             self._elements += result.numel()
-            is_wanted = self._elements <= _MOST_ELEMENTS
+            is_wanted = self._elements <= _MAX_ELEMENTS
         else:
             is_wanted = step in self._only
         if is_wanted:

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ortcheck.compare.difference import VISIBLE
+from ortcheck.compare.metrics.difference import VISIBLE
 from ortcheck.torch import noise
-from ortcheck.torch.reference import Reference, Sample
+from ortcheck.torch.reference import Reference, TorchSample
 
-_MOST_ELEMENTS_OF_SETTING = 4
+_MAX_ELEMENTS_OF_SETTING = 4
 _LOOSE = 0.1  # a margin of this share of the peak leaves little of the comparison
 
 
@@ -30,11 +30,11 @@ _EDGES: dict[str, Callable[[Tensor], Tensor]] = {"silence": torch.zeros_like, "h
 class Edges:
     """The edge samples on which PyTorch has an answer, and what the user should know of the others."""
 
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[TorchSample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def collect(reference: Reference, example: Sample, *, has_own_tolerance: bool) -> Edges:
+def collect(reference: Reference, example: TorchSample, *, has_own_tolerance: bool) -> Edges:
     """Run the module on the example with its data made silent in each way."""
     reference.call.module.eval()
     edges = Edges()
@@ -55,23 +55,23 @@ def collect(reference: Reference, example: Sample, *, has_own_tolerance: bool) -
             margins = {name: max(margins[name], VISIBLE * _peak_of(name, outputs, example)) for name in margins}
         if margins:
             edges.samples.append(
-                Sample(example.sizes, inputs, {name: outputs[name] for name in margins}, edge, margins)
+                TorchSample(example.sizes, inputs, {name: outputs[name] for name in margins}, edge, margins)
             )
     return edges
 
 
-def _data_inputs(example: Sample) -> list[str]:
+def _data_inputs(example: TorchSample) -> list[str]:
     """The floats that are neither masks nor lengths, nor settings such as a temperature beside larger inputs."""
     floats = {}
     for name, tensor in example.inputs.items():
         is_structure = "mask" in name.lower() or ("len" in name.lower() and tensor.dim() <= 1)
         if tensor.is_floating_point() and tensor.dim() and not is_structure:
             floats[name] = tensor
-    large = [name for name, tensor in floats.items() if tensor.numel() > _MOST_ELEMENTS_OF_SETTING]
+    large = [name for name, tensor in floats.items() if tensor.numel() > _MAX_ELEMENTS_OF_SETTING]
     return large or list(floats)
 
 
-def _answers(reference: Reference, inputs: dict[str, Tensor], example: Sample) -> dict[str, Tensor]:
+def _answers(reference: Reference, inputs: dict[str, Tensor], example: TorchSample) -> dict[str, Tensor]:
     """The outputs that are as finite as the example's."""
     try:
         outputs = reference.outputs(inputs)
@@ -86,7 +86,7 @@ def _answers(reference: Reference, inputs: dict[str, Tensor], example: Sample) -
     }
 
 
-def _peak_of(name: str, outputs: dict[str, Tensor], example: Sample) -> float:
+def _peak_of(name: str, outputs: dict[str, Tensor], example: TorchSample) -> float:
     """Zero for labels, which must be equal."""
     if not outputs[name].is_floating_point():
         return 0

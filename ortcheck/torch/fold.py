@@ -9,13 +9,13 @@ from torch.onnx import symbolic_helper
 _OPSET_OF_COL2IM = 18
 OLDEST_OPSET = 10  # before it, Slice takes only constant bounds
 
-Graph = Any
+JitGraph = Any
 """The exporter's `GraphContext`, which it does not make public."""
 Value = torch._C.Value
 
 
 def translate(
-    g: Graph, blocks: Value, image_size: Value, kernel: Value, dilation: Value, padding: Value, stride: Value
+    g: JitGraph, blocks: Value, image_size: Value, kernel: Value, dilation: Value, padding: Value, stride: Value
 ) -> Value:
     """`aten::col2im`: sums blocks of [batch, channels * kernel elements, count] into images."""
     dilations, pads, strides = (_pair(value) for value in (dilation, padding, stride))
@@ -32,7 +32,7 @@ def translate(
 
 
 def _by_convolution(
-    g: Graph,
+    g: JitGraph,
     blocks: Value,
     image_size: Value,
     kernel: list[int],
@@ -71,5 +71,5 @@ def _pair(value: Value) -> list[int]:
     return list(numbers) * (2 // len(numbers))
 
 
-def _integers(g: Graph, numbers: list[int]) -> Any:
+def _integers(g: JitGraph, numbers: list[int]) -> Any:
     return g.op("Constant", value_t=torch.tensor(numbers, dtype=torch.int64))

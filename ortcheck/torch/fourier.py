@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ortcheck.torch import transforms
-from ortcheck.torch.pairs import NoRealFormError, Pair, handles, lift, pair, parts
+from ortcheck.torch.pairs import ComplexPair, NoRealFormError, handles, lift, pair, parts
 
 NAMES = ("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft")
 _LONGEST = 4096  # its matrix takes 67 MB
 
 
 @handles("fft_rfft")
-def rfft(signal: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Pair:
+def rfft(signal: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> ComplexPair:
     """The lower half of the spectrum of a real signal."""
     size = _checked(signal.shape[dim] if n is None else n)
     cosines, sines = np.split(transforms.waves(size, size // 2 + 1) * _scale(norm, size, is_inverse=False), 2)
@@ -32,18 +32,18 @@ def irfft(spectrum: Tensor, n: int | None = None, dim: int = -1, norm: str | Non
 
 
 @handles("fft_fft")
-def fft(signal: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Pair:
+def fft(signal: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> ComplexPair:
     """The whole spectrum of a real or complex signal."""
     return _complex_transform(signal, n, dim, norm, is_inverse=False)
 
 
 @handles("fft_ifft")
-def ifft(spectrum: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Pair:
+def ifft(spectrum: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> ComplexPair:
     """The complex signal of a whole spectrum."""
     return _complex_transform(spectrum, n, dim, norm, is_inverse=True)
 
 
-def _complex_transform(z: Tensor, n: int | None, dim: int, norm: str | None, *, is_inverse: bool) -> Pair:
+def _complex_transform(z: Tensor, n: int | None, dim: int, norm: str | None, *, is_inverse: bool) -> ComplexPair:
     re, im = parts(lift(z))
     size = _checked(re.shape[dim] if n is None else n)
     cosines, sines = np.split(transforms.waves(size, size) * _scale(norm, size, is_inverse=is_inverse), 2)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+DispatchFunction = TypeVar("DispatchFunction", bound=Callable[..., Any])
 HANDLERS: dict[str, Callable[..., Any]] = {}
 """By the name that torch gives a function, a method or a property. `arithmetic` and `structure` fill it."""
 _PLACEHOLDER = torch.empty(0, dtype=torch.complex64)  # what a Pair is made from
@@ -22,7 +22,7 @@ class NoRealFormError(NotImplementedError):
         self.operation = operation
 
 
-class Pair(Tensor):
+class ComplexPair(Tensor):
     """Stands in for a complex tensor while a module is traced. Any function of torch on it goes to `dispatch`.
 
     It is a Tensor only to satisfy `isinstance` in the model's code; the values are in `re` and `im`.
@@ -42,10 +42,10 @@ class Pair(Tensor):
         return id(self)
 
 
-def pair(re: Tensor, im: Tensor) -> Pair:
+def pair(re: Tensor, im: Tensor) -> ComplexPair:
     """The complex tensor with these real and imaginary parts, which must have one shape."""
     with untraced():
-        made = Tensor._make_subclass(Pair, _PLACEHOLDER)
+        made = Tensor._make_subclass(ComplexPair, _PLACEHOLDER)
     made.re = re
     made.im = im
     return made
@@ -53,12 +53,12 @@ def pair(re: Tensor, im: Tensor) -> Pair:
 
 def is_complex(value: Any) -> bool:
     """Whether this is a pair, a complex tensor or a complex number."""
-    return isinstance(value, Pair | complex) or (isinstance(value, Tensor) and value.is_complex())
+    return isinstance(value, ComplexPair | complex) or (isinstance(value, Tensor) and value.is_complex())
 
 
 def parts(value: Any) -> tuple[Any, Any]:
     """The real and the imaginary part of a tensor or a number. The second is None if the value is real."""
-    if isinstance(value, Pair):
+    if isinstance(value, ComplexPair):
         return value.re, value.im
     if not is_complex(value):
         return value, None
@@ -69,9 +69,9 @@ def parts(value: Any) -> tuple[Any, Any]:
         return value.real, value.imag
 
 
-def lift(value: Tensor) -> Pair:
+def lift(value: Tensor) -> ComplexPair:
     """Any tensor as a pair. A real one gets an imaginary part of zeros."""
-    if isinstance(value, Pair):
+    if isinstance(value, ComplexPair):
         return value
     re, im = parts(value)
     if im is None:
@@ -90,10 +90,10 @@ def untraced() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-def handles(names: str) -> Callable[[Handler], Handler]:
+def handles(names: str) -> Callable[[DispatchFunction], DispatchFunction]:
     """A decorator that makes a function the real form of torch's functions of these names, separated by spaces."""
 
-    def register(handler: Handler) -> Handler:
+    def register(handler: DispatchFunction) -> DispatchFunction:
         HANDLERS.update(dict.fromkeys(names.split(), handler))
         return handler
 
@@ -125,7 +125,7 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return handler(*args, **kwargs)
 
     target = args[0]
-    if not isinstance(target, Pair):  # a weight or a real tensor has no parts to replace
+    if not isinstance(target, ComplexPair):  # a weight or a real tensor has no parts to replace
         raise NoRealFormError(name)
     result = handler(*args, **kwargs)
     target.re = result.re

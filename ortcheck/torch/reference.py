@@ -11,18 +11,18 @@ from ortcheck.errors import UsageError
 from ortcheck.torch import culprit
 from ortcheck.torch.call import Axes, Call, default_label
 
-Sizes = dict[str, int]
+AxisSizes = dict[str, int]
 """The size of each dynamic axis, by its label."""
 _LARGEST_BATCH = 8  # an axis up to this size is taken for a batch
-_MOST_SHRINKING = 0.01
+_MAX_SHRINKING = 0.01
 _COMMON_STEPS = (1, 8, 16, 32, 64)  # a model may need a multiple of one of these
 
 
 @dataclass(frozen=True)
-class Sample:
+class TorchSample:
     """The inputs at some sizes of the dynamic axes, and what PyTorch makes of them."""
 
-    sizes: Sizes
+    sizes: AxisSizes
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     edge: str = ""
@@ -47,9 +47,9 @@ class Reference:
     output_names: Sequence[str]
     ranges: Mapping[str, range] = field(default_factory=dict)
     """The sizes that the user allows some axes."""
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[TorchSample] = field(default_factory=list)
 
-    def collect(self, wanted: Mapping[str, Sequence[int]]) -> list[Sample]:
+    def collect(self, wanted: Mapping[str, Sequence[int]]) -> list[TorchSample]:
         """Every sample, the example first. `wanted` holds the sizes that the user chose for some axes."""
         self.call.module.eval()
         sizes = example_sizes(self.example, self.axes)
@@ -62,7 +62,7 @@ class Reference:
             raise UsageError(f"the module fails on args in PyTorch itself: {why}; correct that first.") from None
 
         # First one axis at a time, and then all at once, each at the first other size that it took.
-        all_at_once: Sizes = {}
+        all_at_once: AxisSizes = {}
         for label, size in sizes.items():
             if label in wanted:
                 changes = [self._add_wanted_size(label, other) for other in wanted[label]]
@@ -90,13 +90,13 @@ class Reference:
             sizes.append(allowed[min(max(steps, 0), len(allowed) - 1)])
         return [size for size in sizes if size != self.samples[0].sizes[label]]
 
-    def _add_wanted_size(self, label: str, size: int) -> Sizes:
+    def _add_wanted_size(self, label: str, size: int) -> AxisSizes:
         change = self._add_other_size(label, [size])
         if not change:
             raise UsageError(f"dim: PyTorch itself rejects {label}={size}; choose another size.")
         return change
 
-    def _add_other_size(self, label: str, candidates: Sequence[int]) -> Sizes:
+    def _add_other_size(self, label: str, candidates: Sequence[int]) -> AxisSizes:
         """Add a sample in which this axis has the first of these sizes that PyTorch accepts."""
         changes = []
         for labels in self._axes_to_change_with(label):
@@ -121,7 +121,7 @@ class Reference:
         same_position = [other for other in same_size if unnamed_positions.get(other) == unnamed_positions[label]]
         return [same_position, same_size]
 
-    def _add_first_accepted(self, changes: Iterable[Sizes]) -> Sizes:
+    def _add_first_accepted(self, changes: Iterable[AxisSizes]) -> AxisSizes:
         """Add a sample for the first change of the example's sizes that works. Returns that change, or an empty one."""
         example = self.samples[0]
         tried = []
@@ -141,10 +141,10 @@ class Reference:
                 return change
         return {}
 
-    def _run(self, sizes: Sizes, inputs: dict[str, Tensor]) -> Sample:
-        return Sample(sizes, _copies(inputs), self.outputs(inputs))
+    def _run(self, sizes: AxisSizes, inputs: dict[str, Tensor]) -> TorchSample:
+        return TorchSample(sizes, _copies(inputs), self.outputs(inputs))
 
-    def _resized(self, sizes: Sizes) -> dict[str, Tensor]:
+    def _resized(self, sizes: AxisSizes) -> dict[str, Tensor]:
         """Values come from the example, so that ids and masks stay valid."""
         random = torch.Generator().manual_seed(len(self.samples))
         old_sizes = self.samples[0].sizes
@@ -163,9 +163,9 @@ class Reference:
         return inputs
 
 
-def example_sizes(example: dict[str, Tensor], axes: Axes) -> Sizes:
+def example_sizes(example: dict[str, Tensor], axes: Axes) -> AxisSizes:
     """The size that each dynamic axis has in the example."""
-    sizes: Sizes = {}
+    sizes: AxisSizes = {}
     for name, labels in axes.items():
         for axis, label in labels.items():
             size = example[name].shape[axis]
@@ -199,7 +199,7 @@ def _made_odd(number: int) -> int:
     return number | 1
 
 
-def _rescaled_lengths(lengths: Tensor, old_sizes: Sizes, new_sizes: Sizes) -> Tensor:
+def _rescaled_lengths(lengths: Tensor, old_sizes: AxisSizes, new_sizes: AxisSizes) -> Tensor:
     """Lengths of sequences follow the axis that they measure, which is the one as long as the longest."""
     for label, old_size in old_sizes.items():
         if old_size == lengths.max():
@@ -214,18 +214,18 @@ def _varied(tensor: Tensor, random: torch.Generator) -> Tensor:
     order = torch.randperm(tensor.numel(), generator=random)
     shuffled = tensor.flatten()[order].reshape(tensor.shape)
     # Repeated values would be ties, which a sort may break either way. Whole numbers may be labels, and stay.
-    shrunk = shuffled * (1 - _MOST_SHRINKING * torch.rand(tensor.shape, generator=random).to(tensor))
+    shrunk = shuffled * (1 - _MAX_SHRINKING * torch.rand(tensor.shape, generator=random).to(tensor))
     return torch.where(shuffled == shuffled.round(), shuffled, shrunk)
 
 
-def _is_like(sample: Sample, example: Sample) -> bool:
+def _is_like(sample: TorchSample, example: TorchSample) -> bool:
     """Whether the module still works at this size: it has the same outputs, and as finite as the example's."""
     if sample.outputs.keys() != example.outputs.keys():
         return False
     return _is_finite(sample) or not _is_finite(example)
 
 
-def _is_finite(sample: Sample) -> bool:
+def _is_finite(sample: TorchSample) -> bool:
     return all(output.isfinite().all() for output in sample.outputs.values())
 
 

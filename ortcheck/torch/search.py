@@ -14,7 +14,7 @@ import torch
 from ortcheck.api import Report
 from ortcheck.results import Kind, Stage
 from ortcheck.torch import child_process, departure
-from ortcheck.torch.attempts import Attempt, Exporter, Strategy
+from ortcheck.torch.attempts import ExportAttempt, Exporter, Strategy
 from ortcheck.torch.targets import Targets
 from ortcheck.torch.verify import Verifier, first_error, why_not
 from ortcheck.torch.workarounds import Workaround
@@ -37,7 +37,7 @@ class Exported:
 
 
 @dataclass(frozen=True)
-class Search:
+class ExportSearch:
     """The search for a right export of one module."""
 
     exporter: Exporter
@@ -72,11 +72,11 @@ class Search:
             shutil.rmtree(file.parent, ignore_errors=True)
         raise self._nothing_works(failures)
 
-    def _attempt_in_child(self, strategy: Strategy, file: Path) -> Attempt:
+    def _attempt_in_child(self, strategy: Strategy, file: Path) -> ExportAttempt:
         try:
             return child_process.run(partial(self.exporter.attempt, strategy, file), self.timeout)
         except child_process.StoppedError as error:
-            return Attempt(needed=set(), failure=f"it {error}")
+            return ExportAttempt(needed=set(), failure=f"it {error}")
 
     def _explain(self, report: Report, strategy: Strategy) -> str:
         """Why a file did not pass. For a wrong output, that includes where the file starts to go wrong."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ortcheck.torch import arithmetic, transforms
-from ortcheck.torch.pairs import HANDLERS, NoRealFormError, Pair, handles, is_complex, lift, pair, parts
+from ortcheck.torch.pairs import HANDLERS, ComplexPair, NoRealFormError, handles, is_complex, lift, pair, parts
 
 _ON_EACH_PART = """
     chunk clone contiguous cpu cumsum detach diagonal expand flatten flip index_select gather mean moveaxis movedim
@@ -30,7 +30,7 @@ def _on_each_part(name: str, z: Tensor, *args: Any, **kwargs: Any) -> Any:
     return tuple(map(pair, re, im))  # the pieces of a split
 
 
-def _join(name: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Pair:
+def _join(name: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> ComplexPair:
     join = getattr(torch, name)
     pairs = [lift(tensor) for tensor in tensors]
     re = join([z.re for z in pairs], *args, **kwargs)
@@ -104,7 +104,7 @@ HANDLERS.update(
 
 
 @handles("complex")
-def from_parts(real: Tensor, imag: Tensor) -> Pair:
+def from_parts(real: Tensor, imag: Tensor) -> ComplexPair:
     """`torch.complex`, whose parts may broadcast."""
     if real.shape != imag.shape:
         return pair(real + torch.zeros_like(imag), imag + torch.zeros_like(real))
@@ -112,7 +112,7 @@ def from_parts(real: Tensor, imag: Tensor) -> Pair:
 
 
 @handles("view_as_complex")
-def from_last_axis(both: Tensor) -> Pair:
+def from_last_axis(both: Tensor) -> ComplexPair:
     """A pair from a real tensor whose last axis holds the two parts."""
     last = both.dim() - 1
     return pair(both.select(last, 0), both.select(last, 1))
@@ -139,7 +139,7 @@ def cast(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @handles("setitem")
 def assign(z: Tensor, index: Any, value: Any) -> None:
     """z[index] = value."""
-    if not isinstance(z, Pair):
+    if not isinstance(z, ComplexPair):
         raise NoRealFormError("an assignment to a weight or a real tensor")
     re, im = _both_parts(value)
     # The tracer loses writes to views, which the parts often are.
@@ -150,14 +150,14 @@ def assign(z: Tensor, index: Any, value: Any) -> None:
 
 
 @handles("pad")
-def pad(z: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Pair:
+def pad(z: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> ComplexPair:
     """`functional.pad`. A constant is real, so the imaginary part gets zeros."""
     z = lift(z)
     return pair(functional.pad(z.re, pad, mode, value), functional.pad(z.im, pad, mode))
 
 
 @handles("where")
-def where(condition: Tensor, input: Any, other: Any) -> Pair:
+def where(condition: Tensor, input: Any, other: Any) -> ComplexPair:
     """`input` where the condition holds, and `other` elsewhere."""
     true_re, true_im = _both_parts(input)
     false_re, false_im = _both_parts(other)
@@ -165,7 +165,7 @@ def where(condition: Tensor, input: Any, other: Any) -> Pair:
 
 
 @handles("masked_fill")
-def masked_fill(z: Tensor, mask: Tensor, value: Any) -> Pair:
+def masked_fill(z: Tensor, mask: Tensor, value: Any) -> ComplexPair:
     """z, with `value` where the mask is set."""
     return where(mask, value, z)
 

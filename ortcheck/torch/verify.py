@@ -19,13 +19,13 @@ from ortcheck.errors import UsageError
 from ortcheck.graph.load import load
 from ortcheck.graph.save import save
 from ortcheck.results import Finding, Fix, Result, Severity, Verdict
-from ortcheck.torch.reference import Sample
+from ortcheck.torch.reference import TorchSample
 
 logger = logging.getLogger(__name__)
 
 ON_FINISHED_FILE = ("out", "junit", "markdown", "tool", "model_type")
 """Keywords of `check` that have no bearing on which export to keep."""
-_MOST_FIXES = 4  # one fix may uncover the next fault, and each runtime may need its own
+_MAX_FIXES = 4  # one fix may uncover the next fault, and each runtime may need its own
 _LONGEST_FILE_STEM = 100
 _NODES_NAMED = 3
 
@@ -34,7 +34,7 @@ _NODES_NAMED = 3
 class Verifier:
     """Checks exported files with `ortcheck.check`, with PyTorch's outputs as the expected ones."""
 
-    samples: list[Sample]
+    samples: list[TorchSample]
     folder: Path
     """For temporary files."""
     options: dict[str, Any]
@@ -52,7 +52,7 @@ class Verifier:
                 overrides.update(out=out, tool="none", no_fix=False)
                 report = self.check(path, **overrides)
                 found = _first_fixed_model(report)
-                if not report.exit_status or found is None or len(notes) == _MOST_FIXES:
+                if not report.exit_status or found is None or len(notes) == _MAX_FIXES:
                     return _without_files(report), notes
                 result, fix = found
                 fixed_model = load(Path(out) / str(fix.model), Path(out))

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from ortcheck.torch import fold, fourier, structure  # noqa: F401  # the last two register their handlers
-from ortcheck.torch.pairs import NoRealFormError, Pair, dispatch, is_complex, name_of, untraced
+from ortcheck.torch.pairs import ComplexPair, NoRealFormError, dispatch, is_complex, name_of, untraced
 
 _MAKE_COMPLEX = {"stft", "istft", "complex", "polar", "view_as_complex", "cfloat", "cdouble", *fourier.NAMES}
 _MAKE_CONSTANTS = {"tensor", "as_tensor", "from_numpy"}
@@ -79,7 +79,7 @@ class TorchPatches:
 
 
 class _RealArithmetic(TorchFunctionMode):
-    """Hands out a `Pair` wherever torch would make a complex tensor."""
+    """Hands out a `ComplexPair` wherever torch would make a complex tensor."""
 
     def __init__(self, needed: set[Workaround]) -> None:
         super().__init__()
@@ -91,7 +91,7 @@ class _RealArithmetic(TorchFunctionMode):
         values = tree_leaves((args, kwargs))
         if name in _WINDOWS and not any(isinstance(value, Tensor) for value in values):
             return _constant_window(func, args, kwargs)
-        if name in _MAKE_CONSTANTS and not any(isinstance(value, Pair) for value in values):
+        if name in _MAKE_CONSTANTS and not any(isinstance(value, ComplexPair) for value in values):
             return func(*args, **kwargs)
 
         # In a model that has used complex tensors, atan2 most likely takes the phase of a spectrum.

@@ -13,7 +13,7 @@ from ortcheck.runtime.runner import Runtime
 
 
 @dataclass(frozen=True)
-class Change:
+class OptionChange:
     """One thing to try."""
 
     name: str
@@ -46,21 +46,23 @@ _SWITCHES = (
 _ARM_SWITCHES = (_Switch("mlas.enable_gemm_fastmath_arm64_bfloat16", (1, 17), is_lossy=True),)
 
 
-def changes(runtime: Runtime, start: SessionOptions) -> Iterator[Change]:
+def changes(runtime: Runtime, start: SessionOptions) -> Iterator[OptionChange]:
     """Other levels, numbers of threads, and this release's switches."""
     for level in reversed([Level.DISABLE, *runtime.levels]):
         if level is not start.level:
-            yield Change(f"level {level}", "level", partial(replace, level=level), acts_on_graph=True)
+            yield OptionChange(f"level {level}", "level", partial(replace, level=level), acts_on_graph=True)
     for threads in _thread_counts():
         name = "1 thread" if threads == 1 else f"{threads} threads"
-        yield Change(name, "threads", partial(replace, threads=threads))
+        yield OptionChange(name, "threads", partial(replace, threads=threads))
     is_arm = platform.machine().lower() in ("arm64", "aarch64")
     for switch in _SWITCHES + _ARM_SWITCHES if is_arm else _SWITCHES:
         if runtime.release >= switch.since:
             switch_on = partial(SessionOptions.with_entry, key=switch.key, value="1")
-            yield Change(switch.key, switch.key, switch_on, switch.is_lossy, switch.acts_on_graph)
+            yield OptionChange(switch.key, switch.key, switch_on, switch.is_lossy, switch.acts_on_graph)
     for key, _ in sorted(start.config):  # these took away a loss that the user may be willing to bear
-        yield Change(f"without {key}", key, partial(SessionOptions.with_entry, key=key, value=None), is_lossy=True)
+        yield OptionChange(
+            f"without {key}", key, partial(SessionOptions.with_entry, key=key, value=None), is_lossy=True
+        )
 
 
 def _thread_counts() -> list[int]:

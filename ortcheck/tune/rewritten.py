@@ -12,11 +12,11 @@ from ortcheck.graph.load import sha256
 from ortcheck.graph.save import move
 from ortcheck.pipeline.fix import prove_remedy
 from ortcheck.results import FIXED_MODEL, FIXED_SESSION
-from ortcheck.tuning_results import Rewrite
+from ortcheck.tuning_results import RewrittenModel
 from ortcheck.variants.race import race
 
 
-def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> Rewrite | None:
+def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> RewrittenModel | None:
     """None if no missed site has a proved rewrite. The files stay only if the rewritten model wins.
 
     The candidate of `right` has the options at the start, and that of `chosen` the fastest.
@@ -38,7 +38,7 @@ def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> Rewrite
     fixed = proof.draft.task.as_shipped
     timings = race({"original": chosen.candidate, "rewritten": fixed}, right.samples[0], task.progress)
     milliseconds = {name: timing.each_round for name, timing in timings.items()}
-    outcome = Rewrite(remedy.description.edits, list(remedy.notes), milliseconds)
+    outcome = RewrittenModel(remedy.description.edits, list(remedy.notes), milliseconds)
     if not timings["rewritten"].beats(timings["original"]):
         return outcome
     SessionFile(fixed.options, task.runtime.version, sha256(proof.draft.path)).write(task.folder / FIXED_SESSION)

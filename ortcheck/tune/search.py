@@ -10,9 +10,9 @@ from ortcheck.checks.levels.findings import why_no_evidence
 from ortcheck.checks.result import Remedy, Results
 from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Agreement, Comparison, Judgement
-from ortcheck.compare.difference import compare_outputs
 from ortcheck.compare.evidence import decisive_doubt
 from ortcheck.compare.judge import compare
+from ortcheck.compare.metrics.difference import compare_outputs
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.isolate.search import Search, find_faults, without_faults
@@ -21,7 +21,7 @@ from ortcheck.pipeline.fix import prove_remedy
 from ortcheck.pipeline.offer import write_session
 from ortcheck.results import Kind, Origin
 from ortcheck.runtime.startup import require_provider
-from ortcheck.tune.candidates import Change, changes
+from ortcheck.tune.candidates import OptionChange, changes
 from ortcheck.tune.profile import profile
 from ortcheck.tune.rewritten import race_rewritten
 from ortcheck.tuning_results import Candidate, Tuning
@@ -46,7 +46,7 @@ class State(StrEnum):
 class Entry:
     """Some changes to the starting options, judged."""
 
-    changes: tuple[Change, ...]
+    changes: tuple[OptionChange, ...]
     options: SessionOptions
     state: State
     error: float
@@ -92,7 +92,7 @@ def tune(task: Task) -> Tuning:
         snippets=snippets,
         is_conclusive=best is not start or not _undecided(entries, timings),
         given_samples=len(given),
-        invented_samples=len(comparison.run_reference().accepted(comparison.samples)) - len(given),
+        invented_samples=len(comparison.run_baseline().accepted(comparison.samples)) - len(given),
         atol=task.settings.atol,
         operators=operators,
         slowest_nodes=slowest_nodes,
@@ -155,9 +155,9 @@ def _search_levels(task: Task, comparison: Comparison) -> Search:
 
 def _right_options(comparison: Comparison, search: Search) -> Entry:
     """The highest level that is right with every fault switched off. ONNX Runtime chooses the number of threads."""
-    cured = replace(without_faults(comparison.candidate, search.faults).options, threads=0)
-    options = [replace(cured, level=level) for level in reversed(comparison.runtime.levels)]
-    options.append(SessionOptions(threads=0, provider=cured.provider))
+    repaired = replace(without_faults(comparison.candidate, search.faults).options, threads=0)
+    options = [replace(repaired, level=level) for level in reversed(comparison.runtime.levels)]
+    options.append(SessionOptions(threads=0, provider=repaired.provider))
     for start in options:
         entry = _judged(comparison, start, ())
         if entry.state is State.RIGHT:
@@ -183,7 +183,7 @@ def _single_changes(comparison: Comparison, start: SessionOptions) -> list[Entry
     return entries
 
 
-def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[Change]) -> Entry:
+def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[OptionChange]) -> Entry:
     options = start
     for change in made:
         options = change.apply(options)
@@ -201,10 +201,10 @@ def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[Change
 
 def _errors(judgement: Judgement) -> tuple[float, float]:
     """The largest as a share of the peak, and the largest absolute one: on the user's samples, if there are any."""
-    samples = judgement.reference.accepted(judgement.comparison.samples)
+    samples = judgement.baseline.accepted(judgement.comparison.samples)
     shares, distances = [], []
     for sample in [sample for sample in samples if sample.origin is Origin.GIVEN] or samples:
-        outputs = judgement.reference.outputs(sample) or {}
+        outputs = judgement.baseline.outputs(sample) or {}
         for difference in compare_outputs(outputs, judgement.candidate.outputs(sample) or {}).values():
             shares.append(difference.size)
             distances.append(difference.absolute if difference.size < math.inf else math.inf)

@@ -13,9 +13,9 @@ K = TypeVar("K")
 
 ROUNDS = 5
 _SECONDS_A_ROUND = 0.2
-_FEWEST_RUNS, _MOST_RUNS = 3, 50  # in a round
-_LEAST_GAIN = 0.03
-_MOST_SPREAD = 0.5  # beyond it, a difference that matters could hide between the rounds
+_FEWEST_RUNS, _MAX_RUNS = 3, 50  # in a round
+_MIN_GAIN = 0.03
+_MAX_SPREAD = 0.5  # beyond it, a difference that matters could hide between the rounds
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Timing:
 
     def beats(self, other: "Timing") -> bool:
         """Its slowest round must be quicker than the other's quickest: by chance, once in 252 times."""
-        return max(self.rounds) < min(other.rounds) and self.median < (1 - _LEAST_GAIN) * other.median
+        return max(self.rounds) < min(other.rounds) and self.median < (1 - _MIN_GAIN) * other.median
 
     def is_too_noisy_beside(self, other: "Timing") -> bool:
         """Whether neither beats the other, and the rounds differ too much to call the two equal."""
         is_decided = self.beats(other) or other.beats(self) or not (self.is_finite and other.is_finite)
-        return not is_decided and max(self.spread, other.spread) > _MOST_SPREAD
+        return not is_decided and max(self.spread, other.spread) > _MAX_SPREAD
 
 
 def race(rivals: Mapping[K, Variant], sample: Sample, progress: Callable[[str], None]) -> dict[K, Timing]:
@@ -70,7 +70,7 @@ def race(rivals: Mapping[K, Variant], sample: Sample, progress: Callable[[str], 
 
     order = list(rivals)
     runs_that_fit = _SECONDS_A_ROUND / median_seconds(rivals[order[0]], 1)
-    count = int(min(max(runs_that_fit, _FEWEST_RUNS), _MOST_RUNS))
+    count = int(min(max(runs_that_fit, _FEWEST_RUNS), _MAX_RUNS))
     rounds: dict[K, list[float]] = {key: [] for key in rivals}
     for number in range(1, ROUNDS + 1):
         progress(f"timing {len(order)} ways to run it, round {number} of {ROUNDS}")

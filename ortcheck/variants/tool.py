@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Conversion:
+class ToolResult:
     """What one run of a tool made of a model."""
 
     result: Model | Failure
@@ -47,7 +47,7 @@ class Tool(Variant):
     """The steps that `script` must leave out."""
     applied: frozenset[Setting] = frozenset()
     """The settings that `script` must apply."""
-    _conversions: dict[object, Conversion] = field(default_factory=dict, compare=False)
+    _conversions: dict[object, ToolResult] = field(default_factory=dict, compare=False)
 
     title: ClassVar[str]
     """What users read."""
@@ -89,7 +89,7 @@ class Tool(Variant):
         return cls.__module__.rpartition(".")[2].replace("_", "-")
 
     @classmethod
-    def is_tried_unasked(cls, model: Model, settings: Settings) -> bool:
+    def is_default(cls, model: Model, settings: Settings) -> bool:
         """Whether a check without `--tool` tries this one."""
         return False
 
@@ -166,7 +166,7 @@ class Tool(Variant):
         by_key = {setting.key: setting for setting in settings}
         return replace(self, applied=frozenset(by_key.values()))
 
-    def convert(self, timeout: float | None = None) -> Conversion:
+    def convert(self, timeout: float | None = None) -> ToolResult:
         """Run the tool, unless its result is known."""
         key = (self.model.path, self.skipped, self.applied)
         limit = timeout or self.runtime.timeout
@@ -180,7 +180,7 @@ class Tool(Variant):
         self._conversions[key] = conversion
         return conversion
 
-    def _run_script(self, timeout: float) -> Conversion:
+    def _run_script(self, timeout: float) -> ToolResult:
         scratch = self.runtime.folder / uuid.uuid4().hex
         scratch.mkdir()
         target = scratch / "optimized.onnx"
@@ -195,10 +195,10 @@ class Tool(Variant):
         try:
             event = self.start(self.runtime).ask(request)[0]
             if "failure" in event:
-                return Conversion(self._failure(event), event.get("sites", {}))
-            return Conversion(load(target, self.runtime.folder, is_new=False), event["sites"])
+                return ToolResult(self._failure(event), event.get("sites", {}))
+            return ToolResult(load(target, self.runtime.folder, is_new=False), event["sites"])
         except UsageError:
-            return Conversion(Failure(Kind.LOAD_ERROR, f"{self.name()} wrote a file that is no model"))
+            return ToolResult(Failure(Kind.LOAD_ERROR, f"{self.name()} wrote a file that is no model"))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -231,4 +231,4 @@ def selected(model: Model, settings: Settings) -> list[type[Tool]]:
     """Return the tools that the user named, or else those that are worth trying on this model by default."""
     if settings.tool:
         return [named(name) for name in settings.tool if name != "none"]
-    return [tool for tool in map(named, tool_names()) if tool.is_tried_unasked(model, settings)]
+    return [tool for tool in map(named, tool_names()) if tool.is_default(model, settings)]

@@ -4,7 +4,7 @@ A pattern's module has:
 
 - `NAME`, which `--require-fusion` takes, and `EXAMPLE`, a model in ONNX text with one site that fuses;
 - `FUSED_INTO`, the operators that a fused site ends up in;
-- `find(graph)`, which yields a `Site` for each place that computes the pattern, however it is spelt;
+- `find(graph)`, which yields a `PatternSite` for each place that computes the pattern, however it is spelt;
 - `changes(graph, site)`, which yields a `Change` for each thing about a site that may keep it from fusing. What can
   stop any fusion, such as a second reader or another optimizer, is tried anyway;
 - if need be, `is_left(site, optimized)`, for a site whose nodes are gone from the optimized model though it is unfused;
@@ -19,7 +19,7 @@ from functools import cache
 
 from ortcheck.graph.model import Model
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +29,9 @@ class Pattern:
     name: str
     example: str
     fused_into: Collection[str]
-    find: Callable[[Graph], Iterable[Site]]
-    changes: Callable[[Graph, Site], Iterable[Change]]
-    is_left: Callable[[Site, Model], bool]
+    find: Callable[[Graph], Iterable[PatternSite]]
+    changes: Callable[[Graph, PatternSite], Iterable[Change]]
+    is_left: Callable[[PatternSite, Model], bool]
     advice: str | None
 
 

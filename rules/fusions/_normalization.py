@@ -22,7 +22,7 @@ from ortcheck.graph.walk import Array
 from ortcheck.patterns import arithmetic, editing, formula
 from ortcheck.patterns.formula import STATISTICS, Formula
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.patterns.spelling import respelling
 
 _AFFINE = ("Mul", "Div", "Add", "Sub", "Cast", "Identity")
@@ -34,7 +34,7 @@ _FITTED_ROWS = 3
 _GUESSED_WIDTH = 8
 _CLOSE, _EXACT = 1e-2, 1e-6
 
-_found: WeakKeyDictionary[Graph, list[Site]] = WeakKeyDictionary()  # both patterns ask
+_found: WeakKeyDictionary[Graph, list[PatternSite]] = WeakKeyDictionary()  # both patterns ask
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Normalization:
     """False if it only comes close, as with an epsilon outside the root."""
 
 
-def sites(graph: Graph, *, centred: bool) -> list[Site]:
+def sites(graph: Graph, *, centred: bool) -> list[PatternSite]:
     """The LayerNorms that are spelt out, or else the RMSNorms. The tail of a LayerNorm is no RMSNorm."""
     if graph not in _found:
         _found[graph] = [site for root in _roots(graph) if (site := _site_at(graph, root))]
@@ -74,7 +74,7 @@ def _roots(graph: Graph) -> Iterator[NodeProto]:
             yield node
 
 
-def _site_at(graph: Graph, root: NodeProto) -> Site | None:
+def _site_at(graph: Graph, root: NodeProto) -> PatternSite | None:
     for with_one_result in formula.around(graph, root):
         uncentred = None
         for candidate in with_one_result:
@@ -88,7 +88,7 @@ def _site_at(graph: Graph, root: NodeProto) -> Site | None:
     return None
 
 
-def _with_affine_tail(core: Formula, fit: Normalization, root: NodeProto) -> Site | None:
+def _with_affine_tail(core: Formula, fit: Normalization, root: NodeProto) -> PatternSite | None:
     """The site takes in the scale and the bias after it. None if it turns out to be another normalization."""
     graph = core.graph
     whole = core
@@ -107,7 +107,7 @@ def _with_affine_tail(core: Formula, fit: Normalization, root: NodeProto) -> Sit
     is_unit_length = _is_uniform(fit.scale) and abs(fit.scale.flat[0] - 1) > _CLOSE
     if is_unit_length and all(node.op_type != "ReduceMean" for node in statistics):  # it is x / norm(x)
         return None
-    return Site(whole.nodes, (*statistics, root), fit)
+    return PatternSite(whole.nodes, (*statistics, root), fit)
 
 
 def _affine_step_after(graph: Graph, name: str) -> NodeProto | None:
@@ -124,7 +124,7 @@ def _is_uniform(values: Array) -> bool:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _TrialShape:
     """The shape of a value to try a formula on. A row is what one mean is taken over."""
 
     shape: tuple[int, ...]
@@ -147,7 +147,7 @@ class _Layout:
         return y.transpose(order).reshape(rows.shape)
 
 
-def _layout(candidate: Formula) -> _Layout | None:
+def _layout(candidate: Formula) -> _TrialShape | None:
     """None unless the formula reduces one axis, or the last few, and not the first."""
     graph = candidate.graph
     given_axes = candidate.reduced_axes
@@ -179,9 +179,9 @@ def _layout(candidate: Formula) -> _Layout | None:
     width = math.prod(shape[axis] for axis in axes)
     while 0 < math.prod(shape) < (_FITTED_ROWS + len(_TEST_SCALES)) * width:
         shape[0] += 1
-    if width < 2 or not 0 < math.prod(shape) <= arithmetic.MOST_ELEMENTS:
+    if width < 2 or not 0 < math.prod(shape) <= arithmetic.MAX_ELEMENTS:
         return None
-    return _Layout(tuple(shape), axes, tuple(guessed))
+    return _TrialShape(tuple(shape), axes, tuple(guessed))
 
 
 def _is_weight(value: Array) -> bool:
@@ -244,12 +244,12 @@ def _rows(count: int, width: int) -> Array:
     return rows
 
 
-def _along_known_axes(values: Array, layout: _Layout) -> Array:
+def _along_known_axes(values: Array, layout: _TrialShape) -> Array:
     index = tuple(slice(1) if place in layout.guessed else slice(None) for place in range(len(layout.axes)))
     return values.reshape(layout.row_shape)[index]
 
 
-def changes(graph: Graph, site: Site, usual: str) -> Iterator[Change]:
+def changes(graph: Graph, site: PatternSite, usual: str) -> Iterator[Change]:
     """Write the site in the usual way, over the last axes."""
     fit: Normalization | None = site.details
     types = (graph.dtype(fit.source), graph.dtype(site.result)) if fit else (None, None)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from onnx import NodeProto
 
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Site
+from ortcheck.patterns.site import PatternSite
 
 NAME = "Attention"
 FUSED_INTO = """Attention MultiHeadAttention GroupQueryAttention QAttention PackedAttention PackedMultiHeadAttention
@@ -26,14 +26,14 @@ _IN_BETWEEN = """Add Sub Mul Div Where Max Min Clip Tanh Cast Identity Dropout R
 _FARTHEST = 10  # nodes between a product and the softmax
 
 
-def find(graph: Graph) -> Iterator[Site]:
+def find(graph: Graph) -> Iterator[PatternSite]:
     """Each operator that the file has already, and each softmax between two products of activations."""
-    yield from (Site((node,)) for node in graph.of_type(*FUSED_INTO))
+    yield from (PatternSite((node,)) for node in graph.of_type(*FUSED_INTO))
     for softmax in graph.of_type("Softmax", "BiasSoftmax"):
         scores = _product_among(graph, graph.before(softmax.input[0], _IN_BETWEEN, _FARTHEST))
         weighted = _product_among(graph, graph.after(softmax.output[0], _IN_BETWEEN, _FARTHEST))
         if scores and weighted:
-            yield Site((scores, softmax, weighted), (softmax,))
+            yield PatternSite((scores, softmax, weighted), (softmax,))
 
 
 def _product_among(graph: Graph, nodes: Iterable[NodeProto]) -> NodeProto | None:

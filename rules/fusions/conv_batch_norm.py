@@ -16,7 +16,7 @@ from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.patterns.formula import Formula
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.patterns.spelling import respelling
 
 NAME = "ConvBatchNorm"
@@ -34,10 +34,10 @@ example (float[B,1,T] x) => (float[B,2,T] y)
 """
 _BATCH_NORM = "BatchNormalization"
 _SCALING, _SHIFTING = ("Mul", "Div"), ("Add", "Sub")
-_MOST_STEPS = 6
+_MAX_STEPS = 6
 
 
-def find(graph: Graph) -> Iterator[Site]:
+def find(graph: Graph) -> Iterator[PatternSite]:
     """Each Conv whose channels are then scaled and shifted by stored values."""
     if not graph.of_type(_BATCH_NORM, *_SCALING):
         return
@@ -48,13 +48,13 @@ def find(graph: Graph) -> Iterator[Site]:
             steps = steps[: operators.index(_BATCH_NORM) + 1]
         elif not (_any_per_channel(graph, steps, _SCALING) and _any_per_channel(graph, steps, _SHIFTING)):
             continue
-        yield Site((conv, *steps), tuple(step for step in steps if step.op_type != "Identity"))
+        yield PatternSite((conv, *steps), tuple(step for step in steps if step.op_type != "Identity"))
 
 
 def _steps_after(graph: Graph, conv: NodeProto) -> list[NodeProto]:
     steps: list[NodeProto] = []
     name = conv.output[0]
-    while len(steps) < _MOST_STEPS:
+    while len(steps) < _MAX_STEPS:
         step = next((node for node in graph.readers(name) if _is_affine(graph, node, name, conv)), None)
         if step is None:
             break
@@ -85,12 +85,12 @@ def _any_per_channel(graph: Graph, steps: list[NodeProto], operators: tuple[str,
     return any(value is not None and value.size > 1 for value in values)
 
 
-def is_left(site: Site, optimized: Model) -> bool:
+def is_left(site: PatternSite, optimized: Model) -> bool:
     """For the blocked layout, a BatchNormalization that was not fused becomes a Conv of its own."""
     return any(node.name.startswith(f"{site.result}_bn_nchwc") for node in optimized.index.nodes)
 
 
-def changes(graph: Graph, site: Site) -> Iterator[Change]:
+def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
     """Stored weights, and the operator in place of its formula."""
     conv, *steps = site.nodes
     dims, dtype = graph.dims(conv.input[1]), graph.dtype(conv.input[1])
@@ -107,7 +107,7 @@ def changes(graph: Graph, site: Site) -> Iterator[Change]:
     shift, at_one = affine(zeros), affine(zeros + 1)
     if shift is not None and at_one is not None:
         write = partial(_write, x=conv.output[0], scale=(at_one - shift).ravel(), shift=shift.ravel(), dtype=dtype)
-        yield respelling(graph, Site(tuple(steps)), write, "one BatchNormalization")
+        yield respelling(graph, PatternSite(tuple(steps)), write, "one BatchNormalization")
 
 
 def _store_weight(proto: ModelProto, conv: NodeProto, weight: Array) -> None:

@@ -17,7 +17,7 @@ from ortcheck.graph import walk
 from ortcheck.graph.build import Builder
 from ortcheck.patterns import editing, formula
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.patterns.spelling import respelling
 
 NAME = "Gelu"
@@ -53,18 +53,18 @@ class Gelu:
     """The largest distance from the formula."""
 
 
-def find(graph: Graph) -> Iterator[Site]:
+def find(graph: Graph) -> Iterator[PatternSite]:
     """Each operator that the file has already, and each formula that computes one."""
     for node in graph.of_type(*FUSED_INTO):
         is_plain = node.op_type == "Gelu"
         has_tanh = walk.attribute(node, "approximate") == b"tanh"
-        yield Site((node,), details=Gelu(node.input[0], has_tanh) if is_plain else None)
+        yield PatternSite((node,), details=Gelu(node.input[0], has_tanh) if is_plain else None)
     for anchor in graph.of_type("Erf", "Tanh", "Sigmoid"):
         if site := _site_at(graph, anchor):
             yield site
 
 
-def _site_at(graph: Graph, anchor: NodeProto) -> Site | None:
+def _site_at(graph: Graph, anchor: NodeProto) -> PatternSite | None:
     has_tanh = anchor.op_type != "Erf"
     for with_one_result in formula.around(graph, anchor):
         for candidate in with_one_result:
@@ -78,11 +78,11 @@ def _site_at(graph: Graph, anchor: NodeProto) -> Site | None:
                 continue
             error = float(np.abs(got.ravel() - (_WITH_TANH if has_tanh else _WITH_ERF)).max())
             if error <= _CLOSE:
-                return Site(candidate.nodes, (anchor,), Gelu(candidate.source, has_tanh, error))
+                return PatternSite(candidate.nodes, (anchor,), Gelu(candidate.source, has_tanh, error))
     return None
 
 
-def changes(graph: Graph, site: Site) -> Iterator[Change]:
+def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
     """The usual spelling, and as a test the same in float32."""
     gelu: Gelu | None = site.details
     dtype = graph.dtype(gelu.source) if gelu else None

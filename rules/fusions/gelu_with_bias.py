@@ -17,7 +17,7 @@ from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.patterns import editing
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.rules.fusions import gelu
 
 NAME = "BiasGelu"
@@ -39,15 +39,15 @@ example (float[B,T,4] x) => (float[B,T,4] y)
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _BiasNodes:
     """Of a site whose bias is a node of its own."""
 
     add: NodeProto
     bias: str
-    activation: Site
+    activation: PatternSite
 
 
-def find(graph: Graph) -> Iterator[Site]:
+def find(graph: Graph) -> Iterator[PatternSite]:
     """Each operator with a bias that the file has already, and each GELU after such a sum."""
     for activation in gelu.find(graph):
         first = activation.nodes[0]
@@ -65,7 +65,7 @@ def find(graph: Graph) -> Iterator[Site]:
         is_negated = add.op_type == "Sub" and bias == add.input[0]
         if not is_negated and _runs_along_last_axis(graph, bias):
             nodes = (add, *casts, *activation.nodes)
-            yield Site(nodes, (add, *activation.essential), _Parts(add, bias, activation))
+            yield PatternSite(nodes, (add, *activation.essential), _BiasNodes(add, bias, activation))
 
 
 def _takes_bias(node: NodeProto) -> bool:
@@ -78,7 +78,7 @@ def _runs_along_last_axis(graph: Graph, bias: str) -> bool:
     return bool(dims and dims[-1] != 1 and all(size == 1 for size in dims[:-1]))
 
 
-def is_left(site: Site, optimized: Model) -> bool:
+def is_left(site: PatternSite, optimized: Model) -> bool:
     """A FastGelu may have formed without the bias, which went into the product before it."""
     index = optimized.index
     if site.result not in index.producer:
@@ -87,9 +87,9 @@ def is_left(site: Site, optimized: Model) -> bool:
     return node.op_type == "FastGelu" and not _takes_bias(node)
 
 
-def changes(graph: Graph, site: Site) -> Iterator[Change]:
+def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
     """Those of the GELU, and a bias that is a plain vector."""
-    if not isinstance(site.details, _Parts):
+    if not isinstance(site.details, _BiasNodes):
         return
     add, bias = site.details.add, site.details.bias
     yield from gelu.changes(graph, site.details.activation)
@@ -104,7 +104,9 @@ def changes(graph: Graph, site: Site) -> Iterator[Change]:
         value = -value
     else:
         reason = f"The bias of {label} has {value.ndim} axes, and the fusion wants a vector."
-    edit = partial(editing.rewrite, site=Site((add,)), write=partial(_write_sum, x=x, bias=value.ravel(), dtype=dtype))
+    edit = partial(
+        editing.rewrite, site=PatternSite((add,)), write=partial(_write_sum, x=x, bias=value.ravel(), dtype=dtype)
+    )
     yield Change(f"bias of {add.op_type}", reason, edit, f"made the bias of {label} a vector that is added")
 
 

@@ -6,7 +6,7 @@
 from collections.abc import Iterator
 
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.rules.fusions import _normalization
 
 NAME = "LayerNorm"
@@ -31,12 +31,12 @@ example (float[B,T,4] x) => (float[B,T,4] y)
 _USUAL = "d / Sqrt(ReduceMean(Pow(d, 2)) + eps) * scale + bias, with d = x - ReduceMean(x)"
 
 
-def find(graph: Graph) -> Iterator[Site]:
+def find(graph: Graph) -> Iterator[PatternSite]:
     """Each operator that the file has already, and each formula that computes one."""
-    yield from (Site((node,)) for node in graph.of_type(*FUSED_INTO))
+    yield from (PatternSite((node,)) for node in graph.of_type(*FUSED_INTO))
     yield from _normalization.sites(graph, centred=True)
 
 
-def changes(graph: Graph, site: Site) -> Iterator[Change]:
+def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
     """The usual spelling, over the last axes."""
     return _normalization.changes(graph, site, _USUAL)

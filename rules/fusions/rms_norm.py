@@ -6,7 +6,7 @@ x / sqrt(mean(x * x) + epsilon) * scale  ->  SimplifiedLayerNormalization(x, sca
 from collections.abc import Iterator
 
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.rules.fusions import _normalization
 
 NAME = "RMSNorm"
@@ -27,12 +27,12 @@ example (float[B,T,4] x) => (float[B,T,4] y)
 """
 
 
-def find(graph: Graph) -> Iterator[Site]:
+def find(graph: Graph) -> Iterator[PatternSite]:
     """Each operator that the file has already, and each formula that computes one."""
-    yield from (Site((node,)) for node in graph.of_type(*FUSED_INTO))
+    yield from (PatternSite((node,)) for node in graph.of_type(*FUSED_INTO))
     yield from _normalization.sites(graph, centred=False)
 
 
-def changes(graph: Graph, site: Site) -> Iterator[Change]:
+def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
     """The usual spelling, over the last axes."""
     return _normalization.changes(graph, site, "x / Sqrt(ReduceMean(Pow(x, 2)) + eps) * scale")

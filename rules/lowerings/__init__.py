@@ -10,7 +10,8 @@ A lowering's module has:
 - `lower(use, *operands)`, which returns the result as a `Tensor`. It must be right at every size, so it takes from the
   values in `use` only what a model fixes, such as ranks and the shape of a kernel. It raises `NoOpinionError` where the
   specification does not decide. float16 operands reach it as float32;
-- perhaps `third_voice(use)`, the result by numpy or `onnx.reference`, or None. Without one, a difference only warns;
+- perhaps `independent_result(use)`, the result by numpy or `onnx.reference`, or None.
+  Without one, a difference only warns;
 - perhaps `variety(use)`, which is equal for uses that need only one trial. By default that takes equal shapes;
 - perhaps `is_unusual(use)`, true for what frameworks refuse. If only an invented sample leads there, it only warns;
 - perhaps `trial_inputs(node, weight)`, first operands to invent, where real ones cannot be had or other sizes matter.
@@ -37,7 +38,7 @@ FIRST_OPSET = 11
 _SMALL = 16  # elements of an operand whose values are part of a node's configuration
 
 
-class NoOpinionError(Exception):
+class NotCoveredError(Exception):
     """The node has no lowering for these operands."""
 
 
@@ -50,7 +51,7 @@ class Use:
     operands: Sequence[Array | None]
     constants: frozenset[int] = frozenset()
     """The positions of the operands that never change."""
-    is_invented: bool = False
+    is_generated: bool = False
     """Whether the first operand was made up, and not read from a run."""
     sample: Sample | None = None
     """The sample that the operands were read on."""
@@ -109,7 +110,7 @@ class Use:
     def lowering_nodes(self, opset: int) -> list[NodeProto]:
         """They read the node's operands, and make its result."""
         if not lowering_of(self.node).covers(self.node):
-            raise NoOpinionError
+            raise NotCoveredError
         build = Builder(f"{self.node.output[0]}/lowered", opset)
         operands = []
         for name, value in zip(self.node.input, self.operands, strict=True):
@@ -169,7 +170,7 @@ class Lowering:
     covers: Callable[[NodeProto], bool]
     is_risky: Callable[[NodeProto], bool]
     lower: Callable[..., Tensor]
-    third_voice: Callable[[Use], Array | None]
+    independent_result: Callable[[Use], Array | None]
     variety: Callable[[Use], Hashable]
     is_unusual: Callable[[Use], bool]
     trial_inputs: Callable[[NodeProto, Array | None], list[Array]]
@@ -187,7 +188,7 @@ def lowerings() -> dict[str, Lowering]:
                 module.covers,
                 getattr(module, "is_risky", lambda node: True),
                 module.lower,
-                getattr(module, "third_voice", lambda use: None),
+                getattr(module, "independent_result", lambda use: None),
                 getattr(module, "variety", _shapes),
                 getattr(module, "is_unusual", lambda use: False),
                 getattr(module, "trial_inputs", lambda node, weight: []),

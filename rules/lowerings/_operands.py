@@ -8,14 +8,14 @@ from functools import cached_property
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ortcheck.compare import batches
+from ortcheck.compare.regions import batches
 from ortcheck.graph import shapes, tags, walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.isolate.minimal import first
 from ortcheck.results import Origin
 from ortcheck.rules import Evidence
-from ortcheck.rules.lowerings import NoOpinionError, Use, attributes_key, lowering_of, lowerings
+from ortcheck.rules.lowerings import NotCoveredError, Use, attributes_key, lowering_of, lowerings
 from ortcheck.runtime.trial import Sample, Values
 
 _FEW_BYTES, _FEW_NODES = 2_000_000, 200
@@ -23,7 +23,7 @@ _SAMPLES_PER_PROBE = 8  # of a large model; their operands are held together
 
 
 @dataclass(frozen=True)
-class Operands:
+class UseFinder:
     """Gathers them for one model."""
 
     original: Model
@@ -42,8 +42,8 @@ class Operands:
         for node in self._risky:
             real = reached.get(node.output[0])
             if real is None or self.original.fixed_input_shapes is None:
-                with contextlib.suppress(NoOpinionError):
-                    yield from self._invented(node, real)
+                with contextlib.suppress(NotCoveredError):
+                    yield from self._generated(node, real)
 
     @cached_property
     def _model(self) -> Model:
@@ -126,7 +126,7 @@ class Operands:
         use = Use(node, walk.opset(self._model.proto), operands, constants)
         return use if use.x.size else None
 
-    def _invented(self, node: NodeProto, real: Use | None) -> Iterator[Use]:
+    def _generated(self, node: NodeProto, real: Use | None) -> Iterator[Use]:
         use = real or self._use(node, {node.input[0]: np.ones(1, self._dtype(node.input[0]))})
         if use is None or use.x.dtype.kind != "f":
             return
@@ -135,7 +135,7 @@ class Operands:
             if known and len(known) == x.ndim:  # in a subgraph, only the sizes that it can have
                 fixed = [size if isinstance(size, int) else other for size, other in zip(known, x.shape, strict=True)]
                 x = np.resize(x, (*x.shape[:2], *fixed[2:]))
-            yield replace(use, operands=[x.astype(use.x.dtype), *use.operands[1:]], is_invented=True)
+            yield replace(use, operands=[x.astype(use.x.dtype), *use.operands[1:]], is_generated=True)
 
     def _dtype(self, name: str) -> np.dtype[np.generic]:
         return helper.tensor_dtype_to_np_dtype(self.original.scopes.element_type(name) or TensorProto.FLOAT)

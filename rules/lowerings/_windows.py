@@ -8,14 +8,14 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
 
 Amount = Tensor | int
-_MOST_INVENTED = 1 << 20  # elements
+_MAX_GENERATED = 1 << 20  # elements
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """The window along one axis."""
 
     number: int
@@ -51,23 +51,25 @@ class Axis:
         return (smaller, total - smaller) if self.auto_pad == "SAME_UPPER" else (total - smaller, smaller)
 
 
-def axes_of(node: NodeProto, kernel: Sequence[int]) -> list[Axis]:
+def axes_of(node: NodeProto, kernel: Sequence[int]) -> list[WindowAxis]:
     """Pads count only without `auto_pad`."""
     rank = len(kernel)
     auto_pad = attribute(node, "auto_pad") or "NOTSET"
     strides, dilations = (attribute(node, name) or [1] * rank for name in ("strides", "dilations"))
     pads = (auto_pad == "NOTSET" and attribute(node, "pads")) or [0] * 2 * rank
     if {len(strides), len(dilations), len(pads) / 2} != {rank}:
-        raise NoOpinionError
-    return [Axis(2 + i, kernel[i], strides[i], dilations[i], pads[i], pads[rank + i], auto_pad) for i in range(rank)]
+        raise NotCoveredError
+    return [
+        WindowAxis(2 + i, kernel[i], strides[i], dilations[i], pads[i], pads[rank + i], auto_pad) for i in range(rank)
+    ]
 
 
-def window(use: Use) -> list[Axis]:
+def window(use: Use) -> list[WindowAxis]:
     """Of a pool, or of a node whose second operand is the weight."""
     of_weight = list(_kernel_of(use.operand(1)))
     kernel = use.attribute("kernel_shape") or of_weight
     if len(kernel) != use.x.ndim - 2 or (use.node.op_type.startswith("Conv") and kernel != of_weight):
-        raise NoOpinionError
+        raise NotCoveredError
     return axes_of(use.node, kernel)
 
 
@@ -111,5 +113,5 @@ def trial_inputs(node: NodeProto, weight: Array | None) -> list[Array]:
     axes = axes_of(node, kernel)
     sizes = {tuple(axis.span + axis.stride + extra % axis.stride for axis in axes) for extra in (0, 1, 2, -1)}
     random = np.random.default_rng(0)
-    fitting = [(1, channels, *size) for size in sorted(sizes) if channels * np.prod(size) <= _MOST_INVENTED]
+    fitting = [(1, channels, *size) for size in sorted(sizes) if channels * np.prod(size) <= _MAX_GENERATED]
     return [random.standard_normal(shape, np.float32) for shape in fitting] if axes else []

@@ -9,14 +9,14 @@ import math
 from itertools import product
 
 from ortcheck.graph.tensor import Tensor
-from ortcheck.rules.lowerings import NoOpinionError, Use, _windows, by_onnx_reference
+from ortcheck.rules.lowerings import NotCoveredError, Use, _windows, by_onnx_reference
 
 OPERATORS = ("Conv",)
-_MOST_ELEMENTS = 128  # of a kernel
+_MAX_ELEMENTS = 128  # of a kernel
 
 variety = _windows.variety
 trial_inputs = _windows.trial_inputs
-third_voice = by_onnx_reference
+independent_result = by_onnx_reference
 covers = _windows.is_valid
 is_risky = _windows.is_same_or_dilated
 
@@ -35,8 +35,8 @@ def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
         fenced = padded.op("Reshape", padded.op("Shape"))  # or the Pad would be fused into the Conv again
         return fenced.op("Conv", weight, bias, dilations=dilations, **settings)
 
-    if math.prod(axis.kernel for axis in axes) > _MOST_ELEMENTS:
-        raise NoOpinionError
+    if math.prod(axis.kernel for axis in axes) > _MAX_ELEMENTS:
+        raise NotCoveredError
     x = x.padded(before, after)
     numbers, ones = [axis.number for axis in axes], [1] * len(axes)
     terms: list[Tensor] = []

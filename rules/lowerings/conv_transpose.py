@@ -11,8 +11,8 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import FIRST_OPSET, NoOpinionError, Use, _windows, attribute
-from ortcheck.rules.lowerings._windows import Amount, Axis
+from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, Use, _windows, attribute
+from ortcheck.rules.lowerings._windows import Amount, WindowAxis
 
 OPERATORS = ("ConvTranspose",)
 
@@ -49,7 +49,7 @@ def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     return result + bias.op("Reshape", [-1] + [1] * len(axes)) if bias else result
 
 
-def third_voice(use: Use) -> Array | None:
+def independent_result(use: Use) -> Array | None:
     """Each element of the input adds a copy of the kernel to the result."""
     x, weight, axes = use.x.astype(np.float64), np.asarray(use.operands[1], np.float64), _windows.window(use)
     groups, sizes = use.attribute("group", 1), x.shape[2:]
@@ -69,7 +69,7 @@ def third_voice(use: Use) -> Array | None:
     return result if bias is None else np.asarray(result + bias.reshape(-1, *[1] * len(axes)))
 
 
-def _kept(use: Use, axis: Axis, size: Amount) -> tuple[Amount, Amount]:
+def _kept(use: Use, axis: WindowAxis, size: Amount) -> tuple[Amount, Amount]:
     """Where the result starts in the sum of all copies of the kernel, and how long it is."""
     rank = use.x.ndim - 2
     place = axis.number - 2
@@ -82,7 +82,7 @@ def _kept(use: Use, axis: Axis, size: Amount) -> tuple[Amount, Amount]:
     wanted = use.attribute("output_shape", [])[-rank:]
     is_too_long = (wanted[place] if wanted else seen * axis.stride) > seen * axis.stride + extra
     if use.opset < FIRST_OPSET or is_too_long:  # the specification changed sides then, and has no negative pads
-        raise NoOpinionError
+        raise NotCoveredError
     if wanted:
         return axis.split(whole - wanted[place])[0], wanted[place]
     return axis.split(extra)[0], size * axis.stride

@@ -9,7 +9,7 @@ from itertools import product
 from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
-from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
 from ortcheck.rules.lowerings._interpolation import cubic_weights, is_inside, linear_weights
 
 OPERATORS = ("GridSample",)
@@ -31,7 +31,7 @@ def variety(use: Use) -> Hashable:
 def lower(use: Use, x: Tensor, grid: Tensor) -> Tensor:
     rank = use.x.ndim - 2
     if use.x.dtype.kind != "f":
-        raise NoOpinionError
+        raise NotCoveredError
     sizes = [x.size(2 + axis) for axis in range(rank)]
     points = grid.op("Reshape", [0, 1, -1, rank])
     neighbours = []

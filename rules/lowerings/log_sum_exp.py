@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
-from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
 
 OPERATORS = ("ReduceLogSumExp",)
 _LARGEST = float(np.finfo(np.float32).max)
@@ -24,7 +24,7 @@ def is_risky(node: NodeProto) -> bool:
 
 def lower(use: Use, x: Tensor, axes: Tensor | None = None) -> Tensor:
     if use.x.dtype not in (np.float32, np.float16) or not use.x.ndim:
-        raise NoOpinionError
+        raise NotCoveredError
     named_axes = {"axes": use.attribute("axes")} if use.attribute("axes") else {}
     keepdims, rank = use.attribute("keepdims", 1), use.x.ndim
     listed = use.operand(1)

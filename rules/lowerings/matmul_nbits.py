@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
 
 OPERATORS = ("MatMulNBits",)
 DOMAIN = "com.microsoft"
@@ -46,7 +46,7 @@ def lower(use: Use, x: Tensor, packed: Tensor, scales: Tensor, *optional: Tensor
     return product + bias if bias else product
 
 
-def third_voice(use: Use) -> Array | None:
+def independent_result(use: Use) -> Array | None:
     rows, blocks, block, bits = _layout(use)
 
     def unpacked(position: int) -> Array:
@@ -68,7 +68,7 @@ def _layout(use: Use) -> tuple[int, int, int, int]:
     blocks = math.ceil(use.attribute("K") / block)
     sizes = [np.size(np.asarray(use.operands[position])) for position in (_PACKED, _SCALES)]
     if sizes != [rows * blocks * block * bits // 8, rows * blocks]:
-        raise NoOpinionError
+        raise NotCoveredError
     return rows, blocks, block, bits
 
 

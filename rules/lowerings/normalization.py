@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
 
 OPERATORS = (
     "BatchNormalization",
@@ -22,7 +22,7 @@ OPERATORS = (
 )
 _BY_LAYER = ("LayerNormalization", "RMSNormalization")
 _FIRST_WITH_A_SCALE_PER_CHANNEL = 21  # the opset, for GroupNormalization
-_MOST_ROWS = 256  # that are looked at for their mean
+_MAX_ROWS = 256  # that are looked at for their mean
 
 
 def covers(node: NodeProto) -> bool:
@@ -35,11 +35,11 @@ def variety(use: Use) -> Hashable:
     if not use.x.size or use.node.op_type == "BatchNormalization":
         return None
     if use.node.op_type not in _BY_LAYER and (use.x.ndim < 2 or use.x.shape[1] % (use.attribute("num_groups") or 1)):
-        raise NoOpinionError
+        raise NotCoveredError
     if use.node.op_type in _BY_LAYER and not -use.x.ndim <= use.attribute("axis", -1) < use.x.ndim:
-        raise NoOpinionError
+        raise NotCoveredError
     rows = _rows(use, use.x)
-    rows = rows[:: math.ceil(len(rows) / _MOST_ROWS)].astype(np.float32)
+    rows = rows[:: math.ceil(len(rows) / _MAX_ROWS)].astype(np.float32)
     with np.errstate(all="ignore"):
         ratios = np.abs(rows.mean(axis=1)) / rows.std(axis=1)
     return int(math.log10(ratios[np.isfinite(ratios)].max(initial=1)))
@@ -48,7 +48,7 @@ def variety(use: Use) -> Hashable:
 def lower(use: Use, x: Tensor, scale: Tensor, bias: Tensor | None = None, *stored: Tensor) -> Tensor:
     operator, rank = use.node.op_type, use.x.ndim
     if operator == "GroupNormalization" and use.opset < _FIRST_WITH_A_SCALE_PER_CHANNEL:
-        raise NoOpinionError  # that form is withdrawn
+        raise NotCoveredError  # that form is withdrawn
     per_channel = [-1] + [1] * (rank - 2)
     if operator == "BatchNormalization":
         mean, variance = (one.op("Reshape", per_channel) for one in stored)
@@ -65,7 +65,7 @@ def lower(use: Use, x: Tensor, scale: Tensor, bias: Tensor | None = None, *store
     return normal * scale + bias if bias else normal * scale
 
 
-def third_voice(use: Use) -> Array | None:
+def independent_result(use: Use) -> Array | None:
     """In float64."""
     operator = use.node.op_type
     x, *others = (None if value is None else value.astype(np.float64) for value in use.operands)

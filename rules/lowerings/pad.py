@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
 
 OPERATORS = ("Pad",)
 _PADS, _AXES = 1, 3  # the operands
@@ -33,7 +33,7 @@ def is_unusual(use: Use) -> bool:
 def lower(use: Use, x: Tensor, pads: Tensor | None = None, *_: Tensor | None) -> Tensor:
     widths = _widths(use)
     if not widths or min(map(min, widths.values())) < 0:  # runtimes and frameworks crop at different times
-        raise NoOpinionError
+        raise NotCoveredError
     for place, (axis, (fixed_before, fixed_after)) in enumerate(widths.items()):
         before: Tensor | int = fixed_before
         after: Tensor | int = fixed_after
@@ -47,7 +47,7 @@ def lower(use: Use, x: Tensor, pads: Tensor | None = None, *_: Tensor | None) ->
     return x
 
 
-def third_voice(use: Use) -> Array | None:
+def independent_result(use: Use) -> Array | None:
     widths = _widths(use)
     return np.asarray(np.pad(use.x, [widths.get(axis, (0, 0)) for axis in range(use.x.ndim)], use.attribute("mode")))
 

@@ -13,8 +13,8 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NoOpinionError, Use, _windows, attribute
-from ortcheck.rules.lowerings._windows import Amount, Axis
+from ortcheck.rules.lowerings import NotCoveredError, Use, _windows, attribute
+from ortcheck.rules.lowerings._windows import Amount, WindowAxis
 
 OPERATORS = ("AveragePool", "LpPool", "MaxPool")
 
@@ -34,9 +34,9 @@ def is_risky(node: NodeProto) -> bool:
 def lower(use: Use, x: Tensor) -> Tensor:
     axes = _windows.window(use)
     if use.x.dtype.kind != "f" or not all(_windows_along(use, axis) for axis in axes):
-        raise NoOpinionError
+        raise NotCoveredError
     if use.attribute("ceil_mode", 0) and axes[0].auto_pad == "VALID":  # the specification and onnx's inference differ
-        raise NoOpinionError
+        raise NotCoveredError
     before, after = zip(*(axis.pads(x) for axis in axes), strict=True)
     overhang = [_overhang(use, axis, x) for axis in axes]
     to_the_end = [pad + more for pad, more in zip(after, overhang, strict=True)]
@@ -55,7 +55,7 @@ def lower(use: Use, x: Tensor) -> Tensor:
     return _pooled("Mean", x.padded(before, to_the_end), axes) / _pooled("Mean", counted, axes)
 
 
-def third_voice(use: Use) -> Array | None:
+def independent_result(use: Use) -> Array | None:
     """Window by window, one axis after the other."""
     operator, p = use.node.op_type, use.attribute("p", 2)
     values = np.abs(use.x.astype(np.float64)) ** p if operator == "LpPool" else use.x.astype(np.float64)
@@ -73,7 +73,7 @@ def third_voice(use: Use) -> Array | None:
     return values ** (1 / p) if operator == "LpPool" else values
 
 
-def _windows_along(use: Use, axis: Axis) -> list[range]:
+def _windows_along(use: Use, axis: WindowAxis) -> list[range]:
     """The places in each window that lie in the input or its pads. Empty if one has no element of the input."""
     size = use.x.shape[axis.number]
     before, after = axis.before, axis.after
@@ -89,12 +89,12 @@ def _windows_along(use: Use, axis: Axis) -> list[range]:
     return found if all(any(0 <= at < size for at in places) for places in found) else []
 
 
-def _rounds_up(use: Use, axis: Axis) -> bool:
+def _rounds_up(use: Use, axis: WindowAxis) -> bool:
     """With SAME padding, there are as many windows either way."""
     return bool(use.attribute("ceil_mode", 0)) and axis.auto_pad == "NOTSET" and axis.stride > 1
 
 
-def _overhang(use: Use, axis: Axis, x: Tensor) -> Amount:
+def _overhang(use: Use, axis: WindowAxis, x: Tensor) -> Amount:
     """How far a last, partial window reaches past the pads."""
     if not _rounds_up(use, axis):
         return 0
@@ -103,7 +103,7 @@ def _overhang(use: Use, axis: Axis, x: Tensor) -> Amount:
     return missing * (missing + (axis.after - axis.span)).is_below(0)  # only if it starts in the input
 
 
-def _pooled(reduction: str, x: Tensor, axes: list[Axis]) -> Tensor:
+def _pooled(reduction: str, x: Tensor, axes: list[WindowAxis]) -> Tensor:
     """`reduction` is Max or Mean. There are no pads, and every window is whole."""
     if all(axis.dilation == 1 for axis in axes):
         operator = "MaxPool" if reduction == "Max" else "AveragePool"

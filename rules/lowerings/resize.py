@@ -10,13 +10,13 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import FIRST_OPSET, NoOpinionError, Use, attribute, by_onnx_reference
+from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, Use, attribute, by_onnx_reference
 from ortcheck.rules.lowerings._interpolation import cubic_weights, is_inside, linear_weights
 
 OPERATORS = ("Resize",)
 _SCALES, _SIZES = 2, 3  # the operands
 _COORDINATES = ("align_corners", "asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
-_MOST_FOR_THE_REFERENCE = 50_000  # elements; it computes them one by one
+_MAX_FOR_THE_REFERENCE = 50_000  # elements; it computes them one by one
 
 
 def covers(node: NodeProto) -> bool:
@@ -33,9 +33,9 @@ def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
     seen = use.operand(position)
     axes = [axis % use.x.ndim for axis in use.attribute("axes") or range(use.x.ndim)]
     if use.opset < FIRST_OPSET or use.x.dtype.kind != "f" or seen is None or seen.shape != (len(axes),):
-        raise NoOpinionError
+        raise NotCoveredError
     if position == _SCALES and use.operand(_SIZES) is not None:  # ONNX allows only one of the two
-        raise NoOpinionError
+        raise NotCoveredError
     given = operands[position - 1]
     assert given
     for place, axis in enumerate(axes):
@@ -43,7 +43,7 @@ def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
         if is_unchanged and (axis < 2 or (position == _SCALES and position in use.constants)):
             continue
         if position == _SCALES and not is_unchanged and int(seen[place] * use.x.shape[axis]) == use.x.shape[axis]:
-            raise NoOpinionError  # rounding keeps the size, and a kernel may then just copy
+            raise NotCoveredError  # rounding keeps the size, and a kernel may then just copy
         size = x.size(axis)
         if position == _SCALES:
             scale = given.item(place)
@@ -59,13 +59,13 @@ def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
     return x
 
 
-def third_voice(use: Use) -> Array | None:
+def independent_result(use: Use) -> Array | None:
     """It is wrong on half_pixel_symmetric, and on a linear Resize that keeps the size."""
     if use.attribute("coordinate_transformation_mode") == "half_pixel_symmetric":
         return None
     scales, sizes = use.operand(_SCALES), use.operand(_SIZES)
     elements = use.x.size * np.prod(scales) if scales is not None else np.prod(np.asarray(sizes)) * use.x.shape[0]
-    result = by_onnx_reference(use) if elements <= _MOST_FOR_THE_REFERENCE else None
+    result = by_onnx_reference(use) if elements <= _MAX_FOR_THE_REFERENCE else None
     return None if result is None or result.shape == use.x.shape else result
 
 

@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NoOpinionError, Use, attribute
+from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
 
 OPERATORS = ("ReverseSequence",)
 
@@ -22,9 +22,9 @@ def lower(use: Use, x: Tensor, lengths: Tensor) -> Tensor:
     time_axis = use.attribute("time_axis", 0)
     seen = np.asarray(use.operands[1])
     if use.x.ndim < 2 or seen.shape != (use.x.shape[1 - time_axis],):
-        raise NoOpinionError
+        raise NotCoveredError
     if seen.min() < 0 or seen.max() > use.x.shape[time_axis]:
-        raise NoOpinionError
+        raise NotCoveredError
 
     def along(vector: Tensor, axis: int) -> Tensor:
         return vector.op("Reshape", [-1 if other == axis else 1 for other in range(use.x.ndim)])
@@ -35,7 +35,7 @@ def lower(use: Use, x: Tensor, lengths: Tensor) -> Tensor:
     return x.op("GatherElements", sources.ints().op("Expand", x.op("Shape")), axis=time_axis)
 
 
-def third_voice(use: Use) -> Array | None:
+def independent_result(use: Use) -> Array | None:
     result = use.x.copy()
     rows = np.moveaxis(result, use.attribute("batch_axis", 1), 0)
     for row, length in zip(rows, np.asarray(use.operands[1]), strict=True):

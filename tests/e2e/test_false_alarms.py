@@ -250,7 +250,7 @@ def test_an_invalid_model_stays_broken(runtime, source):
     assert (result.verdict, result.lacks) == ("broken", None)
 
 
-def test_a_failure_that_a_rule_cures_is_broken_whatever_the_runtime_calls_it(monkeypatch):
+def test_a_failure_that_a_rule_repairs_is_broken_whatever_the_runtime_calls_it(monkeypatch):
     lack = ortcheck.errors.UnsupportedError("a feature", "int32 is not supported", "do without")
     monkeypatch.setattr(advice, "unsupported", lambda *_, **__: lack)
     result = check(RULES["scatter_nd_int32_indices"].example)

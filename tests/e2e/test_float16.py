@@ -34,7 +34,7 @@ def remade(recipe):
 
 
 @pytest.mark.parametrize("name", HARMED)
-def test_a_fault_is_named_with_its_cause_and_cured(name):
+def test_a_fault_is_named_with_its_cause_and_repaired(name):
     source, trouble, node, figures = HARMED[name]
     result = checked(source)
     (finding,) = result.findings
@@ -93,7 +93,7 @@ def test_alike_sites_are_one_finding_and_one_just_under_the_limit_is_kept_too():
     assert "c_square" in kept and "z_square" not in kept and "c_square" not in finding.nodes
 
 
-def test_a_pass_tells_the_headroom_and_doubts_invented_inputs():
+def test_a_pass_tells_the_headroom_and_doubts_generated_inputs():
     done = outside.command(write(UNHARMED["a norm that fits"]), "--tool", "float16", "--out", "out")
     assert done.returncode == 0
     assert "at z_square. Real --inputs are better evidence" in " ".join(done.stdout.split())

@@ -56,12 +56,12 @@ def misses(ort, source, name, options=DEFAULTS):
     return inventory, [miss for miss in found if miss.pattern.name == name]
 
 
-def cured(ort, source, name, **inputs):
+def repaired(ort, source, name, **inputs):
     """The one miss, whose cure must make every site fuse and keep the values."""
     inventory, (miss,) = misses(ort, source, name)
-    assert miss.cure, miss.reason
+    assert miss.repair, miss.reason
     original = inventory.graph.model
-    rewritten = changed(original, miss.cure)
+    rewritten = changed(original, miss.repair)
     assert fused(ort, rewritten)[name] == len(inventory.sites[miss.pattern])
     want, got = (run(ort, each, x=X, **inputs)["y"] for each in (original, rewritten))
     np.testing.assert_allclose(got, want, atol=1e-5)
@@ -76,7 +76,7 @@ def test_the_usual_spelling_fuses(release, name):
 @pytest.mark.parametrize("opset", [13, 17])
 @pytest.mark.parametrize(("name", "body"), EACH_UNUSUAL.values(), ids=EACH_UNUSUAL)
 def test_another_spelling_is_missed_at_a_named_node_and_rewritten(release, name, body, opset):
-    miss = cured(release(TODAY), model(body, opset), name)
+    miss = repaired(release(TODAY), model(body, opset), name)
     assert set(miss.reason.split()) & set(miss.sites[0].labels), miss.reason
 
 
@@ -103,7 +103,7 @@ def test_the_reason_says_what_departs(release, name, how, words):
 def test_a_formula_that_only_comes_close_is_explained_and_left_alone(release, name, body):
     _, (miss,) = misses(release(TODAY), model(body), name)
     assert "slightly other values" in miss.reason
-    assert not miss.cure
+    assert not miss.repair
 
 
 @pytest.mark.parametrize(
@@ -116,11 +116,11 @@ def test_a_formula_that_only_comes_close_is_explained_and_left_alone(release, na
 def test_an_inner_tensor_with_a_second_reader_is_not_computed_twice_to_fuse(release, source, words):
     _, (miss,) = misses(release(TODAY), source, "LayerNorm")
     assert words in miss.reason
-    assert not miss.cure
+    assert not miss.repair
 
 
 def test_a_weight_that_is_also_an_input(release):
-    miss = cured(release(TODAY), model(CONV_NORM, inputs=", float[8,8,1] w"), "ConvBatchNorm")
+    miss = repaired(release(TODAY), model(CONV_NORM, inputs=", float[8,8,1] w"), "ConvBatchNorm")
     assert miss.reason.startswith("w, which c reads, is also an input")
 
 
@@ -131,7 +131,7 @@ def test_a_batch_normalization_that_became_a_conv_of_its_own_is_not_fused(releas
 
 def test_an_optimizer_that_gets_there_first(release):
     source = model(f"m = MatMul(a, dense) biased = Add(m, shift) {gelu_of('biased')}", shape="2,8,8")
-    assert cured(release(TODAY), source, "BiasGelu").optimizer == "MatMulAddFusion"
+    assert repaired(release(TODAY), source, "BiasGelu").optimizer == "MatMulAddFusion"
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_an_optimizer_that_gets_there_first(release):
     ],
 )
 def test_an_opset_that_a_release_does_not_match(release, version, name, opset, body):
-    miss = cured(release(version), model(body, opset), name)
+    miss = repaired(release(version), model(body, opset), name)
     assert f"onnxruntime {version} does not match" in miss.reason
     assert f"at opset {opset}; at opset {opset - 1} it does" in miss.reason
 
@@ -151,7 +151,7 @@ def test_options_that_switch_the_fusion_off(release):
     options = DEFAULTS.without(["GeluFusionL1", "GeluFusionL2"])
     _, (miss,) = misses(release(TODAY), model(GELU), "Gelu", options)
     assert miss.reason.startswith("The session options")
-    assert not miss.cure
+    assert not miss.repair
 
 
 def test_a_site_in_a_larger_fusion_is_fused(release):
@@ -170,7 +170,7 @@ def test_sites_with_one_reason_are_one_miss(release):
         )
 
     source = model(f"{site('a', 'p')} q = Cos(p) {norm('q', 'r')} s = Abs(r) {site('s', 'b')}")
-    assert [site.result for site in cured(release(TODAY), source, "LayerNorm").sites] == ["p", "b"]
+    assert [site.result for site in repaired(release(TODAY), source, "LayerNorm").sites] == ["p", "b"]
 
 
 def test_sites_in_a_function_and_in_a_branch_are_rewritten(release):
@@ -179,4 +179,4 @@ def test_sites_in_a_function_and_in_a_branch_are_rewritten(release):
         h = local.Norm(x, two, eps, gain)
         {branches("a = local.Norm(h, two, eps, gain)", "b = Neg(h)")} }}
         {FUNCTION} Norm (a, two, eps, gain) => (b) {{ {body} b = Neg(scaled) }}"""
-    assert len(cured(release(TODAY), text(source, domains=LOCAL), "RMSNorm", c=np.array(True)).sites) == 2
+    assert len(repaired(release(TODAY), text(source, domains=LOCAL), "RMSNorm", c=np.array(True)).sites) == 2

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from invented import INTEGERS, generator, runs
+from generated import INTEGERS, generator, runs
 from models import numbers, text, write
 
 import ortcheck

@@ -55,7 +55,7 @@ def test_healthy_rewrites_between_faults_are_neither_blamed_nor_undone():
     assert {"up1", "down1", "up2", "down2"} <= {one.name for one in onnx.load(FIXED).graph.node}
 
 
-def test_alike_faults_are_one_finding_and_all_are_cured():
+def test_alike_faults_are_one_finding_and_all_are_repaired():
     converted = blocks()
     for i in range(3):
         node(converted, f"norm{i}").attribute.append(helper.make_attribute("epsilon", 1e-2))
@@ -71,7 +71,7 @@ def test_a_tolerance_decides_in_place_of_the_noise():
 
 
 @pytest.mark.parametrize("is_annotated", [True, False], ids=["does not load", "does not run"])
-def test_a_file_that_fails_is_located_and_cured(is_annotated):
+def test_a_file_that_fails_is_located_and_repaired(is_annotated):
     converted = with_weights(blocks(), w_up1=lambda w: w[:, :-1])  # it is the next product that fails
     if not is_annotated:
         converted.graph.input[0].type.tensor_type.ClearField("shape")
@@ -114,7 +114,7 @@ def test_nodes_that_the_opset_lacks_give_a_finding_and_no_fix():
     assert any("from opset 20 to 13" in note for note in result.notes) and not Path(FIXED).exists()
 
 
-def test_a_fault_in_a_branch_or_a_function_is_cured():
+def test_a_fault_in_a_branch_or_a_function_is_repaired():
     body = f"""g (float[N,4] x, bool c) => (float[N,4] y) <float[4,4] w = {numbers(16)}> {{
         h = local.Act(x) [choice] z = If(c) <then_branch = a () => (float[N,4] p) {{ p = %s(h) }},
         else_branch = b () => (float[N,4] q) {{ q = MatMul(h, w) }}> y = Sigmoid(z) }}

@@ -26,7 +26,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("name", [name for name, rule in RULES.items() if rule.example])
-def test_each_rule_explains_and_cures_its_example(runtime, name):
+def test_each_rule_explains_and_repairs_its_example(runtime, name):
     rule = RULES[name]
     (result,) = ortcheck.check(write(rule.example), python=runtime(RELEASES.get(name, TODAY)), tool="none").results
     assert result.verdict == ("broken" if rule.stage == "model" else "fault")

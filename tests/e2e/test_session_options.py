@@ -50,7 +50,7 @@ def test_a_session_has_the_options_and_warns_of_another_runtime_or_model():
     np.testing.assert_array_equal(session.run(None, {"x": X, "v": V})[0], X.T @ V)
 
 
-def test_the_python_snippet_cures(runtime):
+def test_the_python_snippet_repairs(runtime):
     check = "import numpy as np\nx, v = np.arange(32, dtype='f4').reshape(8, 4), np.arange(8, dtype='f4')\n"
     check += "assert (session.run(None, {'x': x, 'v': v})[0] == x.T @ v).all()"
     name = write(WRONG_VALUES, "it's é.onnx").name
@@ -61,7 +61,7 @@ def test_the_python_snippet_cures(runtime):
         assert done.returncode == status, done.stderr
 
 
-def test_the_javascript_snippet_cures():
+def test_the_javascript_snippet_repairs():
     if not shutil.which("node") or subprocess.run(["node", "-e", "require('onnxruntime-web')"], check=False).returncode:
         pytest.skip("needs node, and onnxruntime-web on NODE_PATH")
     write(ONE_BAD_NORM)

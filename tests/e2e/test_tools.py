@@ -111,7 +111,7 @@ def test_an_exception_in_the_tool_is_a_finding(runtime):
     assert fix_of(result, "transformers").model
 
 
-def test_the_tools_fix_also_cures_a_fault_of_a_level(runtime):
+def test_the_tools_fix_also_repairs_a_fault_of_a_level(runtime):
     source = RESIDUAL.replace("z) =>", "z, float[8,4] m, float[8] v) =>").replace("8] y)", "8] y, float[4] p)")
     result = check(source.replace("{ a =", "{ t = Transpose(m) p = MatMul(t, v) a ="), runtime(TODAY))
     assert errors(result) == [("session", ["MatmulTransposeFusion"]), ("transformers", ["fuse_skip_layer_norm"])]

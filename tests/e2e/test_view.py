@@ -35,7 +35,7 @@ def served_nodes(path):
 
 
 @pytest.mark.parametrize("part", [".", "report.json", "findings/1", "model.fixed.onnx", "../model.onnx"])
-def test_the_guilty_nodes_are_marked_in_each_form(results, part):
+def test_the_faulty_nodes_are_marked_in_each_form(results, part):
     names = [node.name for node in served_nodes(results / part)]
     assert "ortcheck_guilty/b_pow" in names
     assert not any(name.startswith("ortcheck_guilty/a_") for name in names)

@@ -12,10 +12,10 @@ from ortcheck.checks.result import CheckResult, Results, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare import expected, repeatable
 from ortcheck.compare.comparison import Judgement
-from ortcheck.compare.difference import VISIBLE
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
-from ortcheck.compare.loss import WithinLoss
+from ortcheck.compare.metrics.difference import VISIBLE
+from ortcheck.compare.metrics.loss import WithinLoss
 from ortcheck.report.findings import beyond_limit_as_shipped
 from ortcheck.results import Finding, Level, OutputDifference, Severity, Stage
 

@@ -32,7 +32,7 @@ _WITHOUT_UPGRADE = {
 
 
 @dataclass(frozen=True)
-class _SecondOpinion:
+class _NewerReleaseResult:
     """What a newer release makes of the model."""
 
     version: str
@@ -97,7 +97,7 @@ def _is_for_gpus(gap: Gap) -> bool:
     return support.is_contributed(gap.node) and bool(_GPU_ONLY.fullmatch(gap.node.op_type))
 
 
-def _without_proof(gap: Gap, model: Model, runtime: Runtime, newer: _SecondOpinion | None) -> str:
+def _without_proof(gap: Gap, model: Model, runtime: Runtime, newer: _NewerReleaseResult | None) -> str:
     """The remedy where no release has been seen to run the model."""
     change = _WITHOUT_UPGRADE[gap.lack]
     if runtime.release[:2] >= _NEWEST_KNOWN:
@@ -110,7 +110,7 @@ def _without_proof(gap: Gap, model: Model, runtime: Runtime, newer: _SecondOpini
     return f"ONNX Runtime {newer.version} refuses the model too, so check it there to see why"
 
 
-def _ask_own_release(model: Model, runtime: Runtime, sample: Sample | None) -> _SecondOpinion | None:
+def _ask_own_release(model: Model, runtime: Runtime, sample: Sample | None) -> _NewerReleaseResult | None:
     """None if ortcheck's own release is no newer, or cannot be asked."""
     if runtime.python == sys.executable:
         return None
@@ -122,5 +122,5 @@ def _ask_own_release(model: Model, runtime: Runtime, sample: Sample | None) -> _
             outcome = own.run_afresh(model.source or model, [sample] if sample else [])
             result = outcome.result(sample) if sample else outcome.failure
             failure = result if isinstance(result, Failure) else None
-            return _SecondOpinion(own.version, own.release[:2] >= _NEWEST_KNOWN, failure)
+            return _NewerReleaseResult(own.version, own.release[:2] >= _NEWEST_KNOWN, failure)
     return None

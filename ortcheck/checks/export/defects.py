@@ -98,8 +98,8 @@ def _unsupported(
     for sample, failure in _telling_failures(sampling, evidence).items():
         if failure.signature not in by_signature:
             error = advice.unsupported(model, evidence.runtime, failure, sample, may_upgrade=may_upgrade)
-            is_cured = error and edits and _runs(edited(model, edits), evidence, sample)
-            by_signature[failure.signature] = None if is_cured else error
+            is_repaired = error and edits and _runs(edited(model, edits), evidence, sample)
+            by_signature[failure.signature] = None if is_repaired else error
         if error := by_signature[failure.signature]:
             found[sample] = error
     return found
@@ -153,9 +153,9 @@ def _explained(
         if is_error and rule.rewrite:
             edits += [Rewrite(rule, site) for site in sites if site.can_rewrite]
     if evident and not any(found.kind is evident.kind and found.severity is Severity.ERROR for found in findings):
-        cure = _cure_by_session_rule(sampling, evidence)
-        findings.insert(0, replace(evident, explanation=cure[0].rule.explanation) if cure else evident)
-        edits += cure
+        repair = _repair_by_session_rule(sampling, evidence)
+        findings.insert(0, replace(evident, explanation=repair[0].rule.explanation) if repair else evident)
+        edits += repair
     undecided = (site for sites in matches.values() for site in sites if site.is_undecided)
     return Diagnosis(findings, edits, next(map(_why_undecided, undecided), None))
 
@@ -171,7 +171,7 @@ def _why_undecided(site: Site) -> str:
     return f"it cannot be told whether {site.sample.name} comes out right. {site.message}."
 
 
-def _cure_by_session_rule(sampling: Sampling, evidence: Evidence) -> list[Rewrite]:
+def _repair_by_session_rule(sampling: Sampling, evidence: Evidence) -> list[Rewrite]:
     """What trips an optimizer, such as a stale annotation, can trip the unoptimized runtime too."""
     must_run = [*sampling.given.samples, *sampling.drawn.failed_sizes.values()]
     failing = next((sample for sample in must_run if sample in evidence.rejected), None)

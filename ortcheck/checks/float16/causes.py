@@ -6,12 +6,12 @@ from enum import StrEnum
 
 from onnx import NodeProto
 
-from ortcheck.checks.float16.conversion import Conversion
-from ortcheck.checks.float16.network import PRODUCTS, Key
+from ortcheck.checks.float16.conversion import Float16Conversion
+from ortcheck.checks.float16.network import PRODUCTS, NodeKey
 from ortcheck.graph import half_limits
 
-_MOST_ROLES = 12  # of nodes that one cause, such as a cancellation, can involve
-_LEAST_CANCELLATION = 8  # how many times smaller than its operands a difference is
+_MAX_ROLES = 12  # of nodes that one cause, such as a cancellation, can involve
+_MIN_CANCELLATION = 8  # how many times smaller than its operands a difference is
 _COARSE = 64  # from here on, float16's step is a sixteenth or more
 _ENDS = f"float16 ends at {half_limits.LARGEST:.0f}"
 _FADES = "float16 loses digits below 6.1e-5 and ends at 6e-8"
@@ -44,24 +44,24 @@ class Cause:
 @dataclass(frozen=True)
 class _Clue:
     trouble: Trouble
-    start: Key
+    start: NodeKey
     tensor: str
     reason: str
     severity: float = 0
 
 
-def explain(conversion: Conversion, nodes: Sequence[Key]) -> list[Cause]:
+def explain(conversion: Float16Conversion, nodes: Sequence[NodeKey]) -> list[Cause]:
     """`nodes` are those that must be float32."""
     network = conversion.network
     in_range = [key for key in nodes if key not in conversion.out_of_range]
-    if len(set(map(network.role, in_range))) <= _MOST_ROLES:
+    if len(set(map(network.role, in_range))) <= _MAX_ROLES:
         return _by_stretch(conversion, nodes or _rounded_in_between(conversion))
     reason = f"No node alone is at fault, but the rounding of {len(in_range)} adds up"
     spread = Cause(Trouble.ROUNDING, [list(map(network.label, in_range))], [], reason)
     return [*_by_stretch(conversion, conversion.out_of_range.intersection(nodes)), spread]
 
 
-def _by_stretch(conversion: Conversion, nodes: Collection[Key]) -> list[Cause]:
+def _by_stretch(conversion: Float16Conversion, nodes: Collection[NodeKey]) -> list[Cause]:
     """Stretches that only lack headroom are left out, unless all do."""
     network = conversion.network
     alike: dict[object, list[tuple[_Clue, list[str]]]] = {}
@@ -79,7 +79,7 @@ def _by_stretch(conversion: Conversion, nodes: Collection[Key]) -> list[Cause]:
     return [cause for cause in causes if cause.trouble is not Trouble.NO_HEADROOM] or causes
 
 
-def _rounded_in_between(conversion: Conversion) -> list[Key]:
+def _rounded_in_between(conversion: Float16Conversion) -> list[NodeKey]:
     """If no node needs to change, the converter's own casts between two float32 nodes may be what overflows."""
     too_large = [
         name for name, found in conversion.ranges.items() if found.peak > half_limits.LARGEST and not found.is_mask
@@ -88,7 +88,7 @@ def _rounded_in_between(conversion: Conversion) -> list[Key]:
     return [key for keys in touching if conversion.half.isdisjoint(keys) for key in keys]
 
 
-def _clues(conversion: Conversion, stretch: list[Key]) -> Iterator[_Clue]:
+def _clues(conversion: Float16Conversion, stretch: list[NodeKey]) -> Iterator[_Clue]:
     """The most telling first. There is always one."""
     reader = _Reader(conversion)
     for test in (reader.too_large, reader.too_small, reader.cancelling, reader.near_the_limit, reader.faint_operand):
@@ -100,9 +100,9 @@ def _clues(conversion: Conversion, stretch: list[Key]) -> Iterator[_Clue]:
 class _Reader:
     """Reads clues from the ranges of the tensors at a node."""
 
-    conversion: Conversion
+    conversion: Float16Conversion
 
-    def too_large(self, key: Key) -> Iterator[_Clue]:
+    def too_large(self, key: NodeKey) -> Iterator[_Clue]:
         for name in self._tensors(key):
             peak = self.conversion.ranges[name].peak
             if half_limits.LARGEST < peak < float("inf") and self._is_constant(name):
@@ -111,7 +111,7 @@ class _Reader:
             elif half_limits.LARGEST < peak < float("inf"):
                 yield _Clue(Trouble.OVERFLOW, key, name, f"{self._noun(name)} reach {_number(peak)}, and {_ENDS}", peak)
 
-    def too_small(self, key: Key) -> Iterator[_Clue]:
+    def too_small(self, key: NodeKey) -> Iterator[_Clue]:
         for name in self._tensors(key):
             found = self.conversion.ranges[name]
             if self._is_constant(name):
@@ -125,33 +125,33 @@ class _Reader:
                 reason = f"{self._noun(name)} stay under {_number(found.peak)}, and {_FADES}"
                 yield _Clue(Trouble.UNDERFLOW, key, name, reason, -found.peak)
 
-    def faint_operand(self, key: Key) -> Iterator[_Clue]:
+    def faint_operand(self, key: NodeKey) -> Iterator[_Clue]:
         for name in _magnified(self._node(key)):
             found = self.conversion.ranges.get(name)
             if found and found.least < half_limits.SMALLEST_NORMAL:
                 reason = f"its operand falls to {_number(found.least)}, and {_FADES}"
                 yield _Clue(Trouble.UNDERFLOW, key, name, reason, -found.least)
 
-    def cancelling(self, key: Key) -> Iterator[_Clue]:
+    def cancelling(self, key: NodeKey) -> Iterator[_Clue]:
         node = self._node(key)
         ranges = self.conversion.ranges
         operands = [name for name in node.input if name in ranges]
         if node.op_type in ("Add", "Sub", "Sum") and operands and key in ranges:
             name = max(operands, key=lambda operand: ranges[operand].peak)
             large, small = ranges[name].peak, ranges[key].peak
-            if large > _LEAST_CANCELLATION * small:
+            if large > _MIN_CANCELLATION * small:
                 reason = (
                     f"values near {_number(large)} cancel to {_number(small)} or less, "
                     f"and float16 has a step of {_number(half_limits.step_at(large))} there"
                 )
                 yield _Clue(Trouble.CANCELLATION, key, name, reason, large / small)
 
-    def near_the_limit(self, key: Key) -> Iterator[_Clue]:
+    def near_the_limit(self, key: NodeKey) -> Iterator[_Clue]:
         for name in self.conversion.near_the_limit.intersection(self._node(key).output):
             peak = self.conversion.ranges[name].peak
             yield _Clue(Trouble.NO_HEADROOM, key, name, f"{self._noun(name)} reach {_number(peak)}, and {_ENDS}", peak)
 
-    def rounding(self, key: Key) -> _Clue:
+    def rounding(self, key: NodeKey) -> _Clue:
         ranges = self.conversion.ranges
         names = [name for name in self._tensors(key) if not ranges[name].is_mask]
         name = max(names, key=lambda tensor: ranges[tensor].peak, default=key)
@@ -163,10 +163,10 @@ class _Reader:
             )
         return _Clue(Trouble.ROUNDING, key, name, reason, peak)
 
-    def _node(self, key: Key) -> NodeProto:
+    def _node(self, key: NodeKey) -> NodeProto:
         return self.conversion.network.nodes[key]
 
-    def _tensors(self, key: Key) -> list[str]:
+    def _tensors(self, key: NodeKey) -> list[str]:
         return [name for name in self.conversion.network.floats_at(key) if name in self.conversion.ranges]
 
     def _is_constant(self, name: str) -> bool:
@@ -187,7 +187,7 @@ class _Reader:
         return {"Pow": "powers", "Exp": "exponentials", "ReduceMean": "means"}.get(node.op_type, "values")
 
 
-def _is_square(node: NodeProto, conversion: Conversion) -> bool:
+def _is_square(node: NodeProto, conversion: Float16Conversion) -> bool:
     if node.op_type == "Pow":
         exponent = conversion.ranges.get(node.input[1])
         return exponent is not None and exponent.peak == exponent.least == 2

@@ -7,16 +7,16 @@ from typing import Self
 
 from ortcheck.checks import faults
 from ortcheck.checks.base import Check
-from ortcheck.checks.float16 import causes, findings, headroom, honest, remedies, search
+from ortcheck.checks.float16 import causes, findings, headroom, loss_limit, remedies, search
 from ortcheck.checks.float16.causes import Cause, Trouble
-from ortcheck.checks.float16.conversion import Conversion
+from ortcheck.checks.float16.conversion import Float16Conversion
 from ortcheck.checks.result import CheckResult, Results, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Judgement
-from ortcheck.compare.difference import GROSS
 from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.metrics.difference import GROSS
+from ortcheck.compare.metrics.tolerance import given_in
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.tolerance import given_in
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
@@ -59,23 +59,23 @@ class Float16Check(Check):
             return None
         task = earlier.corrected(task)
         task.progress("running it with every float16 tensor rounded")
-        return _Run.start(task, is_named=self.is_requested).result(replace(options, provider=Provider()))
+        return _RoundedCheck.start(task, is_named=self.is_requested).result(replace(options, provider=Provider()))
 
 
 @dataclass(frozen=True)
-class _Run:
+class _RoundedCheck:
     """One model, run with rounding forced and compared with its float32 form."""
 
     task: Task
     is_named: bool
-    conversion: Conversion
+    conversion: Float16Conversion
     converter: Tool | None
     """None for a model that is float16 already."""
     limit: float
     judgement: Judgement
 
     @classmethod
-    def start(cls, task: Task, *, is_named: bool) -> "_Run":
+    def start(cls, task: Task, *, is_named: bool) -> "_RoundedCheck":
         runtime, model, tolerance = task.runtime, task.model, given_in(task.settings)
         # Edge samples are far too large or too small on purpose, so float16 fails on them in any model.
         samples = task.usual_samples
@@ -85,15 +85,15 @@ class _Run:
 
         converter = None if computes_in_half(model) else Float16.for_model(runtime, model, samples, task.settings)
         if converter:
-            conversion = Conversion.of_float32(model, runtime, samples, tolerance, blocked=converter.steps())
+            conversion = Float16Conversion.of_float32(model, runtime, samples, tolerance, blocked=converter.steps())
             candidate = _converted(converter)
         else:
-            conversion = Conversion.of_float16(model, runtime, samples, tolerance)
+            conversion = Float16Conversion.of_float16(model, runtime, samples, tolerance)
             candidate = _rounded(Rounded(runtime, model))
-        if conversion.judge.reference.run(samples).accepted(samples) != samples:
+        if conversion.judge.baseline.run(samples).accepted(samples) != samples:
             raise UncheckedError("the model does not run with all its nodes in float32.")
 
-        limit = honest.limit_for(conversion, conversion.judge.judge(candidate, samples))
+        limit = loss_limit.limit_for(conversion, conversion.judge.judge(candidate, samples))
         return cls(task, is_named, conversion, converter, limit, conversion.judge.judge(candidate, samples, limit))
 
     def result(self, shipped: SessionOptions) -> CheckResult:
@@ -104,7 +104,7 @@ class _Run:
         )
         if not judgement.mismatches:
             return self._passed(result, self.limit, shipped)
-        if not self.task.settings.strict and honest.is_trade_off(self.conversion, judgement):
+        if not self.task.settings.strict and loss_limit.is_trade_off(self.conversion, judgement):
             return self._passed(replace(result, findings=[findings.of_trade_off(judgement.mismatches)]), GROSS, shipped)
         return self._failed(result)
 

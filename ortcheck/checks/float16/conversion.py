@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ortcheck.checks.float16 import ranges
-from ortcheck.checks.float16.judge import Judge
+from ortcheck.checks.float16.judge import Float16Judge
 from ortcheck.checks.float16.mixing import Mixer, name_in_half
-from ortcheck.checks.float16.network import Key, Network
+from ortcheck.checks.float16.network import Network, NodeKey
 from ortcheck.checks.float16.ranges import Range
 from ortcheck.checks.float16.ties import Ties
-from ortcheck.compare.tolerance import Tolerance
+from ortcheck.compare.metrics.tolerance import Tolerance
 from ortcheck.graph import half_limits
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
@@ -20,12 +20,12 @@ from ortcheck.variants.session import Outputs
 
 
 @dataclass(frozen=True)
-class Conversion:
+class Float16Conversion:
     """A model, and the nodes of it that are float16, or are to be."""
 
     runtime: Runtime
     mixer: Mixer
-    half: frozenset[Key]
+    half: frozenset[NodeKey]
     wide: Model
     """With every node in float32."""
     samples: Sequence[Sample]
@@ -39,7 +39,7 @@ class Conversion:
         samples: Sequence[Sample],
         tolerance: Tolerance | None,
         blocked: Collection[str],
-    ) -> "Conversion":
+    ) -> "Float16Conversion":
         """Every node is to be float16, but for the `blocked` operators."""
         mixer = Mixer(Network.of(model, runtime, samples[0]))
         nodes = mixer.network.nodes
@@ -49,7 +49,7 @@ class Conversion:
     @classmethod
     def of_float16(
         cls, model: Model, runtime: Runtime, samples: Sequence[Sample], tolerance: Tolerance | None
-    ) -> "Conversion":
+    ) -> "Float16Conversion":
         """For a model that was converted before. Its float32 form has the rounded weights."""
         mixer = Mixer(Network.of(model, runtime, samples[0]))
         half = frozenset(key for key in mixer.network.nodes if mixer.can_change(key) and mixer.is_half(key))
@@ -61,9 +61,11 @@ class Conversion:
         return self.mixer.network
 
     @cached_property
-    def judge(self) -> Judge:
+    def judge(self) -> Float16Judge:
         """Its reference is the float32 run."""
-        return Judge(Outputs(self.runtime, self.wide), Ties(self.network, self.wide, self.runtime), self.tolerance)
+        return Float16Judge(
+            Outputs(self.runtime, self.wide), Ties(self.network, self.wide, self.runtime), self.tolerance
+        )
 
     @cached_property
     def ranges(self) -> dict[str, Range]:
@@ -78,20 +80,20 @@ class Conversion:
         return frozenset(name for name, peak in peaks.items() if peak <= half_limits.LARGEST < peak * HEADROOM)
 
     @cached_property
-    def out_of_range(self) -> frozenset[Key]:
+    def out_of_range(self) -> frozenset[NodeKey]:
         """The float16 nodes at a tensor that has no headroom, or whose every value has lost digits."""
-        nodes: set[Key] = set()
+        nodes: set[NodeKey] = set()
         for name, found in self.ranges.items():
             if name in self.near_the_limit or not half_limits.SMALLEST_NORMAL <= found.peak <= half_limits.LARGEST:
                 nodes.update(self.network.touching(name))
         return self.half.intersection(nodes)
 
     @cached_property
-    def cheap_to_keep(self) -> frozenset[Key]:
+    def cheap_to_keep(self) -> frozenset[NodeKey]:
         """All but the products with weights, and those too where they are out of range."""
         return self.out_of_range.union(key for key in self.half if not self.network.holds_weights(key))
 
-    def keeping(self, nodes: Collection[Key]) -> Model:
+    def keeping(self, nodes: Collection[NodeKey]) -> Model:
         """The mixed-precision model that keeps these nodes in float32."""
         return self.mixer.with_half(self.half.difference(nodes))
 

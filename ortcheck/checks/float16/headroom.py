@@ -1,11 +1,11 @@
 """How close a model's float16 tensors come to the limits."""
 
-from ortcheck.checks.float16.conversion import Conversion
+from ortcheck.checks.float16.conversion import Float16Conversion
 from ortcheck.graph import half_limits
 from ortcheck.results import TensorRange
 
 
-def along_the_model(conversion: Conversion) -> list[TensorRange]:
+def along_the_model(conversion: Float16Conversion) -> list[TensorRange]:
     """The inputs and computed tensors that are float16, in running order. Masks are infinite on purpose."""
     network = conversion.network
     names = [*network.model.index.inputs, *network.producer]
@@ -17,7 +17,7 @@ def along_the_model(conversion: Conversion) -> list[TensorRange]:
     return found
 
 
-def tightest(conversion: Conversion, limit: float) -> TensorRange | None:
+def tightest(conversion: Float16Conversion, limit: float) -> TensorRange | None:
     """In a model that is right: the largest tensor, but for those that are seen to overflow with no harm."""
     network = conversion.network
     fixed = network.model.index.constant

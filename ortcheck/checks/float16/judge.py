@@ -8,19 +8,19 @@ from functools import cached_property
 from ortcheck.checks.float16.ties import Ties
 from ortcheck.compare.comparison import Comparison, Judgement
 from ortcheck.compare.judge import compare
-from ortcheck.compare.labels import label_outputs
-from ortcheck.compare.loss import HALF_LIMIT, LossMeasure, WithinLoss, beyond
-from ortcheck.compare.tolerance import Tolerance
+from ortcheck.compare.metrics.labels import label_outputs
+from ortcheck.compare.metrics.loss import HALF_LIMIT, LossMeasure, WithinLoss, beyond
+from ortcheck.compare.metrics.tolerance import Tolerance
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.variant import Variant
 
 
 @dataclass(frozen=True)
-class Judge:
+class Float16Judge:
     """Compares candidates with the float32 run of a model."""
 
-    reference: Variant
+    baseline: Variant
     ties: Ties
     tolerance: Tolerance | None
     """The user's, which then decides alone."""
@@ -28,11 +28,11 @@ class Judge:
     @cached_property
     def measure(self) -> LossMeasure:
         """How far a candidate is from the float32 run."""
-        return LossMeasure(self.reference.runtime, self.reference.model, is_half=True)
+        return LossMeasure(self.baseline.runtime, self.baseline.model, is_half=True)
 
     def judge(self, candidate: Variant, samples: Sequence[Sample], limit: float = HALF_LIMIT) -> Judgement:
         """A label that a tie changed is right. A sample on which a tie reaches other outputs is in doubt."""
-        comparison = Comparison(self.reference, candidate, samples, self.tolerance or WithinLoss(self.measure, limit))
+        comparison = Comparison(self.baseline, candidate, samples, self.tolerance or WithinLoss(self.measure, limit))
         judgement = compare(comparison)
         wrong = [found.sample for found in judgement.mismatches if found.sample and not found.failure]
         graph = candidate.product()
@@ -42,7 +42,7 @@ class Judge:
         tied = {sample: self.ties.outputs_after(graph, sample, limit) for sample in wrong}
         if not any(tied.values()):
             return judgement
-        losses, labels = self.measure.of(judgement.usual_runs), label_outputs(self.reference.model)
+        losses, labels = self.measure.of(judgement.usual_runs), label_outputs(self.baseline.model)
         doubts = {}
         for sample in wrong:
             changed = [name for name in beyond(losses[sample], limit) if name in tied[sample] - labels]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
-from ortcheck.checks.float16.network import HALF, SINGLE, Key, Network, key_of
+from ortcheck.checks.float16.network import HALF, SINGLE, Network, NodeKey, key_of
 from ortcheck.graph import half_limits, walk, weights
 from ortcheck.graph.model import Model
 
@@ -29,7 +29,7 @@ class Mixer:
         self._opsets = {entry.domain: entry.version for entry in network.model.proto.opset_import}
         self._opsets[""] = walk.opset(network.model.proto)
 
-    def can_change(self, key: Key) -> bool:
+    def can_change(self, key: NodeKey) -> bool:
         """Whether the node has float tensors, and a form for either type."""
         node = self.network.nodes[key]
         names = [name for name in (*node.input, *node.output) if name]
@@ -44,7 +44,7 @@ class Mixer:
         inputs = [slot for slot, name in enumerate(node.input) if self.network.type_of(name)]
         return any(self.takes_half(node, slot) for slot in inputs)
 
-    def is_half(self, key: Key) -> bool:
+    def is_half(self, key: NodeKey) -> bool:
         """Whether the node computes in float16 in the network as it is."""
         node = self.network.nodes[key]
         types = map(self.network.type_of, (*node.output, *node.input))
@@ -59,7 +59,7 @@ class Mixer:
         parameters = schema.outputs if is_output else schema.inputs
         return "tensor(float16)" in parameters[min(slot, len(parameters) - 1)].types
 
-    def with_half(self, half: Collection[Key]) -> Model:
+    def with_half(self, half: Collection[NodeKey]) -> Model:
         """The nodes that cannot change stay as they are."""
         proto = walk.copy(self.network.model.proto)
         types = {key: HALF if key in half else SINGLE for key in self.network.nodes if self.can_change(key)}
@@ -100,7 +100,7 @@ class _Pass:
     """Retypes one graph in place, and its subgraphs by passes of their own."""
 
     mixer: Mixer
-    types: dict[Key, int]
+    types: dict[NodeKey, int]
     """Of the nodes that can change."""
     graph: GraphProto
     ir_version: int

@@ -16,11 +16,11 @@ HALF: int = TensorProto.FLOAT16
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"})
 """The operators that float16 is wanted for, as they take the time and hold the weights."""
 
-Key = str
+NodeKey = str
 """Stands for a node: the name of its first output. Nodes need no names, and a function's are not unique."""
 
 
-def key_of(node: NodeProto) -> Key:
+def key_of(node: NodeProto) -> NodeKey:
     """The node's key."""
     return next(filter(None, node.output), node.op_type)
 
@@ -36,8 +36,8 @@ class Network:
             self.constants.pop(name, None)
         working = (node for node in walk.with_inner(model.index.nodes) if key_of(node) not in self.constants)
         self.nodes = {key_of(node): node for node in working}
-        self.producer: dict[str, Key] = {}
-        self.readers: dict[str, list[Key]] = defaultdict(list)
+        self.producer: dict[str, NodeKey] = {}
+        self.readers: dict[str, list[NodeKey]] = defaultdict(list)
         for key, node in self.nodes.items():
             self.producer |= dict.fromkeys(filter(None, node.output), key)
             for name in _operands(node):
@@ -64,37 +64,37 @@ class Network:
         element = self.model.scopes.element_type(name)
         return element if element in (SINGLE, HALF) else None
 
-    def floats_at(self, key: Key) -> list[str]:
+    def floats_at(self, key: NodeKey) -> list[str]:
         """The float tensors that a node reads or makes."""
         node = self.nodes[key]
         return [name for name in (*_operands(node), *node.output) if self.type_of(name)]
 
-    def touching(self, name: str) -> list[Key]:
+    def touching(self, name: str) -> list[NodeKey]:
         """The nodes that must be float32 for a tensor never to be rounded."""
         return [key for key in (self.producer.get(name), *self.readers.get(name, ())) if key]
 
-    def label(self, key: Key) -> str:
+    def label(self, key: NodeKey) -> str:
         """What the user knows a node by."""
         return walk.label(self.nodes[key])
 
-    def in_order(self, keys: Collection[Key]) -> list[Key]:
+    def in_order(self, keys: Collection[NodeKey]) -> list[NodeKey]:
         """As they run."""
         return sorted(keys, key=self._position.__getitem__)
 
-    def holds_weights(self, key: Key) -> bool:
+    def holds_weights(self, key: NodeKey) -> bool:
         """Whether the node is a product with a stored operand."""
         node = self.nodes[key]
         is_stored = self.model.index.constant.__contains__
         return node.op_type in PRODUCTS and any(name in self.constants or is_stored(name) for name in node.input)
 
-    def role(self, key: Key) -> object:
+    def role(self, key: NodeKey) -> object:
         """The same for nodes that stand in the same place of repeated blocks."""
         node = self.nodes[key]
         before = [self._operator(self.producer.get(name)) for name in node.input]
         after = {self._operator(reader) for name in node.output for reader in self.readers.get(name, ())}
         return node.op_type, tuple(before), frozenset(after)
 
-    def stretches(self, keys: Iterable[Key]) -> list[list[Key]]:
+    def stretches(self, keys: Iterable[NodeKey]) -> list[list[NodeKey]]:
         """These nodes, split into groups that float tensors connect."""
         left = set(keys)
         found = []
@@ -112,10 +112,10 @@ class Network:
         return found
 
     @cached_property
-    def _position(self) -> dict[Key, int]:
+    def _position(self) -> dict[NodeKey, int]:
         return {key: position for position, key in enumerate(self.nodes)}
 
-    def _operator(self, key: Key | None) -> str:
+    def _operator(self, key: NodeKey | None) -> str:
         return self.nodes[key].op_type if key else ""
 
 

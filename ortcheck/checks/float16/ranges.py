@@ -22,7 +22,7 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 
 _FLOAT = np.dtype(np.float32)
-_MOST_ELEMENTS = 1 << 16  # of a constant whose smallest value is looked for; a weight matrix always has a tiny one
+_MAX_ELEMENTS = 1 << 16  # of a constant whose smallest value is looked for; a weight matrix always has a tiny one
 _TINY = 1e-37
 _MASKING = 1e30  # from here on a value stands for infinity
 
@@ -68,7 +68,7 @@ def _of_constants(network: Network) -> dict[str, Range]:
         values = weights.array(tensor, network.model.folder)
         peak = max(float(values.max()), -float(values.min()))
         if peak > 0:
-            least = float(np.abs(values[values != 0]).min()) if values.size <= _MOST_ELEMENTS else peak
+            least = float(np.abs(values[values != 0]).min()) if values.size <= _MAX_ELEMENTS else peak
             ranges[name] = Range(peak, least)
     return ranges
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Collection, Iterator
 
-from ortcheck.checks.float16.conversion import Conversion
-from ortcheck.checks.float16.network import HALF, SINGLE, Key, key_of
+from ortcheck.checks.float16.conversion import Float16Conversion
+from ortcheck.checks.float16.network import HALF, SINGLE, NodeKey, key_of
 from ortcheck.checks.float16.search import Kept
 from ortcheck.checks.result import Remedy, Requirement, SampleCoverage
 from ortcheck.checks.task import Task
@@ -22,7 +22,9 @@ _NO_RECIPE = (
 _NOT_MINIMAL = "The search ran out of trials, so fewer float32 nodes may do."
 
 
-def mixed_precision(conversion: Conversion, converter: Tool | None, kept: Kept, limit: float) -> Iterator[Remedy]:
+def mixed_precision(
+    conversion: Float16Conversion, converter: Tool | None, kept: Kept, limit: float
+) -> Iterator[Remedy]:
     """Yield the converter's form first, as the user can make that again, and then ortcheck's own.
 
     `converter` is None for a model that is float16 already.
@@ -43,7 +45,7 @@ def mixed_precision(conversion: Conversion, converter: Tool | None, kept: Kept, 
     yield remedy(conversion.keeping(kept.nodes), None, [*notes, _NO_RECIPE] if converter else notes)
 
 
-def _within(conversion: Conversion, limit: float) -> Requirement:
+def _within(conversion: Float16Conversion, limit: float) -> Requirement:
     """The fix must stay near the float32 run: with rounding forced and headroom to spare, and as it will be shipped."""
 
     def compare_with_float32(fixed: Task, options: SessionOptions) -> SampleCoverage:
@@ -62,7 +64,7 @@ def _share_in_half(model: Model) -> float:
     return counts[HALF] / max(sum(counts.values()), 1)
 
 
-def _block_list(conversion: Conversion, converter: Tool | None, kept: Collection[Key]) -> list[str]:
+def _block_list(conversion: Float16Conversion, converter: Tool | None, kept: Collection[NodeKey]) -> list[str]:
     """List the kept nodes, with the nodes that were never to be float16 and the constants that only float32 reads."""
     network = conversion.network
     blocked = set(kept)

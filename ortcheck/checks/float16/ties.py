@@ -6,7 +6,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from ortcheck.checks.float16.network import SINGLE, Network
-from ortcheck.compare.difference import GROSS, difference_of
+from ortcheck.compare.metrics.difference import GROSS, difference_of
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
@@ -21,9 +21,9 @@ _DECIDING = _BY_RANK | frozenset(
 class Ties:
     """A decision is a tie if its operands are right, and few of its results changed."""
 
-    def __init__(self, network: Network, reference: Model, runtime: Runtime) -> None:
+    def __init__(self, network: Network, baseline: Model, runtime: Runtime) -> None:
         self._network = network
-        self._reference = reference
+        self._baseline = baseline
         self._runtime = runtime
         index = network.model.index
         self._decisions = [node for node in index.nodes if self._decides(node)]
@@ -32,7 +32,7 @@ class Ties:
         """The outputs that a tie reaches on this sample. `limit` is the error that an operand may have."""
         if not self._decisions:
             return frozenset()
-        want, got = (self._watch(model, sample) for model in (self._reference, candidate))
+        want, got = (self._watch(model, sample) for model in (self._baseline, candidate))
         index = self._network.model.index
         reached: set[str] = set()
         for node in index.nodes:

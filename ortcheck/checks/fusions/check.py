@@ -58,7 +58,7 @@ class FusionsCheck(Check):
         errors = [miss for miss in misses if miss.pattern in required]
         products = {result.tool.name: result.product for result in earlier.all if result.tool and result.product}
         notes = []
-        if errors and not task.settings.no_fix and not any(miss.cure for miss in errors):
+        if errors and not task.settings.no_fix and not any(miss.repair for miss in errors):
             notes.append("No rewrite is known that makes these sites fuse and keeps every value.")
         return CheckResult(
             findings=findings.errors(inventory, errors, options.level),

@@ -5,13 +5,13 @@ from onnx import ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Site
+from ortcheck.patterns.site import PatternSite
 
 _STEPS_BACK = 3  # as far as an optimizer reaches that takes a part of a site for a fusion of its own
-_MOST_READERS = 4
+_MAX_READERS = 4
 
 
-def around(graph: Graph, site: Site, optimized: Model) -> Model | None:
+def around(graph: Graph, site: PatternSite, optimized: Model) -> Model | None:
     """None if the type of one of its inputs is not known. `optimized` has the shapes that the runtime worked out."""
     nodes = _with_constants(graph, _neighbourhood(graph, site))
     made = set(walk.outputs_of(nodes))
@@ -39,13 +39,13 @@ def around(graph: Graph, site: Site, optimized: Model) -> Model | None:
     return graph.model.derive(proto)
 
 
-def _neighbourhood(graph: Graph, site: Site) -> list[NodeProto]:
+def _neighbourhood(graph: Graph, site: PatternSite) -> list[NodeProto]:
     nodes = list(site.nodes)
     for _ in range(_STEPS_BACK):
         makers = (graph.producer(name) for node in nodes for name in graph.variables(node))
         nodes = graph.in_order([*nodes, *filter(None, makers)])
     for name in walk.outputs_of(site.nodes):
-        nodes += graph.readers(name)[:_MOST_READERS]
+        nodes += graph.readers(name)[:_MAX_READERS]
     return [node for node in nodes if not any(walk.subgraphs(node))]
 
 

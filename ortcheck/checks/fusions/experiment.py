@@ -7,7 +7,7 @@ from ortcheck.checks.fusions.inventory import Inventory
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.rules.fusions import Pattern
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome
@@ -51,7 +51,7 @@ class Experiment:
         site = self._site_in(inventory)
         return None if site is None else site not in inventory.missed(optimized)[self.pattern]
 
-    def _site_in(self, inventory: Inventory) -> Site | None:
+    def _site_in(self, inventory: Inventory) -> PatternSite | None:
         """New nodes are named after the result. The last may follow the site, as a Transpose or a fence does."""
         for site in inventory.sites.get(self.pattern, ()):
             made = walk.outputs_of(site.nodes)

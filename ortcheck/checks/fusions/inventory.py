@@ -9,7 +9,7 @@ from onnx import NodeProto
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Site
+from ortcheck.patterns.site import PatternSite
 from ortcheck.rules.fusions import Pattern, patterns
 
 
@@ -18,7 +18,7 @@ class Inventory:
     """The sites of a model, for each pattern that it holds."""
 
     graph: Graph
-    sites: dict[Pattern, list[Site]]
+    sites: dict[Pattern, list[PatternSite]]
 
     @classmethod
     def of(cls, model: Model, wanted: Iterable[Pattern] | None = None) -> "Inventory":
@@ -27,7 +27,7 @@ class Inventory:
         found = {pattern: list(pattern.find(graph)) for pattern in wanted or patterns()}
         return cls(graph, {pattern: sites for pattern, sites in found.items() if sites})
 
-    def missed(self, optimized: Model) -> dict[Pattern, list[Site]]:
+    def missed(self, optimized: Model) -> dict[Pattern, list[PatternSite]]:
         """For each pattern, the sites that are not fused in what a runtime or a tool made of the model."""
         reading = _Reading(self.graph, optimized)
         return {
@@ -52,7 +52,7 @@ class _Reading:
         self._remaining = Counter((node.op_type, tags.of(node)) for node in nodes)
         self._copies = Counter(tags.of(node) for node in graph.nodes)
 
-    def is_fused(self, site: Site, pattern: Pattern) -> bool:
+    def is_fused(self, site: PatternSite, pattern: Pattern) -> bool:
         """Its essential nodes must be gone, and a fused operator must stand where it was."""
         if any(map(self._remains, site.essential)) or pattern.is_left(site, self._optimized):
             return False

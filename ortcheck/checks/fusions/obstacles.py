@@ -9,7 +9,7 @@ from onnx import ModelProto, NodeProto, TensorProto, defs, numpy_helper
 from ortcheck.graph import walk, weights
 from ortcheck.patterns import editing
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site, Turn
+from ortcheck.patterns.site import Change, PatternSite, Turn
 
 OVERRIDABLE = "overridable"
 """The key of the one change that alters a model's inputs."""
@@ -17,7 +17,7 @@ _OLDEST_OPSET = 11
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
-def in_the_graph(graph: Graph, site: Site) -> Iterator[Change]:
+def in_the_graph(graph: Graph, site: PatternSite) -> Iterator[Change]:
     """Weights that are inputs too, inner tensors that are read elsewhere, and a result that is an output."""
     if overridable := _overridable(graph, site):
         name, reader = next(iter(overridable.items()))
@@ -42,7 +42,7 @@ def in_the_graph(graph: Graph, site: Site) -> Iterator[Change]:
         yield Change("output", reason, edit, f"put a no-op fence after {last}", Turn.FENCE)
 
 
-def _overridable(graph: Graph, site: Site) -> dict[str, NodeProto]:
+def _overridable(graph: Graph, site: PatternSite) -> dict[str, NodeProto]:
     """The overridable initializers that the site's constants are made from, each with the node that needs it."""
     found: dict[str, NodeProto] = {}
     if not graph.overridable:
@@ -58,7 +58,7 @@ def _overridable(graph: Graph, site: Site) -> dict[str, NodeProto]:
     return found
 
 
-def optimizer_first(graph: Graph, site: Site, optimizer: str) -> Change:
+def optimizer_first(graph: Graph, site: PatternSite, optimizer: str) -> Change:
     """Another optimizer takes a part of the site. Fences on the site's inputs may keep it off."""
     first = site.labels[0]
     made = set(walk.outputs_of(site.nodes))
@@ -73,7 +73,7 @@ def optimizer_first(graph: Graph, site: Site, optimizer: str) -> Change:
     return Change(f"optimizer {optimizer}", reason, edit, done, Turn.FENCE)
 
 
-def element_type(graph: Graph, site: Site) -> Iterator[Change]:
+def element_type(graph: Graph, site: PatternSite) -> Iterator[Change]:
     """Most fused operators have a kernel for float32 only."""
     dtype = graph.dtype(site.result)
     if dtype in (np.float16, np.float64):
@@ -95,7 +95,7 @@ def _to_float32(proto: ModelProto, graph: Graph) -> None:
             attribute.i = TensorProto.FLOAT
 
 
-def older_opsets(graph: Graph, site: Site, version: str) -> Iterator[Change]:
+def older_opsets(graph: Graph, site: PatternSite, version: str) -> Iterator[Change]:
     """A fusion lists the versions of each operator that it knows. So try the opsets before the two latest changes."""
     opset = walk.opset(graph.model.proto)
     since = {schema.since_version: node for node in site.nodes[::-1] if (schema := _schema(node, opset))}

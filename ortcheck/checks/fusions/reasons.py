@@ -12,7 +12,7 @@ from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, Site
+from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.results import Level
 from ortcheck.rules.fusions import Pattern
 from ortcheck.runtime.runner import Runtime
@@ -20,9 +20,9 @@ from ortcheck.variants import optimizers
 
 logger = logging.getLogger(__name__)
 
-_MOST_KINDS = 6  # of site that are looked into for one pattern, unless thoroughness is asked for
+_MAX_KINDS = 6  # of site that are looked into for one pattern, unless thoroughness is asked for
 
-Offer = Callable[[Site], Sequence[Change]]
+Offer = Callable[[PatternSite], Sequence[Change]]
 """Makes one hypothesis for any site. What is seen of one site is then taken to hold for its likes."""
 
 
@@ -31,11 +31,11 @@ class Miss:
     """The sites of one pattern that are not fused for one reason."""
 
     pattern: Pattern
-    sites: list[Site]
+    sites: list[PatternSite]
     reason: str
     optimizer: str | None = None
     """The one that got there first."""
-    cure: list[Change] = field(default_factory=list)
+    repair: list[Change] = field(default_factory=list)
     """Exact changes that were seen to make such a site fuse, for all of the sites."""
 
 
@@ -63,33 +63,33 @@ class _Investigation:
     is_thorough: bool
     """Whether to look for a cure too, and to spend loads of the whole model where an excerpt does not do."""
 
-    def explain(self, pattern: Pattern, missed: Sequence[Site]) -> list[Miss]:
+    def explain(self, pattern: Pattern, missed: Sequence[PatternSite]) -> list[Miss]:
         """One site of each kind is tried, and stands for the others."""
-        kinds: dict[object, list[Site]] = {}
+        kinds: dict[object, list[PatternSite]] = {}
         for site in missed:
             kinds.setdefault(None if pattern.advice else self._kind_of(pattern, site), []).append(site)
         by_reason: dict[object, Miss] = {}
         for number, sites in enumerate(sorted(kinds.values(), key=len, reverse=True)):
-            is_tried = not pattern.advice and (self.is_thorough or number < _MOST_KINDS)
+            is_tried = not pattern.advice and (self.is_thorough or number < _MAX_KINDS)
             explained = self._tried(pattern, sites) if is_tried else None
             key, miss = explained or (None, _unexplained(pattern, sites, pattern.advice))
             logger.debug("%s at %d sites like %s: %s", pattern.name, len(sites), sites[0].labels[0], miss.reason)
             if earlier := by_reason.get(key):
-                miss = replace(earlier, sites=earlier.sites + sites, cure=earlier.cure + miss.cure)
+                miss = replace(earlier, sites=earlier.sites + sites, repair=earlier.repair + miss.repair)
             by_reason[key] = miss
         return list(by_reason.values())
 
-    def _visible(self, pattern: Pattern, site: Site) -> list[Change]:
+    def _visible(self, pattern: Pattern, site: PatternSite) -> list[Change]:
         """The changes that a look at the graph suggests. A new spelling comes last, as it covers up the others."""
         own = list(pattern.changes(self.graph, site))
         return [*obstacles.in_the_graph(self.graph, site), *own]
 
-    def _kind_of(self, pattern: Pattern, site: Site) -> object:
+    def _kind_of(self, pattern: Pattern, site: PatternSite) -> object:
         makers = [self.graph.producer(name) for name in self.graph.variables(site.nodes[0])]
         operators = tuple(node.op_type if node else "" for node in (*makers, *site.nodes))
         return operators, tuple((change.key, change.done is None) for change in self._visible(pattern, site))
 
-    def _tried(self, pattern: Pattern, sites: list[Site]) -> tuple[object, Miss] | None:
+    def _tried(self, pattern: Pattern, sites: list[PatternSite]) -> tuple[object, Miss] | None:
         """The miss, and a key that is the same for the same reason."""
         site = sites[0]
         experiment = self._experiment(pattern, site)
@@ -110,11 +110,11 @@ class _Investigation:
                 continue
             causes = [*hidden(site), *needed]
             reason = " ".join(change.reason for change in causes)
-            cure = self._cure(experiment, pattern, sites, hidden) if self.is_thorough else []
-            return tuple(change.key for change in causes), Miss(pattern, sites, reason, optimizer, cure)
+            repair = self._repair(experiment, pattern, sites, hidden) if self.is_thorough else []
+            return tuple(change.key for change in causes), Miss(pattern, sites, reason, optimizer, repair)
         return None
 
-    def _experiment(self, pattern: Pattern, site: Site) -> Experiment | None:
+    def _experiment(self, pattern: Pattern, site: PatternSite) -> Experiment | None:
         """The smallest model on which the miss shows."""
         piece = excerpt.around(self.graph, site, self.optimized)
         for model in (piece, self.graph.model if self.is_thorough else None):
@@ -128,7 +128,7 @@ class _Investigation:
         defaults = SessionOptions(Level.ALL)
         return experiment.options != defaults and bool(replace(experiment, options=defaults).state([]))
 
-    def _hypotheses(self, experiment: Experiment, site: Site) -> Iterator[tuple[Offer, str | None]]:
+    def _hypotheses(self, experiment: Experiment, site: PatternSite) -> Iterator[tuple[Offer, str | None]]:
         """What else may stand in the way, beside what is visible, the likeliest first. Each with its optimizer."""
         yield (lambda _: ()), None
         if optimizers.can_switch_off(self.runtime):
@@ -150,10 +150,12 @@ class _Investigation:
         known = optimizers.transformers(self.runtime, self.options.level)
         return [optimizer, *(name for name in known if name.startswith(optimizer))]
 
-    def _optimizer_first(self, site: Site, optimizer: str) -> list[Change]:
+    def _optimizer_first(self, site: PatternSite, optimizer: str) -> list[Change]:
         return [obstacles.optimizer_first(self.graph, site, optimizer)]
 
-    def _cure(self, experiment: Experiment, pattern: Pattern, sites: list[Site], hidden: Offer) -> list[Change]:
+    def _repair(
+        self, experiment: Experiment, pattern: Pattern, sites: list[PatternSite], hidden: Offer
+    ) -> list[Change]:
         """The fewest exact changes that make the first site fuse, made for every site."""
         first = hidden(sites[0])
         exact = [change for change in self._visible(pattern, sites[0]) if change.done]
@@ -162,18 +164,18 @@ class _Investigation:
             return []
         # A new spelling holds the weights as constants, so they could no longer be replaced.
         keys = {change.key for change in needed} | {obstacles.OVERRIDABLE}
-        cure: list[Change] = []
+        repair: list[Change] = []
         for site in sites:
-            cure += hidden(site)
-            cure += [change for change in self._visible(pattern, site) if change.key in keys]
-        return cure
+            repair += hidden(site)
+            repair += [change for change in self._visible(pattern, site) if change.key in keys]
+        return repair
 
 
-def _for_any_site(_site: Site, change: Change) -> list[Change]:
+def _for_any_site(_site: PatternSite, change: Change) -> list[Change]:
     return [change]
 
 
-def _unexplained(pattern: Pattern, sites: list[Site], advice: str | None) -> Miss:
+def _unexplained(pattern: Pattern, sites: list[PatternSite], advice: str | None) -> Miss:
     node = (sites[0].essential or sites[0].nodes)[-1]
     reason = f"The reason at {walk.label(node)} is not known."
     return Miss(pattern, sites, f"{reason} {advice}" if advice else reason)

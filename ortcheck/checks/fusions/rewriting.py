@@ -17,25 +17,25 @@ from ortcheck.rules.fusions import Pattern
 
 def remedies(task: Task, inventory: Inventory, misses: Sequence[Miss], options: SessionOptions) -> Iterator[Remedy]:
     """Yield the model with every known cure, if it misses fewer sites under these options."""
-    cure = _distinct([change for miss in misses for change in miss.cure])
-    if not cure:
+    repair = _distinct([change for miss in misses for change in miss.repair])
+    if not repair:
         return
-    model = changed(inventory.graph.model, cure)
+    model = changed(inventory.graph.model, repair)
     optimized = task.runtime.run(model, (), options, save=True).graph
     if optimized is None:
         return
     after = Inventory.of(model, list(dict.fromkeys(miss.pattern for miss in misses)))
     left = {pattern: len(sites) for pattern, sites in after.missed(optimized).items()}
     if sum(left.values()) < sum(len(miss.sites) for miss in misses):
-        edits = [str(change.done) for change in cure]
+        edits = [str(change.done) for change in repair]
         if task.model.proto.functions:
             edits.append("expanded the calls of the model's functions")
-        yield Remedy(model, None, Fix(edits=edits), same_results(task), is_for_speed=True, notes=_notes(cure, left))
+        yield Remedy(model, None, Fix(edits=edits), same_results(task), is_for_speed=True, notes=_notes(repair, left))
 
 
-def _notes(cure: Sequence[Change], left: Mapping[Pattern, int]) -> list[str]:
+def _notes(repair: Sequence[Change], left: Mapping[Pattern, int]) -> list[str]:
     notes = []
-    if any(change.key == obstacles.OVERRIDABLE for change in cure):
+    if any(change.key == obstacles.OVERRIDABLE for change in repair):
         notes.append("The rewritten model has fewer inputs: the weights that its edits name are constants now.")
     if unfused := [f"{count} {pattern.name}" for pattern, count in left.items() if count]:
         notes.append(f"Still not fused in the rewritten model: {', '.join(unfused)}.")

@@ -11,7 +11,7 @@ from ortcheck.checks.baseline import CrossCheck, cross_check
 from ortcheck.checks.levels import coverage, findings, remedies
 from ortcheck.checks.result import CheckResult, Remedy, Results
 from ortcheck.checks.task import Task
-from ortcheck.compare.branches import branches_not_taken
+from ortcheck.compare.regions.branches import branches_not_taken
 from ortcheck.errors import UncheckedError
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.repair import folding
@@ -96,7 +96,7 @@ def _result(task: Task, checked: CrossCheck, earlier: Results, *, may_repair: bo
         unchecked=result.unchecked or findings.why_no_evidence(task.sampling, search.comparison.samples),
         remedies=partial(_remedies, task, search, plan) if plan else tuple,
         notes=[*findings.notes_on_task(task), *checked.notes, *notes, *result.notes],
-        sound_options=search.cured(search.comparison.candidate).options,
+        sound_options=search.repaired(search.comparison.candidate).options,
         has_blank_baseline=checked.has_blank_baseline,
         explained=_beyond_limits(earlier) if has_fault else (),
     )
@@ -125,6 +125,6 @@ def _remedies(task: Task, search: Search, plan: EditPlan) -> Iterator[Remedy]:
 def _with_coverage(task: Task, search: Search, result: CheckResult) -> CheckResult:
     untested = []
     with contextlib.suppress(UncheckedError):  # no verdict rests on it
-        inlined = search.judgements[-1].reference.graph or search.model
+        inlined = search.judgements[-1].baseline.graph or search.model
         untested = branches_not_taken(task.runtime, search.model, inlined, search.comparison.samples)
     return replace(result, levels=findings.level_states(search), coverage=coverage.of_search(search, untested))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ortcheck.compare.difference import EPS, difference_of
+from ortcheck.compare.metrics.difference import EPS, difference_of
 from ortcheck.graph.diff import Diff
 from ortcheck.isolate.search import Search
 from ortcheck.results import Coverage, Origin, SampleInfo
@@ -17,7 +17,7 @@ _FLAT = 8 * EPS
 
 def of_search(search: Search, branches_not_taken: list[str]) -> Coverage:
     """From the search of the optimization levels."""
-    reference = search.judgements[-1].reference
+    reference = search.judgements[-1].baseline
     samples = reference.accepted(search.comparison.samples)
     outcomes = [judgement.candidate for judgement in search.judgements]
     fired = [name for outcome in outcomes for name in outcome.fired if name not in ALWAYS_ON]

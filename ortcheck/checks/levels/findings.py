@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortcheck.checks.task import Task
-from ortcheck.compare.difference import VISIBLE
 from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.metrics.difference import VISIBLE
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.narrow import is_narrow
+from ortcheck.compare.rounding.narrow import is_narrow
 from ortcheck.graph.model import Model
-from ortcheck.inputs.drawn import Drawn
+from ortcheck.inputs.generated.drawn import Drawn
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.isolate.search import Search
 from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage

@@ -36,8 +36,8 @@ def of_options(search: Search) -> list[Remedy]:
     # A lower level would bring back what is wrong with the baseline.
     levels = [candidate.level] if search.excused else ascending[: ascending.index(candidate.level) + 1]
     for level in reversed(levels):
-        cured = search.cured(candidate).at(level)
-        mismatches = compare(comparison.against(without_faults(cured, search.excused)), stop_early=True).mismatches
+        repaired = search.repaired(candidate).at(level)
+        mismatches = compare(comparison.against(without_faults(repaired, search.excused)), stop_early=True).mismatches
         if all(mismatch.is_among(search.harmless) for mismatch in mismatches):
-            return [Remedy(options=cured.options)]
+            return [Remedy(options=repaired.options)]
     return []

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ortcheck.checks.reference import failing
-from ortcheck.checks.reference.files import Files, Parting
+from ortcheck.checks.reference.files import Divergence, Files
 from ortcheck.checks.reference.interface import Bridge
 from ortcheck.checks.reference.pairing import Pairing
 from ortcheck.compare.comparison import Comparison
-from ortcheck.compare.difference import VISIBLE, difference_of
+from ortcheck.compare.metrics.difference import VISIBLE, difference_of
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
@@ -94,8 +94,8 @@ def against_rows(
     comparison: Comparison, converted: Model, batches: Sequence[Batch]
 ) -> tuple[Comparison, dict[Sample, str]]:
     """Turn a comparison into that of the whole batches with the reference's rows. Also return the doubts."""
-    recorded, doubts = row_by_row(comparison.reference, converted, batches)
-    return replace(comparison, reference=recorded, samples=list(recorded.outputs)), doubts
+    recorded, doubts = row_by_row(comparison.baseline, converted, batches)
+    return replace(comparison, baseline=recorded, samples=list(recorded.outputs)), doubts
 
 
 def _joined(converted: Model, name: str, rows: Sequence[Any], whole: Any) -> Any:
@@ -129,7 +129,7 @@ def _along_batch_axis(converted: Model, name: str, rows: Sequence[Any], whole: A
         return None
 
 
-def locate(files: Files, batch: Batch, mismatch: Mismatch) -> Parting:
+def locate(files: Files, batch: Batch, mismatch: Mismatch) -> Divergence:
     """Find the first node whose result for the first row depends on the other rows."""
     model, index = files.converted, files.converted.index
     names = [name for i in index.working for name in index.nodes[i].output if name in index.value_dependent]
@@ -141,8 +141,8 @@ def locate(files: Files, batch: Batch, mismatch: Mismatch) -> Parting:
         for name in some:
             if _change_of_first_row(alone, whole, name, len(batch.rows)) > least:
                 pairing = Pairing.of_equals(*files.sides(batch.rows[0]))
-                return Parting(mismatch, pairing, failing.next_pairs(pairing, index.producer[name]))
-    return Parting(mismatch)
+                return Divergence(mismatch, pairing, failing.next_pairs(pairing, index.producer[name]))
+    return Divergence(mismatch)
 
 
 def _change_of_first_row(alone: Values, whole: Values, name: str, rows: int) -> float:

@@ -13,7 +13,7 @@ from ortcheck.checks.reference.interface import Bridge, bridge
 from ortcheck.checks.reference.output_order import paired_by_value
 from ortcheck.checks.result import CheckResult, Results
 from ortcheck.checks.task import Task
-from ortcheck.compare.tolerance import given_in
+from ortcheck.compare.metrics.tolerance import given_in
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.load import load
 from ortcheck.graph.model import Model
@@ -59,7 +59,7 @@ class ReferenceCheck(Check):
             result = replace(result, remedies=tuple, notes=[*result.notes, f"{note} Give them the reference's names."])
 
         every_row = files.with_samples([*files.samples, *(row for batch in batched for row in batch.rows)])
-        overflows = findings.of_partings(narrowing.overflows(every_row, reference.uncast), Severity.ERROR)
+        overflows = findings.of_divergences(narrowing.overflows(every_row, reference.uncast), Severity.ERROR)
         rejected = {}
         for sample in task.sampling.drawn.usual:
             failure = outcome.runs.get(sample)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ortcheck.checks.reference import batches, exact, findings
 from ortcheck.checks.reference.batches import Batch
 from ortcheck.checks.reference.files import Files
-from ortcheck.checks.reference.graft import grafted
+from ortcheck.checks.reference.replacement import with_reference_nodes
 from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Comparison
@@ -37,21 +37,21 @@ def check_exact(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     for batch in suspect:
         if doubt := next(filter(None, map(traced.doubts.get, batch.rows)), None):
             doubts[batch.sample] = doubt
-    if suspect and not traced.partings:
+    if suspect and not traced.divergences:
         traced = _traced_in_batches(files, suspect, suspicions, doubts)
 
-    errors = findings.of_partings(traced.partings, Severity.ERROR)
+    errors = findings.of_divergences(traced.divergences, Severity.ERROR)
     warnings = []
     differs_on_edges = any(mismatch.is_on_edge_sample for mismatch in by_outputs.mismatches)
     if differs_on_edges and not (errors or task.settings.strict or task.is_proof):
-        warnings = findings.of_partings(exact.first_on_edge_samples(files), Severity.WARNING)
+        warnings = findings.of_divergences(exact.first_on_edge_samples(files), Severity.WARNING)
 
-    outputs = {sample: one.reference.outputs(sample) or {} for one in judgements for sample in one.comparison.samples}
+    outputs = {sample: one.baseline.outputs(sample) or {} for one in judgements for sample in one.comparison.samples}
     suspected = {found.sample: str(found) for one in judgements for found in one.mismatches if found.sample}
     differed = suspected if errors else {}  # without an error, rounding has explained each suspicion
     agreed = [sample for sample in (*binding, *on_batches.samples) if sample not in differed]
     figure = largest_difference("reference", judgements)
-    remedies = [findings.graft(traced.mended, traced.partings)] if errors and traced.mended else []
+    remedies = [findings.replace_regions(traced.repaired, traced.divergences)] if errors and traced.repaired else []
     return CheckResult(
         findings=[*errors, *warnings],
         judged=SampleCoverage(agreed, differed, outputs=outputs).with_doubts(doubts),
@@ -78,8 +78,12 @@ def _traced_in_batches(
         wrong = [batch for batch in suspect if batch.sample not in (*judgement.agreed, *judgement.doubts)]
     if not wrong:
         return exact.Traced()
-    parting = replace(batches.locate(files, wrong[0], suspicions[wrong[0].sample]), is_only_in_batches=True)
-    mended = None
+    divergence = replace(batches.locate(files, wrong[0], suspicions[wrong[0].sample]), is_only_in_batches=True)
+    repaired = None
     with contextlib.suppress(UncheckedError):  # the finding stands without a fix
-        mended = grafted(parting.pairing, parting.ends) if parting.pairing and parting.ends else None
-    return exact.Traced([parting], mended)
+        repaired = (
+            with_reference_nodes(divergence.pairing, divergence.ends)
+            if divergence.pairing and divergence.ends
+            else None
+        )
+    return exact.Traced([divergence], repaired)

@@ -8,15 +8,15 @@ import numpy as np
 
 from ortcheck.checks.reference import batches, failing, findings
 from ortcheck.checks.reference.batches import Batch
-from ortcheck.checks.reference.files import Files, Parting
-from ortcheck.checks.reference.graft import grafted
+from ortcheck.checks.reference.files import Divergence, Files
 from ortcheck.checks.reference.lossy import Layers, Lossy
+from ortcheck.checks.reference.replacement import with_reference_nodes
 from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Judgement, mismatches_of
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
-from ortcheck.compare.loss import Loss, worst_loss
+from ortcheck.compare.metrics.loss import Loss, worst_loss
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError
@@ -27,7 +27,7 @@ from ortcheck.variants.rounded import require_rounding
 from ortcheck.variants.tools.float16 import computes_in_half
 from ortcheck.variants.unpadded import Padding
 
-_MOST_FAILURES = 12
+_MAX_FAILURES = 12
 _TOO_MANY_LAYERS = (
     "No fix is offered: over half of the layers would have to be put back, and that is no longer a converted model. "
     "The ranking shows where the loss comes from."
@@ -130,10 +130,10 @@ def _with_loss(
     severity = Severity.ERROR if errors else Severity.WARNING
     worst = (errors or wrong)[0]
     if worst.failure:  # the file runs on the CPU, which computes most float16 nodes in float32
-        failed = findings.of_loss(Parting(worst), severity, [])
+        failed = findings.of_loss(Divergence(worst), severity, [])
         return replace(result, findings=[replace(failed, message=f"With every float16 tensor rounded, {worst}")])
     if task.is_proof and not errors:
-        return replace(result, findings=[findings.of_loss(Parting(worst), severity, [])])
+        return replace(result, findings=[findings.of_loss(Divergence(worst), severity, [])])
 
     # The layers are measured on samples that the reference takes, so a batch is represented by its rows.
     held_to = [*filter(is_binding, lossy.files.samples)]
@@ -142,8 +142,8 @@ def _with_loss(
     for batch in (batch for batch in batched if batch.sample is worst.sample):
         on_rows = compare(lossy.comparison(lossy.files.converted).with_samples(batch.rows)).mismatches
         if not on_rows:
-            parting = replace(batches.locate(lossy.files, batch, worst), is_only_in_batches=True)
-            return replace(result, findings=findings.of_partings([parting], severity))
+            divergence = replace(batches.locate(lossy.files, batch, worst), is_only_in_batches=True)
+            return replace(result, findings=findings.of_divergences([divergence], severity))
         sample = max(on_rows, key=lambda found: found.effect.loss).sample
     assert sample
     files = lossy.files.with_samples(list(dict.fromkeys([*held_to, sample])))
@@ -153,39 +153,39 @@ def _with_loss(
 def _with_ranking(task: Task, result: CheckResult, layers: Layers, worst: Mismatch, severity: Severity) -> CheckResult:
     task.progress("ranking the layers by the damage that each does")
     try:
-        guilty = layers.to_restore(task.as_shipped.options)
+        faulty = layers.to_restore(task.as_shipped.options)
     except UncheckedError as error:
-        finding = findings.of_loss(Parting(worst), severity, [])
+        finding = findings.of_loss(Divergence(worst), severity, [])
         return replace(result, findings=[finding], notes=[f"The layers could not be ranked: {error}"])
-    parting = Parting(worst, layers.pairing, [end for layer in guilty for end in layer.ends])
-    ranked = findings.layers(layers.along_the_model, parting)
-    notes = [] if guilty or severity is Severity.WARNING else [_TOO_MANY_LAYERS]
+    divergence = Divergence(worst, layers.pairing, [end for layer in faulty for end in layer.ends])
+    ranked = findings.layers(layers.along_the_model, divergence)
+    notes = [] if faulty or severity is Severity.WARNING else [_TOO_MANY_LAYERS]
     return replace(
         result,
-        findings=[findings.of_loss(parting, severity, ranked)],
+        findings=[findings.of_loss(divergence, severity, ranked)],
         layers=ranked,
         notes=notes,
-        remedies=lambda: [findings.restored_layers(layers.restored(guilty), ranked)] if guilty else [],
+        remedies=lambda: [findings.restored_layers(layers.restored(faulty), ranked)] if faulty else [],
     )
 
 
 def _with_failures(result: CheckResult, files: Files) -> CheckResult:
     """Replace each region that fails in turn. The check of the fixed model then tells whether the rest is right."""
-    partings: list[Parting] = []
+    divergences: list[Divergence] = []
     remedies = []
-    for _ in range(_MOST_FAILURES):
+    for _ in range(_MAX_FAILURES):
         failure = next((found for found in files.by_outputs().mismatches if found.failure), None)
         if failure is None:
-            remedies.append(findings.graft(files.converted, partings))
+            remedies.append(findings.replace_regions(files.converted, divergences))
             break
-        if partings and failure.failure == partings[-1].mismatch.failure:
+        if divergences and failure.failure == divergences[-1].mismatch.failure:
             break
-        parting = failing.locate(files, failure)
-        partings.append(parting)
-        if parting.pairing is None:
+        divergence = failing.locate(files, failure)
+        divergences.append(divergence)
+        if divergence.pairing is None:
             break
         try:
-            files = files.on(grafted(parting.pairing, parting.ends))
+            files = files.on(with_reference_nodes(divergence.pairing, divergence.ends))
         except UncheckedError:  # the finding stands without a fix
             break
-    return replace(result, findings=findings.of_partings(partings, Severity.ERROR), remedies=lambda: remedies)
+    return replace(result, findings=findings.of_divergences(divergences, Severity.ERROR), remedies=lambda: remedies)

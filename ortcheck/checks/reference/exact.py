@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from ortcheck.checks.reference import failing
-from ortcheck.checks.reference.files import Files, Parting
-from ortcheck.checks.reference.graft import grafted
+from ortcheck.checks.reference.files import Divergence, Files
 from ortcheck.checks.reference.pairing import Pairing
+from ortcheck.checks.reference.replacement import with_reference_nodes
 from ortcheck.compare.comparison import Comparison, Judgement
-from ortcheck.compare.difference import VISIBLE
 from ortcheck.compare.judge import compare
+from ortcheck.compare.metrics.difference import VISIBLE
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
@@ -21,9 +21,9 @@ from ortcheck.variants.session import AsWritten
 
 logger = logging.getLogger(__name__)
 
-_MOST_ROUNDS = 12
+_MAX_ROUNDS = 12
 _CANCELLING = (2, 3, 4)  # regions in a row
-_MOST_STRETCHES = 24
+_MAX_STRETCHES = 24
 _MARGIN_ON_REST = 4  # times the error that is left with every wrong region replaced
 
 
@@ -31,9 +31,9 @@ _MARGIN_ON_REST = 4  # times the error that is left with every wrong region repl
 class Traced:
     """What came of following the differences to their sources."""
 
-    partings: list[Parting] = field(default_factory=list)
+    divergences: list[Divergence] = field(default_factory=list)
     """One for each region."""
-    mended: Model | None = None
+    repaired: Model | None = None
     """The converted model with those regions replaced, if it then agrees with the reference."""
     doubts: dict[Sample, str] = field(default_factory=dict)
     """The samples on which it cannot be told whether they agree, with the reason."""
@@ -42,33 +42,39 @@ class Traced:
 
 def trace(files: Files) -> Traced:
     """Find the regions that explain one sample, graft the reference's in, and look again."""
-    partings: list[Parting] = []
+    divergences: list[Divergence] = []
     try:
-        for _ in range(_MOST_ROUNDS):
-            found, doubts = _next_partings(files)
+        for _ in range(_MAX_ROUNDS):
+            found, doubts = _next_divergences(files)
             if not found:
-                return Traced(partings, files.converted, doubts)
-            if partings and found[0].mismatch.failure and found[0].mismatch.failure == partings[-1].mismatch.failure:
+                return Traced(divergences, files.converted, doubts)
+            if (
+                divergences
+                and found[0].mismatch.failure
+                and found[0].mismatch.failure == divergences[-1].mismatch.failure
+            ):
                 break
-            partings += found
+            divergences += found
             if found[0].pairing is None:
                 break
-            files = files.on(grafted(found[0].pairing, [end for parting in found for end in parting.ends]))
+            files = files.on(
+                with_reference_nodes(found[0].pairing, [end for divergence in found for end in divergence.ends])
+            )
     except UncheckedError as error:
-        if not partings:
+        if not divergences:
             raise
-        return Traced(partings, notes=[f"The search in the reference stopped early: {error}"])
-    return Traced(partings)
+        return Traced(divergences, notes=[f"The search in the reference stopped early: {error}"])
+    return Traced(divergences)
 
 
-def first_on_edge_samples(files: Files) -> list[Parting]:
+def first_on_edge_samples(files: Files) -> list[Divergence]:
     """For files that agree on the other samples. It is for a warning, so one round will do."""
     with contextlib.suppress(UncheckedError):
-        return _next_partings(files, on_edge_samples=True)[0]
+        return _next_divergences(files, on_edge_samples=True)[0]
     return []
 
 
-def _next_partings(files: Files, *, on_edge_samples: bool = False) -> tuple[list[Parting], dict[Sample, str]]:
+def _next_divergences(files: Files, *, on_edge_samples: bool = False) -> tuple[list[Divergence], dict[Sample, str]]:
     """Return the wrong regions of the worst sample that has any, which share one pairing. Or else the doubts."""
     suspicions = files.by_outputs().mismatches
     if on_edge_samples:
@@ -82,7 +88,7 @@ def _next_partings(files: Files, *, on_edge_samples: bool = False) -> tuple[list
     # The less a sample is spoilt, the more tensors pair by their values.
     errors = {mismatch.sample: mismatch.effect.size for mismatch in suspicions if mismatch.sample}
     pairing = Pairing.of_equals(*files.sides(min(files.samples, key=lambda sample: errors.get(sample, 0))))
-    regions = _Regions.of(files, pairing.with_guesses(files.converted.index.outputs))
+    regions = _PairedRegions.of(files, pairing.with_guesses(files.converted.index.outputs))
     samples = sorted(errors, key=lambda sample: -errors[sample])
     doubts: dict[Sample, str] = {}
     while samples:
@@ -113,7 +119,7 @@ class _Wrong:
 
 
 @dataclass(frozen=True)
-class _Regions:
+class _PairedRegions:
     """Judges the regions between the paired tensors, as for an optimization level."""
 
     files: Files
@@ -121,7 +127,7 @@ class _Regions:
     comparison: Comparison
 
     @classmethod
-    def of(cls, files: Files, pairing: Pairing) -> "_Regions":
+    def of(cls, files: Files, pairing: Pairing) -> "_PairedRegions":
         logger.debug("%d tensors are paired", len(pairing.pairs))
         variants = AsWritten(files.runtime, pairing.aligned), AsWritten(files.runtime, files.converted)
         return cls(files, pairing, Comparison(*variants, (), files.tolerance))
@@ -138,14 +144,14 @@ class _Regions:
         return _Wrong(self.pairing.without(dropped), {mismatch.tensor: mismatch for mismatch in mismatches})
 
 
-def _explain(regions: _Regions, equals: Pairing, sample: Sample) -> list[Parting]:
+def _explain(regions: _PairedRegions, equals: Pairing, sample: Sample) -> list[Divergence]:
     """The wrong regions that matter on a sample that the judge rejects. Empty if its outputs are right after all."""
     files = regions.files
     wrong = regions.wrong(sample)
     if not wrong.by_end:  # the guesses may have kept the regions from running
-        wrong = _Regions.of(files, equals).wrong(sample)
+        wrong = _PairedRegions.of(files, equals).wrong(sample)
     if not wrong.by_end:
-        return [Parting(regions.judge([sample]).mismatches[0])]
+        return [Divergence(regions.judge([sample]).mismatches[0])]
 
     # After a faint fault, tensors pair as equal again, so its region is wide and has had no guesses yet.
     wrong = _narrower(files, sample, wrong, wrong.pairing.with_guesses(wrong.by_end, never=regions.pairing.pairs))
@@ -155,14 +161,14 @@ def _explain(regions: _Regions, equals: Pairing, sample: Sample) -> list[Parting
     ends = list(wrong.by_end)
     with contextlib.suppress(UncheckedError):  # nodes that cannot be grafted are wrong all the same
         ends = _needed(files.with_samples([sample]), wrong.pairing, ends)
-    return [Parting(wrong.by_end[end], wrong.pairing, [end]) for end in ends]
+    return [Divergence(wrong.by_end[end], wrong.pairing, [end]) for end in ends]
 
 
 def _narrower(files: Files, sample: Sample, known: _Wrong, finer: Pairing) -> _Wrong:
     """What a finer pairing shows, if that blames fewer nodes."""
     if finer.pairs == known.pairing.pairs:
         return known
-    found = _Regions.of(files, finer).wrong(sample)
+    found = _PairedRegions.of(files, finer).wrong(sample)
     return found if 0 < found.size < known.size else known
 
 
@@ -172,15 +178,15 @@ def _needed(files: Files, pairing: Pairing, ends: list[str]) -> list[str]:
     The others differ to no effect, as scores do that are shifted before a Softmax, or come from a wrong guess.
     """
 
-    def judgement_with(grafts: Collection[str]) -> Judgement:
-        return files.on(grafted(pairing, grafts)).by_outputs()
+    def judgement_with(replacements: Collection[str]) -> Judgement:
+        return files.on(with_reference_nodes(pairing, replacements)).by_outputs()
 
     rest = judgement_with(ends).worst_output_error()
     if rest > VISIBLE and not files.tolerance:
         return ends
 
-    def is_enough(grafts: Collection[str]) -> bool:
-        judgement = judgement_with(grafts)
+    def is_enough(replacements: Collection[str]) -> bool:
+        judgement = judgement_with(replacements)
         is_as_near = not files.tolerance and judgement.worst_output_error() <= _MARGIN_ON_REST * rest
         return is_as_near or not judgement.mismatches
 
@@ -196,7 +202,7 @@ def _needed(files: Files, pairing: Pairing, ends: list[str]) -> list[str]:
 def _without_cancelling(ends: list[str], is_enough: Callable[[list[str]], bool]) -> list[str]:
     """One layer may permute channels, and the next put them back. Such regions can only be dropped together."""
     stretches = [ends[start : start + size] for size in _CANCELLING for start in range(len(ends) - size + 1)]
-    for stretch in stretches[:_MOST_STRETCHES]:
+    for stretch in stretches[:_MAX_STRETCHES]:
         rest = [end for end in ends if end not in stretch]
         if len(rest) == len(ends) - len(stretch) and is_enough(rest):
             ends = rest

@@ -1,8 +1,8 @@
 """Finds the region at fault in a converted file that does not load, or does not run a sample."""
 
 from ortcheck.checks.reference import fingerprints
-from ortcheck.checks.reference.files import Files, Parting
-from ortcheck.checks.reference.pairing import Pairing, Side
+from ortcheck.checks.reference.files import Divergence, Files
+from ortcheck.checks.reference.pairing import FingerprintedModel, Pairing
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.graph import cut, walk
 from ortcheck.graph.model import Model
@@ -10,12 +10,12 @@ from ortcheck.isolate.minimal import first
 from ortcheck.results import Origin
 
 
-def locate(files: Files, mismatch: Mismatch) -> Parting:
+def locate(files: Files, mismatch: Mismatch) -> Divergence:
     """From the last tensors that are right, through the first node that fails, to the next likely pair."""
     runtime, model, sample = files.runtime, files.converted, mismatch.sample
     index = model.index
     if sample is None or not index.working:
-        return Parting(mismatch)
+        return Divergence(mismatch)
 
     def fails(length: int) -> bool:
         return runtime.run(_head(model, length), [sample]).outputs(sample) is None
@@ -28,7 +28,7 @@ def locate(files: Files, mismatch: Mismatch) -> Parting:
     before = walk.outputs_of(index.nodes[i] for i in index.ancestors(index.reads[position]))
     pairing = equals.with_guesses(index.outputs, never=set(before))
     ends = next_pairs(pairing, position)
-    return Parting(mismatch, pairing, ends) if ends else Parting(mismatch)
+    return Divergence(mismatch, pairing, ends) if ends else Divergence(mismatch)
 
 
 def _equals(files: Files, mismatch: Mismatch, head: Model | None) -> Pairing:
@@ -38,9 +38,9 @@ def _equals(files: Files, mismatch: Mismatch, head: Model | None) -> Pairing:
     usual = [other for other in files.by_outputs().candidate.accepted(files.samples) if other.origin is not Origin.EDGE]
     if mismatch.is_on_edge_sample and usual:
         return Pairing.of_equals(*files.sides(usual[0]))
-    reference = Side(files.reference, fingerprints.take(runtime, files.reference, sample))
+    reference = FingerprintedModel(files.reference, fingerprints.take(runtime, files.reference, sample))
     reached = fingerprints.take(runtime, head, sample) if head else {}
-    return Pairing.of_equals(reference, Side(files.converted, reached, runs=False))
+    return Pairing.of_equals(reference, FingerprintedModel(files.converted, reached, runs=False))
 
 
 def _head(model: Model, length: int) -> Model:

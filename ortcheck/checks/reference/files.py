@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from onnx import NodeProto
 
 from ortcheck.checks.reference import fingerprints
-from ortcheck.checks.reference.pairing import Pairing, Side
+from ortcheck.checks.reference.pairing import FingerprintedModel, Pairing
 from ortcheck.compare.comparison import Comparison, Judgement
 from ortcheck.compare.judge import compare
+from ortcheck.compare.metrics.tolerance import AllClose, ShareOfPeak
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.noise import NEGLIGIBLE
-from ortcheck.compare.tolerance import AllClose, ShareOfPeak
+from ortcheck.compare.rounding.noise import NEGLIGIBLE
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
@@ -42,17 +42,17 @@ class Files:
         reference, converted = Outputs(self.runtime, self.reference), AsWritten(self.runtime, self.converted)
         return compare(Comparison(reference, converted, self.samples, self.tolerance or ShareOfPeak(NEGLIGIBLE)))
 
-    def sides(self, sample: Sample) -> list[Side]:
+    def sides(self, sample: Sample) -> list[FingerprintedModel]:
         """The reference and the converted model, with their fingerprints on one sample."""
 
-        def side(model: Model) -> Side:
-            return Side(model, fingerprints.take(self.runtime, model, sample))
+        def side(model: Model) -> FingerprintedModel:
+            return FingerprintedModel(model, fingerprints.take(self.runtime, model, sample))
 
         return self.runtime.map(side, [self.reference, self.converted])
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """Regions that the two files compute in different ways, and how that shows."""
 
     mismatch: Mismatch

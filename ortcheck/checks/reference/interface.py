@@ -13,7 +13,7 @@ from ortcheck.graph.model import Model
 
 Declared = Mapping[str, ValueInfoProto]
 
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 _TIME_AXIS = re.compile(r"seq|time|len|frame|token|step|^[tsl]$", re.IGNORECASE)
 
 
@@ -66,7 +66,7 @@ def bridge(reference: Model, converted: Model, known_pairs: Mapping[str, str] | 
     )
 
 
-_Pair = tuple[ValueInfoProto, ValueInfoProto]
+_ValuePair = tuple[ValueInfoProto, ValueInfoProto]
 """An input or output of the reference, and that of the converted file."""
 
 
@@ -83,7 +83,7 @@ def _inputs(model: Model, other: Model) -> Declared:
     return {name: value for name, value in index.inputs.items() if name in needed}
 
 
-def _paired(theirs: Declared, ours: Declared, known: Mapping[str, str] | None = None) -> list[_Pair] | None:
+def _paired(theirs: Declared, ours: Declared, known: Mapping[str, str] | None = None) -> list[_ValuePair] | None:
     if len(theirs) != len(ours):
         return None
     partners = {name: name for name in ours if name in theirs} | dict(known or {})
@@ -104,7 +104,7 @@ def _fitting(theirs: Collection[ValueInfoProto], ours: ValueInfoProto) -> list[V
     return [one for one in theirs if _family(one.type) == _family(ours.type) and _admit_one_shape(one, ours)]
 
 
-def _ambiguous(pairs: Collection[_Pair]) -> dict[str, str]:
+def _ambiguous(pairs: Collection[_ValuePair]) -> dict[str, str]:
     """Find the renamed outputs that fit several of the reference's, or none, and those that they could swap with."""
     renamed = [(theirs, ours) for theirs, ours in pairs if theirs.name != ours.name]
     candidates = [theirs for theirs, _ in renamed]
@@ -113,7 +113,7 @@ def _ambiguous(pairs: Collection[_Pair]) -> dict[str, str]:
     return {ours.name: theirs.name for theirs, ours in renamed}
 
 
-def _batch_axes(pairs: Collection[_Pair], converted: Model) -> dict[str, int]:
+def _batch_axes(pairs: Collection[_ValuePair], converted: Model) -> dict[str, int]:
     """The batch is the axis that is called so, or else the first, unless that is time."""
     found = {}
     for theirs, ours in pairs:
@@ -158,7 +158,7 @@ def _admit_one_shape(theirs: ValueInfoProto, ours: ValueInfoProto) -> bool:
     return all(a == b for a, b in zip(one, other, strict=True) if isinstance(a, int) and isinstance(b, int))
 
 
-def _connect_inputs(proto: ModelProto, pairs: Collection[_Pair], converted: Model) -> dict[str, str]:
+def _connect_inputs(proto: ModelProto, pairs: Collection[_ValuePair], converted: Model) -> dict[str, str]:
     """Declare the converted file's inputs. Returns those that need no Cast, but only its names."""
     graph = proto.graph
     graph.ClearField("input")
@@ -176,7 +176,7 @@ def _connect_inputs(proto: ModelProto, pairs: Collection[_Pair], converted: Mode
     return direct
 
 
-def _connect_outputs(proto: ModelProto, pairs: Collection[_Pair]) -> dict[str, str]:
+def _connect_outputs(proto: ModelProto, pairs: Collection[_ValuePair]) -> dict[str, str]:
     """As `_connect_inputs`."""
     graph = proto.graph
     computed = set(walk.outputs_of(graph.node))
@@ -213,7 +213,7 @@ def _share_seeds(proto: ModelProto, converted: Model) -> None:
         twin.attribute.extend([*others, *(attribute for attribute in node.attribute if attribute.name == "seed")])
 
 
-def _notes(pairs: Collection[_Pair]) -> list[str]:
+def _notes(pairs: Collection[_ValuePair]) -> list[str]:
     renamed = [f"{ours.name} with {theirs.name}" for theirs, ours in pairs if ours.name != theirs.name]
     retyped = [
         f"{ours.name} ({shapes.dtype(ours.type)}, there {shapes.dtype(theirs.type)})"
@@ -244,5 +244,5 @@ def _described(value: ValueInfoProto) -> str:
 
 
 def _listed(texts: list[str]) -> str:
-    rest = len(texts) - _MOST_SHOWN
-    return ", ".join(texts[:_MOST_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+    rest = len(texts) - _MAX_SHOWN
+    return ", ".join(texts[:_MAX_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

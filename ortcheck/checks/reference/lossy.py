@@ -9,13 +9,13 @@ from itertools import pairwise
 
 from ortcheck.checks.reference import quantizers
 from ortcheck.checks.reference.files import Files
-from ortcheck.checks.reference.graft import grafted
 from ortcheck.checks.reference.pairing import Pairing
-from ortcheck.compare import jitter
+from ortcheck.checks.reference.replacement import with_reference_nodes
 from ortcheck.compare.comparison import Comparison, Judgement
-from ortcheck.compare.difference import EPS_16
 from ortcheck.compare.judge import compare
-from ortcheck.compare.loss import FAINT_LOSS, LossMeasure, WithinLoss, worst_loss
+from ortcheck.compare.metrics.difference import EPS_16
+from ortcheck.compare.metrics.loss import FAINT_LOSS, LossMeasure, WithinLoss, worst_loss
+from ortcheck.compare.rounding import jitter
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import diff
@@ -30,7 +30,7 @@ from ortcheck.variants.variant import Variant
 
 logger = logging.getLogger(__name__)
 
-_MOST_LAYERS = 100  # each takes a trial; of more, neighbours are measured together first
+_MAX_LAYERS = 100  # each takes a trial; of more, neighbours are measured together first
 _AIM = 0.8  # of the limit; a fix that is just within it would miss it on the next sample
 _MARGIN_ON_ROUNDING = 8  # healthy float16 files lose up to twice what the disturbed reference does
 
@@ -130,9 +130,9 @@ class Layers:
     @cached_property
     def along_the_model(self) -> list[Layer]:
         """In running order."""
-        size = math.ceil(len(self._ends) / _MOST_LAYERS) or 1
+        size = math.ceil(len(self._ends) / _MAX_LAYERS) or 1
         layers = self._measured([self._ends[start : start + size] for start in range(0, len(self._ends), size)])
-        worst = _worst_first(layers)[: _MOST_LAYERS // (2 * size)] if size > 1 else []
+        worst = _worst_first(layers)[: _MAX_LAYERS // (2 * size)] if size > 1 else []
         parts = self._measured([[end] for layer in worst for end in layer.ends])
         layers = [*(layer for layer in layers if layer not in worst), *parts]
         return self._without_wrong_guesses(sorted(layers, key=lambda layer: self._ends.index(layer.ends[0])))
@@ -158,7 +158,9 @@ class Layers:
 
     def restored(self, layers: Collection[Layer]) -> Model:
         """The converted model, with these layers as the reference has them."""
-        return quantizers.without_float_views(self._grafted([end for layer in layers for end in layer.ends]))
+        return quantizers.without_float_views(
+            self._with_reference_nodes([end for layer in layers for end in layer.ends])
+        )
 
     @cached_property
     def _opened(self) -> Model:
@@ -178,15 +180,15 @@ class Layers:
         computed = [name for i in live for name in index.nodes[i].output if name in pairing.pairs]
         return [name for name in computed if name in rewritten or pairing.types_if_unequal(name)]
 
-    def _grafted(self, ends: Collection[str]) -> Model:
+    def _with_reference_nodes(self, ends: Collection[str]) -> Model:
         """A layer that stays quantized rounds its result, as it does when the quantizer is told to skip the next."""
         staying = set(self._ends).difference(ends, self._opened.index.outputs)
         stand_ins = {name: results[0] for name, results in self._dequantized.items() if name in staying}
-        return grafted(self.pairing, ends, stand_ins)
+        return with_reference_nodes(self.pairing, ends, stand_ins)
 
     def _measured(self, groups: Sequence[Sequence[str]]) -> list[Layer]:
         def measure(ends: Sequence[str]) -> Layer:
-            alone = self._grafted([end for end in self._ends if end not in ends])
+            alone = self._with_reference_nodes([end for end in self._ends if end not in ends])
             layer = Layer(tuple(ends), self.lossy.loss(alone, self.sample))
             logger.debug("the layer that ends at %s does a damage of %.2g", ends[-1], layer.damage)
             return layer

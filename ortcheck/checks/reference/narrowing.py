@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ortcheck.checks.reference.files import Files, Parting
-from ortcheck.compare.difference import GROSS, Difference, difference_of
+from ortcheck.checks.reference.files import Divergence, Files
+from ortcheck.compare.metrics.difference import GROSS, Difference, difference_of
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.results import Kind, Origin
 
 
-def overflows(files: Files, uncast: Mapping[str, str]) -> list[Parting]:
+def overflows(files: Files, uncast: Mapping[str, str]) -> list[Divergence]:
     """One for the first output whose type cannot hold the reference's values. `uncast` is that of the `Bridge`."""
     if not uncast:
         return []
@@ -22,5 +22,5 @@ def overflows(files: Files, uncast: Mapping[str, str]) -> list[Parting]:
             if lost.flips or lost.overall > GROSS:
                 peak = np.abs(wide[np.isfinite(wide)]).max()
                 effect = Difference(Kind.DTYPE, f"is {narrow.dtype}, which cannot hold the reference's {peak:.3g}")
-                return [Parting(Mismatch(Kind.DTYPE, sample, tensor=output, output=output, effect=effect))]
+                return [Divergence(Mismatch(Kind.DTYPE, sample, tensor=output, output=output, effect=effect))]
     return []

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortcheck.checks.reference.batches import Batch
 from ortcheck.checks.reference.interface import Bridge
-from ortcheck.compare.difference import difference_of
+from ortcheck.compare.metrics.difference import difference_of
 from ortcheck.graph.model import Model
 from ortcheck.results import Origin
 from ortcheck.runtime.runner import Runtime

@@ -26,7 +26,7 @@ _MARGIN_FOR_NAMESAKES = 2
 
 
 @dataclass(frozen=True)
-class Side:
+class FingerprintedModel:
     """One of the two models, with the fingerprints of the tensors that may be paired."""
 
     model: Model
@@ -39,14 +39,16 @@ class Side:
 class Pairing:
     """For tensors of the converted model, those of the reference. Inputs and outputs have their names in common."""
 
-    reference: Side
-    converted: Side
+    reference: FingerprintedModel
+    converted: FingerprintedModel
     pairs: Mapping[str, str]
     same_type_only: bool
     """Regions can be judged only between tensors of one type."""
 
     @classmethod
-    def of_equals(cls, reference: Side, converted: Side, *, same_type_only: bool = True) -> "Pairing":
+    def of_equals(
+        cls, reference: FingerprintedModel, converted: FingerprintedModel, *, same_type_only: bool = True
+    ) -> "Pairing":
         """The tensors whose values agree."""
         index = converted.model.index
         start = cls(reference, converted, {name: name for name in (*index.inputs, *index.outputs)}, same_type_only)
@@ -134,7 +136,7 @@ class Pairing:
         blocks = SequenceMatcher(None, our_operators, their_operators, autojunk=False).get_matching_blocks()
         return [(ours[block.a + i], theirs[block.b + i]) for block in blocks for i in range(block.size)]
 
-    def _operator(self, side: Side, name: str) -> object:
+    def _operator(self, side: FingerprintedModel, name: str) -> object:
         index = side.model.index
         return index.nodes[index.producer[name]].op_type, None if self._is_reshaped else side.prints[name].shape
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
-from ortcheck.compare.by_node import LEAST, differing_nodes
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
+from ortcheck.compare.metrics.tolerance import ShareOfPeak, for_optimizers
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.tolerance import ShareOfPeak, for_optimizers
+from ortcheck.compare.regions.by_node import MIN, differing_nodes
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.repair import timing
@@ -18,7 +18,7 @@ from ortcheck.results import Finding, Level, Severity, Stage
 from ortcheck.runtime.runner import Runtime
 from ortcheck.variants.session import AsWritten, Outputs
 
-_MOST_SAMPLES = 3  # of those that differ; each takes a run of every node
+_MAX_SAMPLES = 3  # of those that differ; each takes a run of every node
 _TIMED_RUNS = 3
 
 
@@ -34,9 +34,9 @@ def compare_releases(task: Task, older: Runtime, newer: Runtime) -> CheckResult:
     if not samples:
         raise UncheckedError("no sample runs on both.")
     unoptimized = compare(
-        Comparison(Outputs(older, model), Outputs(newer, model), samples, tolerance or ShareOfPeak(LEAST))
+        Comparison(Outputs(older, model), Outputs(newer, model), samples, tolerance or ShareOfPeak(MIN))
     )
-    shipped = compare(replace(unoptimized.comparison, reference=_shipped(task, older), candidate=_shipped(task, newer)))
+    shipped = compare(replace(unoptimized.comparison, baseline=_shipped(task, older), candidate=_shipped(task, newer)))
     figure = largest_difference(older.version, [unoptimized, shipped])
     if (
         figure and shipped.mismatches
@@ -50,7 +50,7 @@ def compare_releases(task: Task, older: Runtime, newer: Runtime) -> CheckResult:
     differed = {mismatch.sample: str(mismatch) for mismatch in mismatches if mismatch.sample}
     # A sample that one of the releases rejects is a finding of that release.
     agreed = [sample for sample in task.sampling.drawn.usual if sample not in differed]
-    outputs = {sample: unoptimized.reference.outputs(sample) or {} for sample in samples}
+    outputs = {sample: unoptimized.baseline.outputs(sample) or {} for sample in samples}
     return CheckResult(
         findings=[_finding(task, older, mismatch) for mismatch in mismatches],
         judged=SampleCoverage(agreed, differed, outputs=outputs, source=model),
@@ -61,7 +61,7 @@ def compare_releases(task: Task, older: Runtime, newer: Runtime) -> CheckResult:
 def _worth_tracing(task: Task, mismatches: Sequence[Mismatch]) -> list[Mismatch]:
     """Pick the worst few, each of the user's samples, and the worst of each named size."""
     ranked = sorted(mismatches, key=lambda found: -found.effect.size)
-    picked = ranked[:_MOST_SAMPLES] + [found for found in ranked if found.sample in task.sampling.given.samples]
+    picked = ranked[:_MAX_SAMPLES] + [found for found in ranked if found.sample in task.sampling.given.samples]
     for size in task.sampling.named_sizes:
         picked += [found for found in ranked if found.sample and size.is_in(found.sample)][:1]
     return list(dict.fromkeys(picked))

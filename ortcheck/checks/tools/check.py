@@ -21,7 +21,7 @@ from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.diff import Diff
 from ortcheck.graph.model import Model
-from ortcheck.isolate.digest import digest_of
+from ortcheck.isolate.distinct_blocks import digest_of
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.isolate.severity import Policy
 from ortcheck.repair.fewest import EditPlan
@@ -29,7 +29,7 @@ from ortcheck.results import Fix, Kind, Origin, Stage
 from ortcheck.runtime import support
 from ortcheck.variants.tool import Tool, selected
 
-_MOST_INVENTED = 3  # samples for a digest; these have each kind of mask
+_MAX_GENERATED = 3  # samples for a digest; these have each kind of mask
 
 
 class _TimedOutError(UncheckedError):
@@ -61,7 +61,7 @@ class ToolCheck(Check):
     def prefetch(self, task: Task) -> None:
         # A tool uses one core, and the levels leave that idle.
         if not self.is_requested and task.sampling.drawn.accepted:
-            self._search_unasked(replace(task, progress=lambda _: None))
+            self._search_default_tool(replace(task, progress=lambda _: None))
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
         options = earlier.sound_options
@@ -71,7 +71,7 @@ class ToolCheck(Check):
         task = earlier.corrected(task)
         task.progress(f"running {self._tool.name()}")
         try:
-            search = self._search(task) if self.is_requested else self._search_unasked(task)
+            search = self._search(task) if self.is_requested else self._search_default_tool(task)
         except _TimedOutError as error:
             return CheckResult(unchecked=str(error), is_optional=not task.settings.strict)
 
@@ -82,7 +82,7 @@ class ToolCheck(Check):
             return _also_as_shipped(task, result, Stage(self._tool.name()), options, earlier)
         return result
 
-    def _search_unasked(self, task: Task) -> Search:
+    def _search_default_tool(self, task: Task) -> Search:
         """Search once for each model, whether `prefetch` or `run` comes first."""
         with self._lock:
             if task.model not in self._searches:
@@ -100,7 +100,7 @@ class ToolCheck(Check):
         tool = self._tool.for_model(task.runtime, task.model, task.samples, task.settings)
         comparison = task.comparison(tool, task.samples if self.is_requested else task.usual_samples)
         policy = replace(task.policy, only_warns=not self.is_requested)
-        if not self.is_requested and (search := _search_digest(task, comparison, policy)):
+        if not self.is_requested and (search := _search_distinct_blocks(task, comparison, policy)):
             return search
 
         failure = comparison.run_candidate().failure
@@ -150,30 +150,30 @@ def _also_as_shipped(
 
 def _remedies(task: Task, search: Search, tool: Tool) -> Iterator[Remedy]:
     """Yield the tool's result without the faulty steps."""
-    cured = search.cured(tool)
-    product = cured.product()
+    repaired = search.repaired(tool)
+    product = repaired.product()
     if not isinstance(product, Model):
         return
-    edits = [*(f"left out {step}" for step in sorted(cured.skipped)), *(f"set {one}" for one in cured.settings())]
+    edits = [*(f"left out {step}" for step in sorted(repaired.skipped)), *(f"set {one}" for one in repaired.settings())]
     fusions = {"model": Diff(task.model, product).fusions()}
-    description = Fix(tool=tool.name(), edits=edits, fusions=fusions, recipe=cured.recipe())
+    description = Fix(tool=tool.name(), edits=edits, fusions=fusions, recipe=repaired.recipe())
     yield Remedy(product, description=description, requirement=same_results(task, search.harmless))
 
 
-def _search_digest(task: Task, whole: Comparison, policy: Policy) -> Search | None:
+def _search_distinct_blocks(task: Task, whole: Comparison, policy: Policy) -> Search | None:
     """On one of each distinct site. None where the whole model must decide.
 
     So it must for an error, which needs a fix; for a failure that only the cut has; and for a fault under the user's
     tolerance, which is for the model's own outputs.
     """
     given = [sample for sample in whole.samples if sample.origin is Origin.GIVEN]
-    invented = [sample for sample in whole.samples if sample.origin is not Origin.GIVEN]
-    digest = digest_of(task.runtime, whole.candidate.model, given + invented[:_MOST_INVENTED])
+    generated = [sample for sample in whole.samples if sample.origin is not Origin.GIVEN]
+    digest = digest_of(task.runtime, whole.candidate.model, given + generated[:_MAX_GENERATED])
     if digest is None:
         return None
     comparison = replace(whole.on(digest.model).with_samples(digest.samples), tolerance=None)
     judgement = compare(comparison, stop_early=True)
-    if len(judgement.reference.accepted(digest.samples)) < len(digest.samples):
+    if len(judgement.baseline.accepted(digest.samples)) < len(digest.samples):
         return None
     if judgement.agreement is not Agreement.SAME and (policy.strict or whole.tolerance):
         return None

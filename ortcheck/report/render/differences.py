@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ortcheck.results import Kind, LayerDamage, OutputDifference, Result
 
 UPGRADE_COLUMNS = ["change", "ms"]
-_MOST_BARS = 20
+_MAX_BARS = 20
 _FAILURES = frozenset({Kind.LOAD_ERROR, Kind.RUN_ERROR, Kind.CRASH, Kind.HANG})
 _TITLES = {"unoptimized": "the unoptimized model", "expected": "--expected", "reference": "the reference"}
 
@@ -63,15 +63,15 @@ def for_the_terminal(result: Result) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Bar:
+class DamageBar:
     """One layer's damage, as a percentage of the chart's width."""
 
     layer: LayerDamage
     width: float
 
 
-def bars(layers: Sequence[LayerDamage]) -> list[Bar]:
+def bars(layers: Sequence[LayerDamage]) -> list[DamageBar]:
     """For the worst layers, which come first. A damage without a size fills the width."""
-    shown = layers[:_MOST_BARS]
+    shown = layers[:_MAX_BARS]
     widest = max(layer.damage or 0 for layer in shown) or 1
-    return [Bar(layer, 100 if layer.damage is None else round(100 * layer.damage / widest, 1)) for layer in shown]
+    return [DamageBar(layer, 100 if layer.damage is None else round(100 * layer.damage / widest, 1)) for layer in shown]

@@ -9,7 +9,7 @@ from ortcheck.tuning_results import Tuning
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelSection:
     """One model, with what its runtimes have in common told once."""
 
     results: list[Result]
@@ -52,7 +52,7 @@ def render_tuning(tuned: Tuning) -> str:
     return templates.html("tuning.html.jinja", tuned=tuned)
 
 
-def _subject(results: list[Result]) -> Subject:
+def _subject(results: list[Result]) -> ModelSection:
     # Each is keyed by what makes two of them the same to a reader.
     findings: dict[str, tuple[Finding, list[str]]] = {}
     models: dict[str, Fix] = {}
@@ -67,7 +67,7 @@ def _subject(results: list[Result]) -> Subject:
                 models[fix.model] = fix
             if fix.session:
                 sessions[repr(fix.session)] = (fix, version)
-    return Subject(
+    return ModelSection(
         results=results,
         lead=min(results, key=words.rank),
         findings=sorted(findings.values(), key=lambda pair: pair[0].severity),

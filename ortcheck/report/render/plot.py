@@ -11,8 +11,8 @@ _HIGHEST = 14
 _LOWEST = 84
 _EXACT = 94
 # The powers of ten at _LOWEST and _HIGHEST:
-_LEAST_POWER = -8
-_MOST_POWER = 0
+_MIN_POWER = -8
+_MAX_POWER = 0
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def plot(profile: Profile) -> Plot:
         marks.append(Mark(point, x, _height(point.error), _height(point.noise)))
 
     ticks = {"exact": _height(0)}
-    for power in range(_LEAST_POWER, _MOST_POWER, 2):
+    for power in range(_MIN_POWER, _MAX_POWER, 2):
         ticks[f"1e{power}"] = _height(10.0**power)
     ticks["≥ 1"] = _height(1)
     if any(math.isinf(point.error) for point in profile.points):
@@ -60,6 +60,6 @@ def _height(error: float) -> float:
         return _EXACT
     if not math.isfinite(error):
         return _MISMATCH
-    share = (math.log10(error) - _LEAST_POWER) / (_MOST_POWER - _LEAST_POWER)
+    share = (math.log10(error) - _MIN_POWER) / (_MAX_POWER - _MIN_POWER)
     share = min(max(share, 0), 1)
     return round(_LOWEST + (_HIGHEST - _LOWEST) * share, 1)

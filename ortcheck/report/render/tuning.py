@@ -40,7 +40,7 @@ def about_errors(tuned: Tuning) -> str:
     """What the column of errors holds."""
     unit = "as a share of the output's peak" if tuned.atol is None else "absolute like --atol"
     if not tuned.given_samples:
-        return f"The error is the largest on {words.count(tuned.invented_samples, 'invented sample')}, {unit}."
+        return f"The error is the largest on {words.count(tuned.invented_samples, 'generated sample')}, {unit}."
     given = words.count(tuned.given_samples, "given sample")
     others = words.count(tuned.invented_samples, "invented one")
     return f"The error is the largest on {given}, {unit}. Each row is also judged on {others}."

@@ -13,8 +13,8 @@ from ortcheck.results import (
     Level,
     Origin,
     Report,
+    ReportedSession,
     Result,
-    Session,
     Severity,
     Stage,
     Verdict,
@@ -252,7 +252,7 @@ def unfixed(fix: Fix) -> str:
     return f"Not fixed: {'; '.join(fix.unfixed)}." if fix.unfixed else ""
 
 
-def what_session_does(session: Session, nodes_on_cpu: Sequence[str] = ()) -> str:
+def what_session_does(session: ReportedSession, nodes_on_cpu: Sequence[str] = ()) -> str:
     """How session options differ from the defaults."""
     changes = []
     if nodes_on_cpu:

@@ -23,7 +23,7 @@ class Transformers(FusionOptimizer):
     table = "MODEL_TYPES"
 
     @classmethod
-    def is_tried_unasked(cls, model: Model, settings: Settings) -> bool:
+    def is_default(cls, model: Model, settings: Settings) -> bool:
         if settings.model_type:
             return True
         return not settings.session and any(operators <= model.operators for operators in _FUSIBLE)

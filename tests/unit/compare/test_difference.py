@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ortcheck.compare.difference import close, difference_of
+from ortcheck.compare.metrics.difference import close, difference_of
 
 RANDOM = np.random.default_rng(0)
 

@@ -7,12 +7,12 @@ import pytest
 from models import NORM_CONSTANTS, norm, text
 from toys import TWO_FAULTS, against, loaded, sample, two_files
 
-from ortcheck.compare import batches
 from ortcheck.compare.comparison import Comparison
-from ortcheck.compare.difference import Difference
 from ortcheck.compare.judge import compare, compare_all, why_untested
+from ortcheck.compare.metrics.difference import Difference
+from ortcheck.compare.metrics.tolerance import AllClose
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.tolerance import AllClose
+from ortcheck.compare.regions import batches
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants import session

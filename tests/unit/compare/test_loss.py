@@ -5,8 +5,8 @@ import pytest
 from graphs import load
 from models import text
 
-from ortcheck.compare import scores
-from ortcheck.compare.loss import HALF_LIMIT, QUANTIZED_LIMIT, LossMeasure, worst_loss
+from ortcheck.compare.metrics import scores
+from ortcheck.compare.metrics.loss import HALF_LIMIT, QUANTIZED_LIMIT, LossMeasure, worst_loss
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample
 

@@ -6,8 +6,8 @@ from models import text
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
 
-from ortcheck.compare import envelope, jitter, noise
-from ortcheck.compare.difference import EPS, difference_of
+from ortcheck.compare.metrics.difference import EPS, difference_of
+from ortcheck.compare.rounding import envelope, jitter, noise
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Outcome
 
@@ -27,22 +27,22 @@ def model_of(body, tmp_path, output="float"):
     return Model(parser.parse_model(text(f"g (float[N] x) => ({output}[N] y) {body}")), tmp_path)
 
 
-def account(model, x, spoil):
+def estimate(model, x, spoil):
     (want,) = ReferenceEvaluator(model.proto).run(None, {"x": x})
     got = spoil(want.copy())
-    subject = noise.Subject(InNumpy(), model, {"x": x}, {"y": want})
-    return noise.account(subject, {"y": got}, {"y": difference_of(want, got)}, {"y": noise.Allowance()})["y"]
+    subject = noise.NoiseExperiment(InNumpy(), model, {"x": x}, {"y": want})
+    return noise.estimate(subject, {"y": got}, {"y": difference_of(want, got)}, {"y": noise.Allowance()})["y"]
 
 
 @pytest.mark.parametrize(("error", "is_explained"), [(8 * EPS, True), (1e-4, False), (0.1, False)])
 def test_a_stable_function_may_be_off_by_a_few_roundings_only(tmp_path, error, is_explained):
-    found = account(model_of("{ y = Tanh(x) }", tmp_path), X, lambda y: y * np.float32(1 + error))
+    found = estimate(model_of("{ y = Tanh(x) }", tmp_path), X, lambda y: y * np.float32(1 + error))
     assert (found.is_explained, found.noise < 8 * EPS) == (is_explained, True)
 
 
 def test_the_same_error_is_explained_where_the_function_magnifies_rounding(tmp_path):
     model = model_of("<float big = {1000}> { y = Sub(x, big) }", tmp_path)
-    found = account(model, X + np.float32(1000.3), lambda y: y * np.float32(1 + 1e-4))
+    found = estimate(model, X + np.float32(1000.3), lambda y: y * np.float32(1 + 1e-4))
     assert (found.is_explained, found.noise > 1e-5) == (True, True)
 
 
@@ -55,7 +55,7 @@ def test_a_label_may_flip_only_on_a_tie(tmp_path, flipped, is_explained):
     x = X.copy()
     x[0] = 0.3
     model = model_of("<float limit = {0.3}> { y = Greater(x, limit) }", tmp_path, "bool")
-    assert account(model, x, flip).is_explained == is_explained
+    assert estimate(model, x, flip).is_explained == is_explained
 
 
 def test_a_run_of_another_shape_is_no_noise():

@@ -6,10 +6,10 @@ from models import text
 from onnx import parser
 from onnx.reference import ReferenceEvaluator
 
-from ortcheck.compare import batches
-from ortcheck.compare.difference import Difference
-from ortcheck.compare.measurement import Activity, describe
-from ortcheck.compare.regions import Regions, feeds, result_name
+from ortcheck.compare.metrics.difference import Difference
+from ortcheck.compare.regions import batches
+from ortcheck.compare.regions.measurement import Activity, describe
+from ortcheck.compare.regions.split import Regions, feeds, result_name
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
 
@@ -35,13 +35,13 @@ def test_shared_names_are_the_cuts_and_only_rewritten_regions_are_changed(split)
 
 def test_a_region_reaches_back_to_the_cuts_before_it(split):
     regions = split()
-    assert (regions.sources(regions.reference, ["y"]), regions.needs(["h", "y"])) == (["t"], {"x", "h", "t", "y"})
-    assert tags.labels(regions.reference.proto, regions.tags("y", regions.reference)) == ("sin", "cos")
+    assert (regions.sources(regions.baseline, ["y"]), regions.needs(["h", "y"])) == (["t"], {"x", "h", "t", "y"})
+    assert tags.labels(regions.baseline.proto, regions.tags("y", regions.baseline)) == ("sin", "cos")
 
 
 def test_a_dropped_cut_joins_its_region_to_the_next(split):
     regions = split().without(["t", "h"])
-    assert (list(regions.changed), regions.sources(regions.reference, ["y"])) == (["y"], ["x"])
+    assert (list(regions.changed), regions.sources(regions.baseline, ["y"])) == (["y"], ["x"])
 
 
 def test_regions_run_apart_each_on_the_values_that_it_is_given(split):
@@ -60,7 +60,7 @@ def test_a_tensor_that_is_only_quantized_is_no_cut(split):
 def test_regions_that_do_not_fit_in_memory_together_are_split(split):
     regions = split()
     assert list(batches.split(regions, ["h", "y"], {})) == [["h", "y"]]
-    assert list(batches.split(regions, ["h", "y"], dict.fromkeys("xhty", batches.MOST_ELEMENTS))) == [["h"], ["y"]]
+    assert list(batches.split(regions, ["h", "y"], dict.fromkeys("xhty", batches.MAX_ELEMENTS))) == [["h"], ["y"]]
 
 
 @pytest.mark.parametrize(

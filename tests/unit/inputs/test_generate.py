@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from invented import INTEGERS, failing_sizes, generator, runs
+from generated import INTEGERS, failing_sizes, generator, runs
 from models import attention, numbers, write
 
 from ortcheck.config.settings import Settings
 from ortcheck.graph.load import load
 from ortcheck.inputs.forecast import Forecast
-from ortcheck.inputs.generate import Generator
+from ortcheck.inputs.generated.generator import Generator
 
 
 def test_both_axes_of_an_image_shrink_to_fit_a_table_of_patches(ort):

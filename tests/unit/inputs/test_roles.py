@@ -5,7 +5,7 @@ from models import attention, numbers, text, write
 
 from ortcheck.config.settings import Settings, interpret
 from ortcheck.graph.load import load
-from ortcheck.inputs.generate import Generator
+from ortcheck.inputs.generated.generator import Generator
 
 
 def draw(ort, source, origin="ordinary", **options):

@@ -1,7 +1,7 @@
 """Invented sizes are long enough for the strides and for real texts, and no longer."""
 
 import pytest
-from invented import INTEGERS, generator
+from generated import INTEGERS, generator
 from models import numbers
 
 HALVE = "MaxPool<kernel_shape=[2], strides=[2]>"

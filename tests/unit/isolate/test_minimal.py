@@ -34,22 +34,22 @@ def test_first_finds_a_boundary_under_any_predicate(count, coin):
 
 
 @given(st.lists(subsets, max_size=4))
-def test_blame_names_a_minimal_cure_and_prefers_the_last_single_one(ways):
+def test_blame_names_a_minimal_repair_and_prefers_the_last_single_one(ways):
     steps = [f"{number:02}" for number in ITEMS]
 
-    def cures(without):
+    def repairs(without):
         return any(way <= set(map(int, without)) for way in ways)
 
-    found = fewest_steps([steps[:5], steps], cures)
+    found = fewest_steps([steps[:5], steps], repairs)
     assert bool(found) == bool(ways)
-    assert not found or (cures(found) and not any(cures(set(found) - {step}) for step in found))
-    if singles := [step for step in steps if cures([step])]:
-        assert fewest_steps([steps], cures) == singles[-1:]
+    assert not found or (repairs(found) and not any(repairs(set(found) - {step}) for step in found))
+    if singles := [step for step in steps if repairs([step])]:
+        assert fewest_steps([steps], repairs) == singles[-1:]
 
 
-def test_blame_finds_a_cure_that_leaving_out_everything_would_hide():
+def test_blame_finds_a_repair_that_leaving_out_everything_would_hide():
     assert fewest_steps([["a", "b", "c"]], lambda without: without == ["b"]) == ["b"]
 
 
-def test_blame_names_no_step_for_what_needs_no_cure():
+def test_blame_names_no_step_for_what_needs_no_repair():
     assert fewest_steps([["a", "b"]], lambda without: True) == []

@@ -27,11 +27,11 @@ def test_a_mismatch_is_located_blamed_reduced_and_disguised(careless):
     assert [node.op_type for node in fault.case.model.proto.graph.node] == ["Neg", "Sin"]
 
 
-def test_every_fault_is_found_and_their_cure_is_right(careless):
+def test_every_fault_is_found_and_their_repair_is_right(careless):
     comparison = against(careless, sample())
     search = find_faults([comparison], Policy())
     assert sorted(fault.culprits for fault in search.errors) == [("cos_of_abs",), ("sin_of_neg",)]
-    assert compare(comparison.against(search.cured(careless))).agreement == "same"
+    assert compare(comparison.against(search.repaired(careless))).agreement == "same"
 
 
 @pytest.mark.parametrize(

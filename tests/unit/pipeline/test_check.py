@@ -36,7 +36,7 @@ def swapper(monkeypatch):
     return {"tool": ("toys",)}
 
 
-def test_a_tool_gets_its_result_without_the_guilty_step(ort, swapper):
+def test_a_tool_gets_its_result_without_the_faulty_step(ort, swapper):
     (fix,) = check(task_for(ort, **swapper)).fixes
     assert (fix.session, fix.edits) == (None, ["left out Sin"])
     assert "Sin" in load(Path("out", fix.model), ort.folder).operators

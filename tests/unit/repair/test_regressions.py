@@ -4,7 +4,7 @@ from models import text
 from onnx import parser
 
 from ortcheck.graph.model import Model
-from ortcheck.repair.regressions import Runs, changed_interface
+from ortcheck.repair.regressions import BeforeAndAfter, changed_interface
 from ortcheck.results import Kind, Origin
 from ortcheck.runtime.trial import Failure, Outcome, Sample
 
@@ -22,7 +22,7 @@ def runs(tmp_path, baseline, original, fixed, origin=Origin.ORDINARY):
         Outcome(runs={s: y if isinstance(y, Failure) else {"y": y} for s, y in zip(samples, results, strict=True)})
         for results in (baseline, original, fixed)
     ]
-    return Runs(Model(parser.parse_model(SOURCE), tmp_path), samples, *outcomes)
+    return BeforeAndAfter(Model(parser.parse_model(SOURCE), tmp_path), samples, *outcomes)
 
 
 def test_a_fix_must_run_what_the_original_ran(tmp_path):

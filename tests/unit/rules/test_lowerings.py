@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 from random_nodes import FAMILIES, data, use_of
 
-from ortcheck.rules.lowerings import NoOpinionError, Use, lowering_of
+from ortcheck.rules.lowerings import NotCoveredError, Use, lowering_of
 
 torch = pytest.importorskip("torch", reason="needs the extra torch")
 F = torch.nn.functional
@@ -127,19 +127,19 @@ def assert_close(use, got, want, seed):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_lowering_and_its_third_voice_agree_with_pytorch(family):
+def test_a_lowering_and_its_independent_result_agree_with_pytorch(family):
     by_torch = by_numpy = 0
     for seed in range(SEEDS):
         use = FAMILIES[family](np.random.default_rng(seed))
-        with contextlib.suppress(NoOpinionError):
+        with contextlib.suppress(NotCoveredError):
             got = run(use.lowered(), use.feeds)
             if not got.size:
                 continue
             if (want := in_torch(family, use)) is not None:
                 assert_close(use, got, want, seed)
                 by_torch += 1
-            if (voice := lowering_of(use.node).third_voice(use)) is not None:
-                assert_close(use, got, voice, seed)
+            if (independent := lowering_of(use.node).independent_result(use)) is not None:
+                assert_close(use, got, independent, seed)
                 by_numpy += 1
     assert max(by_torch, by_numpy) > SEEDS / 2 and (by_torch > 20 or family == "pad")
 
@@ -152,7 +152,7 @@ def test_a_lowering_that_was_written_for_one_size_is_right_at_another(family):
         use = FAMILIES[family](random)
         larger = data(random, *use.x.shape[:2], *(size + random.integers(1, 4) for size in use.x.shape[2:]))
         other = replace(use, operands=[larger, *use.operands[1:]])
-        with contextlib.suppress(NoOpinionError):
+        with contextlib.suppress(NotCoveredError):
             np.testing.assert_array_equal(run(use.lowered(), other.feeds), run(other.lowered(), other.feeds))
             compared += 1
     assert compared > SEEDS / 6
@@ -187,5 +187,5 @@ def test_log_sum_exp_agrees_with_pytorch_on_huge_and_infinite_values(opset, keep
 def test_a_lowering_refuses_a_mode_that_it_lacks(operator, attributes, operands):
     names = ["x", *("" if value is None else f"in{place}" for place, value in enumerate(operands))]
     use = Use(helper.make_node(operator, names, ["y"], **attributes), 18, [np.ones((1, 1, 4, 4), "f4"), *operands])
-    with pytest.raises(NoOpinionError):
+    with pytest.raises(NotCoveredError):
         use.lowered()

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import numbers, text
 
-from ortcheck.checks.float16.conversion import Conversion
+from ortcheck.checks.float16.conversion import Float16Conversion
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.rounded import Rounded
 
@@ -34,7 +34,7 @@ VARIED = text(f"""g (float[N,8] x) => (float[N,8] y, float[N,8] h, float[1,1,4,4
 
 
 def conversion_of(ort, source):
-    return Conversion.of_float32(load(ort, source), ort, [SAMPLE], None, blocked=())
+    return Float16Conversion.of_float32(load(ort, source), ort, [SAMPLE], None, blocked=())
 
 
 @settings(max_examples=15, deadline=None)
@@ -47,7 +47,7 @@ def test_any_mix_is_valid_has_the_interface_and_can_be_widened_again(ort, data):
     assert (mixed.proto.graph.input, mixed.proto.graph.output) == (original.input, original.output)
     assert conversion.judge.judge(Rounded(ort, mixed), [SAMPLE], 0.005).agreement == "same"
 
-    widened = Conversion.of_float16(mixed, ort, [SAMPLE], None).wide
+    widened = Float16Conversion.of_float16(mixed, ort, [SAMPLE], None).wide
     onnx.checker.check_model(widened.proto, full_check=True)
     assert conversion.judge.judge(Rounded(ort, widened), [SAMPLE], 0.005).agreement == "same"
 

@@ -1,0 +1,1 @@
+"""Estimate the rounding error that a correct result may have."""

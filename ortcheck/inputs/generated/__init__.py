@@ -1,0 +1,1 @@
+"""Generate inputs from the graph alone."""
