@@ -1,4 +1,7 @@
-"""Exports a PyTorch module to an ONNX file that is proved to match it. The only part of ortcheck that needs torch."""
+"""Exports a PyTorch module to ONNX and verifies that the file's outputs match PyTorch's.
+
+This package is the only part of ortcheck that needs PyTorch.
+"""
 
 from importlib.util import find_spec
 

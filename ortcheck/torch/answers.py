@@ -1,4 +1,4 @@
-"""Gathers all that an exported file is held to: its dynamic axes, and PyTorch's answers on each sample."""
+"""Collects what an exported file must match: its dynamic axes, and the PyTorch outputs for each sample."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
 from ortcheck.torch import child_process, dynamic_shapes, edges
 from ortcheck.torch.call import Axes, Call, DynamicAxes, axes_of, check_names
-from ortcheck.torch.reference import Reference, TorchSample, example_sizes
+from ortcheck.torch.reference import TorchRunner, TorchSample, example_sizes
 from ortcheck.torch.search import ExportError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Interface:
-    """What the user says of the file's inputs and outputs, as `torch.onnx.export` takes it."""
+    """The user's names and dynamic axes for the model's inputs and outputs, as `torch.onnx.export` takes them."""
 
     input_names: Sequence[str]
     output_names: Sequence[str]
@@ -29,61 +29,73 @@ class Interface:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """PyTorch's side of the comparison."""
+class Expected:
+    """The samples and dynamic axes that an exported file must match, as collected from PyTorch."""
 
     call: Call
-    """As it was read."""
+    """The call that PyTorch ran, in which a trailing dict in `args` may have become keyword arguments."""
     axes: Axes
     at_each_size: list[TorchSample]
-    """The example first."""
-    on_edges: edges.Edges
+    """The ordinary samples: the example first, and then one for each other size that was tried."""
+    edge_cases: edges.Edges
 
     @property
     def samples(self) -> list[TorchSample]:
-        """Every sample that the file must match."""
-        return self.at_each_size + self.on_edges.samples
+        """All samples that the exported file must match, including the edge-case samples."""
+        return self.at_each_size + self.edge_cases.samples
 
     @property
     def notes(self) -> list[str]:
-        """What the comparison covers, and what it does not."""
+        """The notes for the report that list the compared samples, and any axes or outputs that were not covered."""
         notes = [f"Compared with PyTorch on {'; '.join(sample.name for sample in self.samples)}."]
-        for label, size in _unvaried(self.at_each_size).items():
-            notes.append(f"Axis {label!r} was checked only at {size}; name other sizes that PyTorch accepts with dim.")
-        return notes + self.on_edges.notes
+        for label, size in _unvaried_axes(self.at_each_size).items():
+            notes.append(
+                f"Axis {label!r} was checked only at size {size}; use `dim` to give other sizes that PyTorch accepts."
+            )
+        return notes + self.edge_cases.notes
 
 
-def ask_pytorch(
+def collect_expected(
     call: Call, interface: Interface, dim: Mapping[str, int | Sequence[int]], settings: Settings
-) -> Answers:
-    """Run the module, in child processes. `dim` has the sizes that the user chose for some axes."""
+) -> Expected:
+    """Run the module in PyTorch, in child processes, and return the samples and axes that an export must match.
+
+    `dim` holds the sizes that the user chose for some axes. A dict at the end of the call's `args` is first tried as
+    keyword arguments, as `torch.onnx.export` reads it.
+    """
     if by_keywords := call.with_last_dict_as_keywords():
         with contextlib.suppress(UsageError):  # the module may want the dict itself, whatever its keys
-            return _ask(by_keywords, interface, dim, settings)
-    return _ask(call, interface, dim, settings)
+            return _collect(by_keywords, interface, dim, settings)
+    return _collect(call, interface, dim, settings)
 
 
-def _ask(call: Call, interface: Interface, dim: Mapping[str, int | Sequence[int]], settings: Settings) -> Answers:
+def _collect(call: Call, interface: Interface, dim: Mapping[str, int | Sequence[int]], settings: Settings) -> Expected:
+    """Run the module for exactly this `call`, and return the samples and axes that an export must match."""
     example = call.example(_input_names(call, interface))
     shapes = dynamic_shapes.read(_by_position(call, interface.dynamic_shapes), call, example)
     declared = {**interface.dynamic_axes, **shapes.axes}
-    reference = Reference(call, example, axes_of(declared, example), interface.output_names, shapes.ranges)
+    runner = TorchRunner(call, example, axes_of(declared, example), interface.output_names, shapes.ranges)
     try:
-        samples = child_process.run(partial(reference.collect, _wanted_sizes(dim, reference)), settings.timeout)
+        samples = child_process.run(partial(runner.collect, _wanted_sizes(dim, runner)), settings.timeout)
     except child_process.StoppedError as error:
         raise ExportError(f"{type(call.module).__name__} {error} in PyTorch itself, before any export.") from None
     check_names(declared, list(example), list(samples[0].outputs))
     logger.info("PyTorch ran %s on %d samples", type(call.module).__name__, len(samples))
 
     axes = axes_of(declared, samples[0].inputs | samples[0].outputs)
-    static = shapes.optional & _unvaried(samples).keys()
+    # A `Dim.AUTO` axis becomes static if PyTorch accepted no other size for it.
+    static = shapes.optional & _unvaried_axes(samples).keys()
     axes = {name: _without(labels, static) for name, labels in axes.items()}
     samples = [replace(sample, sizes=_without_keys(sample.sizes, static)) for sample in samples]
-    return Answers(call, axes, samples, _on_edges(reference, samples[0], settings))
+    return Expected(call, axes, samples, _collect_edge_cases(runner, samples[0], settings))
 
 
 def _input_names(call: Call, interface: Interface) -> Sequence[str]:
-    """The inputs of a traced module are numbered, unless `dynamic_axes` calls them by their parameters."""
+    """Return the names to give the model's inputs, or an empty sequence to use the default names.
+
+    The inputs of a traced module are numbered by default. If the user gave no `input_names` and `dynamic_axes` uses the
+    module's parameter names, those names are returned.
+    """
     scripted_names = call.scripted_names()
     if not interface.input_names and any(name in interface.dynamic_axes for name in scripted_names):
         return scripted_names
@@ -91,14 +103,18 @@ def _input_names(call: Call, interface: Interface) -> Sequence[str]:
 
 
 def _by_position(call: Call, spec: Any) -> Any:
-    """`dynamic_shapes` for a traced module, whose arguments have no names in Python."""
+    """Convert a `dynamic_shapes` dict for a traced module into a list in argument order. Return any other `spec` as is.
+
+    A traced module has no Python signature, so its arguments cannot be looked up by name.
+    """
     if isinstance(spec, Mapping) and set(spec) <= set(call.scripted_names()):
         return [spec.get(name) for name in call.scripted_names()]
     return spec
 
 
-def _wanted_sizes(dim: Mapping[str, int | Sequence[int]], reference: Reference) -> dict[str, list[int]]:
-    labels = example_sizes(reference.example, reference.axes)
+def _wanted_sizes(dim: Mapping[str, int | Sequence[int]], runner: TorchRunner) -> dict[str, list[int]]:
+    """Return the user's `dim` argument with a list of sizes per axis, or raise `UsageError` for an unknown axis."""
+    labels = example_sizes(runner.example, runner.axes)
     wanted = {}
     for label, sizes in dim.items():
         if label not in labels:
@@ -107,21 +123,23 @@ def _wanted_sizes(dim: Mapping[str, int | Sequence[int]], reference: Reference) 
     return wanted
 
 
-def _on_edges(reference: Reference, example: TorchSample, settings: Settings) -> edges.Edges:
-    collect = partial(edges.collect, reference, example, has_own_tolerance=given_in(settings) is not None)
+def _collect_edge_cases(runner: TorchRunner, example: TorchSample, settings: Settings) -> edges.Edges:
+    """Collect the edge-case samples in a child process. If that process crashes or times out, return only a note."""
+    collect = partial(edges.collect, runner, example, has_own_tolerance=given_in(settings) is not None)
     try:
         return child_process.run(collect, settings.timeout)
     except child_process.StoppedError as error:
-        return edges.Edges(notes=[f"Not compared on silence, as PyTorch {error} there."])
+        return edges.Edges(notes=[f"The model was not compared on all-zero inputs, because PyTorch {error}."])
 
 
-def _unvaried(samples: list[TorchSample]) -> dict[str, int]:
-    """The axes that have one size in all samples."""
+def _unvaried_axes(samples: list[TorchSample]) -> dict[str, int]:
+    """Return the label and size of each dynamic axis that has the same size in all samples."""
     sizes = samples[0].sizes
     return {label: size for label, size in sizes.items() if all(sample.sizes[label] == size for sample in samples)}
 
 
 def _without(labels: dict[int, str], static: set[str]) -> dict[int, str]:
+    """Return a tensor's axis `labels` without the axes whose label is in `static`."""
     return {axis: label for axis, label in labels.items() if label not in static}
 
 

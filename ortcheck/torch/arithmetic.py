@@ -1,6 +1,7 @@
-"""Complex arithmetic on pairs. Any operand may also be a real tensor or a number.
+"""Implements arithmetic on complex tensors with real operations on their real and imaginary parts.
 
-Parameters such as `other` and `abs` have torch's names, as a model may pass them by name.
+An operand may be a `ComplexPair`, a real or complex tensor, or a number. Parameters such as `other` and `abs` keep
+PyTorch's names, because a model may pass them by keyword.
 """
 
 import functools
@@ -17,20 +18,24 @@ from ortcheck.torch.pairs import ComplexPair, NoRealFormError, handles, is_compl
 
 @handles("abs absolute")
 def magnitude(z: Tensor) -> Tensor:
-    """|z|, a real tensor."""
+    """Return the absolute value of the complex tensor `z`, as a real tensor."""
     return _squared_magnitude(lift(z)).sqrt()
 
 
 @handles("angle")
 def phase(z: Tensor) -> Tensor:
-    """The angle of z from the positive real axis, a real tensor."""
+    """Return the angle of the complex tensor `z` from the positive real axis, as a real tensor."""
     z = lift(z)
     return atan2(z.im, z.re)
 
 
 @handles("atan2 arctan2")
 def atan2(y: Tensor, other: Tensor) -> Tensor:
-    """The exporter's own gives -pi on the negative real axis, where the first and last bins of a spectrum lie."""
+    """Return `atan2(y, other)`, built from operators that give +pi on the negative real axis after export.
+
+    The exporter's own translation gives -pi there. That matters because the first and last bins of a real signal's
+    spectrum lie on the real axis.
+    """
     x = other
     angle = torch.atan(y / x)
     is_left = x < 0
@@ -41,27 +46,27 @@ def atan2(y: Tensor, other: Tensor) -> Tensor:
 
 @handles("polar")
 def polar(abs: Tensor, angle: Tensor) -> ComplexPair:
-    """The complex tensor of this magnitude and phase."""
+    """Return the complex tensor with magnitude `abs` and phase `angle`."""
     return pair(abs * angle.cos(), abs * angle.sin())
 
 
 @handles("conj conj_physical")
 def conjugate(z: Tensor) -> ComplexPair:
-    """z with its imaginary part negated."""
+    """Return the complex conjugate of `z`."""
     z = lift(z)
     return pair(z.re, -z.im)
 
 
 @handles("neg negative")
 def negate(z: Tensor) -> ComplexPair:
-    """-z."""
+    """Return `-z` for a complex tensor."""
     z = lift(z)
     return pair(-z.re, -z.im)
 
 
 @handles("add radd")
 def add(a: Any, other: Any, *, alpha: Any = 1) -> ComplexPair:
-    """a + alpha * other."""
+    """Return the complex sum `a + alpha * other`."""
     a_re, a_im = parts(a)
     if alpha != 1:
         other = _scaled(other, alpha)
@@ -75,45 +80,48 @@ def add(a: Any, other: Any, *, alpha: Any = 1) -> ComplexPair:
     else:
         im = a_im + b_im
     if not (isinstance(a_im, Tensor) and isinstance(b_im, Tensor)):
-        im = im + torch.zeros_like(re)  # a part that only one side has must still take the shape of the sum
+        im = im + torch.zeros_like(re)  # broadcast to the shape of the sum, as one operand added no tensor here
     return pair(re, im)
 
 
 @handles("sub subtract")
 def subtract(a: Any, other: Any, *, alpha: Any = 1) -> ComplexPair:
-    """a - alpha * other."""
+    """Return the complex difference `a - alpha * other`."""
     return add(a, other, alpha=-alpha)
 
 
 @handles("rsub")
 def subtract_from(a: Any, other: Any) -> ComplexPair:
-    """other - a."""
+    """Return the complex difference `other - a`."""
     return subtract(other, a)
 
 
 @handles("mul multiply rmul")
 def multiply(a: Any, other: Any) -> ComplexPair:
-    """a * other, element by element."""
+    """Return the element-wise complex product `a * other`."""
     return _product(mul, a, other)
 
 
 @handles("matmul mm bmm")
 def multiply_matrices(a: Tensor, other: Tensor) -> ComplexPair:
-    """a @ other."""
+    """Return the complex matrix product `a @ other`."""
     return _product(matmul, a, other)
 
 
 @handles("einsum")
 def einsum(equation: str, *operands: Any) -> ComplexPair:
-    """`torch.einsum`, of any number of operands."""
-    if len(operands) == 1 and not isinstance(operands[0], Tensor):  # they came as one list
+    """Implement `torch.einsum` for any number of operands, of which at least one is complex."""
+    if len(operands) == 1 and not isinstance(operands[0], Tensor):  # the operands were passed as one list
         operands = tuple(operands[0])
     return _product(functools.partial(torch.einsum, equation), *operands)
 
 
 @handles("div divide truediv true_divide")
 def divide(a: Any, other: Any, *, rounding_mode: None = None) -> ComplexPair:
-    """a / other. A complex divisor is made real by its conjugate."""
+    """Return the complex quotient `a / other`.
+
+    For a complex divisor, both operands are first multiplied by its conjugate, which makes the divisor real.
+    """
     if isinstance(other, complex):
         return multiply(a, 1 / other)
     if is_complex(other):
@@ -125,51 +133,51 @@ def divide(a: Any, other: Any, *, rounding_mode: None = None) -> ComplexPair:
 
 @handles("rdiv rtruediv")
 def divide_into(a: Any, other: Any) -> ComplexPair:
-    """other / a."""
+    """Return the complex quotient `other / a`."""
     return divide(other, a)
 
 
 @handles("reciprocal")
 def reciprocal(z: Tensor) -> ComplexPair:
-    """1 / z."""
+    """Return `1 / z` for a complex tensor."""
     return divide(1, z)
 
 
 @handles("sgn")
 def direction(z: Tensor) -> ComplexPair:
-    """z / |z|, and 0 where z is 0."""
+    """Return `z / |z|` for a complex tensor, with 0 wherever `z` is 0."""
     size = magnitude(z)
     return divide(z, torch.where(size == 0, torch.ones_like(size), size))
 
 
 @handles("exp")
 def exponential(z: Tensor) -> ComplexPair:
-    """e to the power of z."""
+    """Return e to the power of the complex tensor `z`."""
     z = lift(z)
     return polar(z.re.exp(), z.im)
 
 
 @handles("log")
 def logarithm(z: Tensor) -> ComplexPair:
-    """The principal value of the natural logarithm."""
+    """Return the principal value of the natural logarithm of the complex tensor `z`."""
     return pair(magnitude(z).log(), phase(z))
 
 
 @handles("square")
 def square(z: Tensor) -> ComplexPair:
-    """z * z."""
+    """Return `z * z` for a complex tensor."""
     return multiply(z, z)
 
 
 @handles("sqrt")
 def square_root(z: Tensor) -> ComplexPair:
-    """The principal square root."""
+    """Return the principal square root of the complex tensor `z`."""
     return power(z, 0.5)
 
 
 @handles("pow")
 def power(z: Tensor, exponent: Any) -> ComplexPair:
-    """z to a real power."""
+    """Return the complex tensor `z` to a real power, or raise `NoRealFormError` if `exponent` is complex."""
     if is_complex(exponent):
         raise NoRealFormError("pow with a complex exponent")
     if not isinstance(exponent, Tensor) and exponent == 2:
@@ -182,20 +190,25 @@ def _squared_magnitude(z: ComplexPair) -> Tensor:
 
 
 def _scaled(value: Any, factor: Any) -> Any:
+    """Return `value * factor`, where `value` is a tensor or a number and either may be complex."""
     if isinstance(value, Tensor) and (is_complex(value) or is_complex(factor)):
         return multiply(value, factor)
     return value * factor
 
 
 class _Term(NamedTuple):
-    """One term of an expanded product: a part of each operand, times i to some power."""
+    """One term of an expanded complex product: the real or the imaginary part of each operand, times a power of i."""
 
     power_of_i: int
     factors: tuple[Any, ...]
 
 
 def _product(function: Callable[..., Tensor], *operands: Any) -> ComplexPair:
-    """Expands a function that is linear in each operand, as in (a + bi)(c + di) = (ac - bd) + (ad + bc)i."""
+    """Apply a real product `function`, such as `mul` or `matmul`, to complex operands, and return the complex result.
+
+    `function` must be linear in each operand. It is called on every combination of real and imaginary parts, as in (a +
+    bi)(c + di) = (ac - bd) + (ad + bc)i.
+    """
     terms = [_Term(0, ())]
     for operand in operands:
         re, im = parts(operand)
@@ -206,7 +219,7 @@ def _product(function: Callable[..., Tensor], *operands: Any) -> ComplexPair:
                 longer_terms.append(_Term(term.power_of_i + 1, (*term.factors, im)))
         terms = longer_terms
 
-    # The powers of i go 1, i, -1, -i. In their order, each sum starts with a positive term.
+    # The powers of i cycle through 1, i, -1, -i. Sorting by power makes each sum start with a positive term.
     sums: dict[str, Tensor] = {}
     for term in sorted(terms, key=lambda term: term.power_of_i):
         value = function(*term.factors)

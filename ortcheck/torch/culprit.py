@@ -1,4 +1,4 @@
-"""Names the module and the line of the user's model that a traceback or a stack is at."""
+"""Finds the submodule and source line of the user's model that an exception, a call stack or a graph node refers to."""
 
 import re
 import traceback
@@ -11,26 +11,29 @@ from torch import nn
 
 from ortcheck.torch.pairs import NoRealFormError
 
-_NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent)
-_PATH_IN_FLAT = "_call.module"  # what dynamo calls the top module, which it finds inside `call.Flat`
-_LONGEST_MESSAGE = 300
+_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parent)
+_PATH_IN_FLAT = "_call.module"  # the dynamo exporter's path for the user's module inside the `call.Flat` wrapper
+_MAX_MESSAGE_LENGTH = 300  # characters; keeps the line for each failed attempt readable
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _TORCHSCRIPT_LINE = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 _TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+)')
 
 _Frames = list[tuple[FrameType, int]]
-"""Frames with their line numbers, the outermost first."""
+"""Stack frames with their line numbers, the outermost first."""
 
 
 class Locator:
-    """Puts a place in one model into words, such as `in module 'head' (Head) at model.py:12`."""
+    """A formatter for locations in one PyTorch model, such as `in module 'head' (Head) at model.py:12`."""
 
     def __init__(self, root: nn.Module) -> None:
         self._modules = dict(root.named_modules())
         self._paths_by_id = {id(module): path for path, module in self._modules.items()}
 
     def running(self, frames: _Frames) -> str | None:
-        """While the model runs: the innermost of its modules that has a method on the stack."""
+        """Return the location of the innermost submodule that has a method running in the stack `frames`.
+
+        Returns None if no frame belongs to the model.
+        """
         lines = [(frame.f_code.co_filename, str(number)) for frame, number in reversed(frames)]
         for frame, _ in reversed(frames):
             owner_id = id(frame.f_locals.get("self"))
@@ -39,7 +42,7 @@ class Locator:
         return None
 
     def of_node(self, node: torch._C.Node | torch.fx.Node) -> str:
-        """After the trace: where a node of either exporter's graph came from."""
+        """Return the location in the user's model that produced `node`, a node of a TorchScript or FX graph."""
         if isinstance(node, torch._C.Node):
             scopes = [scope.rpartition("::")[2] for scope in node.scopeName().split("/")]
             return self._place(self._path_of(scopes), _TORCHSCRIPT_LINE.findall(str(node.sourceRange())))
@@ -49,6 +52,7 @@ class Locator:
         return self._place(path.removeprefix(_PATH_IN_FLAT).lstrip("."), lines[::-1])
 
     def _place(self, path: str, innermost_first: list[tuple[str, str]]) -> str:
+        """Format a location from a submodule's `path` and from (file, line number) pairs, the innermost call first."""
         place = f"in module {path!r}" if path else "in the top module"
         if path in self._modules:
             place += f" ({type(self._modules[path]).__name__})"
@@ -57,7 +61,10 @@ class Locator:
         return place
 
     def _path_of(self, scopes: list[str]) -> str:
-        """A TorchScript scope is the end of a module's path, and may overlap the one before it, as in stem/stem.0."""
+        """Convert the nested scope names of a TorchScript node to the dotted path of the submodule that produced it.
+
+        Each scope name is the end of a submodule's path, and may overlap the previous one, as in `stem/stem.0`.
+        """
         path = ""
         for scope in scopes:
             if not scope:
@@ -69,7 +76,10 @@ class Locator:
 
 
 def describe(error: BaseException, root: nn.Module) -> str:
-    """One line, such as `aten::sinh in module 'head' (Head) at model.py:12: ...`. `root` is the top module."""
+    """Summarize an exception in one line, with the operator and the location in the user's model if they are known.
+
+    An example is `aten::sinh in module 'head' (Head) at model.py:12: ...`. `root` is the top module.
+    """
     chain = list(_causes(error))
     frames: _Frames = []
     for cause in chain:
@@ -88,13 +98,17 @@ def describe(error: BaseException, root: nn.Module) -> str:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield `error` and then each exception in its `__cause__` chain."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
 def _node_in_translation(frames: _Frames) -> torch._C.Node | torch.fx.Node | None:
-    """Both exporters hold the node that they translate in a variable of that name."""
+    """Return the graph node that an exporter was translating to ONNX in the stack `frames`, or None if there is none.
+
+    Both exporters keep the current node in a local variable named `node`.
+    """
     for frame, _ in reversed(frames):
         node = frame.f_locals.get("node")
         if isinstance(node, torch._C.Node) or (isinstance(node, torch.fx.Node) and node.op == "call_function"):
@@ -103,17 +117,18 @@ def _node_in_translation(frames: _Frames) -> torch._C.Node | torch.fx.Node | Non
 
 
 def _users_line(innermost_first: list[tuple[str, str]]) -> str:
-    """Of pairs of file and line number, the first that is neither torch's nor ours."""
+    """Return `file.py:line` for the first (file, line number) pair outside PyTorch and this package, or else ""."""
     for file, number in innermost_first:
         path = Path(file)
-        if not any(path.is_relative_to(folder) for folder in _NOT_THE_USERS):
+        if not any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
             return f"{path.name}:{number}"
     return ""
 
 
 def _first_line(error: BaseException) -> str:
+    """Return the first line of an exception's message, shortened and without color codes, or else its type name."""
     text = _COLOUR_CODE.sub("", str(error))
     text = text.partition("  [Caused by")[0].strip()
-    text = re.sub(r":\n\s*(- )?", ": ", text)  # what a colon announces belongs to the line
+    text = re.sub(r":\n\s*(- )?", ": ", text)  # a line that ends in a colon continues on the next line
     line = text.partition("\n")[0]
-    return line[:_LONGEST_MESSAGE].rstrip(". ") or type(error).__name__
+    return line[:_MAX_MESSAGE_LENGTH].rstrip(". ") or type(error).__name__

@@ -1,4 +1,4 @@
-"""Reads `dynamic_shapes`, the form in which the dynamo exporter is told of dynamic axes."""
+"""Parses the `dynamic_shapes` argument of `torch.onnx.export` into dynamic axes and their allowed sizes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,23 +11,27 @@ from torch.utils._pytree import tree_leaves
 from ortcheck.errors import UsageError, suggest
 from ortcheck.torch.call import Axes, Call, default_label
 
-_UNBOUNDED = 1 << 40
+_UNBOUNDED = 1 << 40  # the upper bound for an axis without a maximum, because a `range` needs a finite end
 
 
 @dataclass
 class DynamicShapes:
-    """The dynamic axes of the inputs, and what `torch.export.Dim` says of them."""
+    """The dynamic axes of the inputs, with the constraints from their `torch.export.Dim` objects."""
 
     axes: Axes = field(default_factory=dict)
-    """As `dynamic_axes` would give them."""
+    """The label of each dynamic axis of each input, in the form of `dynamic_axes`."""
     ranges: dict[str, range] = field(default_factory=dict)
     """The sizes that an axis may have, by its label."""
     optional: set[str] = field(default_factory=set)
-    """The labels of `Dim.AUTO`: such an axis is dynamic only if the module allows it."""
+    """The labels of the `Dim.AUTO` axes, which are dynamic only if the module accepts another size for them."""
 
 
 def read(spec: Any, call: Call, example: Mapping[str, Tensor]) -> DynamicShapes:
-    """`spec` mirrors the arguments of the call, whose tensors `example` holds under their names in the file."""
+    """Parse `spec`, a `dynamic_shapes` argument, and return the dynamic axes and size ranges of the inputs.
+
+    `spec` has the same nesting as the arguments of `call`. `example` holds the tensors of those arguments, by ONNX
+    input name. Raises `UsageError` if `spec` does not fit them.
+    """
     found = DynamicShapes()
     if not spec:
         return found
@@ -37,14 +41,19 @@ def read(spec: Any, call: Call, example: Mapping[str, Tensor]) -> DynamicShapes:
         dims = shape if isinstance(shape, Mapping) else dict(enumerate(shape or ()))
         for axis, dim in dims.items():
             if not isinstance(axis, int) or not -tensor.dim() <= axis < tensor.dim():
-                raise UsageError(f"dynamic_shapes: {name!r} has {tensor.dim()} axes, so no axis {axis!r}; correct it.")
+                raise UsageError(
+                    f"dynamic_shapes: {name!r} has rank {tensor.dim()}, so it has no axis {axis!r}; correct it."
+                )
             if not _is_static(dim):
                 _add(found, name, axis % tensor.dim(), dim)
     return found
 
 
 def _for_each_tensor(value: Any, spec: Any) -> list[Any]:
-    """The part of `spec` that is about each tensor in a nested value."""
+    """Walk the nested `value` and `spec` together, and return the entry of `spec` for each tensor in `value`.
+
+    A tensor without an entry gets None. Raises `UsageError` if the two structures differ.
+    """
     if spec is None:
         return [None for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
     if isinstance(value, Tensor) and isinstance(spec, Mapping | list | tuple):
@@ -55,8 +64,13 @@ def _for_each_tensor(value: Any, spec: Any) -> list[Any]:
                 raise UsageError(f"dynamic_shapes: there is no argument {key!r}; {suggest(str(key), map(str, value))}")
         return _for_each_tensor(list(value.values()), [spec.get(key) for key in value])
     if isinstance(value, Sequence) and isinstance(spec, list | tuple) and len(value) == len(spec):
-        return [shape for item, part in zip(value, spec, strict=True) for shape in _for_each_tensor(item, part)]
-    raise UsageError(f"dynamic_shapes: {spec!r} does not mirror args; give an entry, or None, for each argument.")
+        shapes = []
+        for item, item_spec in zip(value, spec, strict=True):
+            shapes += _for_each_tensor(item, item_spec)
+        return shapes
+    raise UsageError(
+        f"dynamic_shapes: {spec!r} does not match the structure of args; give an entry, or None, for each argument."
+    )
 
 
 def _is_static(dim: Any) -> bool:
@@ -64,11 +78,12 @@ def _is_static(dim: Any) -> bool:
 
 
 def _hint(dim: Any) -> str | None:
-    """`AUTO`, `DYNAMIC` or `STATIC`; None for a named dimension."""
+    """Return "AUTO", "DYNAMIC" or "STATIC" if `dim` is `Dim.AUTO`, `Dim.DYNAMIC` or `Dim.STATIC`, or else None."""
     return dim.type.name if isinstance(dim, type(Dim.AUTO)) else None
 
 
 def _add(found: DynamicShapes, name: str, axis: int, dim: Any) -> None:
+    """Record in `found` that `axis` of input `name` is dynamic, with the label and the size range that `dim` gives."""
     if isinstance(dim, str):
         label = dim
     elif isinstance(dim, Dim):
@@ -85,7 +100,10 @@ def _add(found: DynamicShapes, name: str, axis: int, dim: Any) -> None:
 
 
 def _sizes_of(dim: Any) -> range:
-    """A derived dimension, such as `32 * patches`, takes every 32nd size."""
+    """Return the range of sizes that a `torch.export.Dim` allows.
+
+    The range of a derived dimension, such as `32 * patches`, has the factor as its step.
+    """
     step = dim.fn(1) - dim.fn(0) if hasattr(dim, "fn") else 1
     largest = min(dim.max or _UNBOUNDED, _UNBOUNDED)
     return range(dim.min or 0, int(largest) + 1, step)

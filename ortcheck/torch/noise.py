@@ -1,6 +1,7 @@
-"""Measures how far rounding alone moves PyTorch's answers.
+"""Measures the rounding noise of a PyTorch model: how far its results move when every operation rounds differently.
 
-On silence a model may divide one rounding error by another, and no export could give the same result.
+On all-zero inputs a model may divide one rounding error by another, and then no export can reproduce the result. The
+measured noise sets how much error an exported file is allowed.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,25 +14,26 @@ from torch.utils._pytree import tree_map_only
 
 Tensors = Mapping[str, Tensor]
 
-_DRAWS = 2
-_SAFETY_FACTOR = 16  # a long sum rounds many times, where a draw moves its result once
+_DRAWS = 2  # the number of randomly rounded runs; more would give a better estimate, but each costs a run of the model
+_SAFETY_FACTOR = 16  # a real kernel rounds many times in a long sum, but a perturbed run changes its result only once
 _ORDERING = {torch.ops.aten.topk, torch.ops.aten.sort, torch.ops.aten.argsort}
 
 
 def margins(run: Callable[[], Tensors], exact: Tensors) -> dict[str, float]:
-    """How far an export may be from each of the `exact` results of `run`.
+    """Return the absolute error to allow for each result of `run`, measured by rerunning it with random rounding.
 
-    A result is left out if rounding changes its shape, its labels, or where it is finite.
+    `exact` holds the results of a normal run. A result is left out if rounding changes its shape, any of its integer or
+    boolean values, or which of its elements are finite.
     """
     found = dict.fromkeys(exact, 0.0)
     for seed in range(_DRAWS):
         try:
-            with _OtherRounding(seed):
-                moved = run()
+            with _RandomRounding(seed):
+                perturbed = run()
         except Exception:  # such as an assertion that two results are equal
             continue
         for name in list(found):
-            distance = _distance(exact[name], moved.get(name))
+            distance = _distance(exact[name], perturbed.get(name))
             if distance is None:
                 del found[name]
             else:
@@ -39,24 +41,32 @@ def margins(run: Callable[[], Tensors], exact: Tensors) -> dict[str, float]:
     return found
 
 
-def peak(tensor: Tensor) -> float:
-    """The largest finite magnitude."""
+def max_abs(tensor: Tensor) -> float:
+    """Return the largest absolute value among the finite elements of `tensor`, or 0 if it has none."""
     finite = tensor[tensor.isfinite()]
     return float(finite.abs().max()) if finite.numel() else 0.0
 
 
-def _distance(exact: Tensor, moved: Tensor | None) -> float | None:
-    if moved is None or moved.shape != exact.shape:
+def _distance(exact: Tensor, perturbed: Tensor | None) -> float | None:
+    """Return the max absolute difference between a result and its perturbed version, or None if not comparable.
+
+    They are not comparable if the perturbed result is missing, or differs in shape, in non-float values, or in which
+    elements are finite.
+    """
+    if perturbed is None or perturbed.shape != exact.shape:
         return None
     if not exact.is_floating_point():
-        return 0.0 if torch.equal(exact, moved) else None
-    if not torch.equal(exact.isfinite(), moved.isfinite()):
+        return 0.0 if torch.equal(exact, perturbed) else None
+    if not torch.equal(exact.isfinite(), perturbed.isfinite()):
         return None
-    return peak(exact - moved)
+    return max_abs(exact - perturbed)
 
 
-class _OtherRounding(TorchDispatchMode):
-    """Does at random what a runtime is free to do: round each result the other way, and break ties as it likes."""
+class _RandomRounding(TorchDispatchMode):
+    """A torch dispatch mode that moves each float result by about one ULP, and breaks ties in sorts, both at random.
+
+    This imitates the ways in which a correct runtime may differ from PyTorch.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -66,20 +76,21 @@ class _OtherRounding(TorchDispatchMode):
         if func.overloadpacket in _ORDERING and args[0].is_floating_point():
             args = (args[0] + torch.finfo(args[0].dtype).tiny * self._draw(args[0]), *args[1:])
         result = func(*args, **(kwargs or {}))
-        if func.is_view or func._schema.is_mutable:  # a copy would no longer share its memory
+        if func.is_view or func._schema.is_mutable:  # a perturbed copy would not share memory with the input
             return result
         return tree_map_only(Tensor, self._rounded, result)
 
     def _rounded(self, tensor: Tensor) -> Tensor:
+        """Return a copy of `tensor` in which each fractional float is moved up or down by about one ULP at random."""
         if tensor.is_complex():
             return torch.view_as_complex(self._rounded(torch.view_as_real(tensor.resolve_conj())))
         if not tensor.is_floating_point():
             return tensor
         direction = self._draw(tensor).sign()
-        moved = tensor * (1 + torch.finfo(tensor.dtype).eps * direction)
-        moved = torch.where(tensor == tensor.round(), tensor, moved)  # whole numbers may be sizes
-        moved = torch.where(tensor == 0, 0 * direction, moved)  # the sign of a zero decides its phase
-        return torch.empty_like(tensor).copy_(moved)  # in the original's layout, which a later view may rely on
+        perturbed = tensor * (1 + torch.finfo(tensor.dtype).eps * direction)
+        perturbed = torch.where(tensor == tensor.round(), tensor, perturbed)  # whole numbers may be sizes
+        perturbed = torch.where(tensor == 0, 0 * direction, perturbed)  # a zero's sign changes its phase
+        return torch.empty_like(tensor).copy_(perturbed)  # keeps the strides, which a later view may need
 
     def _draw(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self._random).to(like)

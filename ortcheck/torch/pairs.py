@@ -1,4 +1,9 @@
-"""A complex tensor carried as two real ones, and the dispatch of torch's functions on it."""
+"""Represents a complex tensor as two real tensors, and routes PyTorch's functions on it to real implementations.
+
+The TorchScript exporter does not support complex tensors. So during a trace the model is given a "pair" (`ComplexPair`)
+in place of each one. A "handler" implements one PyTorch function on pairs with real operations, which the exporter then
+records.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,23 +14,24 @@ from torch import Tensor
 
 DispatchFunction = TypeVar("DispatchFunction", bound=Callable[..., Any])
 HANDLERS: dict[str, Callable[..., Any]] = {}
-"""By the name that torch gives a function, a method or a property. `arithmetic` and `structure` fill it."""
-_PLACEHOLDER = torch.empty(0, dtype=torch.complex64)  # what a Pair is made from
+"""The handler for each torch function, method or property, by name. Filled by `arithmetic`, `structure`, `fourier`."""
+_PLACEHOLDER = torch.empty(0, dtype=torch.complex64)  # the empty tensor that every `ComplexPair` wraps
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow")}
 
 
 class NoRealFormError(NotImplementedError):
-    """The model does something with complex tensors that no handler writes in real arithmetic."""
+    """The error raised for an operation on complex tensors that ortcheck cannot rewrite with real operations."""
 
     def __init__(self, operation: str) -> None:
-        super().__init__(f"ortcheck has no real form of {operation} for complex tensors")
+        super().__init__(f"ortcheck cannot rewrite {operation} on complex tensors in real arithmetic")
         self.operation = operation
 
 
 class ComplexPair(Tensor):
-    """Stands in for a complex tensor while a module is traced. Any function of torch on it goes to `dispatch`.
+    """A replacement for a complex tensor during tracing, which keeps its values in the real tensors `re` and `im`.
 
-    It is a Tensor only to satisfy `isinstance` in the model's code; the values are in `re` and `im`.
+    Every torch function that is called on a pair goes to `dispatch`. The class derives from Tensor only so that
+    `isinstance` checks in the model's code pass.
     """
 
     re: Tensor
@@ -43,7 +49,7 @@ class ComplexPair(Tensor):
 
 
 def pair(re: Tensor, im: Tensor) -> ComplexPair:
-    """The complex tensor with these real and imaginary parts, which must have one shape."""
+    """Build a `ComplexPair` from a real part and an imaginary part of the same shape."""
     with untraced():
         made = Tensor._make_subclass(ComplexPair, _PLACEHOLDER)
     made.re = re
@@ -52,17 +58,17 @@ def pair(re: Tensor, im: Tensor) -> ComplexPair:
 
 
 def is_complex(value: Any) -> bool:
-    """Whether this is a pair, a complex tensor or a complex number."""
+    """Return True if `value` is a `ComplexPair`, a complex tensor or a complex number."""
     return isinstance(value, ComplexPair | complex) or (isinstance(value, Tensor) and value.is_complex())
 
 
 def parts(value: Any) -> tuple[Any, Any]:
-    """The real and the imaginary part of a tensor or a number. The second is None if the value is real."""
+    """Return the (real, imaginary) parts of a tensor or a number. The imaginary part is None for a real value."""
     if isinstance(value, ComplexPair):
         return value.re, value.im
     if not is_complex(value):
         return value, None
-    with untraced():  # a complex weight or constant, which the exporter could not take apart
+    with untraced():  # this is a complex weight or constant, which the exporter could not split itself
         if isinstance(value, Tensor):
             value = value.resolve_conj()
             return value.real.detach().clone(), value.imag.detach().clone()
@@ -70,7 +76,7 @@ def parts(value: Any) -> tuple[Any, Any]:
 
 
 def lift(value: Tensor) -> ComplexPair:
-    """Any tensor as a pair. A real one gets an imaginary part of zeros."""
+    """Convert any tensor to a `ComplexPair`. A real tensor gets an imaginary part of zeros."""
     if isinstance(value, ComplexPair):
         return value
     re, im = parts(value)
@@ -81,7 +87,7 @@ def lift(value: Tensor) -> ComplexPair:
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """What is computed here enters a TorchScript trace as a constant."""
+    """Pause TorchScript tracing inside the `with` block, so that tensors computed there are traced as constants."""
     state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
@@ -91,7 +97,10 @@ def untraced() -> Iterator[None]:
 
 
 def handles(names: str) -> Callable[[DispatchFunction], DispatchFunction]:
-    """A decorator that makes a function the real form of torch's functions of these names, separated by spaces."""
+    """Return a decorator that registers a function as the complex-tensor handler for the torch functions in `names`.
+
+    `names` is separated by spaces.
+    """
 
     def register(handler: DispatchFunction) -> DispatchFunction:
         HANDLERS.update(dict.fromkeys(names.split(), handler))
@@ -101,7 +110,7 @@ def handles(names: str) -> Callable[[DispatchFunction], DispatchFunction]:
 
 
 def name_of(func: Any) -> str:
-    """The name of the function, method or property that `__torch_function__` was given."""
+    """Return the name of the function, method or property `func` that was passed to `__torch_function__`."""
     name = getattr(func, "__name__", str(func))
     is_property = name == "__get__" and hasattr(func.__self__, "__name__")
     if is_property:
@@ -110,7 +119,11 @@ def name_of(func: Any) -> str:
 
 
 def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call the real form of torch's function of that name, or raise `NoRealFormError`."""
+    """Run the torch function `name` on complex operands through its registered handler, and return the result.
+
+    Raises `NoRealFormError` if there is no handler, if `out=` is given, or if an in-place function would modify
+    anything but a `ComplexPair`.
+    """
     kwargs = dict(kwargs)
     if kwargs.pop("out", None) is not None:
         raise NoRealFormError(name)
@@ -134,7 +147,10 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _pop_first_argument(kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """Handlers take their first argument by position, but a caller may give it by torch's name for it."""
+    """Remove a torch function's first argument from `kwargs`, and return it in a tuple, which is empty if it is absent.
+
+    Handlers take their first argument by position, but a model may pass it as `input=` or `tensors=`.
+    """
     for key in ("input", "tensors"):
         if key in kwargs:
             return (kwargs.pop(key),)
@@ -142,7 +158,10 @@ def _pop_first_argument(kwargs: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _parse_name(name: str) -> tuple[str, bool]:
-    """The handler's name, and whether the call is in place: `add`, `__add__`, `add_` and `__iadd__` share one."""
+    """Return (handler name, whether the call is in place) for the name of a torch function.
+
+    For example, `add`, `__add__`, `add_` and `__iadd__` all use the handler `add`, and the last two are in place.
+    """
     if name in _IN_PLACE_OPERATORS:
         return name.removeprefix("__i").removesuffix("__"), True
     is_in_place = name.endswith("_") and not name.endswith("__")

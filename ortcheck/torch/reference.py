@@ -1,4 +1,8 @@
-"""PyTorch's own answers, at the example's size and at other sizes of each dynamic axis."""
+"""Runs the module in PyTorch to get the expected outputs, at the example's size and at other sizes.
+
+An export can turn a dynamic size into a constant without any error, and then works only at the example's size. So each
+dynamic axis is also tried at two other sizes, with input values that are derived from the example.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,44 +17,48 @@ from ortcheck.torch.call import Axes, Call, default_label
 
 AxisSizes = dict[str, int]
 """The size of each dynamic axis, by its label."""
-_LARGEST_BATCH = 8  # an axis up to this size is taken for a batch
-_MAX_SHRINKING = 0.01
-_COMMON_STEPS = (1, 8, 16, 32, 64)  # a model may need a multiple of one of these
+_MAX_BATCH_SIZE = 8  # an axis up to this size is treated as a batch axis, and a longer one as a length
+_MAX_SHRINKING = 0.01  # reducing floats by up to 1% separates repeated values, and keeps them close to the example's
+_COMMON_STEPS = (1, 8, 16, 32, 64)  # a model may need a size that is a multiple of one of these
 
 
 @dataclass(frozen=True)
 class TorchSample:
-    """The inputs at some sizes of the dynamic axes, and what PyTorch makes of them."""
+    """One set of inputs, with the sizes of its dynamic axes and the outputs that PyTorch computes for it."""
 
     sizes: AxisSizes
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     edge: str = ""
-    """What is unusual about its values, if anything is."""
+    """The name of the edge case that the inputs test, such as "silence". Empty for an ordinary sample."""
     margins: dict[str, float] = field(default_factory=dict)
-    """For an edge sample, how far each output of a file may be from PyTorch's."""
+    """The absolute error that is allowed for each output of the exported file. Only edge-case samples have any."""
 
     @property
     def name(self) -> str:
-        """Such as `batch=2, length=31`, or `silence`."""
+        """The sample's name in reports, such as `batch=2, length=31` or `silence`."""
         sizes = ", ".join(f"{label}={size}" for label, size in self.sizes.items())
         return self.edge or sizes or "the example"
 
 
 @dataclass
-class Reference:
-    """Runs the module in PyTorch, to collect the samples that an exported file must match."""
+class TorchRunner:
+    """A runner that calls the module in PyTorch to collect the samples that an exported file must match."""
 
     call: Call
     example: dict[str, Tensor]
     axes: Axes
     output_names: Sequence[str]
     ranges: Mapping[str, range] = field(default_factory=dict)
-    """The sizes that the user allows some axes."""
+    """The allowed sizes of each axis that has a range in `dynamic_shapes`, by label."""
     samples: list[TorchSample] = field(default_factory=list)
 
     def collect(self, wanted: Mapping[str, Sequence[int]]) -> list[TorchSample]:
-        """Every sample, the example first. `wanted` holds the sizes that the user chose for some axes."""
+        """Run the module on the example and at other sizes of each dynamic axis, and return all the samples.
+
+        The example comes first. `wanted` holds the sizes that the user chose for some axes; other axes get sizes
+        automatically. Raises `UsageError` if PyTorch fails on the example or rejects a size in `wanted`.
+        """
         self.call.module.eval()
         sizes = example_sizes(self.example, self.axes)
         try:
@@ -61,7 +69,7 @@ class Reference:
             why = culprit.describe(error, self.call.module)
             raise UsageError(f"the module fails on args in PyTorch itself: {why}; correct that first.") from None
 
-        # First one axis at a time, and then all at once, each at the first other size that it took.
+        # Change one axis at a time, and then all axes together, each to the first other size that PyTorch accepted.
         all_at_once: AxisSizes = {}
         for label, size in sizes.items():
             if label in wanted:
@@ -75,12 +83,15 @@ class Reference:
         return self.samples
 
     def outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Run the module once."""
+        """Run the module once on `inputs` without gradients, and return copies of its outputs by name."""
         with torch.no_grad():  # on copies, as a module may write to its inputs
             return _copies(self.call.outputs([tensor.clone() for tensor in inputs.values()], self.output_names))
 
     def _allowed(self, label: str, candidates: list[int]) -> list[int]:
-        """For each candidate the next size in the axis's range, unless that is the example's."""
+        """Round each candidate size up to the next size in the axis's allowed range, and drop the example's own size.
+
+        A candidate above the range becomes the largest allowed size. An axis without a range keeps all candidates.
+        """
         if label not in self.ranges:
             return candidates
         allowed = self.ranges[label]
@@ -91,13 +102,20 @@ class Reference:
         return [size for size in sizes if size != self.samples[0].sizes[label]]
 
     def _add_wanted_size(self, label: str, size: int) -> AxisSizes:
+        """Add a sample with axis `label` at a size that the user chose, and return the axis sizes that were changed.
+
+        Raises `UsageError` if PyTorch rejects the size.
+        """
         change = self._add_other_size(label, [size])
         if not change:
             raise UsageError(f"dim: PyTorch itself rejects {label}={size}; choose another size.")
         return change
 
     def _add_other_size(self, label: str, candidates: Sequence[int]) -> AxisSizes:
-        """Add a sample in which this axis has the first of these sizes that PyTorch accepts."""
+        """Add a sample in which axis `label` has the first of the `candidates` sizes that PyTorch accepts.
+
+        Returns the new size of each axis that was changed, or an empty dict if PyTorch accepts no candidate.
+        """
         changes = []
         for labels in self._axes_to_change_with(label):
             for size in candidates:
@@ -105,10 +123,12 @@ class Reference:
         return self._add_first_accepted(changes)
 
     def _axes_to_change_with(self, label: str) -> list[list[str]]:
-        """Groups of axes that hold this one, in order of preference.
+        """Return the groups of axes to try resizing together with axis `label`, in order of preference.
 
-        Axes of one size may have to agree, as those of ids and their mask do, and PyTorch does not always object when
-        they differ. Where the user gave no names to tell by, those in the same position change together.
+        Each group includes `label`. Axes of equal size may have to stay equal, as those of token ids and their mask do,
+        and PyTorch does not always raise when they differ. So an axis that the user labeled is first resized alone, but
+        an unlabeled axis is first resized with the unlabeled axes of the same size and index. The fallback is all axes
+        of the same size.
         """
         sizes = self.samples[0].sizes
         same_size = [other for other in sizes if sizes[other] == sizes[label]]
@@ -122,7 +142,10 @@ class Reference:
         return [same_position, same_size]
 
     def _add_first_accepted(self, changes: Iterable[AxisSizes]) -> AxisSizes:
-        """Add a sample for the first change of the example's sizes that works. Returns that change, or an empty one."""
+        """Try each change of the example's axis sizes in turn, and add a sample for the first that PyTorch accepts.
+
+        Returns the accepted change, or an empty dict if there is none. No sample is added twice.
+        """
         example = self.samples[0]
         tried = []
         for change in changes:
@@ -134,9 +157,9 @@ class Reference:
             tried.append(sizes)
             try:
                 sample = self._run(sizes, self._resized(sizes))
-            except Exception:  # a real limit of the model, which the file need not exceed
+            except Exception:  # PyTorch rejects this size, so the exported file need not support it
                 continue
-            if _is_like(sample, example):
+            if _has_usable_outputs(sample, example):
                 self.samples.append(sample)
                 return change
         return {}
@@ -145,7 +168,11 @@ class Reference:
         return TorchSample(sizes, _copies(inputs), self.outputs(inputs))
 
     def _resized(self, sizes: AxisSizes) -> dict[str, Tensor]:
-        """Values come from the example, so that ids and masks stay valid."""
+        """Build inputs whose dynamic axes have the given `sizes`, by repeating or truncating the example's values.
+
+        Reusing the example's values keeps token ids and masks valid. Float data is then shuffled, and an input that
+        holds sequence lengths is scaled with its axis.
+        """
         random = torch.Generator().manual_seed(len(self.samples))
         old_sizes = self.samples[0].sizes
         inputs = {}
@@ -164,23 +191,27 @@ class Reference:
 
 
 def example_sizes(example: dict[str, Tensor], axes: Axes) -> AxisSizes:
-    """The size that each dynamic axis has in the example."""
+    """Return the size of each dynamic axis in the example, or raise `UsageError` if one label has two sizes."""
     sizes: AxisSizes = {}
     for name, labels in axes.items():
         for axis, label in labels.items():
             size = example[name].shape[axis]
             if sizes.setdefault(label, size) != size:
-                raise UsageError(f"dynamic_axes: {label!r} is both {sizes[label]} and {size} in args; use two names.")
+                raise UsageError(
+                    f"dynamic_axes: axis {label!r} has both size {sizes[label]} and size {size} in args; "
+                    "give the two axes different names."
+                )
     return sizes
 
 
 def _candidate_sizes(size: int) -> list[list[int]]:
-    """Two other sizes are wanted, each the first of its list that PyTorch accepts.
+    """Return two lists of other sizes to try for an axis that has `size` in the example.
 
-    Odd sizes lead, because they leave partial windows. The rest suit a model that needs a multiple, a minimum or a
-    maximum.
+    The caller tests the first size of each list that PyTorch accepts. For a length, odd sizes come first, because they
+    leave a partial last window in pooling and strided convolutions. The later sizes suit a model that needs a multiple
+    of some number, or has a minimum or maximum size.
     """
-    if size <= _LARGEST_BATCH:
+    if size <= _MAX_BATCH_SIZE:
         larger = [size + 2, size * 2, size * 3]
         smallest_other = 1 if size > 1 else 2
         return [larger, [smallest_other, max(size - 1, 2), size * 4]]
@@ -200,7 +231,10 @@ def _made_odd(number: int) -> int:
 
 
 def _rescaled_lengths(lengths: Tensor, old_sizes: AxisSizes, new_sizes: AxisSizes) -> Tensor:
-    """Lengths of sequences follow the axis that they measure, which is the one as long as the longest."""
+    """Scale a tensor of sequence lengths in proportion to the dynamic axis that those lengths refer to.
+
+    That axis is the one whose old size equals the largest length. If there is none, the lengths are unchanged.
+    """
     for label, old_size in old_sizes.items():
         if old_size == lengths.max():
             return (lengths * new_sizes[label] // old_size).clamp(min=1)
@@ -208,18 +242,21 @@ def _rescaled_lengths(lengths: Tensor, old_sizes: AxisSizes, new_sizes: AxisSize
 
 
 def _varied(tensor: Tensor, random: torch.Generator) -> Tensor:
-    """Repeated rows, or an example of zeros, would hide most faults."""
+    """Return `tensor` with its values shuffled and slightly changed, or with random noise added if it is constant.
+
+    Repeated rows, or an example that is all zeros, would hide most faults.
+    """
     if tensor.numel() and tensor.min() == tensor.max():
         return tensor + torch.randn(tensor.shape, generator=random).to(tensor)
     order = torch.randperm(tensor.numel(), generator=random)
     shuffled = tensor.flatten()[order].reshape(tensor.shape)
-    # Repeated values would be ties, which a sort may break either way. Whole numbers may be labels, and stay.
+    # Repeated values would be ties, which a sort may break either way. Whole numbers may be labels, so they are kept.
     shrunk = shuffled * (1 - _MAX_SHRINKING * torch.rand(tensor.shape, generator=random).to(tensor))
     return torch.where(shuffled == shuffled.round(), shuffled, shrunk)
 
 
-def _is_like(sample: TorchSample, example: TorchSample) -> bool:
-    """Whether the module still works at this size: it has the same outputs, and as finite as the example's."""
+def _has_usable_outputs(sample: TorchSample, example: TorchSample) -> bool:
+    """Return True if `sample` has the same output names as `example`, and no NaN or infinity unless `example` does."""
     if sample.outputs.keys() != example.outputs.keys():
         return False
     return _is_finite(sample) or not _is_finite(example)

@@ -1,4 +1,8 @@
-"""Runs the graph of a traced module operation by operation in Python, where real arithmetic can reach it."""
+"""Runs the graph of an already traced module node by node in Python, so that export workarounds apply to it.
+
+The workaround for complex tensors intercepts Python calls of torch functions. A traced module runs in C++ and makes no
+such calls, so it is replaced with a `Replay`, which does.
+"""
 
 import re
 from collections.abc import Callable
@@ -9,22 +13,26 @@ from torch import Tensor, nn
 
 _MAKES_COMPLEX = re.compile(r"aten::(stft|istft|complex|polar|view_as_complex|fft_\w+)\(")
 _NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, Tensor)  # type: ignore[attr-defined]
-_DTYPES = (  # a graph gives a type by its place here
+_DTYPES = (  # a TorchScript graph stores a dtype as an index into this list
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
     *(torch.complex32, torch.complex64, torch.complex128, torch.bool),
 )
-_ABOUT_MEMORY = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
+# These parameters do not change the values of a result.
+_IGNORED_PARAMETERS = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
 
 
 class Replay(nn.Module):
-    """Computes what a traced module does. It takes no branches or loops, which only a scripted one has."""
+    """A module that computes the same results as a traced module, by interpreting its graph in Python.
+
+    Branches and loops are not supported. Only a scripted module has them.
+    """
 
     def __init__(self, traced: torch.jit.ScriptModule) -> None:
         super().__init__()
         self.traced = traced
 
     def forward(self, *args: Any) -> Any:
-        """Run each node of the traced graph in turn."""
+        """Run each node of the traced graph in turn, and return the graph's output."""
         graph = self.traced.inlined_graph
         values = dict(zip(graph.inputs(), (self.traced, *args), strict=True))
         for node in graph.nodes():
@@ -36,7 +44,10 @@ class Replay(nn.Module):
 
 
 def replayed(module: nn.Module) -> nn.Module:
-    """The module, with a `Replay` for each traced part that makes complex tensors. Its members are changed in place."""
+    """Return `module` with every traced or scripted part that creates complex tensors replaced by a `Replay`.
+
+    Submodules are replaced in place.
+    """
     if isinstance(module, torch.jit.ScriptModule):
         is_complex = hasattr(module, "forward") and _MAKES_COMPLEX.search(str(module.inlined_graph))
         return Replay(module) if is_complex else module
@@ -46,27 +57,28 @@ def replayed(module: nn.Module) -> nn.Module:
 
 
 def _run(node: torch._C.Node, inputs: list[Any]) -> Any:
+    """Run one TorchScript node on `inputs` by calling the equivalent Python function, and return the result."""
     kind = node.kind()
     if kind == "prim::Constant":
         return node.output().toIValue()
     if kind == "prim::GetAttr":
         return getattr(inputs[0], node.s("name"))
-    if kind in _SPELT_OTHERWISE:
-        return _SPELT_OTHERWISE[kind](*inputs)
+    if kind in _SPECIAL_CASES:
+        return _SPECIAL_CASES[kind](*inputs)
     name = kind.removeprefix("aten::")
     for namespace in _NAMESPACES:
         if hasattr(namespace, name):
             args, kwargs = _arguments(node, inputs)
             return getattr(namespace, name)(*args, **kwargs)
-    raise NotImplementedError(f"ortcheck cannot follow {kind} in a module that is already traced or scripted")
+    raise NotImplementedError(f"ortcheck does not support {kind} in a module that is already traced or scripted")
 
 
 def _arguments(node: torch._C.Node, inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """A node's inputs as torch's Python function takes them."""
+    """Convert a TorchScript node's inputs to the (args, kwargs) of the equivalent Python function in torch."""
     args = []
     kwargs = {}
     for parameter, value in zip(torch._C.parse_schema(node.schema()).arguments, inputs, strict=True):
-        if parameter.name in _ABOUT_MEMORY or (parameter.kwarg_only and value == parameter.default_value):
+        if parameter.name in _IGNORED_PARAMETERS or (parameter.kwarg_only and value == parameter.default_value):
             continue
         if parameter.name == "dtype" and value is not None:
             value = _DTYPES[value]
@@ -89,19 +101,20 @@ def _index(tensor: Tensor, indices: list[Tensor | None]) -> Tensor:
 def _stft(
     signal: Tensor, n_fft: int, hop: int, width: int, window: Tensor, normalized: bool, onesided: bool, *rest: bool
 ) -> Tensor:
-    """The trace has done the padding already."""
+    """Run a traced `aten::stft` node with `center=False`, because earlier nodes have already padded the signal."""
     options = {"center": False, "normalized": normalized, "onesided": onesided, "return_complex": rest[0]}
     return torch.stft(signal, n_fft, hop, width, window, **options)  # type: ignore[arg-type]
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
-_SPELT_OTHERWISE: dict[str, Callable[..., Any]] = {
-    # A size stays a tensor throughout, or the new trace would take it for a constant.
-    **dict.fromkeys(("prim::NumToTensor", "aten::Int", "aten::ScalarImplicit"), _same),
-    **dict.fromkeys(("prim::ListUnpack", "prim::TupleUnpack"), _same),
+# The node kinds that have no Python function in torch with the same name and arguments.
+_SPECIAL_CASES: dict[str, Callable[..., Any]] = {
+    # A size must stay a tensor, or the new trace would record it as a constant.
+    **dict.fromkeys(("prim::NumToTensor", "aten::Int", "aten::ScalarImplicit"), _identity),
+    **dict.fromkeys(("prim::ListUnpack", "prim::TupleUnpack"), _identity),
     "prim::ListConstruct": lambda *items: list(items),
     "prim::TupleConstruct": lambda *items: items,
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),

@@ -1,4 +1,4 @@
-"""Tries each strategy of exporting in turn, until a file matches PyTorch."""
+"""Tries each export strategy in turn, until one produces a file that matches PyTorch."""
 
 import logging
 import shutil
@@ -23,22 +23,25 @@ logger = logging.getLogger(__name__)
 
 
 class ExportError(RuntimeError):
-    """No strategy gave a file that passes. The message has a line for each."""
+    """The error raised when the module cannot be exported to a file that matches PyTorch.
+
+    If strategies were tried, the message has one line for each, with the reason why it failed.
+    """
 
 
 @dataclass(frozen=True)
 class Exported:
-    """A file that matches PyTorch."""
+    """An exported file that matches PyTorch, with the report of its check."""
 
     file: Path
     report: Report
     notes: list[str]
-    """How it was made."""
+    """Notes for the user on which strategy and fixes produced the file, and which strategies failed."""
 
 
 @dataclass(frozen=True)
 class ExportSearch:
-    """The search for a right export of one module."""
+    """The search for an export strategy that gives a correct ONNX file for one module."""
 
     exporter: Exporter
     verifier: Verifier
@@ -46,11 +49,15 @@ class ExportSearch:
     timeout: float
 
     def first_that_passes(self, strategies: Sequence[Strategy], name: str) -> Exported:
-        """Write a file of this name into a new folder. Raises `ExportError` if no strategy gives one that passes."""
+        """Export with each of `strategies` in turn, and return the first file that passes the check.
+
+        The file is called `name`, and is in a new temporary folder. Raises `ExportError` if every strategy fails.
+        """
         needed: set[Workaround] = set()
         failures: dict[Strategy, str] = {}
         for planned in strategies:
-            if planned.limited_to(needed) in failures:  # it differs from a failed one only in what is of no use here
+            # Skip a strategy that differs from a failed one only in workarounds that do not affect this model.
+            if planned.limited_to(needed) in failures:
                 continue
             logger.info("trying %s", planned)
             start = time.perf_counter()
@@ -73,13 +80,18 @@ class ExportSearch:
         raise self._nothing_works(failures)
 
     def _attempt_in_child(self, strategy: Strategy, file: Path) -> ExportAttempt:
+        """Export to `file` in a child process, and return a failed attempt if the process crashes or times out."""
         try:
             return child_process.run(partial(self.exporter.attempt, strategy, file), self.timeout)
         except child_process.StoppedError as error:
             return ExportAttempt(needed=set(), failure=f"it {error}")
 
     def _explain(self, report: Report, strategy: Strategy) -> str:
-        """Why a file did not pass. For a wrong output, that includes where the file starts to go wrong."""
+        """Return a one-line reason why an exported file did not pass its check.
+
+        For an output with wrong values or a wrong shape, the reason also names the first line of the user's model at
+        which the file diverges from PyTorch, if that line can be found.
+        """
         reason = why_not(report)
         result, finding = first_error(report)
         if finding is None or finding.stage is not Stage.MODEL or finding.kind not in (Kind.VALUES, Kind.SHAPE):
@@ -89,23 +101,31 @@ class ExportSearch:
             return reason
         with self.targets.opened(result.runtime.version) as runtime:
             place = departure.describe(self.exporter, strategy, sample, runtime, self.timeout)
-        return f"{reason}. It first departs from PyTorch {place}" if place else reason
+        return f"{reason}. It first diverges from PyTorch {place}" if place else reason
 
     def _nothing_works(self, failures: dict[Strategy, str]) -> ExportError:
+        """Build the `ExportError` that lists each strategy that was tried and why it failed."""
         module = self.exporter.call.module
         name = type(module).__name__
         advice = ""
         if isinstance(module, torch.jit.ScriptModule):
             name = module.original_name
-            advice = " It is already traced or scripted, which hides it from most remedies: pass the original module."
+            advice = " Most workarounds do not apply to a traced or scripted module; pass the original module."
         lines = "".join(f"\n  {failed}: {why}" for failed, why in failures.items())
-        return ExportError(f"no export of {name} works, so nothing was written.{advice} Tried:{lines}")
+        return ExportError(f"every attempt to export {name} failed, so nothing was written.{advice} Tried:{lines}")
 
 
 def _history(passed: Strategy, failures: dict[Strategy, str]) -> list[str]:
-    """Notes on what failed before."""
+    """Return a note for each strategy that failed before the strategy `passed` succeeded.
+
+    If turning off the dynamo exporter's optimizer made the difference, a first note says so.
+    """
     notes = [f"Tried {failed}: {why}." for failed, why in failures.items()]
     with_optimizer = replace(passed, workarounds=passed.workarounds - {Workaround.NO_OPTIMIZER})
     if with_optimizer in failures:
-        notes.insert(0, "The dynamo exporter's own optimizer was the cause; torch.onnx.export needs optimize=False.")
+        notes.insert(
+            0,
+            "The dynamo exporter's own optimizer breaks this model. "
+            "If you call torch.onnx.export yourself, pass optimize=False.",
+        )
     return notes

@@ -1,4 +1,4 @@
-"""The runtimes that an exported file is for, and the opset that all of them load."""
+"""Finds the ONNX Runtime releases that an exported file must work on, and an opset that all of them can load."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -13,24 +13,27 @@ from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.support import newest_opset
 
-USUAL_OPSET = 20  # it has Gelu, and loads on ONNX Runtime 1.17 and later
-_NOT_SETTINGS = ("out", "junit", "markdown", "scheduler")
+USUAL_OPSET = 20  # the default: this opset has Gelu, and loads on ONNX Runtime 1.17 and later
+_NOT_SETTINGS = ("out", "junit", "markdown", "scheduler")  # keywords of `check` that are not fields of `Settings`
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The runtimes that the keywords of `check` and the project's settings name."""
+    """The runtimes that an exported file must work on, as chosen by the user's keywords and project settings."""
 
     settings: Settings
     by_version: dict[str, jobs.Target]
     opset: int
-    """The newest that all of them load, up to the one that was asked for."""
+    """The newest opset that every target runtime loads, up to the requested opset."""
     limited_by: str | None
-    """The version of a runtime that loads no newer one. None if all load the one that was asked for."""
+    """The version of the runtime that forced a lower opset. None if every runtime loads the requested opset."""
 
     @classmethod
     def find(cls, model: Path, options: Mapping[str, Any], opset: int) -> "Targets":
-        """Start each runtime once. One that does not start is left to the check, which says why."""
+        """Start each runtime that `options` selects, and return them with the newest common opset up to `opset`.
+
+        A runtime that does not start is skipped here; the check of the exported file reports the reason later.
+        """
         given = {name: value for name, value in options.items() if name not in _NOT_SETTINGS}
         settings = project.Projects().settings(model, given)
         by_version = {}
@@ -46,6 +49,6 @@ class Targets:
 
     @contextlib.contextmanager
     def opened(self, version: str) -> Iterator[Runtime]:
-        """The runtime of this version, for the length of the block."""
+        """Start the target runtime of this ONNX Runtime version, and yield it for the duration of the `with` block."""
         with jobs.opened(self.by_version[version], self.settings) as runtime:
             yield runtime

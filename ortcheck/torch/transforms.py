@@ -1,7 +1,8 @@
-"""The short-time Fourier transform and its inverse, as real convolutions.
+"""Implements the short-time Fourier transform (STFT) and its inverse as real convolutions.
 
-The signatures are torch's, but a complex value is its (real, imaginary) parts. While a module is traced its sizes are
-tensors: those that go through `int` become constants, so only the sizes of the transform itself may.
+The parameters follow `torch.stft` and `torch.istft`, but a complex value is a tuple of (real, imaginary) tensors. While
+a module is traced, its sizes are tensors, and calling `int` on one turns it into a constant. So `int` is called only on
+the transform's own sizes, such as `n_fft`, and never on the length of the signal.
 """
 
 import math
@@ -26,10 +27,13 @@ def stft(
     normalized: bool = False,
     onesided: bool | None = None,
 ) -> Parts:
-    """The spectrum of a real signal. Each bin is a convolution with its windowed wave."""
+    """Return the (real, imaginary) parts of the STFT of a real signal, computed with one strided convolution.
+
+    The kernel's rows are the windowed cosine and sine of each frequency bin.
+    """
     n_fft = int(n_fft)
     bins = n_fft if onesided is False else n_fft // 2 + 1
-    matrix = waves(n_fft, bins)
+    matrix = dft_matrix(n_fft, bins)
     if normalized:
         matrix = matrix / math.sqrt(n_fft)
     kernel = _kernel(matrix, _frame_window(window, win_length, n_fft, signal))
@@ -58,9 +62,10 @@ def istft(
     *,
     every_bin: bool = False,
 ) -> Tensor:
-    """The signal of a spectrum, by overlap-add as a transposed convolution.
+    """Return the real signal for a (real, imaginary) spectrum, using a transposed convolution for the overlap-add.
 
-    With `every_bin` it is the real part of a complex signal. Without, the upper bins mirror the lower, as in torch.
+    By default only the lower half of the bins is read, and the upper half is taken to mirror it, as in `torch.istft`.
+    With `every_bin`, all bins are read, and the result is the real part of a complex signal.
     """
     n_fft = int(n_fft)
     hop = _hop(hop_length, n_fft)
@@ -73,11 +78,11 @@ def istft(
     both_parts = torch.cat(channels, 1)
 
     divisor = math.sqrt(n_fft) if normalized else n_fft
-    matrix = waves(n_fft, bins) if every_bin else mirrored_waves(n_fft)
+    matrix = dft_matrix(n_fft, bins) if every_bin else inverse_real_dft_matrix(n_fft)
     window = _frame_window(window, win_length, n_fft, both_parts)
     summed = functional.conv_transpose1d(both_parts, _kernel(matrix / divisor, window), stride=hop)
 
-    # Each frame was windowed twice, on the way in and just now, so the sum is divided by that of the squared windows.
+    # Each frame was windowed twice, by the STFT and again here, so divide by the overlapped sum of the squared window.
     squares = (window * window).reshape(1, 1, n_fft)
     envelope = functional.conv_transpose1d(torch.ones_like(both_parts[:1, :1]), squares, stride=hop)
 
@@ -89,7 +94,8 @@ def istft(
     else:
         end = None
     signal = summed[:, 0, padding:end] / envelope[:, 0, padding:end]
-    if length is not None:  # whether the frames fall short of it is not known until the model runs
+    if length is not None:
+        # Whether the signal is shorter than `length` is known only at run time, so always pad and then truncate.
         zeros = signal.new_zeros((signal.shape[0], length))
         signal = torch.cat([signal, zeros], 1)[:, :length]
     return signal if is_batch else signal[0]
@@ -99,8 +105,8 @@ def _hop(hop_length: int | None, n_fft: int) -> int:
     return n_fft // 4 if hop_length is None else int(hop_length)
 
 
-def waves(n_fft: int, bins: int) -> np.ndarray[Any, Any]:
-    """The DFT matrix: its real rows, then its imaginary rows."""
+def dft_matrix(n_fft: int, bins: int) -> np.ndarray[Any, Any]:
+    """Return the first `bins` rows of the DFT matrix as a [2 * bins, n_fft] array: real parts, then imaginary parts."""
     steps = np.outer(np.arange(bins), np.arange(n_fft)) % n_fft
     angles = 2 * np.pi / n_fft * steps
     # sin(pi) must be exactly 0, or the phase of the Nyquist bin would flip between pi and -pi.
@@ -109,21 +115,25 @@ def waves(n_fft: int, bins: int) -> np.ndarray[Any, Any]:
     return np.concatenate([np.cos(angles), imaginary_rows])
 
 
-def mirrored_waves(n_fft: int) -> np.ndarray[Any, Any]:
-    """The rows of the lower bins, to make a real signal of. Each stands for its mirror image too, if it has one."""
+def inverse_real_dft_matrix(n_fft: int) -> np.ndarray[Any, Any]:
+    """Return the unscaled [2 * bins, n_fft] matrix that turns a one-sided spectrum into a real signal.
+
+    The rows are those of `dft_matrix`. A bin that has a mirror image in the omitted upper half counts twice.
+    """
     bins = n_fft // 2 + 1
     weights = np.ones(bins)
     weights[1 : (n_fft + 1) // 2] = 2
-    return np.asarray(waves(n_fft, bins) * np.tile(weights, 2)[:, None])
+    return np.asarray(dft_matrix(n_fft, bins) * np.tile(weights, 2)[:, None])
 
 
 def _kernel(matrix: np.ndarray[Any, Any], window: Tensor) -> Tensor:
+    """Multiply each row of `matrix` by `window`, and return the result as a 1-D convolution kernel."""
     weighted = torch.tensor(matrix, dtype=window.dtype, device=window.device) * window
     return weighted.reshape(len(matrix), 1, matrix.shape[1])  # the exporter refuses a kernel of unknown shape
 
 
 def _frame_window(window: Tensor | None, win_length: int | None, n_fft: int, like: Tensor) -> Tensor:
-    """The window in the middle of `n_fft` samples."""
+    """Return the STFT window, centered and zero-padded to `n_fft` elements, in the dtype of `like`."""
     width = n_fft if win_length is None else int(win_length)
     if window is not None:
         window = window.to(like.dtype)

@@ -1,4 +1,4 @@
-"""Holds an exported file to PyTorch's answers, and applies the fixes that the check proves."""
+"""Checks an exported file against the PyTorch outputs, and applies the verified fixes that the check finds."""
 
 import logging
 import re
@@ -24,26 +24,26 @@ from ortcheck.torch.reference import TorchSample
 logger = logging.getLogger(__name__)
 
 ON_FINISHED_FILE = ("out", "junit", "markdown", "tool", "model_type")
-"""Keywords of `check` that have no bearing on which export to keep."""
+"""The keywords of `check` that apply only to the final file, and do not affect which export is chosen."""
 _MAX_FIXES = 4  # one fix may uncover the next fault, and each runtime may need its own
-_LONGEST_FILE_STEM = 100
-_NODES_NAMED = 3
+_MAX_FILE_STEM_LENGTH = 100  # a sample's name lists every dynamic axis, and could exceed the limit for file names
+_MAX_NODES_IN_MESSAGE = 3  # keeps the line for each failed attempt short
 
 
 @dataclass
 class Verifier:
-    """Checks exported files with `ortcheck.check`, with PyTorch's outputs as the expected ones."""
+    """A checker that runs `ortcheck.check` on exported files, with the PyTorch outputs as the expected outputs."""
 
     samples: list[TorchSample]
     folder: Path
-    """For temporary files."""
+    """The folder for temporary files."""
     options: dict[str, Any]
-    """Keywords of `check`."""
+    """The keyword arguments for `ortcheck.check`."""
 
     def check_and_fix(self, path: Path) -> tuple[Report, list[str]]:
-        """Fix the file in place until it passes or no fix is left.
+        """Check the model at `path`, and overwrite it with each verified fix until it passes or no fix is left.
 
-        Returns the report of the file as it then is, and a note on each fix.
+        Returns the report of the last check, and one note for each fix that was applied, up to `_MAX_FIXES`.
         """
         notes: list[str] = []
         while True:
@@ -59,42 +59,49 @@ class Verifier:
                 save(fixed_model, path)
             edits = "; ".join(edit.rstrip(".") for edit in fix.edits)
             logger.info("applied a fix for onnxruntime %s: %s", result.runtime.version, edits)
-            notes.append(f"Applied a proved fix for onnxruntime {result.runtime.version}: {edits}.")
+            notes.append(f"Applied a verified fix for onnxruntime {result.runtime.version}: {edits}.")
 
     def check(self, path: Path, **overrides: Any) -> Report:
-        """Check the file once, on every sample. `overrides` take the place of those in `options`."""
+        """Check the model at `path` once on every sample, and return the report.
+
+        `overrides` are keywords of `ortcheck.check` that take precedence over `self.options`.
+        """
         # An exporter drops the inputs that the module does not use.
         used_inputs = {value.name for value in onnx.load(path, load_external_data=False).graph.input}
         input_files = []
         expected_files = []
-        better_names = {}
+        display_names = {}
         margins = {}
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             for number, sample in enumerate(self.samples):
-                stem = re.sub(r"[^\w=]+", "_", f"{number:03} {sample.name}")[:_LONGEST_FILE_STEM]
+                stem = re.sub(r"[^\w=]+", "_", f"{number:03} {sample.name}")[:_MAX_FILE_STEM_LENGTH]
                 inputs = {name: tensor for name, tensor in sample.inputs.items() if name in used_inputs}
                 input_file = _write_npz(Path(folder) / f"{stem}.npz", inputs)
                 input_files.append(input_file)
                 expected_files.append(_write_npz(Path(folder) / f"{stem}.expected.npz", sample.outputs))
-                better_names[input_file.name] = sample.name
+                display_names[input_file.name] = sample.name
                 margins[input_file.name] = sample.margins
             keywords = {"inputs": input_files, "expected": expected_files, **self.options, **overrides}
             report = check_paths([path], keywords, export=ExportTerms(margins))
         if report.errors:  # such as one of several interpreters that does not start
             raise UsageError(report.errors[0].message)
-        better_names["--expected"] = "PyTorch"
-        return renamed(report, better_names)  # type: ignore[no-any-return]
+        # Findings name the `--expected` option, which a caller of `export` never gave.
+        display_names["--expected"] = "PyTorch"
+        return renamed(report, display_names)  # type: ignore[no-any-return]
 
 
 def first_error(report: Report) -> tuple[Result, Finding | None]:
-    """The first result that is no pass, and its first error. One that is only unchecked has none."""
+    """Return the first result in `report` that did not pass, and that result's first error finding.
+
+    The finding is None if the result has no error, as when its verdict is `unchecked`.
+    """
     result = next(result for result in report.results if result.verdict != Verdict.PASS)
     errors = (finding for finding in result.findings if finding.severity == Severity.ERROR)
     return result, next(errors, None)
 
 
 def why_not(report: Report) -> str:
-    """What is wrong with a file that did not pass, on one line."""
+    """Return a one-line summary of why the exported file did not pass the check in `report`."""
     result, finding = first_error(report)
     summary = f"the verdict is {result.verdict} on onnxruntime {result.runtime.version}"
     if finding is None:
@@ -103,16 +110,20 @@ def why_not(report: Report) -> str:
     if finding.sample:
         summary += f" with {finding.sample}"
     if finding.nodes:
-        summary += f" at {', '.join(finding.nodes[:_NODES_NAMED])}"
-    # An explanation starts with the cause. What follows is for those who have only the file, such as to come here.
+        summary += f" at {', '.join(finding.nodes[:_MAX_NODES_IN_MESSAGE])}"
+    # Only the first sentence of an explanation states the cause. The rest is advice for users who have only the ONNX
+    # file, such as to use `ortcheck.torch.export`.
     cause = (finding.explanation or "").partition(". ")[0]
     sentences = [text.rstrip(".") for text in (finding.message, finding.source, cause) if text]
     return f"{summary}: {'. '.join(sentences)}"
 
 
 def renamed(value: Any, names: dict[str, str]) -> Any:
-    """A report, or any part of one, with its temporary paths replaced by words that outlast them."""
-    if isinstance(value, Enum):  # verdicts and the like are strings too, and `replace` would make plain ones of them
+    """Return a copy of a report, or of any part of a report, with each key of `names` replaced in every string.
+
+    Callers use this to replace the names of temporary files with names that mean something to the user.
+    """
+    if isinstance(value, Enum):  # enums such as `Verdict` are strings too, and `str.replace` would lose their type
         return value
     if isinstance(value, str):
         for old, new in names.items():
@@ -127,7 +138,7 @@ def renamed(value: Any, names: dict[str, str]) -> Any:
 
 
 def _first_fixed_model(report: Report) -> tuple[Result, Fix] | None:
-    """The first fix that is a model, and not only session options."""
+    """Return the first fix in `report` that has a model file, as (result, fix), or None if no fix has a model file."""
     for result in report.results:
         for fix in result.fixes:
             if fix.model:
@@ -136,19 +147,20 @@ def _first_fixed_model(report: Report) -> tuple[Result, Fix] | None:
 
 
 def _without_files(report: Report) -> Report:
-    """For a report whose results folder was temporary."""
+    """Return `report` without its fixes and file paths, which point into a temporary results folder."""
     results = [replace(result.without_files(), fixes=[]) for result in report.results]
     return replace(report, results=results, files=[], digests={}, seal=None)
 
 
 def _write_npz(path: Path, tensors: dict[str, Tensor]) -> Path:
-    # Not numpy.savez, which takes an array named "file" for its own argument.
+    """Write `tensors` to an `.npz` file at `path`, and return the path."""
+    # `numpy.savez` cannot save an array named "file", because that is the name of its own first parameter.
     with zipfile.ZipFile(path, "w") as archive:
         for name, tensor in tensors.items():
             try:
                 array = tensor.numpy(force=True)
             except TypeError:
-                raise UsageError(f"{name!r} is {tensor.dtype}, which numpy cannot hold; use float32.") from None
+                raise UsageError(f"{name!r} is {tensor.dtype}, which numpy does not support; use float32.") from None
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array)
     return path

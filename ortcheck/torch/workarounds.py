@@ -1,4 +1,4 @@
-"""Workarounds for what the exporters cannot trace. They patch torch, so the model's code stays as it is."""
+"""Works around what PyTorch's ONNX exporters cannot trace, by patching torch instead of changing the model's code."""
 
 import contextlib
 import inspect
@@ -24,7 +24,7 @@ _WINDOWS = {f"{name}_window" for name in ("bartlett", "blackman", "hamming", "ha
 
 
 class Workaround(Enum):
-    """A change to how a module is traced. Its value is how the report's notes describe it."""
+    """A change to how a module is exported. Each value describes the change in the report's notes."""
 
     REAL_ARITHMETIC = "complex tensors and STFTs in real arithmetic"
     TRACE_HELPERS = "script_if_tracing helpers traced instead of scripted"
@@ -34,24 +34,27 @@ class Workaround(Enum):
 
 @dataclass
 class TorchPatches:
-    """Applies some workarounds during one trace, and records which ones the model has a use for."""
+    """The workarounds that are enabled for one export, and a record of which workarounds affect the model."""
 
     enabled: frozenset[Workaround]
     needed: set[Workaround] = field(default_factory=set)
-    """The workarounds that the model turned out to have a use for."""
+    """The workarounds that were found to affect this model during the export."""
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Patch torch for the length of the block."""
+        """Patch torch with the enabled workarounds for the duration of the `with` block."""
         with contextlib.ExitStack() as stack:
             if Workaround.REAL_ARITHMETIC in self.enabled:
                 stack.enter_context(_RealArithmetic(self.needed))
             if torch._C._get_tracing_state():
-                stack.enter_context(self._watching_script())
+                stack.enter_context(self._intercepting_script())
             yield
 
     def register_translations(self) -> None:
-        """Replace the TorchScript exporter's faulty translations, for the rest of this process."""
+        """Register ortcheck's translation of `fold` with the TorchScript exporter, if that workaround is enabled.
+
+        The registration lasts for the rest of the process.
+        """
 
         def translate_fold(*arguments: Any) -> Any:
             self.needed.add(Workaround.FOLD)
@@ -62,8 +65,11 @@ class TorchPatches:
                 torch.onnx.register_custom_op_symbolic("aten::col2im", translate_fold, opset)  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
-    def _watching_script(self) -> Iterator[None]:
-        """Notice each helper function that is scripted in mid-trace, and if so asked leave it to the tracer."""
+    def _intercepting_script(self) -> Iterator[None]:
+        """Patch `torch.jit.script` inside the `with` block, to detect functions that are scripted during a trace.
+
+        If `TRACE_HELPERS` is enabled, such a function is left unscripted, so that it is traced instead.
+        """
         original = torch.jit.script
 
         def script(target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,13 +79,13 @@ class TorchPatches:
                     return target
             return original(target, *args, **kwargs)
 
-        # torch's own decorator calls the second; the copies of it in other libraries call the first.
+        # PyTorch's `script_if_tracing` calls `torch.jit._trace.script`; copies in other libraries call the public name.
         with mock.patch("torch.jit.script", script), mock.patch("torch.jit._trace.script", script):
             yield
 
 
 class _RealArithmetic(TorchFunctionMode):
-    """Hands out a `ComplexPair` wherever torch would make a complex tensor."""
+    """A torch function mode that returns a `ComplexPair` wherever torch would create a complex tensor."""
 
     def __init__(self, needed: set[Workaround]) -> None:
         super().__init__()
@@ -101,14 +107,20 @@ class _RealArithmetic(TorchFunctionMode):
             return dispatch(name, args, kwargs)
 
         result = func(*args, **kwargs)
-        if any(is_complex(leaf) for leaf in tree_leaves(result)):  # it would be taken for a constant
+        if any(
+            is_complex(leaf) for leaf in tree_leaves(result)
+        ):  # later handlers would export this result as a constant
             self._needed.add(Workaround.REAL_ARITHMETIC)
             raise NoRealFormError(name)
         return result
 
 
 def _constant_window(window: Any, args: Any, kwargs: Any) -> Tensor:
-    """TorchScript exports only the Hann window, and dynamo gives the Hamming window ONNX's other coefficients."""
+    """Call a `window` function such as `torch.hamming_window` outside the trace, and return its values as a constant.
+
+    The TorchScript exporter supports only the Hann window. The dynamo exporter translates the Hamming window to ONNX's
+    HammingWindow, which has different coefficients.
+    """
     with untraced(), _disable_current_modes():
         values = window(*args, **kwargs)
         numbers = values.tolist()
@@ -118,4 +130,5 @@ def _constant_window(window: Any, args: Any, kwargs: Any) -> Tensor:
 
 
 def _involves_complex(value: Any) -> bool:
+    """Return True if `value` is a complex dtype, tensor or number, or a `ComplexPair`."""
     return value.is_complex if isinstance(value, torch.dtype) else is_complex(value)

@@ -1,1 +1,1 @@
-"""The ways to run a model: under session options, after an offline tool, or as a recording of another run."""
+"""Defines variants, the ways to run a model: with session options, after an offline tool, or from stored outputs."""

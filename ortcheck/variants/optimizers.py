@@ -1,7 +1,7 @@
-"""The names of ONNX Runtime's optimizers, as `disabled_optimizers` takes them.
+"""Lists ONNX Runtime's optimizers, under the names that `disabled_optimizers` accepts.
 
-A transformer is a pass over the graph, and the log names it. A rule-based one applies rewrite rules, which can be
-switched off one by one.
+ONNX Runtime has two kinds. A graph transformer is a pass over the graph, and the verbose log names it. A rule-based
+transformer applies rewrite rules, which are not logged but can be disabled one by one.
 """
 
 from collections.abc import Iterable
@@ -14,10 +14,10 @@ from ortcheck.graph.model import Model
 from ortcheck.results import Level
 from ortcheck.runtime.runner import Runtime
 
-_FIRST_WITH_SWITCHES = (1, 8)
+_FIRST_WITH_DISABLED_OPTIMIZERS = (1, 8)
 _ANY_MODEL = '<ir_version: 4, opset_import: ["": 9]> any (float[1] x) => (float[1] y) { y = Neg(x) }'
 
-# Rewrite rules are never logged. With each, the release that first had it.
+# Rewrite rules are never logged, so they are listed here, each with the minor version of the first release that has it.
 _RULES = {
     "EliminateIdentity": 3,
     "EliminateSlice": 3,
@@ -41,17 +41,21 @@ _RULES = {
     "ClipQuantRewrite": 12,
     "ReluQuantRewrite": 8,
 }
-_MOVED_TO_LEVEL_2 = ("ClipQuantRewrite", "ReluQuantRewrite")  # in 1.19
+_MOVED_TO_LEVEL_2 = ("ClipQuantRewrite", "ReluQuantRewrite")  # moved in ONNX Runtime 1.19
 
 LOSSY = frozenset({"WeightBiasQuantization"})
-"""It quantizes weights that the model keeps as floats: a trade-off, as long as the error stays small."""
+"""The optimizers that give up accuracy on purpose, which is acceptable as long as the error stays small.
+
+WeightBiasQuantization quantizes weights that the model stores as floats.
+"""
 
 ALWAYS_ON = frozenset(
     {"EnsureUniqueDQForNodeUnit", "RemoveDuplicateCastTransformer", "CastFloat16Transformer", "MemcpyTransformer"}
 )
-"""These run with optimization off too."""
+"""The graph transformers that run even with optimization disabled."""
 
-# Releases before 1.17 log no transformer either. A name that a release lacks does no harm.
+# The transformers that each level adds, for releases before 1.17, which do not log them. ONNX Runtime ignores a name
+# that it does not know, so one list serves all those releases.
 _UNLOGGED = {
     Level.BASIC: """Level1_RuleBasedTransformer DoubleQDQPairsRemover ConstantSharing CommonSubexpressionElimination
         ConstantFolding MatMulAddFusion ReshapeFusion FreeDimensionOverrideTransformer QDQPropagationTransformer
@@ -67,12 +71,16 @@ _UNLOGGED = {
 
 
 def can_switch_off(runtime: Runtime) -> bool:
-    """Whether this release takes `disabled_optimizers` and config entries."""
-    return runtime.release >= _FIRST_WITH_SWITCHES
+    """Return True if this ONNX Runtime release accepts `disabled_optimizers` and session config entries."""
+    return runtime.release >= _FIRST_WITH_DISABLED_OPTIMIZERS
 
 
 def transformers(runtime: Runtime, level: Level) -> list[str]:
-    """Those of this level and the ones below, in running order."""
+    """Return the graph transformers that run at `level`, including those of lower levels, in running order.
+
+    The names come from the log of loading a one-node model, or from a built-in list for a release that logs none.
+    Transformers that run even with optimization disabled are left out.
+    """
     model = Model(parser.parse_model(_ANY_MODEL), runtime.folder)
     found = list(runtime.run(model, (), SessionOptions(level), save=True).steps)
     if not found:
@@ -82,7 +90,10 @@ def transformers(runtime: Runtime, level: Level) -> list[str]:
 
 
 def with_rules(runtime: Runtime, names: Iterable[str]) -> list[str]:
-    """These transformers, with each rule-based one replaced by its rules."""
+    """Return the transformer `names` with each rule-based transformer replaced by the rewrite rules that it applies.
+
+    Duplicates, and transformers that run even with optimization disabled, are left out.
+    """
     steps = []
     for name in names:
         steps += _rules_in(name, runtime.release) or [name]
@@ -90,7 +101,10 @@ def with_rules(runtime: Runtime, names: Iterable[str]) -> list[str]:
 
 
 def by_level(runtime: Runtime) -> dict[Level, list[str]]:
-    """What each level adds; nothing, where the release cannot switch an optimizer off."""
+    """Return the optimizers that each graph optimization level adds to the levels below it.
+
+    The result is empty if the release cannot disable optimizers.
+    """
     if not can_switch_off(runtime):
         return {}
     found = {}
@@ -103,7 +117,10 @@ def by_level(runtime: Runtime) -> dict[Level, list[str]]:
 
 
 def notes_on_unknown(runtime: Runtime, disabled: Iterable[str]) -> list[str]:
-    """A sentence for each unknown name. It is no error: a release may have rules that are not listed here."""
+    """Return a note for each optimizer name in `disabled` that is not known for this release, with a likely correction.
+
+    An unknown name is not an error, because a release may have rewrite rules that this module does not list.
+    """
     groups = transformers(runtime, runtime.levels[-1])
     known = [*groups, *with_rules(runtime, groups), *ALWAYS_ON]
     notes = []
@@ -115,7 +132,7 @@ def notes_on_unknown(runtime: Runtime, disabled: Iterable[str]) -> list[str]:
 
 
 def _rules_in(transformer: str, release: tuple[int, ...]) -> list[str]:
-    """The rules that a transformer applies; none, unless it is a rule-based one."""
+    """Return the rewrite rules that `transformer` applies in this release, or an empty list if it is not rule-based."""
     if transformer == "Level2_RuleBasedTransformer":
         return [*_MOVED_TO_LEVEL_2, "GemmTransposeFusion"]
     if transformer != "Level1_RuleBasedTransformer":

@@ -1,4 +1,4 @@
-"""Outputs that were computed elsewhere, as by the framework that a model was exported from."""
+"""Presents outputs that were computed elsewhere, such as in PyTorch, as a variant that can be compared."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,10 @@ from ortcheck.variants.variant import Variant
 
 @dataclass(frozen=True)
 class Recorded(Variant):
-    """It has no graph, so only outputs can be compared with it."""
+    """A variant that returns stored outputs for each sample instead of running the model.
+
+    It has no graph, so only the model's outputs can be compared with it.
+    """
 
     outputs: Mapping[Sample, Values] = field(default_factory=dict, compare=False)
 

@@ -1,9 +1,8 @@
-"""Runs a model as a GPU or an NPU would: with the result of every float16 node rounded to float16.
+"""Runs a float16 model on the CPU as a GPU or an NPU would, with the result of every node rounded to float16.
 
-ONNX Runtime's CPU provider computes most float16 nodes in float32, and drops the casts between two of them even with
-optimization off. It does have a float16 Identity, and leaves two in a row alone. So a pair follows each node:
-
-    Mul -> Identity -> Identity -> ReduceMean
+ONNX Runtime's CPU provider computes most float16 nodes in float32, and removes the Casts between two such nodes even
+with optimization disabled. But it has a float16 kernel for Identity, and leaves two Identity nodes in a row alone. So
+two are inserted after each node to force the rounding, as in `Mul -> Identity -> Identity -> ReduceMean`.
 """
 
 from collections.abc import Collection, Sequence
@@ -22,7 +21,10 @@ from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants.variant import Variant
 
 HEADROOM = 4
-"""How many times over a tensor should fit into float16. A power of two, so that scaling by it is exact."""
+"""The factor by which a tensor should stay below the float16 maximum, as a margin for inputs that were not tested.
+
+It is a power of two, so that scaling by it is exact.
+"""
 
 _OVERFLOWING = """
 <ir_version: 4, opset_import: ["": 9]>
@@ -32,22 +34,29 @@ square_and_root (float16[1] x) => (float16[1] y) { square = Mul(x, x) y = Sqrt(s
 
 @dataclass(frozen=True)
 class Rounded(Variant):
-    """It has no graph to show, so only its outputs are judged."""
+    """A way to run a model that forces the result of every float16 node to be rounded to float16.
+
+    It saves no graph, so only the model's outputs can be compared.
+    """
 
     tight: frozenset[str] = frozenset()
-    """Tensors that overflow early, as if they were `HEADROOM` times as large."""
+    """The tensors that are made to overflow float16 early, as if they were `HEADROOM` times as large."""
 
     def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
         return self.runtime.run(self.product(), samples, timeout=timeout)
 
     def product(self) -> Model:
-        """Its functions are expanded, and its tensors have the names of `model.scopes`."""
+        """Return the model with the rounding nodes inserted.
+
+        Its functions are inlined, and its tensors have the unique names that `model.scopes` gives them.
+        """
         return self._with_rounding
 
     @cached_property
     def _with_rounding(self) -> Model:
         proto = walk.copy(self.model.scopes.proto)
-        for body in reversed(list(walk.bodies(proto))):  # a subgraph before the node that holds it is copied
+        # Edit inner graphs first: rebuilding a node list copies each node, together with its subgraphs.
+        for body in reversed(list(walk.bodies(proto))):
             nodes = []
             for node in body.node:
                 nodes += [node, *self._rounding_after(node)]
@@ -56,7 +65,10 @@ class Rounded(Variant):
         return self.model.derive(proto)
 
     def _rounding_after(self, node: NodeProto) -> list[NodeProto]:
-        """The nodes take over the names of the outputs."""
+        """Return the nodes that round each output of `node` that may be float16.
+
+        Those outputs of `node` are renamed in place, and the new nodes produce the original names.
+        """
         added = []
         for slot, name in enumerate(node.output):
             if name and node.op_type != "Constant" and self._may_be_half(name):
@@ -68,7 +80,10 @@ class Rounded(Variant):
         return self.model.scopes.element_type(name) == TensorProto.FLOAT16
 
     def _may_be_half(self, name: str) -> bool:
-        """onnx infers no types from the runtime's own operators on."""
+        """Return True if the tensor `name` is float16 or its type is unknown.
+
+        ONNX cannot infer the types of tensors that come after one of ONNX Runtime's contrib operators.
+        """
         known = self.model.scopes.type_of(name)
         if known is None or known.WhichOneof("value") is None:
             return True
@@ -79,6 +94,10 @@ class Rounded(Variant):
 
 
 def _rounding(source: str, result: str, tight: Collection[str]) -> list[NodeProto]:
+    """Build the nodes that round the tensor `source` to float16 and output it under the name `result`.
+
+    If `result` is in `tight`, the tensor is also scaled up by `HEADROOM` and back, so that it overflows early.
+    """
     build = Builder(f"{result}#rounding", opset=0)
     half = np.dtype(np.float16)
     if result in tight:
@@ -90,7 +109,10 @@ def _rounding(source: str, result: str, tight: Collection[str]) -> list[NodeProt
 
 
 def require_rounding(runtime: Runtime) -> None:
-    """Raise `UncheckedError` unless a square that is too large for float16 does overflow on this release."""
+    """Raise `UncheckedError` if the inserted Identity nodes do not force float16 rounding on this ONNX Runtime release.
+
+    The test squares 300, which must overflow float16, and then takes the square root.
+    """
     model = Model(parser.parse_model(_OVERFLOWING), runtime.folder)
     sample = Sample("", {"x": np.array([300], np.float16)})
     outputs = Rounded(runtime, model).run([sample]).outputs(sample)

@@ -1,4 +1,4 @@
-"""A model under ONNX Runtime's session options: the reference, each optimization level, and what a user ships."""
+"""Runs a model in an ONNX Runtime session: unoptimized, at each optimization level, or as the user deploys it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +14,8 @@ from ortcheck.variants import optimizers
 from ortcheck.variants.variant import Setting, Variant
 
 QUANTIZED_OPERATORS = frozenset({"DequantizeLinear", "QLinearConv", "QLinearMatMul", "MatMulInteger"})
-"""Those at which a default can trade accuracy for speed."""
-# Each with the release that first has it.
+"""The quantized operators for which ONNX Runtime's default settings can give up accuracy for speed."""
+# The config entries that restore that accuracy, each with the first release that has it.
 _PRECISE_SETTINGS = {
     Setting("session.qdq_matmulnbits_accuracy_level", "1", ends_trade_off=True): (1, 19),
     Setting("session.x64quantprecision", "1", ends_trade_off=True): (1, 13),
@@ -24,30 +24,33 @@ _PRECISE_SETTINGS = {
 
 @dataclass(frozen=True)
 class Session(Variant):
-    """Its steps are ONNX Runtime's optimizers, and its settings are session config entries."""
+    """A variant that runs the model in an ONNX Runtime session with the given options.
+
+    Its steps are ONNX Runtime's optimizers, and its settings are session config entries.
+    """
 
     is_exact: bool = False
-    """Whether to run the user's very file with these very options, and take no shortcut."""
+    """Whether to always run the user's original file with exactly these options, and never reuse an equivalent run."""
 
     def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
         if self.is_exact or self.level is self.runtime.levels[-1]:
             return self.runtime.run_as_shipped(self.model, samples, self.options, timeout)
-        if stand_in := self._options_with_same_graph(timeout):
-            return self.runtime.run_as_shipped(self.model, samples, stand_in, timeout)
+        if equivalent := self._options_with_same_graph(timeout):
+            return self.runtime.run_as_shipped(self.model, samples, equivalent, timeout)
         return self.runtime.run(self.model, samples, self.options, save=True, timeout=timeout)
 
     def at(self, level: Level) -> Self:
-        """The same options at another level."""
+        """Return a copy of this session with the graph optimization level set to `level`."""
         return replace(self, options=replace(self.options, level=level))
 
     def suspects(self, outcome: Outcome) -> list[list[str]]:
         if not optimizers.can_switch_off(self.runtime) or self.level is Level.DISABLE:
             return []
         transformers = optimizers.transformers(self.runtime, self.level)
-        # An optimizer that throws is never logged, and those that are may only have prepared its ground.
+        # An optimizer that throws is not logged, so after a failure the logged optimizers may not include the culprit.
         fired = [] if outcome.failure else optimizers.with_rules(self.runtime, outcome.fired)
         everything = optimizers.with_rules(self.runtime, transformers)
-        # Last, whole groups of rules: a newer release may have a rule that is not known here.
+        # The widest list adds the rule-based transformers, as a newer release may have a rewrite rule not listed here.
         with_groups = list(dict.fromkeys([*transformers, *everything]))
         return [steps for steps in (fired, everything, with_groups) if steps]
 
@@ -70,9 +73,10 @@ class Session(Variant):
         return replace(self, options=replace(self.options, config=frozenset(entries.items())))
 
     def _options_with_same_graph(self, timeout: float | None) -> SessionOptions | None:
-        """The options of the highest level or of the reference, if they make the graph that this level would.
+        """Return the options of the highest level, or unoptimized options, if they give the same graph as this level.
 
-        A whole model is run with those in any case, so this level then needs no run of its own. A piece is not.
+        A whole model is run with both of those anyway, so this level can reuse the cached run. Returns None if neither
+        is known to give the same graph, or if the model is only an extracted part, which has no such cached runs.
         """
         if not self.model.is_whole or self.level is Level.DISABLE:
             return None
@@ -103,7 +107,7 @@ class Session(Variant):
 
 @dataclass(frozen=True)
 class Outputs(Variant):
-    """A session that saves no graph, so only its outputs are judged."""
+    """A variant that runs a session without saving the optimized graph, so only the model's outputs can be compared."""
 
     def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
         return self.runtime.run(self.model, samples, self.options, timeout=timeout)
@@ -114,7 +118,11 @@ class Outputs(Variant):
 
 @dataclass(frozen=True)
 class AsWritten(Variant):
-    """A session of the user's very file, whose regions are cut from the model itself, and not from a saved graph."""
+    """A variant that runs the user's original file, and reports the file's own graph as the graph that ran.
+
+    Graph regions for a comparison are therefore extracted from the model as written, not from the optimized graph that
+    ONNX Runtime would save.
+    """
 
     def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
         outcome = self.runtime.run(self.model.source or self.model, samples, self.options, timeout=timeout)
@@ -125,27 +133,38 @@ class AsWritten(Variant):
 
 
 def unoptimized(runtime: Runtime, model: Model) -> Session:
-    """The usual reference: the model on the CPU, with optimization off."""
+    """Return the usual baseline: a session that runs `model` on the CPU with graph optimization disabled."""
     return Session(runtime, model, UNOPTIMIZED, is_exact=True)
 
 
 def levels(runtime: Runtime, model: Model, like: SessionOptions = UNOPTIMIZED) -> list[Session]:
-    """Each level on the provider under test, the lowest first, with the optimizers and entries of `like`."""
+    """Return a session for each graph optimization level on the execution provider under test, the lowest level first.
+
+    Each session has the disabled optimizers and the config entries of `like`.
+    """
     options = SessionOptions(disabled=like.disabled, config=like.config, provider=runtime.provider)
     wanted = list(runtime.levels)
-    if runtime.provider.name != CPU:  # it can differ from the reference with no optimization at all
+    if runtime.provider.name != CPU:  # another provider can differ from the CPU even with optimization disabled
         wanted.insert(0, Level.DISABLE)
     return [Session(runtime, model, options).at(level) for level in wanted]
 
 
 def shipped(runtime: Runtime, model: Model, stored: SessionOptions) -> Session:
-    """The options of a `session.json`, as far as this release has them."""
+    """Return a session with the options that the user deploys (`stored`, from `session.json`), adapted to this release.
+
+    Raises `UncheckedError` if the options disable optimizers or set config entries, and the release is too old for
+    that.
+    """
     if not optimizers.can_switch_off(runtime) and (stored.disabled or stored.config):
-        raise UncheckedError(f"onnxruntime {runtime.version} cannot take these session options; 1.8 can.")
+        raise UncheckedError(
+            f"onnxruntime {runtime.version} cannot disable optimizers or set session config entries; use 1.8 or later."
+        )
     provider = runtime.provider
-    if provider.name == stored.provider.name:  # --provider adds to its options
+    if (
+        provider.name == stored.provider.name
+    ):  # options from --provider are added to the stored ones, and take precedence
         provider = replace(provider, options={**stored.provider.options, **provider.options})
     options = replace(stored, threads=stored.threads or 1, provider=provider)
     if options.level not in (Level.DISABLE, *runtime.levels):
-        options = replace(options, level=Level.ALL)  # which did what `layout` does now
+        options = replace(options, level=Level.ALL)  # a release without the `layout` level does that work at `all`
     return Session(runtime, model, options, is_exact=True)

@@ -1,7 +1,8 @@
-"""What all offline tools have in common. Each writes a new model, which then runs with optimization off.
+"""Defines `Tool`, the base class of the offline tools, such as onnxsim, that rewrite a model before deployment.
 
-A tool is one file in `tools/`, named as `--tool` takes it with `_` for `-`, that holds one subclass of `Tool`.
-Nothing else lists it. `tools/onnxsim.py` is a short example.
+A tool writes a new model, which is then run with optimization disabled. A "step" of a tool is a pass or fusion that can
+be skipped. To add a tool, put a file with one subclass of `Tool` in `tools/`, and name the file after the `--tool`
+value, with `_` for `-`. No registration is needed. `tools/onnxsim.py` is a short example.
 """
 
 import importlib
@@ -32,16 +33,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ToolResult:
-    """What one run of a tool made of a model."""
+    """The result of running an offline tool once: the model that it wrote, or its failure."""
 
     result: Model | Failure
     sites: dict[str, int] = field(default_factory=dict)
-    """For each step that ran, at how many places it changed the graph. Empty if the tool does not tell."""
+    """The number of places that each step changed in the graph. Empty if the tool's changes are not counted."""
 
 
 @dataclass(frozen=True)
 class Tool(Variant):
-    """A subclass gives `title`, `setup` and `script`. The other public methods have defaults that it may override."""
+    """A variant that applies an offline tool to the model, and runs the model that the tool writes.
+
+    A subclass must define `title`, `setup` and `script`. The other public methods have defaults that it may override.
+    """
 
     skipped: frozenset[str] = frozenset()
     """The steps that `script` must leave out."""
@@ -50,85 +54,100 @@ class Tool(Variant):
     _conversions: dict[object, ToolResult] = field(default_factory=dict, compare=False)
 
     title: ClassVar[str]
-    """What users read."""
+    """The tool's name in reports."""
     setup: ClassVar[str]
-    """Python that the tool's own process runs once. It imports the tool, and binds `steps` to their names, in order."""
-    remedy: ClassVar[str] = "install it beside ortcheck"
-    """What to do if `setup` fails."""
+    """Python code that the tool's process runs once, to import the tool and set `steps` to its step names, in order."""
+    remedy: ClassVar[str] = "install it in the same environment as ortcheck"
+    """The advice that the user is given if `setup` fails."""
     lowers_precision: ClassVar[bool] = False
-    """If so, no region keeps its values, and `checks/float16` judges its result."""
-    most_reductions = 30
+    """Whether the tool converts to a lower precision. That changes every tensor, so `checks/float16` checks it."""
+    most_reductions = 30  # far fewer than for a session, because the tool must run again on each smaller model
 
     @abstractmethod
     def script(self) -> str:
-        """Python that reads the file `source` and writes the file `target`. Reports offer these very lines."""
+        """Return Python code that applies the tool to the file `source` and writes the file `target`.
+
+        ortcheck runs this code, and reports show the same code to the user.
+        """
 
     def recipe(self) -> str:
-        """What a user runs to get this variant's product from `model.onnx`."""
+        """Return the code or command that a user runs to turn `model.onnx` into the model that this variant tested."""
         return 'source, target = "model.onnx", "optimized.onnx"\n' + self.script()
 
     def site_counter(self) -> str | None:
-        """Python that runs before `script`, and binds `sites` to a dict in which each step's changes get counted."""
+        """Return Python code that counts how many places each step changes, or None if the tool has no such counter.
+
+        The code runs before `script`. It sets `sites` to a dict from step name to count, which fills as the tool runs.
+        """
         return None
 
     def arguments(self) -> dict[str, str | int]:
-        """What the tool was told about the model, for the report."""
+        """Return the model-specific arguments that the tool is given, such as the number of heads, for the report."""
         return {}
 
     def title_of(self, step: str) -> str:
-        """What users know a step as."""
+        """Return the name under which reports show the tool's pass `step`."""
         return step
 
     def steps(self) -> list[str]:
-        """All that can be left out, in running order."""
+        """Return the names of all the tool's passes that can be skipped, in running order."""
         return list(self.offered_steps(self.runtime))
 
     @classmethod
     def name(cls) -> str:
-        """As `--tool` takes it."""
+        """Return the tool's name as the `--tool` option takes it."""
         return cls.__module__.rpartition(".")[2].replace("_", "-")
 
     @classmethod
     def is_default(cls, model: Model, settings: Settings) -> bool:
-        """Whether a check without `--tool` tries this one."""
+        """Return True if this tool should be tried on `model` when the user gives no `--tool` option."""
         return False
 
     @classmethod
     def check_settings(cls, runtime: Runtime, settings: Settings) -> None:
-        """Raise `UsageError` before the work, if an option that is meant for this tool is wrong."""
+        """Raise `UsageError` if one of the user's options for this tool is invalid. This is called before the check."""
 
     @classmethod
     def for_model(cls, runtime: Runtime, model: Model, samples: Sequence[Sample], settings: Settings) -> Self:
-        """The tool as a user would call it on this model. Raises `UncheckedError` if it cannot start."""
+        """Build this tool's variant for `model`, with the arguments that a user would give the tool for that model.
+
+        Raises `UncheckedError` if the tool cannot start.
+        """
         cls.offered_steps(runtime)
         return cls(runtime, model)
 
     @classmethod
     def interpreter(cls, runtime: Runtime) -> str:
-        """The Python that has the tool."""
+        """Return the path of the Python interpreter that runs the tool, which by default is ortcheck's own."""
         return sys.executable
 
     @classmethod
     def why_not_started(cls, runtime: Runtime, reason: str, missing_module: str) -> str:
-        """The message for a `setup` that raised."""
+        """Return the message that tells the user why the tool's `setup` code failed, and what to do.
+
+        `reason` is the error's text. `missing_module` names the module that could not be imported, or is empty.
+        """
         return f"{cls.name()} cannot start ({reason}); {cls.remedy}."
 
-    # What follows is the same for every tool.
+    # The methods below are shared by all tools. Subclasses rarely need to override them.
 
     @classmethod
     def start(cls, runtime: Runtime) -> Pool:
-        """Start the tool's process, if it does not run yet, without waiting for it."""
+        """Start the tool's worker process unless it is already running, and return its pool without waiting for it."""
         return runtime.tool_pool(cls.interpreter(runtime), cls.setup)
 
     @classmethod
     def offered_steps(cls, runtime: Runtime) -> Any:
-        """What `setup` bound to `steps`. Raises `UncheckedError` if it failed."""
+        """Return the value that the tool's `setup` code assigned to `steps`, usually a list of pass names.
+
+        Raises `UncheckedError` if `setup` failed or did not assign `steps`.
+        """
         greeting = cls.start(runtime).greeting
         if "steps" not in greeting:
             reason = " ".join(greeting["message"].split())[:200]
             raise UncheckedError(cls.why_not_started(runtime, reason, greeting.get("module") or ""))
         if greeting["steps"] is None:
-            raise UncheckedError(f"the `setup` of {cls.name()} does not bind `steps`; correct its file.")
+            raise UncheckedError(f"the `setup` of {cls.name()} does not assign `steps`; correct the tool's file.")
         return greeting["steps"]
 
     @property
@@ -137,7 +156,7 @@ class Tool(Variant):
 
     @property
     def needs_external_data(self) -> bool:
-        """Whether `script` must save the weights in a file of their own."""
+        """Whether the model is so large that `script` must save its weights as external data."""
         return self.model.weight_bytes >= ONE_FILE
 
     def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
@@ -167,12 +186,17 @@ class Tool(Variant):
         return replace(self, applied=frozenset(by_key.values()))
 
     def convert(self, timeout: float | None = None) -> ToolResult:
-        """Run the tool, unless its result is known."""
+        """Run the tool on the model and return the result, or return the cached result of an earlier run.
+
+        A cached timeout is not reused if this call allows more time.
+        """
         key = (self.model.path, self.skipped, self.applied)
         limit = timeout or self.runtime.timeout
         known = self._conversions.get(key)
-        if known and not (isinstance(known.result, Failure) and known.result.may_end_within(limit)):
-            return known
+        if known:
+            timed_out_sooner = isinstance(known.result, Failure) and known.result.may_end_within(limit)
+            if not timed_out_sooner:
+                return known
         start = time.monotonic()
         conversion = self._run_script(limit)
         ending = "failed" if isinstance(conversion.result, Failure) else "wrote a model"
@@ -181,6 +205,7 @@ class Tool(Variant):
         return conversion
 
     def _run_script(self, timeout: float) -> ToolResult:
+        """Run `script` in the tool's worker process, and return the model that it wrote or the failure."""
         scratch = self.runtime.folder / uuid.uuid4().hex
         scratch.mkdir()
         target = scratch / "optimized.onnx"
@@ -198,11 +223,12 @@ class Tool(Variant):
                 return ToolResult(self._failure(event), event.get("sites", {}))
             return ToolResult(load(target, self.runtime.folder, is_new=False), event["sites"])
         except UsageError:
-            return ToolResult(Failure(Kind.LOAD_ERROR, f"{self.name()} wrote a file that is no model"))
+            return ToolResult(Failure(Kind.LOAD_ERROR, f"{self.name()} wrote a file that is not an ONNX model"))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def _failure(self, event: Mapping[str, Any]) -> Failure:
+        """Convert a failure event from the tool's worker process to a `Failure`, naming the exception, if any."""
         failure = failure_of(dict(event), Kind.CRASH)
         if "exception" in event:
             return replace(
@@ -221,7 +247,7 @@ class Tool(Variant):
 
 
 def named(name: str) -> type[Tool]:
-    """The tool that `--tool` calls so."""
+    """Import and return the `Tool` subclass for the `--tool` value `name`."""
     module = importlib.import_module(f"ortcheck.variants.tools.{name.replace('-', '_')}")
     classes = (value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Tool))
     return next(tool for tool in classes if tool.__module__ == module.__name__)

@@ -1,4 +1,8 @@
-"""One way to run a model. Every question that ortcheck asks is a comparison of two of these."""
+"""Defines `Variant`, one way to run a model.
+
+ortcheck's comparisons are between two variants: a baseline, which is taken as correct, and a candidate. A "step" of a
+variant is an ONNX Runtime optimizer or an offline tool's pass that can be disabled.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -15,12 +19,12 @@ from ortcheck.runtime.trial import Failure, Outcome, Sample
 
 @dataclass(frozen=True)
 class Setting:
-    """A switch that can remove a difference while every step stays on."""
+    """An option, such as a session config entry, that can remove a mismatch without disabling any optimizer or pass."""
 
     key: str
     value: str
     ends_trade_off: bool = field(default=False, compare=False)
-    """Whether the default that it overrides gives up accuracy for speed on purpose."""
+    """Whether this setting overrides a default that deliberately gives up accuracy for speed."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.value}"
@@ -28,10 +32,11 @@ class Setting:
 
 @dataclass(frozen=True)
 class Variant(ABC):
-    """A model, what is done to it, the runtime that runs it, and the session options.
+    """One way to run a model: the model, any tool that is applied to it, the runtime, and the session options.
 
-    A subclass needs only `run` in order to be compared. To be blamed too, it has steps that can be left out
-    (`suspects`, `without`), and perhaps settings. A variant never changes: these methods return another.
+    A subclass needs only `run` in order to be compared. For a mismatch to be traced to its cause, the subclass also
+    needs steps that can be disabled (`suspects`, `without`), and may offer settings. Variants are immutable: methods
+    such as `without` return a changed copy.
     """
 
     runtime: Runtime
@@ -39,73 +44,86 @@ class Variant(ABC):
     options: SessionOptions = UNOPTIMIZED
 
     most_reductions: ClassVar[int] = 500
-    """How many smaller models it is worth trying on the way to a reproducer."""
+    """The number of smaller models to try at most when reducing a fault. More take longer, but may reduce further."""
 
     @abstractmethod
     def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
-        """The outputs for each sample and, if it can be had, the graph that ran. Asking again costs no trial."""
+        """Run the model on `samples`, and return the outputs or failures, with the graph that ran if it is available.
+
+        Results are cached, so a repeated call does not run the model again.
+        """
 
     @property
     def stage(self) -> Stage:
-        """Whose doing a fault of this variant is."""
+        """The stage that a fault of this variant is attributed to: the ONNX Runtime session, or an offline tool."""
         return Stage.SESSION
 
     @property
     def level(self) -> Level:
-        """The optimization level that the runtime applies."""
+        """The graph optimization level that ONNX Runtime applies."""
         return self.options.level
 
     @property
     def is_on_cpu(self) -> bool:
-        """Whether it runs on the reference's provider."""
+        """Whether the model runs on the CPU execution provider."""
         return self.options.provider.name == CPU
 
     def with_provider(self, provider: Provider) -> Self:
-        """The same on another provider, or with other options for it."""
+        """Return a copy of this variant that uses the given execution provider and its provider options."""
         return replace(self, options=replace(self.options, provider=provider))
 
     def on(self, model: Model) -> Self:
-        """The same treatment of another model, such as a piece or an edited copy of this one."""
+        """Return a copy of this variant that runs `model`, such as a part or an edited copy of the original."""
         return replace(self, model=model)
 
     def product(self) -> Model | Failure:
-        """The file that the runtime is given."""
+        """Return the model that ONNX Runtime loads, after any offline tool has run, or that tool's `Failure`."""
         return self.model
 
     def script(self) -> str | None:
-        """Python that makes the product, from the file `source` into the file `target`, if it has to be made."""
+        """Return Python code that applies this variant's offline tool to the file `source` and writes `target`.
+
+        Returns None if the variant uses no offline tool.
+        """
         return None
 
     def suspects(self, outcome: Outcome) -> list[list[str]]:
-        """Steps to leave out, in running order: first the likely ones for this outcome, then ever wider lists."""
+        """Return lists of the optimizers or passes that may have caused a mismatch in `outcome`, to try disabling.
+
+        The first list has the most likely steps, and each later list is wider. Within a list, the steps are in the
+        order in which they run. The result is empty if no step can be disabled.
+        """
         return []
 
     def makers(self, outcome: Outcome, tensor: str) -> list[str]:
-        """The steps that are known to have written the node which computes this tensor. They are tried first."""
+        """Return the optimizers or passes that are known to have created the node that computes `tensor` in `outcome`.
+
+        The search for a culprit tries these before `suspects`. The result is empty if none is known.
+        """
         return []
 
     def without(self, steps: Iterable[str]) -> Self:
-        """With these steps left out too."""
+        """Return a copy of this variant in which the given optimizers or passes are also disabled."""
         return self
 
     def is_lossy(self, step: str) -> bool:
-        """Whether a step gives up accuracy on purpose."""
+        """Return True if the optimizer or pass `step` gives up accuracy on purpose."""
         return False
 
     def offered_settings(self) -> list[Setting]:
-        """Those that can matter to this model."""
+        """Return the settings that could remove a mismatch in this model, and so are worth trying."""
         return []
 
     def settings(self) -> list[Setting]:
-        """Those that are in force."""
+        """Return the settings that this variant currently applies."""
         return []
 
     def with_settings(self, settings: Iterable[Setting]) -> Self:
-        """With exactly these in force. Of two with one key, the later counts."""
+        """Return a copy of this variant that applies exactly `settings`. For a repeated key, the last one is used."""
         return self
 
     def with_setting(self, setting: Setting) -> Self:
-        """With this one in force too."""
+        """Return a copy of this variant that applies `setting` in addition to its current settings."""
         return self.with_settings([*self.settings(), setting])
 
     def __str__(self) -> str:

@@ -1,1 +1,4 @@
-"""One file for each offline tool; see `ortcheck.variants.tool`. A file whose name starts with `_` is no tool."""
+"""Holds one module for each offline tool; `ortcheck.variants.tool` explains how to add one.
+
+Modules whose names start with `_` are helpers, not tools.
+"""

@@ -1,4 +1,4 @@
-"""Infers what the transformer optimizer needs to be told about a model."""
+"""Infers the model type, number of attention heads and hidden size to pass to the transformer optimizer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ortcheck.runtime.trial import Sample
 
 @dataclass(frozen=True)
 class Architecture:
-    """Sizes of 0 leave them to the optimizer."""
+    """The arguments that describe a model to the transformer optimizer. A size of 0 lets the optimizer detect it."""
 
     model_type: str = "bert"
     heads: int = 0
@@ -19,12 +19,13 @@ class Architecture:
 
 
 def infer_architecture(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> Architecture:
-    """From the graph, and from one run for the sizes of its attention."""
+    """Infer the model type from the graph, and the attention sizes from a run on the first sample."""
     heads, hidden_size = _attention_sizes(runtime, model, samples[:1])
     return Architecture(_model_type(model, has_attention=heads > 0), heads, hidden_size)
 
 
 def _model_type(model: Model, *, has_attention: bool) -> str:
+    """Guess the transformer optimizer's `model_type` from the model's input and output names and its first Conv."""
     index = model.index
     has_cache = any("past" in name for name in index.inputs) or any("present" in name for name in index.outputs)
     if has_cache:
@@ -38,7 +39,11 @@ def _model_type(model: Model, *, has_attention: bool) -> str:
 
 
 def _attention_sizes(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> tuple[int, int]:
-    """Attention splits [batch, length, hidden] into [batch, length, heads, size], and swaps the middle axes."""
+    """Return (number of heads, hidden size) of the model's attention, or (0, 0) if no attention is found.
+
+    Attention reshapes [batch, length, hidden] to [batch, length, heads, head size], and then swaps the two middle axes.
+    So the model is run to read the shape between such a Reshape and Transpose.
+    """
     if "Softmax" not in model.operators:
         return 0, 0
     index = model.index

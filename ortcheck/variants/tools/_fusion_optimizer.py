@@ -1,4 +1,4 @@
-"""What ONNX Runtime's transformer optimizer shares with its standalone copy of 2021."""
+"""Holds the code shared by `onnxruntime.transformers.optimizer` and its 2021 standalone copy, `onnxruntime-tools`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,24 +12,33 @@ from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants.tool import Tool
 from ortcheck.variants.tools._architecture import Architecture, infer_architecture
 
+# The steps whose display name cannot be derived from their method name.
 _TITLES = {"fuse_embed_layer": "EmbedLayerNorm", "fuse_add_bias_skip_layer_norm": "BiasSkipLayerNorm"}
 
 
 def setup_code(module: str, table: str) -> str:
-    """Its steps differ by model type, so `steps` is a dict. `runtime/fusion_worker.py` finds them."""
+    """Return the `Tool.setup` code for the transformer optimizer in `module`, whose dict of model types is `table`.
+
+    The steps differ by model type, so the code sets `steps` to a dict from model type to step names.
+    `runtime/fusion_worker.py` finds the steps.
+    """
     return f"from {module} import {table} as table\nimport fusion_worker\nsteps = fusion_worker.steps_by_type(table)"
 
 
 @dataclass(frozen=True)
 class FusionOptimizer(Tool):
-    """Its steps are methods of a class for each model type. Not all have a flag, so they are patched out."""
+    """The base class for both versions of ONNX Runtime's transformer optimizer.
+
+    The optimizer has a class for each model type, and its steps are methods of that class. Not every step has a flag in
+    the fusion options, so a step is skipped by replacing its method with a no-op.
+    """
 
     architecture: Architecture = field(default_factory=Architecture)
 
     import_line: ClassVar[str]
     options_class: ClassVar[str]
     table: ClassVar[str]
-    """The name of its dict from model types to classes."""
+    """The name of the optimizer's dict that maps each model type to its class."""
 
     @classmethod
     def check_settings(cls, runtime: Runtime, settings: Settings) -> None:
@@ -37,7 +46,7 @@ class FusionOptimizer(Tool):
             known = cls.offered_steps(runtime)
             if settings.model_type not in known:
                 hint = suggest(settings.model_type, known)
-                raise UsageError(f"--model-type: {cls.name()} knows no {settings.model_type!r}; {hint}")
+                raise UsageError(f"--model-type: {cls.name()} has no model type {settings.model_type!r}; {hint}")
 
     @classmethod
     def for_model(cls, runtime: Runtime, model: Model, samples: Sequence[Sample], settings: Settings) -> Self:
@@ -52,8 +61,10 @@ class FusionOptimizer(Tool):
         lines = [self.import_line, f"options = {self.options_class}({model_type})"]
         lines += [f"options.{setting.key}({setting.value})" for setting in self.settings()]
         for step in sorted(self.skipped):
-            is_utility = step.startswith("remove_")
-            owner = "__import__('fusion_utils').FusionUtils" if is_utility else f"{self.table}[{model_type}][0]"
+            if step.startswith("remove_"):  # these steps are methods of a utility class, not of the model's class
+                owner = "__import__('fusion_utils').FusionUtils"
+            else:
+                owner = f"{self.table}[{model_type}][0]"
             lines.append(f"{owner}.{step} = lambda *args, **kwargs: None")
         sizes = f"{self.architecture.heads}, {self.architecture.hidden_size}"
         saving = ", use_external_data_format=True" if self.needs_external_data else ""
@@ -68,7 +79,10 @@ class FusionOptimizer(Tool):
         return list(self.offered_steps(self.runtime)[self.architecture.model_type])
 
     def makers(self, outcome: Outcome, tensor: str) -> list[str]:
-        """A step is named after the operator that it makes."""
+        """Return the applied fusions whose name matches the operator of the node that computes `tensor`.
+
+        This works because a fusion is named after the operator that it creates.
+        """
         if outcome.graph is None or tensor not in outcome.graph.index.producer:
             return []
         operator = outcome.graph.index.nodes[outcome.graph.index.producer[tensor]].op_type
@@ -82,7 +96,10 @@ class FusionOptimizer(Tool):
         }
 
     def title_of(self, step: str) -> str:
-        """`fuse_skip_layer_norm` is SkipLayerNorm. Clean-up steps keep their names."""
+        """Return a step's display name, such as `SkipLayerNorm` for `fuse_skip_layer_norm`.
+
+        Clean-up steps keep their method names.
+        """
         if not step.startswith("fuse_") or "_into_" in step:
             return step
         return _TITLES.get(step) or step.removeprefix("fuse_").title().replace("_", "")

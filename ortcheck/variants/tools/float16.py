@@ -1,4 +1,8 @@
-"""ONNX Runtime's float16 converter. Its steps are the operators that it always leaves out, and it can skip any node."""
+"""Runs ONNX Runtime's float16 converter as an offline tool.
+
+For this tool, `steps` lists the operators that the converter keeps in float32 by default, and `skipped` holds the names
+of further nodes to keep in float32.
+"""
 
 import textwrap
 
@@ -14,6 +18,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 """
+# The converter's `node_block_list` takes node names, so unnamed nodes are given one first.
 _NAME_NODES = """\
 model = onnx.load(source)
 for node in model.graph.node:
@@ -21,7 +26,8 @@ for node in model.graph.node:
 onnx.save(model, target{saving})
 source = target
 """
-_MOVING = frozenset(
+# These operators only store, move or cast values, so a float16 result does not mean that they compute in float16.
+_DATA_MOVEMENT_OPERATORS = frozenset(
     "Cast Concat Constant Expand Flatten Gather Identity Reshape Slice Squeeze Transpose Unsqueeze".split()
 )
 _UNDO_ROUNDING = """\
@@ -36,7 +42,10 @@ OnnxModel(model).prune_graph()
 
 
 class Float16(Tool):
-    """It comes from ortcheck's own ONNX Runtime, as the environment of another release mostly lacks onnx."""
+    """The float16 converter, `onnxruntime.transformers.float16.convert_float_to_float16`.
+
+    It is taken from ortcheck's own ONNX Runtime, because the environment of another release usually lacks `onnx`.
+    """
 
     title = "float16"
     setup = (
@@ -52,13 +61,18 @@ class Float16(Tool):
         return _IMPORTS + self._conversion(saving) + ending
 
     def _conversion(self, saving: str) -> str:
-        """The converter gets a path, as it cannot infer the shapes of a loaded model of over 2 GB."""
+        """Return the script lines that convert the model to float16 and keep the `skipped` nodes in float32.
+
+        `saving` holds extra arguments for `onnx.save`. The converter is given a path, because it cannot infer the
+        shapes of an in-memory model of over 2 GB.
+        """
         if not self.skipped:
             return "model = convert_float_to_float16(source, keep_io_types=True)\n"
         nodes = self.model.proto.graph.node
         listed = "".join(f"{label!a},\n" for label in map(walk.label, nodes) if label in self.skipped)
+        naming = "" if all(node.name for node in nodes) else _NAME_NODES.format(saving=saving)
         return (
-            ("" if all(node.name for node in nodes) else _NAME_NODES.format(saving=saving))
+            naming
             + "names = {node.name for node in onnx.load(source, load_external_data=False).graph.node}\n"
             + f"node_block_list = [\n{textwrap.indent(listed, '    ')}]\n"
             + "model = convert_float_to_float16(source, keep_io_types=True, node_block_list=node_block_list)\n"
@@ -66,21 +80,28 @@ class Float16(Tool):
         )
 
     def __str__(self) -> str:
-        return f"the float16 converter, with {len(self.skipped)} nodes blocked"
+        noun = "node" if len(self.skipped) == 1 else "nodes"
+        return f"the float16 converter, with {len(self.skipped)} {noun} kept in float32"
 
 
 def computes_in_half(model: Model) -> bool:
-    """Return True if any node does. A table that is only stored in float16, and cast before use, does not count."""
+    """Return True if any node of `model` computes in float16.
+
+    Weights that are only stored in float16, and are cast before use, do not count.
+    """
     if not _mentions_half(model):
         return False
     scopes = model.scopes
-    nodes = [node for node in walk.all_nodes(scopes.proto) if node.op_type not in _MOVING]
+    nodes = [node for node in walk.all_nodes(scopes.proto) if node.op_type not in _DATA_MOVEMENT_OPERATORS]
     results = [name for name in walk.outputs_of(nodes) if name not in model.index.constant]
     return any(scopes.element_type(name) == TensorProto.FLOAT16 for name in results)
 
 
 def _mentions_half(model: Model) -> bool:
-    """A quick look, which spares a float32 model the inference of its types."""
+    """Return True if any input, stored tensor, or `to` or `dtype` attribute of `model` is float16.
+
+    This quick test avoids type inference on a model that is all float32.
+    """
     types = [value.type.tensor_type.elem_type for value in model.proto.graph.input]
     types += [tensor.data_type for tensor in walk.all_tensors(model.proto)]
     types += [attribute.i for attribute in walk.all_attributes(model.proto) if attribute.name in ("to", "dtype")]

@@ -1,4 +1,4 @@
-"""onnxruntime-tools, the transformer optimizer's standalone copy of 2021."""
+"""Runs `onnxruntime-tools`, a standalone copy of the transformer optimizer from 2021, as an offline tool."""
 
 from ortcheck.variants.tools._fusion_optimizer import FusionOptimizer, setup_code
 
@@ -6,7 +6,7 @@ _MODULE = "onnxruntime_tools.transformers.optimizer"
 
 
 class OnnxruntimeTools(FusionOptimizer):
-    """It runs in ortcheck's own environment, as an extra."""
+    """The `onnxruntime-tools` optimizer, which is installed in ortcheck's own environment as an optional extra."""
 
     title = "onnxruntime-tools"
     setup = setup_code(_MODULE, "MODEL_CLASSES")

@@ -1,11 +1,13 @@
-"""onnxscript's optimizer, which PyTorch's default exporter runs: a few passes, and rewrite rules.
+"""Runs onnxscript's optimizer, which PyTorch's default exporter applies, as an offline tool.
 
-It has no option to leave a step out, so the script makes that step do nothing.
+The optimizer consists of a few passes and a set of rewrite rules. It has no option to skip one, so the script replaces
+a skipped pass or rule with a no-op.
 """
 
 from ortcheck.variants.tool import Tool
 
-# A rule goes by its variable, as many have no name. Its commuted copies share its replacement.
+# Many rewrite rules have no name, so each is named after the variable that holds it. Rules are matched by their
+# replacement pattern, which a rule shares with its copies for commuted operands.
 _SETUP = """\
 import onnxscript.optimizer
 try:  # none of this is public
@@ -33,11 +35,16 @@ _WITHOUT_PASS = """\
 from {module} import {name}
 {name}.call = lambda _, model: ir.passes.PassResult(model, False)
 """
-_FOLDING, _ITS_MODULE = "FoldConstantsPass", "onnxscript.optimizer._constant_folding"
+_FOLDING_PASS = "FoldConstantsPass"
+_FOLDING_MODULE = "onnxscript.optimizer._constant_folding"
 
 
 class Onnxscript(Tool):
-    """The rules come last among its steps, so one is blamed before a pass that enables it."""
+    """The onnxscript optimizer, `onnxscript.optimizer.optimize`.
+
+    Its rewrite rules are listed after its passes, so that a fault is attributed to a rule rather than to a pass that
+    only enables the rule.
+    """
 
     title = "onnxscript's optimizer"
     setup = _SETUP
@@ -52,6 +59,7 @@ class Onnxscript(Tool):
         if passes:
             text += "import onnx_ir as ir\n"
         for name in passes:
-            text += _WITHOUT_PASS.format(module=_ITS_MODULE if name == _FOLDING else "onnx_ir.passes.common", name=name)
+            module = _FOLDING_MODULE if name == _FOLDING_PASS else "onnx_ir.passes.common"
+            text += _WITHOUT_PASS.format(module=module, name=name)
         saving = ", save_as_external_data=True" if self.needs_external_data else ""
         return f"{text}model = onnxscript.optimizer.optimize(onnx.load(source))\nonnx.save(model, target{saving})\n"

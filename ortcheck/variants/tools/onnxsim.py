@@ -1,4 +1,4 @@
-"""onnx-simplifier: constant folding and the passes of onnxoptimizer."""
+"""Runs onnx-simplifier (onnxsim), which applies constant folding and onnxoptimizer's passes, as an offline tool."""
 
 from ortcheck.runtime.trial import Outcome
 from ortcheck.variants.tool import Tool
@@ -7,17 +7,17 @@ _SETUP = """\
 import onnx, onnxsim
 from onnxsim import onnxsim_cpp2py_export
 
-# It registers its own passes only in its first run.
+# onnxsim registers its own passes during its first run, so run it once before listing them.
 any_model = '<ir_version: 8, opset_import: ["": 17]> any (float[1] x) => (float[1] y) { y = Neg(x) }'
 onnxsim.simplify(onnx.parser.parse_model(any_model))
 steps = onnxsim_cpp2py_export._list_optimizers()
 """
-# These are no passes, and each has a keyword of its own.
+# These two phases are not optimizer passes, and each is skipped with its own keyword argument.
 _PHASES = {"shape_inference": "skip_shape_inference", "constant_folding": "skip_constant_folding"}
 
 
 class Onnxsim(Tool):
-    """It does not tell what each pass did, so all are suspects."""
+    """The onnxsim simplifier. It does not report what each pass changed, so any pass may be the cause of a fault."""
 
     title = "onnxsim"
     setup = _SETUP
@@ -33,7 +33,7 @@ class Onnxsim(Tool):
         )
 
     def recipe(self) -> str:
-        """Its users know it as a command."""
+        """Return the `onnxsim` command line that reproduces this variant's model; onnxsim is mostly run that way."""
         words = ["onnxsim model.onnx optimized.onnx"]
         words += [f"--{keyword.replace('_', '-')}" for keyword in self._skipped_phases()]
         if passes := self._skipped_passes():

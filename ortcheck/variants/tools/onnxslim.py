@@ -1,4 +1,4 @@
-"""onnxslim: constant folding, clean-up stages and fusion patterns."""
+"""Runs onnxslim, which applies constant folding, clean-up stages and fusion patterns, as an offline tool."""
 
 from ortcheck.runtime.trial import Outcome
 from ortcheck.variants.tool import Tool
@@ -13,11 +13,11 @@ except (ImportError, AttributeError):
     steps = {"stages": [], "patterns": []}
 """
 _KEYWORDS = {"stages": "skip_optimizations", "patterns": "skip_fusion_patterns"}
-_ALL_PATTERNS = "graph_fusion"  # the stage
+_ALL_PATTERNS = "graph_fusion"  # the stage that applies all fusion patterns
 
 
 class Onnxslim(Tool):
-    """It does not tell what each step did, so all are suspects."""
+    """The onnxslim optimizer. It does not report what each step changed, so any step may be the cause of a fault."""
 
     title = "onnxslim"
     setup = _SETUP
@@ -34,10 +34,16 @@ class Onnxslim(Tool):
         )
 
     def steps(self) -> list[str]:
-        """It repeats them all in turn. The patterns come last here, so one is blamed before a stage that enables it."""
+        """Return the names of onnxslim's stages, followed by the names of its fusion patterns.
+
+        onnxslim runs all of them in a loop, so they have no single order. Listing the patterns last attributes a fault
+        to a pattern rather than to a stage that only enables the pattern.
+        """
         offered = self.offered_steps(self.runtime)
         return [*offered["stages"], *offered["patterns"]]
 
     def suspects(self, outcome: Outcome) -> list[list[str]]:
         steps = self.steps()
-        return [[step for step in steps if step != _ALL_PATTERNS], steps]
+        # Skipping the whole fusion stage would hide which pattern is faulty, so that is tried only as a last resort.
+        specific_steps = [step for step in steps if step != _ALL_PATTERNS]
+        return [specific_steps, steps]

@@ -1,4 +1,4 @@
-"""`onnxruntime.transformers.optimizer`, which is part of the runtime under test."""
+"""Runs `onnxruntime.transformers.optimizer`, from the ONNX Runtime release under test, as an offline tool."""
 
 from ortcheck.config.settings import Settings
 from ortcheck.graph.model import Model
@@ -7,16 +7,16 @@ from ortcheck.variants.tools._fusion_optimizer import FusionOptimizer, setup_cod
 from ortcheck.variants.variant import Setting
 
 _MODULE = "onnxruntime.transformers.optimizer"
-_UNDECLARED_NEEDS = ("onnx", "sympy", "packaging")
-# The operators of a norm, a GELU or attention, in each usual spelling.
+_UNDECLARED_NEEDS = ("onnx", "sympy", "packaging")  # the optimizer imports these, but its environment may lack them
+# A model that has all operators of one of these sets probably has a normalization, a GELU or attention to fuse.
 _FUSIBLE = ({"Erf"}, {"Gelu"}, {"LayerNormalization"}, {"ReduceMean", "Sqrt"}, {"Tanh", "Pow"}, {"Softmax", "MatMul"})
 
 
 class Transformers(FusionOptimizer):
-    """The only optimizer that is tried unasked."""
+    """ONNX Runtime's transformer optimizer, the only offline tool that ortcheck tries by default."""
 
     title = "Offline transformer optimizer"
-    # The optimizer itself would only miss onnx and sympy halfway through.
+    # Import onnx and sympy first, because the optimizer would notice that they are missing only in the middle of a run.
     setup = "import onnx, sympy\n" + setup_code(_MODULE, "MODEL_TYPES")
     import_line = f"from {_MODULE} import MODEL_TYPES, FusionOptions, optimize_model"
     options_class = "FusionOptions"
@@ -38,8 +38,14 @@ class Transformers(FusionOptimizer):
         if package == "onnxruntime":
             return f"onnxruntime {runtime.version} has no transformer optimizer; try --tool onnxruntime-tools."
         needed = " ".join(dict.fromkeys([*_UNDECLARED_NEEDS, package])).strip()
-        return f"the transformer optimizer cannot start ({reason}); pip install {needed} beside that runtime."
+        return (
+            f"the transformer optimizer cannot start ({reason}); "
+            f"run `pip install {needed}` in the environment of the ONNX Runtime under test."
+        )
 
     def offered_settings(self) -> list[Setting]:
-        """By default it takes an attention mask for a length, which is wrong under left padding."""
+        """Return the `use_raw_attention_mask` setting if the model has a Softmax, or else an empty list.
+
+        By default the optimizer reduces an attention mask to a sequence length, which is wrong for left padding.
+        """
         return [Setting("use_raw_attention_mask", "True")] if "Softmax" in self.model.operators else []
