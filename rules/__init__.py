@@ -1,20 +1,24 @@
-"""Known faults, one file each. A file here is a rule; nothing else has to list it.
+"""Loads the rules. A rule is a known fault, with the code that detects it and usually a rewrite that fixes it.
 
-The patterns that should be fused have a folder of their own, `fusions`, and so have the `lowerings` of operators.
+Each module in this folder is one rule, and is found automatically. The subfolder `fusions` holds the patterns that ONNX
+Runtime should fuse, and `lowerings` holds operators rewritten with simpler operators.
 
-A rule's module has:
+A rule's module defines:
 
-- a docstring, whose first paragraph is the explanation that users see;
-- `EXAMPLE`, a model in ONNX text that has the pattern, unless the fault is in how the file stores its data;
-- `pattern(model, evidence)`, which yields a `Site` for each place where it applies;
-- `rewrite(proto, site)`, which edits that place, unless no edit is sound;
-- `describe(model, site)`, if it has a rewrite, which tells the user what that did: a phrase in the past tense that
-  is true of the edit, such as "cast the int32 indices of /istft/ScatterND to int64". `model` is the unedited one;
-- `STAGE = Stage.MODEL` if the fault is there with optimization off. Its sites then make the verdict `broken`, so its
-  pattern must rest on evidence. Other rules are tried only on a fault that was seen, and kept only if they cure it.
+- A docstring. Its first paragraph is the explanation that users see. The first sentence must state the cause, because
+  `ortcheck.torch` quotes that sentence alone.
+- `EXAMPLE`: a model in ONNX text format that has the fault. It is omitted if the fault is in how the file stores data.
+- `pattern(model, evidence)`: yields a `Site` for each place where the rule applies.
+- `rewrite(proto, site)`: edits that place. It is omitted if no edit would be correct.
+- `describe(model, site)`, if there is a rewrite: returns a past-tense phrase that tells the user what the rewrite did,
+  such as "cast the int32 indices of /istft/ScatterND to int64". `model` is the model before the edit.
+- `STAGE = Stage.MODEL`, if the fault occurs with optimization disabled. The rule's sites then make the verdict
+  `broken`, so its pattern must rest on evidence. Other rules are tried only on a fault that was observed, and are kept
+  only if they fix that fault.
 
-A pattern reads the graph through `model.scopes`, never by bare names: scopes may share a name, and a node in a function
-has other tensors and attributes at each call. A rewrite must be right for all of a node's uses.
+A pattern must read the graph through `model.scopes`, not by bare tensor names: subgraphs and functions may reuse a
+name, and a node in a function has different tensors and attributes at each call. A rewrite must be correct for all
+calls.
 """
 
 import importlib
@@ -35,32 +39,42 @@ from ortcheck.runtime.trial import Failure, Sample, Values
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a pattern may consult besides the graph."""
+    """The runtime and the samples that a rule's pattern may use, in addition to the graph, to detect its fault."""
 
     runtime: Runtime
     samples: Sequence[Sample]
+    """The samples on which the unoptimized model runs."""
     rejected: Mapping[Sample, Failure] = field(default_factory=dict)
-    """Other samples, on which the model fails unoptimized."""
+    """The samples on which the unoptimized model fails, each with its failure."""
     edge_samples: Sequence[Sample] = ()
-    """Those that run. They are not among `samples`."""
+    """The edge-case samples on which the unoptimized model runs. They are not included in `samples`."""
     is_expected: Callable[[Model], bool] | None = None
-    """With `--expected`: whether a model gives those outputs."""
+    """A function that returns True if a model gives the `--expected` outputs. None without that option."""
     disputed: frozenset[str] = frozenset()
-    """The nodes on which another release differs from this one, and agrees with their lowering."""
+    """The labels of nodes where another ONNX Runtime release differs from this release and agrees with the lowering."""
 
     @property
     def given_first(self) -> list[Sample]:
-        """`samples`, with the user's own at the front."""
+        """The list of `samples`, reordered so that the samples given by the user come first."""
         return sorted(self.samples, key=lambda sample: sample.origin is not Origin.GIVEN)
 
     @property
     def refused(self) -> list[Sample]:
-        """The rejected samples that must run: the user's, or all if no other does."""
+        """The failing samples that the model is required to run on.
+
+        These are the failing samples given by the user. If there are none and no sample runs, all failing samples
+        count.
+        """
         given = [sample for sample in self.rejected if sample.origin is Origin.GIVEN]
-        return given if given or self.samples else list(self.rejected)
+        if given or self.samples:
+            return given
+        return list(self.rejected)
 
     def run(self, model: Model | str, values: Values) -> Values | None:
-        """The unoptimized outputs of a model, which may be ONNX text; None if it fails."""
+        """Run a model with optimization disabled, and return its outputs, or None if it fails.
+
+        `model` may be a string in ONNX text format.
+        """
         sample = Sample("", values)
         if isinstance(model, str):
             model = Model(parser.parse_model(model), self.runtime.folder)
@@ -72,33 +86,34 @@ class Site:
     """A place in a model where a rule applies."""
 
     nodes: frozenset[int]
-    """The tags of the nodes concerned."""
+    """The tags (ids that follow a node through edits) of the affected nodes."""
     details: Any = None
-    """Whatever the rule's rewrite needs to know."""
+    """Rule-specific data that the rule's `pattern` passes to its `rewrite` and `describe`."""
     kind: Kind = Kind.VALUES
-    """How a fault of the model itself shows."""
+    """The symptom, such as wrong values or a load error, of a fault that occurs with optimization disabled."""
     sample: Sample | None = None
-    """One that shows the fault."""
+    """A sample that shows the fault."""
     is_certain: bool = True
-    """False if other inputs than those tried would be needed to reach the fault, or it is not proved."""
+    """False if the fault is not confirmed, or only unusual or untested inputs reach it. It is then a warning."""
     can_rewrite: bool = True
     """False if the rule's edit is known not to work in this model."""
     is_undecided: bool = False
-    """Whether `sample` is the user's, and it cannot be told if the model is right on it."""
+    """True if the user gave `sample`, and it is inconclusive whether the model's result on that sample is correct."""
     message: str = ""
-    """What was seen, for a fault of the model itself that is no failure."""
+    """The finding's message, for a fault that occurs with optimization disabled and has no runtime error to quote."""
 
     def label(self, model: Model) -> str:
-        """The site's nodes as the user knows them: the first by name, and the others by their number."""
+        """Return the name of the site's first node for use in a message, with a count of any other nodes."""
         first, *others = tags.labels(model.proto, self.nodes) or ("a subgraph",)
         if others:
-            return f"{first} and {len(others)} more"
+            noun = "node" if len(others) == 1 else "nodes"
+            return f"{first} (and {len(others)} other {noun})"
         return first
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The parts of one rule's module."""
+    """One known fault, holding the members of its module. The package docstring describes them."""
 
     name: str
     stage: Stage
@@ -107,12 +122,12 @@ class Rule:
     pattern: Callable[[Model, Evidence], Iterable[Site]]
     rewrite: Callable[[ModelProto, Site], None] | None
     describe: Callable[[Model, Site], str] | None
-    """None exactly if `rewrite` is."""
+    """The function that describes the rewrite to the user. None if and only if `rewrite` is None."""
 
 
 @cache
 def rules_for(stage: str) -> tuple[Rule, ...]:
-    """The rules for faults of one `Stage`, in the order of their names."""
+    """Return the rules for faults of the given `Stage`, sorted by name."""
     names = sorted(found.name for found in pkgutil.iter_modules(__path__) if not found.ispkg)
     return tuple(rule for rule in map(_load, names) if rule.stage == stage)
 

@@ -1,5 +1,8 @@
-"""A small tensor that ONNX Runtime must read as it loads, such as the target of a Reshape, is in the external data.
-ONNX Runtime itself saves such files if its threshold for external data is low. Storing it in the graph is exact.
+"""A small tensor that ONNX Runtime needs while loading the model, such as the target shape of a Reshape, is stored in
+the external data file. ONNX Runtime itself saves such files if its size threshold for external data is low. Storing the
+tensor in the graph changes no value.
+
+    Reshape(x, target in external data)  ->  Reshape(x, target in the graph)
 """
 
 from collections.abc import Iterator
@@ -15,7 +18,10 @@ STAGE = Stage.MODEL
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """Match if the file does not load for that reason. The working copy has its small tensors in the graph."""
+    """Yield one site if the user's file fails to load because a small tensor is in its external data.
+
+    ortcheck's working copy keeps small tensors in the graph, so the working copy must not fail in the same way.
+    """
     if model.source is None or evidence.samples:
         return
     failure = evidence.runtime.run(model.source, []).failure
@@ -24,9 +30,9 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    """Leave the working copy as it is, as saving it is the edit."""
+    """Do nothing: the working copy already holds its small tensors in the graph, so saving that copy is the fix."""
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did."""
-    return f"stored the tensors of under {weights.LARGE >> 10} KB in the graph"
+    """Tell the user which tensors were moved into the graph."""
+    return f"moved the tensors smaller than {weights.LARGE >> 10} KB from the external data into the graph"

@@ -1,5 +1,5 @@
-"""ONNX Runtime 1.2 and 1.3 wire BiasGelu wrongly when the bias is the first operand of its Add, which is how PyTorch
-exports the linear layers of ConvNeXt. With the operands swapped, the fusion is right.
+"""ONNX Runtime 1.2 and 1.3 connect the inputs of BiasGelu in the wrong order when the bias is the first operand of the
+Add. PyTorch exports the linear layers of ConvNeXt that way. With the operands swapped, the fusion is correct.
 
     Gelu(Add(bias, x))  ->  Gelu(Add(x, bias))
 """
@@ -30,7 +30,10 @@ example (float[N,3,4] x) => (float[N,3,4] y)
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """Each Add that has a stored bias first and feeds a Gelu, or the Erf of its formula."""
+    """Yield a site for each Add that has a constant bias as its first operand and feeds a GELU.
+
+    The GELU may be the Gelu operator, or its formula written with Erf.
+    """
     scopes = model.scopes
     nodes = list(walk.all_nodes(scopes.proto))
     stored = walk.constants(scopes.proto)  # the swap is exact even if an input overrides the bias
@@ -56,5 +59,5 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did."""
+    """Tell the user which Add had its operands swapped."""
     return f"swapped the operands of the Add {site.label(model)}, so that its bias comes second"

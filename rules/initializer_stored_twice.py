@@ -1,5 +1,7 @@
-"""A subgraph holds an initializer twice, which ONNX forbids. Some releases of ONNX Runtime write that when they save an
-optimized model with external data. The two copies are equal, so dropping one is exact.
+"""A subgraph contains the same initializer twice, which ONNX forbids. Some ONNX Runtime releases write such files when
+they save an optimized model with external data. The two copies are equal, so removing one changes no value.
+
+    subgraph { initializers: w, w }  ->  subgraph { initializers: w }
 """
 
 from collections.abc import Iterator
@@ -25,16 +27,20 @@ example (bool c, float[2] x) => (float[2] y)
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """Find each node with such a subgraph, in a model that does not run."""
-    for node in () if evidence.samples else walk.all_nodes(model.proto):
-        repeats = [pair for graph in walk.subgraphs(node) for pair in _repeats(graph)]
+    """Yield a site for each node whose subgraphs hold equal duplicates of an initializer, if no sample runs."""
+    if evidence.samples:
+        return
+    for node in walk.all_nodes(model.proto):
+        repeats: list[tuple[TensorProto, TensorProto]] = []
+        for graph in walk.subgraphs(node):
+            repeats.extend(_repeats(graph))
         tag = tags.of(node)
         if tag is not None and repeats and all(_are_equal(*pair, model.folder) for pair in repeats):
             yield Site(frozenset([tag]), kind=Kind.LOAD_ERROR)
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    """Keep the first copy of each."""
+    """Remove all but the first copy of each initializer in the subgraphs of the site's node."""
     (tag,) = site.nodes
     for body, position in tags.places(proto, tag):
         for graph in walk.subgraphs(body.node[position]):
@@ -45,11 +51,12 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did."""
-    return f"dropped the second copy of each initializer in {site.label(model)}"
+    """Tell the user which node's duplicate initializers were removed."""
+    return f"dropped the second copy of each duplicated initializer in {site.label(model)}"
 
 
 def _repeats(graph: GraphProto) -> Iterator[tuple[TensorProto, TensorProto]]:
+    """Yield a pair (first copy, later copy) for each initializer that repeats an earlier name in the graph."""
     firsts: dict[str, TensorProto] = {}
     for tensor in graph.initializer:
         if tensor.name in firsts:

@@ -1,5 +1,5 @@
-"""CommonSubexpressionElimination throws on an attribute that holds strings in a tensor. A LabelEncoder takes the same
-strings as a list.
+"""ONNX Runtime's CommonSubexpressionElimination optimizer throws an exception on an attribute that holds a string
+tensor. LabelEncoder also accepts the same strings as a list attribute, which avoids the exception.
 
     LabelEncoder<values_tensor, default_tensor>  ->  LabelEncoder<values_strings, default_string>
 """
@@ -26,15 +26,17 @@ _AS_LISTS = {"keys_tensor": "keys_strings", "values_tensor": "values_strings", "
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """Find each LabelEncoder with such an attribute."""
-    for node in walk.all_nodes(model.proto) if "LabelEncoder" in model.operators else ():
+    """Yield a site for each LabelEncoder that has a string tensor as an attribute."""
+    if "LabelEncoder" not in model.operators:
+        return
+    for node in walk.all_nodes(model.proto):
         is_encoder = (node.domain, node.op_type) == ("ai.onnx.ml", "LabelEncoder")
         if is_encoder and _string_tensors(node) and (tag := tags.of(node)) is not None:
             yield Site(frozenset([tag]))
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    """Put the list in the place of each tensor."""
+    """Replace each string tensor attribute of the LabelEncoder with the equivalent string or string list attribute."""
     (tag,) = site.nodes
     for body, position in tags.places(proto, tag):
         for attribute in _string_tensors(body.node[position]):
@@ -44,12 +46,14 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did."""
-    return f"stored the strings of {site.label(model)} as lists"
+    """Tell the user which LabelEncoder's attributes were converted."""
+    return f"stored the strings of {site.label(model)} as lists instead of tensors"
 
 
 def _string_tensors(node: NodeProto) -> list[AttributeProto]:
-    tensors = (attribute for attribute in node.attribute if attribute.name in _AS_LISTS)
-    return [
-        attribute for attribute in tensors if attribute.t.data_type == TensorProto.STRING and attribute.t.string_data
-    ]
+    """Return the LabelEncoder's attributes that hold a non-empty string tensor."""
+    found = []
+    for attribute in node.attribute:
+        if attribute.name in _AS_LISTS and attribute.t.data_type == TensorProto.STRING and attribute.t.string_data:
+            found.append(attribute)
+    return found

@@ -1,5 +1,5 @@
-"""The LayerNorm and RMSNorm fusions take any Pow for a square, whatever its exponent. Written as products, the power
-is left alone, and is faster than Pow's general kernel too.
+"""ONNX Runtime's LayerNorm and RMSNorm fusions treat every Pow as a square, whatever its exponent is. Written as
+multiplications, the power is not fused, and it also runs faster than the general Pow kernel.
 
     ReduceMean(Pow(x, 4))  ->  ReduceMean(Mul(s, s)), where s = Mul(x, x)
 """
@@ -29,11 +29,14 @@ example (float[N,4] x) => (float[N,4] y)
     y = Add(scaled, shift)
 }
 """
-_EXPONENTS = range(3, 9)  # each product rounds once more
+_EXPONENTS = range(3, 9)  # higher powers are left alone, because each multiplication adds a rounding error
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """Each Pow that is averaged and has a small whole exponent above 2. The site's details are that exponent."""
+    """Yield a site for each Pow that feeds a ReduceMean and has a constant integer exponent from 3 to 8.
+
+    The site's details are the exponent. A Pow in a function must have the same exponent at every call.
+    """
     scopes = model.scopes
     averaged = {node.input[0] for node in walk.all_nodes(scopes.proto) if node.op_type == "ReduceMean"}
     for tag, uses in scopes.nodes("Pow"):
@@ -45,6 +48,7 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
 
 
 def _exponent(model: Model, power: NodeProto) -> float | None:
+    """Return the exponent of a Pow node, or None if the exponent is not a single constant number."""
     stored = model.scopes.constant(power.input[1])
     if stored is None or list(stored.dims) not in ([], [1]):
         return None
@@ -52,7 +56,7 @@ def _exponent(model: Model, power: NodeProto) -> float | None:
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    """Replace the Pow by products."""
+    """Replace the site's Pow with Mul nodes."""
     (tag,) = site.nodes
     exponents = [_multiply(proto, body, position, site.details) for body, position in tags.places(proto, tag)]
     for name in exponents:
@@ -60,18 +64,18 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did."""
+    """Tell the user which Pow was replaced with multiplications."""
     return f"replaced the Pow {site.label(model)}, whose exponent is {site.details}, by multiplications"
 
 
 def _multiply(proto: ModelProto, body: walk.Body, position: int, power: int) -> str:
-    """Turn one Pow into products. Returns the name of its exponent, which it no longer reads."""
+    """Replace the Pow at `position` with Mul nodes, and return the name of the exponent tensor that the Pow read."""
     node = body.node[position]
     build = Builder(f"{node.output[0]}/power", walk.opset(proto))
     base, exponent = node.input[:2]
 
     def factors(count: int) -> tuple[str, str]:
-        """Two tensors whose product is `base` to this power, by repeated squaring."""
+        """Return two tensors whose product is `base ** count`, adding Mul nodes by repeated squaring."""
         if count % 2:
             return build.add("Mul", *factors(count - 1)), base
         half = base if count == 2 else build.add("Mul", *factors(count // 2))

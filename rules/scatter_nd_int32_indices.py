@@ -1,5 +1,5 @@
-"""ScatterND and GatherND take only int64 indices, and these are int32, as PyTorch's dynamo exporter writes them for
-torch.istft. Casting them is exact.
+"""This ScatterND or GatherND has int32 indices, but ONNX allows only int64. PyTorch's dynamo exporter writes such
+indices for torch.istft. Casting them to int64 changes no value.
 
     ScatterND(data, indices, updates)  ->  ScatterND(data, Cast<to=int64>(indices), updates)
 """
@@ -27,19 +27,19 @@ _OPERATORS = ("ScatterND", "GatherND")
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """Each ScatterND or GatherND that is given int32 indices."""
+    """Yield a site for each ScatterND or GatherND that has int32 indices."""
     if model.operators.isdisjoint(_OPERATORS):
         return
     scopes = model.scopes
     for tag, uses in scopes.nodes(*_OPERATORS):
         indices = [use.input[1] for use in uses if len(use.input) > 1]
-        # To another call of the same function, whose indices are int64 already, the cast does no harm.
+        # For a node in a function, one int32 call is enough: the Cast is harmless in calls that pass int64.
         if any(scopes.element_type(name) == TensorProto.INT32 for name in indices):
             yield Site(frozenset([tag]), kind=Kind.LOAD_ERROR)
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    """Put a Cast before the indices."""
+    """Insert a Cast to int64 before the node's indices input."""
     (tag,) = site.nodes
     for body, position in tags.places(proto, tag):
         node = body.node[position]
@@ -49,5 +49,5 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did."""
+    """Tell the user which node's indices were cast to int64."""
     return f"cast the int32 indices of {site.label(model)} to int64"

@@ -1,7 +1,8 @@
-"""MatMulInteger takes a vector of zero points only for a weight of two axes, and this weight is a stack of matrices.
-`quantize_dynamic` writes that with `per_channel`. Giving each matrix the same zero points is exact.
+"""MatMulInteger accepts a vector of zero points only for a 2-D weight, but this weight is a stack of matrices.
+`quantize_dynamic` writes such nodes when `per_channel` is set. Repeating the zero points for each matrix changes no
+value.
 
-    MatMulInteger(x, w[B,K,N], , zero[N])  ->  MatMulInteger(x, w, , zero[B,1,N]), or one number if all are equal
+    MatMulInteger(x, w[B,K,N], , zero[N])  ->  MatMulInteger(x, w, , zero[B,1,N]), or a scalar if all are equal
 """
 
 from collections.abc import Iterator
@@ -24,13 +25,20 @@ example (uint8[2,T,2] x) => (int32[2,T,3] y)
     y = MatMulInteger(x, w, , zero)
 }
 """
-_WEIGHT, _ZERO_POINTS = 1, 3  # the operands
+_WEIGHT, _ZERO_POINTS = 1, 3  # input positions
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """Find each such node, in a model that has failed at a MatMulInteger."""
-    failing = next((one for one, why in evidence.rejected.items() if "MatMulInteger" in why.message), None)
-    for tag, (node, *other_calls) in model.scopes.nodes("MatMulInteger") if failing else ():
+    """Yield a site for each MatMulInteger with a vector of zero points and a weight of more than two axes.
+
+    The model is searched only if a sample failed at a MatMulInteger. The site's details are the new zero points.
+    """
+    failures = evidence.rejected.items()
+    failing = next((sample for sample, failure in failures if "MatMulInteger" in failure.message), None)
+    if not failing:
+        return
+    for tag, (node, *other_calls) in model.scopes.nodes("MatMulInteger"):
+        # A node in a function that is called more than once may have different zero points at each call.
         if other_calls or len(node.input) <= _ZERO_POINTS:
             continue
         weight, stored = (model.scopes.constant(node.input[slot]) for slot in (_WEIGHT, _ZERO_POINTS))
@@ -42,7 +50,10 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    """Give the node zero points of its own, as another may read the old ones."""
+    """Give the MatMulInteger a new constant with the reshaped zero points.
+
+    The old tensor is not edited, because another node may read it.
+    """
     (tag,) = site.nodes
     for body, position in tags.places(proto, tag):
         node = body.node[position]
@@ -54,5 +65,5 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did."""
-    return f"gave the zero points of {site.label(model)} a shape that its kernel takes"
+    """Tell the user which node's zero points were reshaped."""
+    return f"gave the zero points of {site.label(model)} a shape that the MatMulInteger kernel accepts"

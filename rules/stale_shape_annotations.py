@@ -1,5 +1,6 @@
-"""The file's annotations of inner tensors state sizes that those tensors do not have, as happens when an axis is made
-dynamic by hand. Unoptimized runs ignore them, but optimizers build them into the graph.
+"""The shape annotations (value_info) of some intermediate tensors state sizes that those tensors do not have. This
+happens when an axis is made dynamic by hand. Unoptimized runs ignore the annotations, but optimizers build the wrong
+sizes into the graph. Marking those sizes as unknown fixes it.
 
     h: float[1,7,96]  ->  h: float[?,7,96]
 """
@@ -25,23 +26,23 @@ example (float[5,N,4] x) => (float[5,N,2] y)
 """
 
 ScopedName = tuple[inline.Owner, str]
-"""The graph that defines a tensor, and its name there."""
-Fact = tuple[ValueInfoProto, shapes.Dims, Mapping[str, int]]
-"""An annotation, the shape that the tensor has, and the sizes that the inputs give to named axes."""
+"""The graph that defines a tensor, and the tensor's name in that graph."""
+ShapeObservation = tuple[ValueInfoProto, shapes.Dims, Mapping[str, int]]
+"""A tensor's annotation, its actual shape, and the size of each named input axis when that shape was observed."""
 
 
 @dataclass(frozen=True)
 class WrongSize:
-    """One size in an annotation that a tensor did not have."""
+    """One dimension of a shape annotation that contradicts the tensor's actual size."""
 
     stated: int | str | None
     input_axes: frozenset[str]
-    """The named axes of the inputs that had the tensor's real size at that time."""
+    """The names of the input axes whose size equalled the tensor's actual size on the same sample."""
 
 
 @dataclass
-class Stale:
-    """The details of a site: what is wrong in the annotations."""
+class StaleAnnotations:
+    """The details of a site: the tensors with a wrong rank, the wrong axes of each tensor, and the wrong sizes."""
 
     ranks: set[ScopedName] = field(default_factory=set)
     axes: dict[ScopedName, set[int]] = field(default_factory=dict)
@@ -49,9 +50,9 @@ class Stale:
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """One site with all the annotations that the samples, or inference, contradict."""
+    """Yield a single site with all shape annotations that a run on a sample, or shape inference, contradicts."""
     scopes = model.scopes
-    stale = Stale()
+    stale = StaleAnnotations()
     names = set()
     for declared, actual, named_sizes in (*_observed(model, evidence), *_inferred(scopes.proto)):
         dims = shapes.dims(declared.type)
@@ -80,8 +81,8 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    """Make each wrong size unknown, and the whole shape where the rank is wrong."""
-    stale: Stale = site.details
+    """Mark each wrong size as unknown, and remove the whole shape from annotations with a wrong rank."""
+    stale: StaleAnnotations = site.details
     for owner, value in _inner_values(proto):
         tensor = (owner, value.name)
         if tensor in stale.ranks:
@@ -92,8 +93,11 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did. It names the axis only if every wrong size froze that one."""
-    stale: Stale = site.details
+    """Tell the user how many shape annotations were relaxed.
+
+    The description names an input axis only if every wrong size fixed that same axis at the same number.
+    """
+    stale: StaleAnnotations = site.details
     tensors = stale.ranks | stale.axes.keys()
     count = sum((owner, value.name) in tensors for owner, value in _inner_values(model.proto))
     annotations = "1 shape annotation" if count == 1 else f"{count} shape annotations"
@@ -109,7 +113,7 @@ def describe(model: Model, site: Site) -> str:
 
 
 def _inner_values(proto: ModelProto) -> Iterator[tuple[inline.Owner, ValueInfoProto]]:
-    """Each annotation but those of the model's inputs and outputs, with the graph that defines its tensor."""
+    """Yield each shape annotation, except those of the model's inputs and outputs, with its tensor's graph."""
     yield from ((inline.MAIN_GRAPH, value) for value in proto.graph.value_info)
     yield from _values_in_subgraphs(proto.graph, {})
     for function in proto.functions:
@@ -119,6 +123,10 @@ def _inner_values(proto: ModelProto) -> Iterator[tuple[inline.Owner, ValueInfoPr
 def _values_in_subgraphs(
     body: walk.Body, outer: Mapping[str, inline.Owner]
 ) -> Iterator[tuple[inline.Owner, ValueInfoProto]]:
+    """Yield each shape annotation in the nested subgraphs of `body`, with the graph that defines its tensor.
+
+    `outer` maps the tensor names of the enclosing subgraphs to their graphs.
+    """
     for node in body.node:
         for attribute in node.attribute:
             for graph in walk.graphs_in(attribute):
@@ -129,19 +137,22 @@ def _values_in_subgraphs(
                 yield from _values_in_subgraphs(graph, owners)
 
 
-def _observed(model: Model, evidence: Evidence) -> Iterator[Fact]:
-    """The main graph's annotations, each with the shape that a run on a sample gives."""
-    asked = {}
+def _observed(model: Model, evidence: Evidence) -> Iterator[ShapeObservation]:
+    """Yield each shape annotation of the main graph with the tensor's actual shape, once for each sample."""
+    annotations = {}
     for value in model.proto.graph.value_info:
         if value.name in model.index.producer and shapes.dims(value.type):
-            asked[value.name] = value
-    for sample, found in evidence.runtime.probe_shapes(model, evidence.samples, asked).items():
+            annotations[value.name] = value
+    for sample, found in evidence.runtime.probe_shapes(model, evidence.samples, annotations).items():
         named_sizes = shapes.named_sizes(model.index.inputs, sample.values)
-        yield from ((value, list(found[name]), named_sizes) for name, value in asked.items())
+        yield from ((value, list(found[name]), named_sizes) for name, value in annotations.items())
 
 
-def _inferred(expanded: ModelProto) -> Iterator[Fact]:
-    """Subgraphs cannot be asked, so their annotations are held against inference from the model's inputs alone."""
+def _inferred(expanded: ModelProto) -> Iterator[ShapeObservation]:
+    """Yield each shape annotation in a subgraph with the shape that inference derives from the model's inputs.
+
+    Inference is used because a run cannot return the tensors of a subgraph.
+    """
     inner = list(walk.graphs(expanded))[1:]
     if not inner:
         return
@@ -153,7 +164,7 @@ def _inferred(expanded: ModelProto) -> Iterator[Fact]:
         for value in graph.value_info:
             if (actual := shapes.dims(types.get(value.name))) is not None:
                 yield value, actual, {}
-    # What a Loop carries must keep the shape that its body declares from one trip to the next.
+    # A loop-carried output is the next iteration's input, so it must have the shape that the body's input declares.
     for node in walk.all_nodes(expanded):
         if node.op_type == "Loop" and (body := walk.attribute(node, "body")):
             for before, after in zip(body.input[2:], body.output[1:], strict=False):

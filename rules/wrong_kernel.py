@@ -1,9 +1,11 @@
-"""This runtime's kernel for the operator is wrong, or refuses a valid node, at every level. The same operator,
-written in plainer ones, is right.
+"""Even with optimization disabled, ONNX Runtime's kernel for this operator refuses a valid node, or disagrees with the
+same computation written with simpler operators. Rewriting the node with those operators avoids the kernel.
 
     AveragePool<ceil_mode=1>(x)  ->  AveragePool(Pad(x)) / AveragePool(Pad(ones))
 
-`lowerings/` has those forms. Each risky node is run beside its own, once for each distinct configuration.
+Such a rewrite is called a lowering, and `lowerings/` holds them. Each node of a kind that kernels are known to get
+wrong is run next to its lowering, once for each distinct configuration. A difference alone does not show which side is
+wrong. That is decided by an independent implementation, by `--expected`, or by another ONNX Runtime release.
 """
 
 import contextlib
@@ -31,42 +33,54 @@ example (float[N,2,T] x) => (float[N,2,S] y)
     y = AveragePool<ceil_mode=1, count_include_pad=1, kernel_shape=[4], strides=[4], pads=[1,1]>(x)
 }
 """
-_MIN_CHANGE = VISIBLE / 10
+_MIN_CHANGE = VISIBLE / 10  # the relative change of a model output above which a wrong kernel affects the model
 
 Details = dict[Hashable, Use]
-"""Of a site: a use of its node for each set of attributes, as the calls of a function may differ in those."""
+"""The details of a site: one `Use` of its node for each set of attributes, which may differ between function calls."""
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
-    """A wrong kernel is a fault of this model once an output moves, and certain once two voices are against it."""
+    """Yield a site for each node whose kernel disagrees with the node's lowering in a way that matters to the model.
+
+    A disagreement matters if replacing the suspect nodes with their lowerings changes an output or removes a failure. A
+    site is certain only if the kernel fails, or if a second source agrees with the lowering.
+    """
     if model.operators.isdisjoint(lowerings()):
         return
     suspects = _suspects(model, evidence)
     if not suspects:
         return
     lowered = _lowered(model, [site for site, _ in suspects])
-    was_expected, is_expected = (
-        evidence.is_expected(one) if evidence.is_expected else None for one in (model, lowered)
-    )
-    if was_expected and not is_expected:  # the framework is with the kernel
+    original_matches = lowered_matches = None
+    if evidence.is_expected:
+        original_matches = evidence.is_expected(model)
+        lowered_matches = evidence.is_expected(lowered)
+    if original_matches and not lowered_matches:  # the `--expected` outputs agree with the kernel
         return
-    witness = _witness(model, lowered, evidence)
+    affected = _first_affected_sample(model, lowered, evidence)
     for site, disagreement in suspects:
         is_disputed = not evidence.disputed.isdisjoint(tags.labels(model.proto, site.nodes))
-        is_confirmed = is_disputed or bool(is_expected and not was_expected)
+        is_confirmed = is_disputed or bool(lowered_matches and not original_matches)
         sample = disagreement.use.sample
-        if witness:
-            yield from _judged(site, disagreement, *witness, is_confirmed=is_confirmed, is_expected=bool(was_expected))
+        if affected:
+            yield from _classified(
+                site, disagreement, *affected, is_confirmed=is_confirmed, matches_expected=bool(original_matches)
+            )
         elif sample and disagreement.vote is not Vote.REFUSED and not _loads(lowered, evidence):
-            # The node cannot be rewritten, so its effect on the outputs is not known. It was seen to differ, though.
+            # The rewritten model does not load, so the effect on the outputs is unknown. The node is still reported,
+            # because its own result differed on a sample.
             site = replace(site, can_rewrite=False)
-            yield from _judged(site, disagreement, sample, disagreement.difference.kind, is_confirmed=is_disputed)
+            yield from _classified(site, disagreement, sample, disagreement.difference.kind, is_confirmed=is_disputed)
         elif disagreement.use.is_generated and disagreement.vote is Vote.OUTVOTED and model.fixed_input_shapes is None:
-            yield replace(site, is_certain=False, message=f"{_seen(disagreement)}, at a size that no sample reaches")
+            message = f"{_message(disagreement)}. This happens at an input size that none of the samples has"
+            yield replace(site, is_certain=False, message=message)
 
 
 def rewrite(proto: ModelProto, site: Site) -> None:
-    """Put the lowering in the node's place. A function that holds it is expanded first."""
+    """Replace the site's node with its lowering, the same computation written with simpler operators.
+
+    A function that contains the node is expanded first, and the model's opset is raised if the lowering needs that.
+    """
     (tag,) = site.nodes
     details: Details = site.details
     inline.expand_calls_that_reach(proto, tag)
@@ -85,24 +99,27 @@ def rewrite(proto: ModelProto, site: Site) -> None:
 
 
 def describe(model: Model, site: Site) -> str:
-    """What `rewrite` did."""
+    """Tell the user which node was rewritten with simpler operators, and whether the opset was raised."""
     (tag,) = site.nodes
     body, position = tags.locate(model.proto, tag)
-    raised = f", at opset {FIRST_OPSET}" if _needs_newer_opset(model.proto) else ""
-    return f"rewrote the {body.node[position].op_type} {site.label(model)} in plainer operators{raised}"
+    raised = f", and raised the opset to {FIRST_OPSET}" if _needs_newer_opset(model.proto) else ""
+    return f"rewrote the {body.node[position].op_type} {site.label(model)} with simpler operators{raised}"
 
 
 def _needs_newer_opset(proto: ModelProto) -> bool:
-    """An old Resize means something else in the newer one, so a model that has any stays as it is."""
+    """Return True if the model's opset is too old for lowerings and can be raised safely.
+
+    Resize and Upsample mean something different in the newer opset, so a model that has either keeps its opset.
+    """
     is_resized = any(node.op_type in ("Resize", "Upsample") for node in walk.all_nodes(proto))
     return walk.opset(proto) < FIRST_OPSET and not is_resized
 
 
 def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Disagreement]]:
-    """Return a site for each node that has a configuration on which the kernel and the lowering differ."""
+    """Return a site for each node whose kernel disagrees with its lowering, with the most conclusive disagreement."""
     disagreements: dict[Hashable, Disagreement | None] = {}
     suspects: dict[int, tuple[Site, Disagreement]] = {}
-    # One sample's operands at a time, so that those of the others are freed.
+    # Handle one sample at a time, so that the operands of the other samples can be freed.
     for _, uses in groupby(UseFinder(model, evidence).uses(), key=lambda use: use.sample):
         examples: dict[Hashable, Use] = {}
         found: list[tuple[int, Hashable, Use]] = []
@@ -118,20 +135,29 @@ def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Disagreement
 
         for tag, key, use in found:
             disagreement = disagreements[key]
-            if disagreement and (disagreement.vote is not Vote.REFUSED or evidence.refused or not evidence.samples):
-                site, strongest = suspects.setdefault(tag, (Site(frozenset([tag]), {}), disagreement))
-                site.details.setdefault(attributes_key(use.node), use)
-                suspects[tag] = site, min(strongest, disagreement, key=lambda one: one.vote.value)
+            if not disagreement:
+                continue
+            # A kernel's failure counts only if the model fails on a sample of the user's, or on every sample.
+            if disagreement.vote is Vote.REFUSED and not evidence.refused and evidence.samples:
+                continue
+            site, strongest = suspects.setdefault(tag, (Site(frozenset([tag]), {}), disagreement))
+            site.details.setdefault(attributes_key(use.node), use)
+            suspects[tag] = site, min(strongest, disagreement, key=lambda one: one.vote.value)
     return list(suspects.values())
 
 
 def _trial_key(use: Use) -> Hashable:
-    """Nodes with one configuration share a trial. Each of the user's samples gets its own, as values matter too."""
+    """Return a key that is equal for node uses that can share one comparison of kernel and lowering.
+
+    Nodes with the same configuration share a comparison. Each sample given by the user gets its own, because the values
+    matter too.
+    """
     is_given = use.sample is not None and use.sample.origin is Origin.GIVEN
     return use.configuration, use.sample if is_given else None
 
 
 def _lowered(model: Model, sites: Sequence[Site]) -> Model:
+    """Return a copy of the model with the node of each site replaced by its lowering."""
     proto = walk.copy(model.proto)
     for site in sites:
         rewrite(proto, site)
@@ -142,8 +168,11 @@ def _loads(model: Model, evidence: Evidence) -> bool:
     return evidence.runtime.run(model, []).failure is None
 
 
-def _witness(model: Model, lowered: Model, evidence: Evidence) -> tuple[Sample | None, Kind] | None:
-    """The first sample on which the lowerings change the outputs or end a failure, and how. None stands for loading."""
+def _first_affected_sample(model: Model, lowered: Model, evidence: Evidence) -> tuple[Sample | None, Kind] | None:
+    """Return the first sample on which `lowered` changes an output or removes a failure, and the kind of symptom.
+
+    The sample is None if `model` fails to load and `lowered` loads. The result is None if the lowerings have no effect.
+    """
     samples = [*evidence.refused, *evidence.given_first, *evidence.edge_samples]
     before, after = (evidence.runtime.run(one.source or one, samples) for one in (model, lowered))
     if before.failure:
@@ -158,34 +187,46 @@ def _witness(model: Model, lowered: Model, evidence: Evidence) -> tuple[Sample |
     return None
 
 
-def _judged(
+def _classified(
     site: Site,
     disagreement: Disagreement,
     sample: Sample | None,
     kind: Kind,
     *,
     is_confirmed: bool,
-    is_expected: bool = False,
+    matches_expected: bool = False,
 ) -> Iterator[Site]:
-    """`is_expected` says that the model gives the outputs of `--expected` as it is, which settles any doubt."""
+    """Yield the site with its message and its certainty filled in, or nothing if only a rounding tie differs.
+
+    `is_confirmed` is true if `--expected` or another release agrees with the lowering; a tie is then reported too.
+    `matches_expected` is true if the unedited model gives the `--expected` outputs, so the result is not inconclusive.
+    """
     if disagreement.vote is Vote.ON_A_TIE and not is_confirmed:
         return
     origin = sample.origin if sample else Origin.GIVEN
-    is_unusual = origin is Origin.EDGE or (
-        origin is Origin.ORDINARY and lowering_of(disagreement.use.node).is_unusual(disagreement.use)
-    )
-    has_majority = is_confirmed or disagreement.vote in (Vote.OUTVOTED, Vote.REFUSED)
-    message = _seen(disagreement)
-    if not has_majority:
-        message += ". No third voice decides; --expected or a second release would"
-    is_undecided = sample is not None and origin is Origin.GIVEN and not (has_majority or is_expected)
-    is_certain = has_majority and not is_unusual
+    if origin is Origin.ORDINARY:
+        is_unusual = lowering_of(disagreement.use.node).is_unusual(disagreement.use)
+    else:
+        is_unusual = origin is Origin.EDGE
+    kernel_is_wrong = is_confirmed or disagreement.vote in (Vote.OUTVOTED, Vote.REFUSED)
+    message = _message(disagreement)
+    if not kernel_is_wrong:
+        message += (
+            ". No independent implementation confirms either result, so it is not known which is correct. "
+            "To decide, compare with known-good outputs (--expected) or with a second ONNX Runtime release"
+        )
+    is_undecided = sample is not None and origin is Origin.GIVEN and not (kernel_is_wrong or matches_expected)
+    is_certain = kernel_is_wrong and not is_unusual
     yield replace(site, kind=kind, sample=sample, is_certain=is_certain, is_undecided=is_undecided, message=message)
 
 
-def _seen(disagreement: Disagreement) -> str:
+def _message(disagreement: Disagreement) -> str:
+    """Describe a kernel's disagreement with its lowering for the user, without a final period."""
     operator = disagreement.use.node.op_type
+    lowering = "the same computation written with simpler operators"
     if disagreement.vote is Vote.REFUSED:
-        return f"The {operator} kernel fails where the same in plainer operators runs"
-    independents = "the same in plainer operators" + (" and numpy" if disagreement.vote is Vote.OUTVOTED else "")
-    return f"The {operator} kernel's result {disagreement.difference}, against {independents}"
+        return f"The {operator} kernel fails, although {lowering} runs"
+    message = f"The {operator} kernel's result {disagreement.difference}, compared with {lowering}"
+    if disagreement.vote is Vote.OUTVOTED:
+        message += ". An independent numpy implementation agrees with the simpler operators"
+    return message

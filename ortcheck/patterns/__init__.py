@@ -1,1 +1,1 @@
-"""What the files in `rules/fusions/` find their sites with, and write them anew with. Nothing here runs a trial."""
+"""Helpers that the patterns in `rules/fusions/` use to find and rewrite fusion sites. Nothing here runs a model."""

@@ -1,6 +1,7 @@
-"""Works out small formulas in numpy, with every float in double precision.
+"""Evaluates single ONNX nodes in numpy, with every float in double precision.
 
-onnx's reference evaluator does not serve: it takes longer to import than a whole inventory may.
+Fusion patterns use this to test what a small group of nodes computes. `onnx.reference` would do the same, but importing
+it takes longer than finding all the fusion sites of a model should.
 """
 
 import math
@@ -14,7 +15,7 @@ from ortcheck.graph import walk
 from ortcheck.graph.walk import Array
 
 MAX_ELEMENTS = 1 << 20
-"""Of any value that is worked out."""
+"""The size limit for constants and broadcast results, which bounds the time and memory of an evaluation."""
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
@@ -47,6 +48,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _cast(node: NodeProto, x: Array) -> Array:
+    """Cast to float64 if the node's target type is a float, and otherwise to int64."""
     return widened(x.astype(np.float64 if _is_float(walk.attribute(node, "to")) else np.int64))
 
 
@@ -55,6 +57,7 @@ def _is_float(element_type: int) -> bool:
 
 
 def _reshape(_node: NodeProto, x: Array, shape: Array) -> Array:
+    # In ONNX, a size of 0 copies the input's size on that axis.
     return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])
 
 
@@ -78,27 +81,33 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda node, x, given=None: np.expand_dims(x, axes_of(node, given) or ()),
 }
 OPERATORS = frozenset({*_ELEMENTWISE, *_REDUCTIONS, *_WITH_ATTRIBUTES})
-"""Those that a formula may be spelt with."""
+"""The operators that `evaluate` supports, and so the only ones that a formula may contain."""
 
 
 def is_known(node: NodeProto) -> bool:
-    """Whether `evaluate` can work the node out."""
+    """Return True if `evaluate` supports the node's operator."""
     return node.op_type in OPERATORS and node.domain in walk.STANDARD_DOMAINS
 
 
 def axes_of(node: NodeProto, given: Array | None) -> tuple[int, ...] | None:
-    """A node's axes, which are an attribute in older opsets and the input `given` in newer ones."""
+    """Return the node's axes, or None if it specifies none.
+
+    The axes are an attribute in older opsets. In newer opsets they are an input, whose value is passed as `given`.
+    """
     axes = walk.attribute(node, "axes", given)
     return None if axes is None else tuple(int(axis) for axis in np.ravel(axes))
 
 
 def widened(value: Array) -> Array:
-    """Floats of any width as float64."""
+    """Convert a float array of any width to float64, and return an integer or boolean array unchanged."""
     return value if value.dtype.kind in "iub" else value.astype(np.float64, copy=False)
 
 
 def evaluate(node: NodeProto, values: Mapping[str, Array | None]) -> Array | None:
-    """The output of a known node. None if an input is not among `values`, or does not fit."""
+    """Compute the output of a supported node from `values`, which maps tensor names to arrays.
+
+    Return None if an input is missing, if the inputs are not valid for the operator, or if a broadcast is too large.
+    """
     if any(values.get(name) is None for name in node.input if name):
         return None
     inputs = [values.get(name) for name in node.input]
@@ -110,13 +119,14 @@ def evaluate(node: NodeProto, values: Mapping[str, Array | None]) -> Array | Non
 
 
 def _apply(node: NodeProto, inputs: list[Any]) -> Any:
+    """Run the numpy function for the node's operator, and raise if the inputs are invalid or too large."""
     operator = node.op_type
     if operator in _REDUCTIONS:
         axes = axes_of(node, inputs[1] if len(inputs) > 1 else None)
         return _REDUCTIONS[operator](inputs[0], axis=axes, keepdims=bool(walk.attribute(node, "keepdims", 1)))
     if operator in _WITH_ATTRIBUTES:
         return _WITH_ATTRIBUTES[operator](node, *inputs)
-    if operator == "Max" and len(inputs) != 2:  # numpy would take a third for where to write
+    if operator == "Max" and len(inputs) != 2:  # np.maximum would treat a third input as its output buffer
         raise ValueError(operator)
     shapes = [np.shape(value) for value in inputs]
     if operator == "Expand":

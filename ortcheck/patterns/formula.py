@@ -1,4 +1,8 @@
-"""Finds the pieces of a graph that are a function of one tensor, so that they can be tried against a formula."""
+"""Finds groups of nodes that compute a function of a single tensor.
+
+Such a group is a `Formula`, and can be evaluated in numpy. A fusion pattern compares its values with those of, say,
+GELU, and so recognizes the function no matter which operators it is written with.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,14 +17,17 @@ from ortcheck.patterns import arithmetic
 from ortcheck.patterns.graph import Graph
 
 STATISTICS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
-_MAX_NODES = 28
-_MAX_RESULTS = 12
-_FARTHEST_RESULT = 6  # nodes after the anchor
+"""The reductions that a normalization may compute its mean or variance with."""
+
+# These limits bound the search around one anchor node. Higher limits find longer formulas, but take more time.
+_MAX_NODES = 28  # in one formula
+_MAX_RESULTS = 12  # nodes that are tried as a formula's last node
+_MAX_RESULT_DISTANCE = 6  # from the anchor to the last node, in nodes
 
 
 @dataclass(frozen=True)
 class Formula:
-    """Nodes that compute `result` from `source` and from constants, and from nothing else."""
+    """A group of nodes that computes `result` from only the tensor `source` and constants."""
 
     graph: Graph
     nodes: tuple[NodeProto, ...]
@@ -28,27 +35,34 @@ class Formula:
 
     @property
     def result(self) -> str:
-        """The output of the last node."""
+        """The name of the last node's output."""
         return str(self.nodes[-1].output[0])
 
     @cached_property
     def constants(self) -> list[str]:
-        """Those that its nodes read."""
-        return [name for node in self.nodes for name in node.input if name in self.graph.constants]
+        """The names of the constant tensors that the formula's nodes read."""
+        names: list[str] = []
+        for node in self.nodes:
+            names.extend(name for name in node.input if name in self.graph.constants)
+        return names
 
     def __call__(self, x: Array) -> Array | None:
-        """The result for this value of the source. None if it cannot be worked out."""
+        """Evaluate the formula with `x` as its source tensor. Return None if a node cannot be evaluated."""
         values = {name: self.graph.value(name) for name in self.constants}
         values[self.source] = x
         for node in self.nodes:
             if _has_computed_target(self.graph, node):
-                values[node.output[0]] = self._stretched(node, values)
+                values[node.output[0]] = self._reshape_to_broadcast(node, values)
             else:
                 values[node.output[0]] = arithmetic.evaluate(node, values)
         return values[self.result]
 
-    def _stretched(self, node: NodeProto, values: Mapping[str, Array | None]) -> Array | None:
-        """A Reshape or Expand to a shape from elsewhere is taken to fit a statistic to the source again."""
+    def _reshape_to_broadcast(self, node: NodeProto, values: Mapping[str, Array | None]) -> Array | None:
+        """Approximate a Reshape or Expand whose target shape is computed at run time.
+
+        The node is assumed to make a reduced value, such as a mean, broadcast against the source again. Return None if
+        an input is unknown, or if the value has the wrong number of elements for that.
+        """
         value, x = values.get(node.input[0]), values[self.source]
         if value is None or x is None or node.op_type == "Expand":
             return value
@@ -58,38 +72,50 @@ class Formula:
 
     @cached_property
     def reduced_axes(self) -> tuple[int, ...] | None:
-        """Those of its first reduction of the data, if it has one and they are known."""
+        """The axes of the formula's first reduction in `STATISTICS`; None if there is none or its axes are unknown."""
         for node in self.nodes:
             if node.op_type in STATISTICS:
-                return arithmetic.axes_of(node, self.graph.value(node.input[1]) if len(node.input) > 1 else None)
+                axes_input = self.graph.value(node.input[1]) if len(node.input) > 1 else None
+                return arithmetic.axes_of(node, axes_input)
         return None
 
 
 def around(graph: Graph, anchor: NodeProto) -> Iterator[list[Formula]]:
-    """The formulas that hold a node. Each list has those with one result, the nearest first, the shortest first."""
-    later = graph.after(anchor.output[0], arithmetic.OPERATORS, _FARTHEST_RESULT)
+    """Yield the formulas that contain the node `anchor`, as one list for each possible last node.
+
+    Last nodes that are nearer to the anchor come first. Within a list, shorter formulas come first.
+    """
+    later = graph.after(anchor.output[0], arithmetic.OPERATORS, _MAX_RESULT_DISTANCE)
     for last in islice(filter(arithmetic.is_known, later), _MAX_RESULTS):
-        yield [formula for formula in _ending_in(graph, last) if any(node is anchor for node in formula.nodes)]
+        formulas = []
+        for formula in _ending_in(graph, last):
+            if any(node is anchor for node in formula.nodes):
+                formulas.append(formula)
+        yield formulas
 
 
 def _ending_in(graph: Graph, last: NodeProto) -> Iterator[Formula]:
-    """Grow backwards, always at the latest tensor. Whenever only one tensor is left open, that is a source."""
+    """Yield the formulas whose last node is `last`, shortest first.
+
+    The group of nodes grows backwards, always by the producer of its latest external input. Whenever the group has only
+    one external input, it is a formula with that input as its source.
+    """
     nodes = [last]
-    open_tensors = set(_operands(graph, last))
-    while open_tensors and len(nodes) <= _MAX_NODES:
-        latest = max(open_tensors, key=graph.position)
-        if len(open_tensors) == 1:
+    external_inputs = set(_operands(graph, last))
+    while external_inputs and len(nodes) <= _MAX_NODES:
+        latest = max(external_inputs, key=graph.position)
+        if len(external_inputs) == 1:
             yield Formula(graph, tuple(reversed(nodes)), latest)
         node = graph.producer(latest)
         if node is None or not arithmetic.is_known(node):
             return
         nodes.append(node)
-        open_tensors.remove(latest)
-        open_tensors.update(_operands(graph, node))
+        external_inputs.remove(latest)
+        external_inputs.update(_operands(graph, node))
 
 
 def _operands(graph: Graph, node: NodeProto) -> list[str]:
-    """The inputs that a formula must account for."""
+    """Return the node's non-constant inputs, without the computed target shape of a Reshape or Expand."""
     variables = graph.variables(node)
     if _has_computed_target(graph, node):
         return [name for name in variables if name == node.input[0]]
@@ -97,4 +123,5 @@ def _operands(graph: Graph, node: NodeProto) -> list[str]:
 
 
 def _has_computed_target(graph: Graph, node: NodeProto) -> bool:
+    """Return True if the node is a Reshape or Expand whose target shape is not a constant."""
     return node.op_type in ("Reshape", "Expand") and node.input[-1] not in graph.constants

@@ -1,4 +1,4 @@
-"""A place where a model computes a pattern, and a change that may make it fuse."""
+"""Defines a fusion site (nodes that compute a fusable pattern) and a change that may let such a site fuse."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,51 +10,53 @@ from onnx import ModelProto, NodeProto
 from ortcheck.graph import walk
 
 GraphEdit = Callable[[ModelProto], None]
-"""Changes a copy of `Graph.model` in place, or an excerpt of it. It finds its place by the names of tensors."""
+"""A function that edits a copy of `Graph.model`, or of a part of that model, in place. It goes by tensor names."""
 
 
 @dataclass(frozen=True, eq=False)
 class PatternSite:
-    """One place where a model computes a pattern."""
+    """One group of nodes that computes a fusable pattern, such as one LayerNorm."""
 
     nodes: tuple[NodeProto, ...]
-    """In order. The last one gives the result."""
+    """The site's nodes in topological order. The last node produces the result."""
     essential: tuple[NodeProto, ...] = ()
-    """Those that no fusion of the whole pattern leaves behind. None, if the file has the fused operator already."""
+    """The nodes that any complete fusion removes. Empty if the site is already a fused operator in the file."""
     details: Any = None
-    """Whatever the pattern's `changes` need to know."""
+    """Pattern-specific data that the pattern's `find` passes to its `changes`."""
 
     @property
     def result(self) -> str:
-        """The tensor that the site computes."""
+        """The name of the tensor that the site computes."""
         return str(self.nodes[-1].output[0])
 
     @property
     def labels(self) -> list[str]:
-        """What the user knows its nodes by."""
+        """The names of the site's nodes, as shown to the user."""
         return [walk.label(node) for node in self.nodes]
 
 
 class Turn(IntEnum):
-    """When an edit is made, where there are several."""
+    """The order in which edits are applied when several changes are combined."""
 
     OPSET = auto()
-    """A site is written anew for the opset that it will have."""
+    """A change of opset. It comes first, so that sites are rewritten for the final opset."""
     SITE = auto()
+    """An edit of the site's own nodes."""
     FENCE = auto()
-    """A fence stands beside the new nodes."""
+    """An insertion of no-op nodes. It follows the site's rewrite, so that they are next to the new nodes."""
     TYPE = auto()
+    """A change of element type."""
 
 
 @dataclass(frozen=True)
 class Change:
-    """Something that may keep a site from fusing, with the edit that takes it away."""
+    """A possible reason why a site does not fuse, together with the edit that removes that reason."""
 
     key: str
-    """Sites whose changes have one key have the same reason, and are told of together."""
+    """An identifier of the reason. Sites whose changes have the same key are reported together."""
     reason: str
-    """A sentence for the user that names a node. It is shown only if the edit is seen to make the difference."""
+    """The explanation for the user, which names a node. It is shown only if the site needs the edit to fuse."""
     edit: GraphEdit
     done: str | None = None
-    """What the edit did, as a phrase in the past tense. None if it changes results, and so serves only as a test."""
+    """A past-tense description of the edit. None if the edit changes results, and so only serves to test the reason."""
     turn: Turn = Turn.SITE

@@ -1,14 +1,18 @@
-"""The patterns that ONNX Runtime can fuse, one file each. A file here is a pattern, unless its name starts with `_`.
+"""Loads the patterns that ONNX Runtime can fuse. Each file here is one pattern, unless its name starts with `_`.
 
-A pattern's module has:
+A site is a group of nodes that computes the pattern. A pattern's module defines:
 
-- `NAME`, which `--require-fusion` takes, and `EXAMPLE`, a model in ONNX text with one site that fuses;
-- `FUSED_INTO`, the operators that a fused site ends up in;
-- `find(graph)`, which yields a `PatternSite` for each place that computes the pattern, however it is spelt;
-- `changes(graph, site)`, which yields a `Change` for each thing about a site that may keep it from fusing. What can
-  stop any fusion, such as a second reader or another optimizer, is tried anyway;
-- if need be, `is_left(site, optimized)`, for a site whose nodes are gone from the optimized model though it is unfused;
-- if its misses cannot be explained by trial, `ADVICE`, a sentence that takes the place of the reason.
+- `NAME`: the name that `--require-fusion` accepts.
+- `EXAMPLE`: a model in ONNX text format, with one site that fuses.
+- `FUSED_INTO`: the operators that a site can be fused into.
+- `find(graph)`: yields a `PatternSite` for each site, whichever operators the site is written with.
+
+It may also define:
+
+- `changes(graph, site)`: yields a `Change` for each property of the site that may prevent this fusion. Obstacles to any
+  fusion, such as a second reader or another optimizer, are tested anyway and need not be listed.
+- `is_left(site, optimized)`: returns True if the site is unfused although its nodes are gone from the optimized model.
+- `ADVICE`: a sentence to show in place of a reason, if trying edits cannot explain why a site is unfused.
 """
 
 import importlib
@@ -24,7 +28,7 @@ from ortcheck.patterns.site import Change, PatternSite
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
-    """The parts of one pattern's module."""
+    """One fusion pattern, holding the members of its module. The package docstring describes them."""
 
     name: str
     example: str
@@ -37,13 +41,13 @@ class Pattern:
 
 @cache
 def patterns() -> tuple[Pattern, ...]:
-    """All of them, in the order of their files' names."""
+    """Return all fusion patterns, sorted by file name."""
     names = sorted(found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_"))
     return tuple(map(_load, names))
 
 
 def is_among(pattern: Pattern, names: Iterable[str]) -> bool:
-    """Whether the user named this pattern, in any case: GELU is Gelu."""
+    """Return True if the pattern's name is in `names`, ignoring case."""
     return pattern.name.lower() in map(str.lower, names)
 
 

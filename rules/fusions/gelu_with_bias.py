@@ -1,4 +1,4 @@
-"""A GELU of a sum with a stored bias that runs along the last axis, as after a linear layer.
+"""Finds a GELU whose input has a constant bias added along the last axis, as after a linear layer.
 
 Gelu(x + bias)  ->  BiasGelu(x, bias)
 """
@@ -40,7 +40,7 @@ example (float[B,T,4] x) => (float[B,T,4] y)
 
 @dataclass(frozen=True)
 class _BiasNodes:
-    """Of a site whose bias is a node of its own."""
+    """The parts of a site whose bias is applied by a separate Add or Sub node."""
 
     add: NodeProto
     bias: str
@@ -48,7 +48,7 @@ class _BiasNodes:
 
 
 def find(graph: Graph) -> Iterator[PatternSite]:
-    """Each operator with a bias that the file has already, and each GELU after such a sum."""
+    """Yield a site for each fused GELU operator with a bias input, and for each GELU that follows a bias addition."""
     for activation in gelu.find(graph):
         first = activation.nodes[0]
         if _takes_bias(first):
@@ -69,17 +69,22 @@ def find(graph: Graph) -> Iterator[PatternSite]:
 
 
 def _takes_bias(node: NodeProto) -> bool:
+    """Return True if the node is a BiasGelu or FastGelu with a bias input."""
     return node.op_type in FUSED_INTO and len(node.input) > 1
 
 
 def _runs_along_last_axis(graph: Graph, bias: str) -> bool:
+    """Return True if the bias has size 1 on every axis except the last."""
     value = graph.value(bias)
     dims = graph.dims(bias) if value is None else value.shape
     return bool(dims and dims[-1] != 1 and all(size == 1 for size in dims[:-1]))
 
 
 def is_left(site: PatternSite, optimized: Model) -> bool:
-    """A FastGelu may have formed without the bias, which went into the product before it."""
+    """Return True if the site became a FastGelu without a bias input in the optimized model.
+
+    That happens when the bias is fused into the preceding matrix product instead.
+    """
     index = optimized.index
     if site.result not in index.producer:
         return False
@@ -88,7 +93,7 @@ def is_left(site: PatternSite, optimized: Model) -> bool:
 
 
 def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
-    """Those of the GELU, and a bias that is a plain vector."""
+    """Yield the changes for the site's GELU, and a change that turns the bias into an Add of a 1-D tensor."""
     if not isinstance(site.details, _BiasNodes):
         return
     add, bias = site.details.add, site.details.bias
@@ -100,14 +105,13 @@ def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
     (x,) = graph.variables(add)
     label = walk.label(add)
     if add.op_type == "Sub":
-        reason = f"{label} subtracts the bias, and the fusion wants an Add."
+        reason = f"{label} subtracts the bias, but ONNX Runtime's fusion requires an Add."
         value = -value
     else:
-        reason = f"The bias of {label} has {value.ndim} axes, and the fusion wants a vector."
-    edit = partial(
-        editing.rewrite, site=PatternSite((add,)), write=partial(_write_sum, x=x, bias=value.ravel(), dtype=dtype)
-    )
-    yield Change(f"bias of {add.op_type}", reason, edit, f"made the bias of {label} a vector that is added")
+        reason = f"The bias of {label} has {value.ndim} axes, but ONNX Runtime's fusion requires a 1-D bias."
+    write = partial(_write_sum, x=x, bias=value.ravel(), dtype=dtype)
+    edit = partial(editing.rewrite, site=PatternSite((add,)), write=write)
+    yield Change(f"bias of {add.op_type}", reason, edit, f"rewrote {label} as an Add of a 1-D bias")
 
 
 def _write_sum(build: Builder, x: str, bias: Array, dtype: np.dtype[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Layer normalization, in any spelling and over any one axis or the last few.
+"""Finds layer normalization over one axis or the last few axes, whichever operators it is written with.
 
 (x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias  ->  LayerNormalization(x, scale, bias)
 """
@@ -32,11 +32,11 @@ _USUAL = "d / Sqrt(ReduceMean(Pow(d, 2)) + eps) * scale + bias, with d = x - Red
 
 
 def find(graph: Graph) -> Iterator[PatternSite]:
-    """Each operator that the file has already, and each formula that computes one."""
+    """Yield a site for each fused LayerNorm operator, and for each group of nodes that computes a LayerNorm."""
     yield from (PatternSite((node,)) for node in graph.of_type(*FUSED_INTO))
     yield from _normalization.sites(graph, centred=True)
 
 
 def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
-    """The usual spelling, over the last axes."""
+    """Yield the change that rewrites the LayerNorm in the form that ONNX Runtime fuses, over the last axes."""
     return _normalization.changes(graph, site, _USUAL)

@@ -1,4 +1,4 @@
-"""Normalization by the root mean square, as in Llama and T5, in any spelling.
+"""Finds root mean square normalization, as in Llama and T5, whichever operators it is written with.
 
 x / sqrt(mean(x * x) + epsilon) * scale  ->  SimplifiedLayerNormalization(x, scale)
 """
@@ -28,11 +28,11 @@ example (float[B,T,4] x) => (float[B,T,4] y)
 
 
 def find(graph: Graph) -> Iterator[PatternSite]:
-    """Each operator that the file has already, and each formula that computes one."""
+    """Yield a site for each fused RMSNorm operator, and for each group of nodes that computes an RMSNorm."""
     yield from (PatternSite((node,)) for node in graph.of_type(*FUSED_INTO))
     yield from _normalization.sites(graph, centred=False)
 
 
 def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
-    """The usual spelling, over the last axes."""
+    """Yield the change that rewrites the RMSNorm in the form that ONNX Runtime fuses, over the last axes."""
     return _normalization.changes(graph, site, "x / Sqrt(ReduceMean(Pow(x, 2)) + eps) * scale")

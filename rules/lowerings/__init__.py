@@ -1,20 +1,30 @@
-"""Operators written in plainer ones, one family to a file. A lowering is a second opinion on a kernel, and its repair.
+"""Loads the lowerings. A lowering is an operator rewritten with simpler operators.
 
-A lowering's module has:
+A lowering serves to cross-check the operator's kernel, and replaces the node if the kernel is wrong. Each file here
+covers one family of operators, unless its name starts with `_`. A `Use` is a node together with values for its inputs.
 
-- a docstring, with the rewrite as an equation;
-- `OPERATORS`, the names of those that it lowers;
-- perhaps `DOMAIN`, if they are not ONNX's own;
-- `covers(node)`, true for a valid node whose attributes it knows. No other node is ever lowered;
-- perhaps `is_risky(node)`, true for such a node if kernels get it wrong. By default, all are;
-- `lower(use, *operands)`, which returns the result as a `Tensor`. It must be right at every size, so it takes from the
-  values in `use` only what a model fixes, such as ranks and the shape of a kernel. It raises `NoOpinionError` where the
-  specification does not decide. float16 operands reach it as float32;
-- perhaps `independent_result(use)`, the result by numpy or `onnx.reference`, or None.
-  Without one, a difference only warns;
-- perhaps `variety(use)`, which is equal for uses that need only one trial. By default that takes equal shapes;
-- perhaps `is_unusual(use)`, true for what frameworks refuse. If only an invented sample leads there, it only warns;
-- perhaps `trial_inputs(node, weight)`, first operands to invent, where real ones cannot be had or other sizes matter.
+A lowering's module defines:
+
+- A docstring that shows the rewrite as an equation.
+- `OPERATORS`: the names of the operators that it lowers.
+- `covers(node)`: returns True for a valid node whose attributes the lowering supports. No other node is lowered.
+- `lower(use, *operands)`: builds the replacement nodes and returns their result as a `Tensor`. The nodes must be
+  correct at every input size, so they may depend only on properties of `use` that the model fixes, such as ranks and
+  the kernel shape. It raises `NotCoveredError` for unsupported operands, and where the ONNX specification is ambiguous.
+  float16 operands are cast to float32 before the call.
+
+It may also define:
+
+- `DOMAIN`: the operators' domain, if that is not the standard ONNX domain.
+- `is_risky(node)`: returns True if kernels are known to get such a node wrong. Only risky nodes are cross-checked in
+  every model. By default, all covered nodes are risky.
+- `independent_result(use)`: returns the result computed by numpy or `onnx.reference`, or None. This decides whether the
+  kernel or the lowering is right. Without it, a difference is only a warning.
+- `variety(use)`: returns a key that is equal for uses that can share one comparison. The default is the input shapes.
+- `is_unusual(use)`: returns True for inputs that frameworks refuse. If only a generated sample leads to such inputs, a
+  difference is only a warning.
+- `trial_inputs(node, weight)`: returns generated values for the first input, for nodes whose real input cannot be read
+  or whose behaviour at other sizes matters.
 """
 
 import importlib
@@ -34,68 +44,75 @@ from ortcheck.graph.walk import Array
 from ortcheck.runtime.trial import Sample
 
 FIRST_OPSET = 11
-"""Older ones lack what a lowering is written with, such as Range."""
-_SMALL = 16  # elements of an operand whose values are part of a node's configuration
+"""The oldest opset that has all the operators that lowerings use, such as Range."""
+_MAX_SETTING_ELEMENTS = 16  # larger operands count as data, and their values are not part of a node's configuration
 
 
 class NotCoveredError(Exception):
-    """The node has no lowering for these operands."""
+    """The error raised when no lowering supports a node with the given attributes and operands."""
 
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """A node, with values of its operands. An operand that is left out is None."""
+    """A node together with concrete values for its inputs. An omitted optional input has the value None."""
 
     node: NodeProto
     opset: int
     operands: Sequence[Array | None]
     constants: frozenset[int] = frozenset()
-    """The positions of the operands that never change."""
+    """The positions of the inputs that are constants in the model."""
     is_generated: bool = False
-    """Whether the first operand was made up, and not read from a run."""
+    """True if the first input was generated, rather than read from a run of the model."""
     sample: Sample | None = None
-    """The sample that the operands were read on."""
+    """The sample that the model was run on to read the inputs."""
     nudge: float = 0
-    """Added to a coordinate before it is rounded, to see whether a result hangs on a tie."""
+    """An offset added to nearest-neighbour coordinates before rounding, to detect results that depend on a tie."""
 
     @property
     def x(self) -> Array:
-        """The first operand."""
+        """The value of the node's first input."""
         assert self.operands[0] is not None
         return self.operands[0]
 
     def operand(self, position: int) -> Array | None:
-        """None if it is left out, or empty, which for Resize means the same."""
+        """Return the value of the input at `position`, or None if that input is omitted or empty.
+
+        For Resize, an empty input means the same as an omitted input.
+        """
         value = self.operands[position] if position < len(self.operands) else None
         return value if value is not None and value.size else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """Text comes as a `str`."""
+        """Return the node's attribute `name`, with bytes decoded to `str`, or `default` if it is absent."""
         return attribute(self.node, name, default)
 
     @property
     def configuration(self) -> Hashable:
-        """Equal for uses that a kernel treats alike. Raises `NoOpinionError` if the operands do not suit the node."""
-        settings = [
-            value.tobytes() for value in self.operands[1:] if value is not None and _is_setting(value, self.node)
-        ]
+        """A key that is equal for uses that a kernel should treat in the same way.
+
+        Raises `NotCoveredError` if the operands are not valid for the node.
+        """
+        settings = []
+        for value in self.operands[1:]:
+            if value is not None and _is_setting(value, self.node):
+                settings.append(value.tobytes())
         variety = lowering_of(self.node).variety(self)
         return attributes_key(self.node), self.x.dtype, self.x.ndim, len(self.operands), tuple(settings), variety
 
     @property
     def feeds(self) -> dict[str, Array]:
-        """For the models of `alone` and `lowered`."""
+        """The input values by name, for running the models that `alone` and `lowered` build."""
         return {f"in{position}": value for position, value in enumerate(self.operands) if value is not None}
 
     def alone(self) -> ModelProto:
-        """A model of this node only."""
+        """Build a model that contains only this node."""
         return self._model([self._renamed()], self.opset)
 
     @property
     def is_valid(self) -> bool:
-        """Whether onnx's checker and its shape inference accept the node with these operands."""
+        """Whether onnx's checker and shape inference accept the node with these operands."""
         model = self.alone()
-        model.graph.ClearField("output")  # it has no type, which the checker would object to
+        model.graph.ClearField("output")  # the output has no declared type, which the checker would reject
         try:
             checker.check_model(model, full_check=True)
         except (checker.ValidationError, shape_inference.InferenceError):
@@ -103,12 +120,15 @@ class Use:
         return True
 
     def lowered(self) -> ModelProto:
-        """The same model, with the lowering in place of the node."""
+        """Build a model that contains only this node's lowering, with the same inputs and output as `alone`."""
         opset = max(self.opset, FIRST_OPSET)
         return self._model(replace(self, node=self._renamed()).lowering_nodes(opset), opset)
 
     def lowering_nodes(self, opset: int) -> list[NodeProto]:
-        """They read the node's operands, and make its result."""
+        """Build the nodes that replace this node: they read the same input tensors and write the same output tensor.
+
+        Raises `NotCoveredError` if the lowering does not support the node or its operands.
+        """
         if not lowering_of(self.node).covers(self.node):
             raise NotCoveredError
         build = Builder(f"{self.node.output[0]}/lowered", opset)
@@ -121,10 +141,11 @@ class Use:
         if self.x.dtype == np.float16:
             result = result.to(np.float16)
         if not build.nodes or build.nodes[-1].output[0] != result.name:
-            result.op("Identity")
+            result.op("Identity")  # the last node must be the one that produces the result
         return build.ending_in(self.node.output[0])
 
     def _renamed(self) -> NodeProto:
+        """Return a copy of the node with its inputs named as in `feeds`, and its output named "out"."""
         node = NodeProto(
             op_type=self.node.op_type, domain=self.node.domain, output=["out"], attribute=self.node.attribute
         )
@@ -132,6 +153,7 @@ class Use:
         return node
 
     def _model(self, nodes: list[NodeProto], opset: int) -> ModelProto:
+        """Wrap `nodes` in a model whose inputs are `feeds`. Only the first input has dynamic sizes."""
         (first, x), *others = self.feeds.items()
         inputs = [shapes.declare(first, x, [None] * x.ndim)]
         inputs += [shapes.declare(name, value, value.shape) for name, value in others]
@@ -143,19 +165,19 @@ class Use:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    """Text comes as a `str`."""
+    """Return the value of the node's attribute `name`, with bytes decoded to `str`, or `default` if it is absent."""
     value = walk.attribute(node, name, default)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def attributes_key(node: NodeProto) -> Hashable:
-    """Equal for nodes of one operator with the same attributes."""
+    """Return a key that is equal for nodes with the same operator and the same attributes."""
     return node.op_type, tuple(sorted((one.name, str(walk.attribute(node, one.name))) for one in node.attribute))
 
 
 def _is_setting(value: Array, node: NodeProto) -> bool:
-    """Sizes, pads and scales, unlike a small weight."""
-    return value.size <= _SMALL and (value.dtype.kind == "i" or node.op_type == "Resize")
+    """Return True if an input value configures the node, as sizes, pads and scales do, rather than being a weight."""
+    return value.size <= _MAX_SETTING_ELEMENTS and (value.dtype.kind == "i" or node.op_type == "Resize")
 
 
 def _shapes(use: Use) -> Hashable:
@@ -164,7 +186,7 @@ def _shapes(use: Use) -> Hashable:
 
 @dataclass(frozen=True)
 class Lowering:
-    """The parts of one lowering's module."""
+    """The lowering of one family of operators, holding the members of its module. See the package docstring."""
 
     domains: Collection[str]
     covers: Callable[[NodeProto], bool]
@@ -178,7 +200,7 @@ class Lowering:
 
 @cache
 def lowerings() -> dict[str, Lowering]:
-    """By operator."""
+    """Return all lowerings, keyed by operator name."""
     found: dict[str, Lowering] = {}
     for file in pkgutil.iter_modules(__path__):
         if not file.name.startswith("_"):
@@ -198,12 +220,15 @@ def lowerings() -> dict[str, Lowering]:
 
 
 def lowering_of(node: NodeProto) -> Lowering:
-    """For one of the operators in `lowerings`."""
+    """Return the lowering for the node's operator. Raise KeyError if the operator has none."""
     return lowerings()[node.op_type]
 
 
 def by_onnx_reference(use: Use) -> Array | None:
-    """Only for an operator that it is known to get right: it is silently wrong on several."""
+    """Compute the node's result with `onnx.reference`, or return None if that evaluator fails.
+
+    Use this only for operators that the evaluator is known to get right. It is silently wrong for several.
+    """
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
     try:

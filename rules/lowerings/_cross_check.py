@@ -1,4 +1,7 @@
-"""Runs one node and its lowering on the same operands, and where they differ asks a third voice."""
+"""Compares one node's kernel with its lowering (the same computation in simpler operators) on the same inputs.
+
+If the two differ, an independent implementation in numpy or `onnx.reference` decides which one is right.
+"""
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -16,35 +19,44 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample
 from ortcheck.variants.session import Outputs
 
+# The tolerance for float16, relative to the largest absolute value. `VISIBLE` would be only about one ULP there.
 _VISIBLE_IN_FLOAT16 = 0.01
-_NUDGE = 1e-3  # of one element
-_MUCH_NEARER = 4  # times, for a voice to be on one side
+_NUDGE = 1e-3  # a coordinate that is within this many elements of a rounding boundary counts as a tie
+# The independent result agrees with a side if it is this many times closer to that side than the two sides are to
+# each other.
+_MIN_CLOSENESS_FACTOR = 4
 
 
 class Vote(Enum):
-    """How the voices stand, where the kernel and its lowering differ."""
+    """The conclusion when a kernel and its lowering disagree, ordered from most to least conclusive."""
 
     OUTVOTED = auto()
-    """A third voice agrees with the lowering."""
+    """An independent implementation agrees with the lowering, so the kernel is wrong."""
     REFUSED = auto()
     """The kernel fails on a node whose lowering runs."""
     UNDECIDED = auto()
+    """There is no independent implementation, or it agrees with neither side."""
     ON_A_TIE = auto()
-    """They differ only where a coordinate is about halfway, and its last bit decides."""
+    """The results differ only where a coordinate lies on a rounding boundary, so either neighbour is acceptable."""
 
 
 @dataclass(frozen=True)
 class Disagreement:
-    """A use on which the kernel does not give what its lowering does."""
+    """A node with input values on which the kernel fails, or gives a different result from the lowering."""
 
     use: Use
     vote: Vote
     difference: Difference
-    """Of the kernel's result from the lowering's; empty if it failed."""
+    """The difference of the kernel's result from the lowering's result. Empty if the kernel failed."""
 
 
 def disagreement_on(runtime: Runtime, use: Use) -> Disagreement | None:
-    """None if they agree, if a third voice is with the kernel, or if there is no lowering to run."""
+    """Run a node's kernel and its lowering on the same inputs, and return how they disagree.
+
+    Return None if they agree up to rounding noise, or if an independent implementation agrees with the kernel. Also
+    return None if they cannot be compared: the lowering is unavailable, fails or gives an empty result, the kernel
+    rejects an invalid node, or the first input is not finite.
+    """
     sample = Sample("", use.feeds)
     try:
         lowered = Outputs(runtime, Model(use.lowered(), runtime.folder))
@@ -59,32 +71,37 @@ def disagreement_on(runtime: Runtime, use: Use) -> Disagreement | None:
 
     difference = difference_of(want, got)
     visible = _VISIBLE_IN_FLOAT16 if want.dtype == np.float16 else VISIBLE
-    if difference.size <= visible or not np.isfinite(use.x).all():  # the specification says little of NaN
+    if difference.size <= visible or not np.isfinite(use.x).all():  # ONNX mostly leaves NaN handling open
         return None
     if not difference.structural and _is_on_ties(runtime, use, sample, got, visible * difference.scale):
         return Disagreement(use, Vote.ON_A_TIE, difference)
     if not compare(Comparison(lowered, Outputs(runtime, Model(use.alone(), runtime.folder)), [sample])).mismatches:
-        return None  # within what rounding does to these values
+        return None  # the difference is explained by measured rounding noise
 
     independent = lowering_of(use.node).independent_result(use)
     if independent is None:
         return Disagreement(use, Vote.UNDECIDED, difference)
-    near = min(difference.size, 1) / _MUCH_NEARER
+    near = min(difference.size, 1) / _MIN_CLOSENESS_FACTOR
     if difference_of(independent.astype(got.dtype), got).size <= near:
         return None
-    is_outvoted = difference_of(independent.astype(want.dtype), want).size <= near
-    return Disagreement(use, Vote.OUTVOTED if is_outvoted else Vote.UNDECIDED, difference)
+    confirms_lowering = difference_of(independent.astype(want.dtype), want).size <= near
+    return Disagreement(use, Vote.OUTVOTED if confirms_lowering else Vote.UNDECIDED, difference)
 
 
 def _result(runtime: Runtime, proto: ModelProto, sample: Sample) -> Array | Failure:
+    """Run a model whose only output is "out" with optimization disabled, and return that output or the failure."""
     result = runtime.run_afresh(Model(proto, runtime.folder), [sample]).result(sample)
     return result if isinstance(result, Failure) else np.asarray(result["out"])
 
 
 def _is_on_ties(runtime: Runtime, use: Use, sample: Sample, got: Array, limit: float) -> bool:
-    """Whether each element that is off moves when the coordinates are nudged."""
+    """Return True if the kernel's result `got` differs from the lowering only at nearest-neighbour rounding ties.
+
+    An element is on a tie if it changes when the lowering's coordinates are shifted slightly down and up. Differences
+    up to `limit` are ignored.
+    """
     forms = [replace(use, nudge=nudge).lowered() for nudge in (0, -_NUDGE, _NUDGE)]
-    if forms[0] == forms[1]:
+    if forms[0] == forms[1]:  # this lowering rounds no coordinates
         return False
     plain, lower, higher = (np.asarray(_result(runtime, form, sample)) for form in forms)
     return bool(np.all((np.abs(got - plain) <= limit) | (lower != higher)))

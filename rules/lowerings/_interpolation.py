@@ -1,15 +1,15 @@
-"""What Resize and GridSample have in common."""
+"""Builds the interpolation weights that the Resize and GridSample lowerings share."""
 
 from ortcheck.graph.tensor import Tensor
 
 
 def linear_weights(distance: Tensor) -> Tensor:
-    """For an element at this distance from the point that is sampled."""
+    """Return the linear interpolation weight of an element at `distance` from the sampled point."""
     return (1 - distance).op("Max", 0)
 
 
 def cubic_weights(distance: Tensor, a: float) -> Tensor:
-    """Keys's cubic, with the coefficient `a`."""
+    """Return the weight of an element at `distance` from the sampled point, by Keys's cubic with coefficient `a`."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     is_near = distance.is_below(1)
@@ -17,5 +17,5 @@ def cubic_weights(distance: Tensor, a: float) -> Tensor:
 
 
 def is_inside(places: Tensor, size: Tensor) -> Tensor:
-    """1 or 0."""
+    """Return 1 for each index in `places` that satisfies `0 <= index < size`, and 0 for the others."""
     return places.is_below(size) - places.is_below(0)

@@ -1,8 +1,8 @@
-"""Conv with padding, or with dilations.
+"""Rewrites a padded or dilated Conv with simpler operators.
 
-Conv<auto_pad=SAME>(x, w)  ->  Conv<pads=...>(x, w), or Conv(Pad(x), w) where the pads depend on the size
+Conv<auto_pad=SAME>(x, w)  ->  Conv<pads=...>(x, w), or Conv(Pad(x), w) if the pads depend on the input size
 Conv<pads>(x, w)           ->  Conv(Pad(x), w)
-Conv<dilations>(x, w)      ->  the sum, over the kernel's elements, of Conv(Slice(x), that element)
+Conv<dilations>(x, w)      ->  the sum, over the kernel positions k, of Conv(Slice(x), w[k])
 """
 
 import math
@@ -12,7 +12,7 @@ from ortcheck.graph.tensor import Tensor
 from ortcheck.rules.lowerings import NotCoveredError, Use, _windows, by_onnx_reference
 
 OPERATORS = ("Conv",)
-_MAX_ELEMENTS = 128  # of a kernel
+_MAX_KERNEL_ELEMENTS = 128  # a dilated Conv becomes one Conv per kernel element, so this bounds the node count
 
 variety = _windows.variety
 trial_inputs = _windows.trial_inputs
@@ -22,20 +22,25 @@ is_risky = _windows.is_same_or_dilated
 
 
 def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Build a Conv's result with explicit padding, or as a sum of undilated Convs if the Conv is dilated.
+
+    A Conv with SAME padding keeps its dilations, and only has its padding made explicit.
+    """
     axes = _windows.window(use)
     before, after = zip(*(axis.pads(x) for axis in axes), strict=True)
     settings = {"group": use.attribute("group", 1), "strides": [axis.stride for axis in axes]}
     dilations = [axis.dilation for axis in axes]
     if axes[0].is_same or max(dilations) == 1:
         are_fixed = all(isinstance(amount, int) for amount in before)
-        # A provider's shortcut for a Conv without padding may look at the start of each axis alone.
+        # An execution provider may take its fast path for unpadded Convs after checking only the start of each axis.
+        # So padding at the end alone needs a separate Pad node.
         if axes[0].is_same and are_fixed and (any(before) or not any(after)):
             return x.op("Conv", weight, bias, dilations=dilations, pads=[*before, *after], **settings)
         padded = x.padded(before, after)
-        fenced = padded.op("Reshape", padded.op("Shape"))  # or the Pad would be fused into the Conv again
+        fenced = padded.op("Reshape", padded.op("Shape"))  # a no-op that stops the Pad from being fused back in
         return fenced.op("Conv", weight, bias, dilations=dilations, **settings)
 
-    if math.prod(axis.kernel for axis in axes) > _MAX_ELEMENTS:
+    if math.prod(axis.kernel for axis in axes) > _MAX_KERNEL_ELEMENTS:
         raise NotCoveredError
     x = x.padded(before, after)
     numbers, ones = [axis.number for axis in axes], [1] * len(axes)

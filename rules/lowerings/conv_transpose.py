@@ -1,6 +1,6 @@
-"""ConvTranspose with dilations, `output_padding`, `output_shape` or SAME padding.
+"""Rewrites a ConvTranspose that has dilations, `output_padding`, `output_shape` or SAME padding.
 
-ConvTranspose<...>(x, w, b)  ->  Slice(Pad(ConvTranspose<strides>(x, w with zeros between its elements))) + b
+ConvTranspose<...>(x, w, b)  ->  Slice(Pad(ConvTranspose<strides>(x, w dilated with zeros))) + b
 """
 
 from collections.abc import Hashable
@@ -20,28 +20,33 @@ covers = _windows.is_valid
 
 
 def is_risky(node: NodeProto) -> bool:
+    """Return True if the node has `output_padding`, `output_shape`, SAME padding or dilations."""
     is_resized = any(attribute(node, "output_padding", [])) or bool(attribute(node, "output_shape"))
     return is_resized or _windows.is_same_or_dilated(node)
 
 
 def variety(use: Use) -> Hashable:
+    """Return the sliding-window key for grouping uses, plus the input's spatial sizes if `output_shape` is set."""
     return _windows.variety(use), use.x.shape[2:] if use.attribute("output_shape") else ()
 
 
 def trial_inputs(node: NodeProto, weight: Array | None) -> list[Array]:
+    """Generate at most one random input, and none if `output_shape` ties the node to a particular input size."""
     return [] if attribute(node, "output_shape") else _windows.trial_inputs(node, weight)[:1]
 
 
 def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Build a ConvTranspose's result from an unpadded, undilated ConvTranspose that is then padded and cropped."""
     axes = _windows.window(use)
     for axis in axes:
-        if axis.dilation > 1:  # the index `kernel` is that of a zero
+        if axis.dilation > 1:
+            # Append one zero to the weight, at the index `axis.kernel`, and gather that zero into the gaps.
             places = [at // axis.dilation if at % axis.dilation == 0 else axis.kernel for at in range(axis.span)]
             with_a_zero = weight.padded([0] * len(axes), [int(other is axis) for other in axes])
             weight = with_a_zero.op("Gather", places, axis=axis.number)
     whole = x.op("ConvTranspose", weight, group=use.attribute("group", 1), strides=[axis.stride for axis in axes])
 
-    starts, lengths = zip(*(_kept(use, axis, x.size(axis.number)) for axis in axes), strict=True)
+    starts, lengths = zip(*(_output_range(use, axis, x.size(axis.number)) for axis in axes), strict=True)
     ends = [start + length for start, length in zip(starts, lengths, strict=True)]
     missing = [(end - whole.size(axis.number)).op("Max", 0) for end, axis in zip(ends, axes, strict=True)]
     extended = whole.padded([0] * len(axes), missing)
@@ -50,27 +55,33 @@ def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 
 def independent_result(use: Use) -> Array | None:
-    """Each element of the input adds a copy of the kernel to the result."""
+    """Compute the ConvTranspose in numpy, by adding a scaled copy of the kernel for each input element."""
     x, weight, axes = use.x.astype(np.float64), np.asarray(use.operands[1], np.float64), _windows.window(use)
     groups, sizes = use.attribute("group", 1), x.shape[2:]
-    kept = [tuple(map(int, _kept(use, axis, size))) for axis, size in zip(axes, sizes, strict=True)]  # type: ignore[arg-type]
+    kept = []
+    for axis, size in zip(axes, sizes, strict=True):
+        kept.append(tuple(map(int, _output_range(use, axis, size))))  # type: ignore[arg-type]
     room = [axis.stride * size + axis.span + sum(part) for axis, size, part in zip(axes, sizes, kept, strict=True)]
     result = np.zeros((len(x), groups, weight.shape[1], *room))
     x = x.reshape(len(x), groups, -1, *sizes)
     for number, place in enumerate(product(*(range(axis.kernel) for axis in axes))):
         element = weight.reshape(*weight.shape[:2], -1)[..., number].reshape(groups, -1, weight.shape[1])
-        reached = [
-            slice(at * axis.dilation, at * axis.dilation + size * axis.stride, axis.stride)
-            for at, axis, size in zip(place, axes, sizes, strict=True)
-        ]
+        reached = []
+        for at, axis, size in zip(place, axes, sizes, strict=True):
+            offset = at * axis.dilation
+            reached.append(slice(offset, offset + size * axis.stride, axis.stride))
         result[:, :, :, *reached] += np.einsum("ngc...,gcm->ngm...", x, element)
     result = result.reshape(len(x), -1, *room)[:, :, *(slice(start, start + length) for start, length in kept)]
     bias = use.operand(2)
     return result if bias is None else np.asarray(result + bias.reshape(-1, *[1] * len(axes)))
 
 
-def _kept(use: Use, axis: WindowAxis, size: Amount) -> tuple[Amount, Amount]:
-    """Where the result starts in the sum of all copies of the kernel, and how long it is."""
+def _output_range(use: Use, axis: WindowAxis, size: Amount) -> tuple[Amount, Amount]:
+    """Return the start and the length of the node's output within the unpadded ConvTranspose result, on one axis.
+
+    `size` is the input's size on that axis. Raises `NotCoveredError` if the ONNX specification does not settle the
+    range.
+    """
     rank = use.x.ndim - 2
     place = axis.number - 2
     extra = (use.attribute("output_padding") or [0] * rank)[place] + axis.span - axis.stride
@@ -81,7 +92,9 @@ def _kept(use: Use, axis: WindowAxis, size: Amount) -> tuple[Amount, Amount]:
     seen = use.x.shape[axis.number]
     wanted = use.attribute("output_shape", [])[-rank:]
     is_too_long = (wanted[place] if wanted else seen * axis.stride) > seen * axis.stride + extra
-    if use.opset < FIRST_OPSET or is_too_long:  # the specification changed sides then, and has no negative pads
+    # Opset 11 changed which side gets the odd padding element. A longer output would need negative pads, which the
+    # specification does not define.
+    if use.opset < FIRST_OPSET or is_too_long:
         raise NotCoveredError
     if wanted:
         return axis.split(whole - wanted[place])[0], wanted[place]

@@ -1,8 +1,9 @@
-"""MatMulNBits. Some kernels leave their output unwritten for blocks of over 256 weights.
+"""Rewrites MatMulNBits as a MatMul with dequantized weights.
 
-MatMulNBits(x, packed, scales, zero points)  ->  MatMul(x, Transpose((unpacked - zero points) * scales))
+    MatMulNBits(x, packed, scales, zero_points)  ->  MatMul(x, Transpose((unpacked - zero_points) * scales))
 
-The weights stay packed in the file. ONNX Runtime unpacks them as it folds constants.
+Some kernels leave their output unwritten for blocks of more than 256 weights. After the rewrite, the weights stay
+packed in the file, and ONNX Runtime unpacks them during constant folding.
 """
 
 import math
@@ -16,11 +17,13 @@ from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
 
 OPERATORS = ("MatMulNBits",)
 DOMAIN = "com.microsoft"
-_PACKED, _SCALES, _ZERO_POINTS, _GROUPS, _BIAS = range(1, 6)  # the operands
-_MIN_BLOCK, _MAX_USUAL_BLOCK = 16, 256
+_PACKED, _SCALES, _ZERO_POINTS, _GROUPS, _BIAS = range(1, 6)  # input positions
+_MIN_BLOCK = 16  # the smallest block size that the operator allows
+_MAX_USUAL_BLOCK = 256  # the largest block size that has fast kernels
 
 
 def covers(node: NodeProto) -> bool:
+    """Return True if the node has valid sizes, a power-of-two block size, 2, 4 or 8 bits, and no `g_idx` input."""
     block = attribute(node, "block_size", 0)
     has_sizes = min(attribute(node, "K", 0), attribute(node, "N", 0)) > 0 and attribute(node, "bits", 4) in (2, 4, 8)
     has_operands = len(node.input) > _SCALES and all(node.input[:_ZERO_POINTS]) and not any(node.input[_GROUPS:_BIAS])
@@ -28,15 +31,19 @@ def covers(node: NodeProto) -> bool:
 
 
 def is_risky(node: NodeProto) -> bool:
-    """The usual sizes have fast kernels, which may round the activations on purpose."""
+    """Return True if the node's block size is above 256.
+
+    Smaller blocks have fast kernels that may round the activations on purpose, so a difference there is not a fault.
+    """
     return bool(attribute(node, "block_size") > _MAX_USUAL_BLOCK)
 
 
 def lower(use: Use, x: Tensor, packed: Tensor, scales: Tensor, *optional: Tensor | None) -> Tensor:
+    """Build a MatMulNBits's result by unpacking and dequantizing the weights, and then applying MatMul."""
     zero_points, _, bias = [*optional, None, None, None][:3]
     rows, blocks, block, bits = _layout(use)
     codes = _unpacked(packed, bits).op("Reshape", [rows, blocks, block])
-    offsets: Tensor | int = 1 << (bits - 1)
+    offsets: Tensor | int = 1 << (bits - 1)  # the default zero point is the middle of the range
     if zero_points:
         is_packed = np.asarray(use.operands[_ZERO_POINTS]).dtype == np.uint8
         by_row = (_unpacked(zero_points, bits) if is_packed else zero_points).op("Reshape", [rows, -1, 1])
@@ -47,6 +54,7 @@ def lower(use: Use, x: Tensor, packed: Tensor, scales: Tensor, *optional: Tensor
 
 
 def independent_result(use: Use) -> Array | None:
+    """Compute the MatMulNBits in numpy, with the weights dequantized to float64."""
     rows, blocks, block, bits = _layout(use)
 
     def unpacked(position: int) -> Array:
@@ -63,7 +71,10 @@ def independent_result(use: Use) -> Array | None:
 
 
 def _layout(use: Use) -> tuple[int, int, int, int]:
-    """Return the rows of the weight, the blocks in a row, the weights in a block, and the bits of a weight."""
+    """Return the weight's layout as (rows, blocks per row, weights per block, bits per weight).
+
+    Raises `NotCoveredError` if the sizes of the packed weight or the scales do not match the node's attributes.
+    """
     rows, block, bits = use.attribute("N"), use.attribute("block_size"), use.attribute("bits", 4)
     blocks = math.ceil(use.attribute("K") / block)
     sizes = [np.size(np.asarray(use.operands[position])) for position in (_PACKED, _SCALES)]
@@ -73,6 +84,6 @@ def _layout(use: Use) -> tuple[int, int, int, int]:
 
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
-    """Return a row of values for each byte, with the lowest bits first."""
+    """Unpack each byte into one row of `bits`-bit values, with the lowest bits first."""
     divisors = packed.constant([1 << shift for shift in range(0, 8, bits)])
     return (packed.to(np.float32).op("Reshape", [-1, 1]) // divisors) % (1 << bits)

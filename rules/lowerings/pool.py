@@ -1,9 +1,10 @@
-"""MaxPool, AveragePool and LpPool with `ceil_mode`, dilations or SAME padding.
+"""Rewrites MaxPool, AveragePool and LpPool nodes that have `ceil_mode`, dilations or SAME padding.
 
-MaxPool<...>(x)      ->  MaxPool<kernel_shape, strides>(Pad(x, -inf))
-AveragePool<...>(x)  ->  the same mean of Pad(x, 0), over that of a map which is 1 wherever an element counts
+    MaxPool<...>(x)      ->  MaxPool<kernel_shape, strides>(Pad(x, -inf))
+    AveragePool<...>(x)  ->  AveragePool(Pad(x, 0)) / AveragePool(mask), where mask is 1 at each element that counts
+    LpPool<p, ...>(x)    ->  (AveragePool(Pad(abs(x) ** p, 0)) * the number of kernel elements) ** (1 / p)
 
-With `ceil_mode`, a window that would start in the padding at the end is left out, as in PyTorch and from opset 22 on.
+With `ceil_mode`, a window that would start in the end padding is left out, as in PyTorch and in ONNX from opset 22 on.
 """
 
 import math
@@ -23,19 +24,23 @@ trial_inputs = _windows.trial_inputs
 
 
 def covers(node: NodeProto) -> bool:
+    """Return True if the pooling node has valid window attributes and no Indices output."""
     has_indices = any(node.output[1:])
     return bool(attribute(node, "kernel_shape")) and _windows.is_valid(node) and not has_indices
 
 
 def is_risky(node: NodeProto) -> bool:
+    """Return True if the pooling node has `ceil_mode`, SAME padding or dilations."""
     return bool(attribute(node, "ceil_mode", 0)) or _windows.is_same_or_dilated(node)
 
 
 def lower(use: Use, x: Tensor) -> Tensor:
+    """Build a pooling node's result by padding the input explicitly, and then pooling over whole windows only."""
     axes = _windows.window(use)
     if use.x.dtype.kind != "f" or not all(_windows_along(use, axis) for axis in axes):
         raise NotCoveredError
-    if use.attribute("ceil_mode", 0) and axes[0].auto_pad == "VALID":  # the specification and onnx's inference differ
+    # The ONNX specification and onnx's shape inference disagree on the output size of this combination.
+    if use.attribute("ceil_mode", 0) and axes[0].auto_pad == "VALID":
         raise NotCoveredError
     before, after = zip(*(axis.pads(x) for axis in axes), strict=True)
     overhang = [_overhang(use, axis, x) for axis in axes]
@@ -56,7 +61,7 @@ def lower(use: Use, x: Tensor) -> Tensor:
 
 
 def independent_result(use: Use) -> Array | None:
-    """Window by window, one axis after the other."""
+    """Compute the pooling in numpy, window by window and one axis at a time."""
     operator, p = use.node.op_type, use.attribute("p", 2)
     values = np.abs(use.x.astype(np.float64)) ** p if operator == "LpPool" else use.x.astype(np.float64)
     for axis in _windows.window(use):
@@ -74,7 +79,10 @@ def independent_result(use: Use) -> Array | None:
 
 
 def _windows_along(use: Use, axis: WindowAxis) -> list[range]:
-    """The places in each window that lie in the input or its pads. Empty if one has no element of the input."""
+    """Return the indices that each window covers on one axis, limited to the input and its padding.
+
+    The list is empty if no window fits, or if some window contains no element of the input.
+    """
     size = use.x.shape[axis.number]
     before, after = axis.before, axis.after
     if axis.is_same:
@@ -86,25 +94,34 @@ def _windows_along(use: Use, axis: WindowAxis) -> list[range]:
         last_start = min(last_start + axis.stride, size) - 1
     starts = range(-before, last_start + 1, axis.stride)
     found = [range(start, min(start + axis.span, size + after), axis.dilation) for start in starts]
-    return found if all(any(0 <= at < size for at in places) for places in found) else []
+    for places in found:
+        if not any(0 <= at < size for at in places):
+            return []
+    return found
 
 
 def _rounds_up(use: Use, axis: WindowAxis) -> bool:
-    """With SAME padding, there are as many windows either way."""
+    """Return True if `ceil_mode` can add a partial window at the end of the axis.
+
+    With SAME padding or a stride of 1, `ceil_mode` does not change the number of windows.
+    """
     return bool(use.attribute("ceil_mode", 0)) and axis.auto_pad == "NOTSET" and axis.stride > 1
 
 
 def _overhang(use: Use, axis: WindowAxis, x: Tensor) -> Amount:
-    """How far a last, partial window reaches past the pads."""
+    """Return how many elements the last, partial window of `ceil_mode` extends past the end padding."""
     if not _rounds_up(use, axis):
         return 0
     size = x.size(axis.number)
     missing = (axis.span - axis.before - axis.after - size) % axis.stride
-    return missing * (missing + (axis.after - axis.span)).is_below(0)  # only if it starts in the input
+    return missing * (missing + (axis.after - axis.span)).is_below(0)  # 0 unless that window starts in the input
 
 
 def _pooled(reduction: str, x: Tensor, axes: list[WindowAxis]) -> Tensor:
-    """`reduction` is Max or Mean. There are no pads, and every window is whole."""
+    """Build an unpadded pooling of `x` in which every window is complete. `reduction` is "Max" or "Mean".
+
+    A dilated window is built from strided slices, so that no pooling kernel has to handle dilations.
+    """
     if all(axis.dilation == 1 for axis in axes):
         operator = "MaxPool" if reduction == "Max" else "AveragePool"
         return x.op(operator, kernel_shape=[axis.kernel for axis in axes], strides=[axis.stride for axis in axes])

@@ -1,8 +1,8 @@
-"""Resize, in every mode.
+"""Rewrites Resize with Gather and arithmetic, in nearest, linear and cubic mode.
 
-Resize(x, sizes)  ->  for each axis, the sum of Gather(x, the elements near each point) times their weights
+    Resize(x, sizes)  ->  for each axis, the sum over the neighbours n of each point of Gather(x, n) * weight(n)
 
-From scales, the size is rounded down in float32, as the kernel does it.
+When the node has scales, the output size is computed in float32 and rounded down, as in ONNX Runtime's kernel.
 """
 
 import numpy as np
@@ -14,12 +14,13 @@ from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, Use, attribut
 from ortcheck.rules.lowerings._interpolation import cubic_weights, is_inside, linear_weights
 
 OPERATORS = ("Resize",)
-_SCALES, _SIZES = 2, 3  # the operands
+_SCALES, _SIZES = 2, 3  # input positions
 _COORDINATES = ("align_corners", "asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
-_MAX_FOR_THE_REFERENCE = 50_000  # elements; it computes them one by one
+_MAX_ONNX_REFERENCE_ELEMENTS = 50_000  # `onnx.reference` computes the output one element at a time, which is slow
 
 
 def covers(node: NodeProto) -> bool:
+    """Return True if the Resize has known modes, and neither crops its input nor keeps the aspect ratio."""
     return (
         attribute(node, "mode", "nearest") in ("nearest", "linear", "cubic")
         and attribute(node, "nearest_mode", "floor") in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
@@ -29,6 +30,7 @@ def covers(node: NodeProto) -> bool:
 
 
 def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
+    """Build a Resize's result by interpolating along one axis at a time."""
     position = _SCALES if use.operand(_SCALES) is not None else _SIZES
     seen = use.operand(position)
     axes = [axis % use.x.ndim for axis in use.attribute("axes") or range(use.x.ndim)]
@@ -40,10 +42,11 @@ def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
     assert given
     for place, axis in enumerate(axes):
         is_unchanged = seen[place] == (1 if position == _SCALES else use.x.shape[axis])
+        # An unchanged batch or channel axis is assumed to stay unchanged. Other axes need a constant scale for that.
         if is_unchanged and (axis < 2 or (position == _SCALES and position in use.constants)):
             continue
         if position == _SCALES and not is_unchanged and int(seen[place] * use.x.shape[axis]) == use.x.shape[axis]:
-            raise NotCoveredError  # rounding keeps the size, and a kernel may then just copy
+            raise NotCoveredError  # rounding cancels the scale, and a kernel may then simply copy its input
         size = x.size(axis)
         if position == _SCALES:
             scale = given.item(place)
@@ -60,17 +63,23 @@ def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
 
 
 def independent_result(use: Use) -> Array | None:
-    """It is wrong on half_pixel_symmetric, and on a linear Resize that keeps the size."""
+    """Compute the Resize with `onnx.reference`, or return None where that evaluator is too slow or unreliable.
+
+    The evaluator is wrong for half_pixel_symmetric, and for a linear Resize that keeps the size.
+    """
     if use.attribute("coordinate_transformation_mode") == "half_pixel_symmetric":
         return None
     scales, sizes = use.operand(_SCALES), use.operand(_SIZES)
-    elements = use.x.size * np.prod(scales) if scales is not None else np.prod(np.asarray(sizes)) * use.x.shape[0]
-    result = by_onnx_reference(use) if elements <= _MAX_FOR_THE_REFERENCE else None
+    if scales is not None:
+        elements = use.x.size * np.prod(scales)
+    else:
+        elements = np.prod(np.asarray(sizes)) * use.x.shape[0]
+    result = by_onnx_reference(use) if elements <= _MAX_ONNX_REFERENCE_ELEMENTS else None
     return None if result is None or result.shape == use.x.shape else result
 
 
 def _points(use: Use, size: Tensor, new_size: Tensor, scale: Tensor) -> Tensor:
-    """Where each element of the result lies in the input."""
+    """Return the input coordinate of each output element on one axis, per `coordinate_transformation_mode`."""
     mode = use.attribute("coordinate_transformation_mode", "half_pixel")
     places = new_size.range()
     if mode == "asymmetric":
@@ -84,13 +93,17 @@ def _points(use: Use, size: Tensor, new_size: Tensor, scale: Tensor) -> Tensor:
 
 
 def _nearest(use: Use, points: Tensor) -> Tensor:
+    """Round input coordinates to whole indices, as the node's `nearest_mode` specifies."""
     mode = use.attribute("nearest_mode", "round_prefer_floor")
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
     return (points + use.nudge + shift).op("Ceil" if mode in ("ceil", "round_prefer_floor") else "Floor")
 
 
 def _interpolated(use: Use, x: Tensor, axis: int, points: Tensor, scale: Tensor) -> Tensor:
-    """Against aliasing, the filter is widened by as much as the axis shrinks."""
+    """Build the linear or cubic interpolation of `x` at the coordinates `points` along one axis.
+
+    With `antialias`, the filter is widened by the factor by which the axis shrinks.
+    """
     is_cubic = use.attribute("mode") == "cubic"
     size = x.size(axis)
     sharpness = scale.op("Min", 1) if use.attribute("antialias", 0) else x.constant(1)

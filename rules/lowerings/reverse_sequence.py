@@ -1,6 +1,8 @@
-"""ReverseSequence. Some kernels leave a row of length 0 unwritten, where they should copy it.
+"""Rewrites ReverseSequence as a GatherElements along the time axis.
 
-ReverseSequence(x, lengths)  ->  GatherElements(x, t < length ? length - 1 - t : t), along the time axis
+    ReverseSequence(x, lengths)  ->  GatherElements(x, t < length ? length - 1 - t : t), for each time step t
+
+Some kernels leave the output for a sequence of length 0 unwritten, when they should copy the input.
 """
 
 import numpy as np
@@ -14,11 +16,16 @@ OPERATORS = ("ReverseSequence",)
 
 
 def covers(node: NodeProto) -> bool:
+    """Return True if the node has both inputs, and its batch and time axes are 0 and 1 in either order."""
     axes = {attribute(node, "batch_axis", 1), attribute(node, "time_axis", 0)}
     return axes == {0, 1} and len(node.input) == 2 and all(node.input)
 
 
 def lower(use: Use, x: Tensor, lengths: Tensor) -> Tensor:
+    """Build a ReverseSequence's result by gathering each time step from its mirrored position.
+
+    Raises `NotCoveredError` if the lengths do not fit the input's shape.
+    """
     time_axis = use.attribute("time_axis", 0)
     seen = np.asarray(use.operands[1])
     if use.x.ndim < 2 or seen.shape != (use.x.shape[1 - time_axis],):
@@ -36,6 +43,7 @@ def lower(use: Use, x: Tensor, lengths: Tensor) -> Tensor:
 
 
 def independent_result(use: Use) -> Array | None:
+    """Compute the ReverseSequence in numpy, one sequence at a time."""
     result = use.x.copy()
     rows = np.moveaxis(result, use.attribute("batch_axis", 1), 0)
     for row, length in zip(rows, np.asarray(use.operands[1]), strict=True):
