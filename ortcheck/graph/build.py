@@ -1,18 +1,18 @@
-"""Writes a few new nodes, each named after its place."""
+"""Build short sequences of new ONNX nodes with automatically generated names."""
 
 from typing import Any
 
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
-_FIRST_WITH_AXES_AS_INPUT = 13  # the opset
-_FIRST_WITH_REDUCED_AXES_AS_INPUT = 18
+_FIRST_WITH_AXES_AS_INPUT = 13  # from this opset, Squeeze and Unsqueeze take `axes` as an input
+_FIRST_WITH_REDUCED_AXES_AS_INPUT = 18  # from this opset, so do all Reduce operators
 
 
 class Builder:
-    """Collects the new nodes of one edit.
+    """A list of the new nodes for one edit. Each node is named from `prefix`, its position and its operator.
 
-    Constants are nodes, not initializers, so that the result may go into a function as well.
+    Constants are Constant nodes rather than initializers, so that the nodes can also go into a function body.
     """
 
     def __init__(self, prefix: str, opset: int) -> None:
@@ -21,7 +21,7 @@ class Builder:
         self.nodes: list[NodeProto] = []
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        """Append a node. Returns its name, which is also that of its output."""
+        """Append a node and return its name, which is also the name of its output."""
         name = f"{self.prefix}/{len(self.nodes)}_{op}"
         self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
@@ -31,26 +31,30 @@ class Builder:
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, np.int64)))
 
     def floats(self, value: Any, dtype: np.dtype[Any]) -> str:
-        """Append a constant of this type, and return its name."""
+        """Append a constant of the given dtype, and return its name."""
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
 
     def mean(self, source: str, axes: list[int]) -> str:
-        """Append a ReduceMean that keeps its axes."""
+        """Append a ReduceMean over `axes` with keepdims=1, and return its output name."""
         return self.reduce("ReduceMean", source, axes)
 
     def reduce(self, op: str, source: str, axes: list[int]) -> str:
-        """Append a reduction other than ReduceSum that keeps its axes, in the form that the opset wants."""
+        """Append the reduction `op` over `axes` with keepdims=1, and return its output name.
+
+        `axes` becomes an input or an attribute, as the opset requires. Do not use this for ReduceSum, which made that
+        change at an earlier opset.
+        """
         if self.opset >= _FIRST_WITH_REDUCED_AXES_AS_INPUT:
             return self.add(op, source, self.ints(axes))
         return self.add(op, source, axes=axes)
 
     def on_first_axis(self, op: str, source: str) -> str:
-        """Append a Squeeze or an Unsqueeze of axis 0, in the form that the opset wants."""
+        """Append a Squeeze or Unsqueeze of axis 0 in the form that the opset requires, and return its output name."""
         if self.opset >= _FIRST_WITH_AXES_AS_INPUT:
             return self.add(op, source, self.ints([0]))
         return self.add(op, source, axes=[0])
 
     def ending_in(self, result: str) -> list[NodeProto]:
-        """All the nodes, with the last one's output renamed to `result`."""
+        """Rename the last node's output to `result`, and return all the nodes."""
         self.nodes[-1].output[0] = result
         return self.nodes

@@ -1,4 +1,7 @@
-"""Makes a model of some of another's nodes."""
+"""Extract a subset of a model's nodes as a standalone model.
+
+Nodes are given by their position in `Model.index.nodes`.
+"""
 
 from collections.abc import Collection, Iterable
 
@@ -9,9 +12,13 @@ from ortcheck.graph.model import Model
 
 
 def boundary(model: Model, nodes: Collection[int]) -> tuple[list[str], list[str]]:
-    """What `nodes` read from the rest of the graph, constants aside, and the results that they end in."""
+    """Return the input names and the output names that `nodes` would have as a standalone model.
+
+    The inputs are the non-constant tensors that the nodes read from outside. The outputs are their results that are
+    graph outputs, or that only nodes outside the set read.
+    """
     index = model.index
-    # Dictionaries, as sets that keep the graph's order.
+    # These dictionaries serve as sets that keep the graph's order.
     read: dict[str, None] = {}
     made: dict[str, None] = {}
     for i in sorted(nodes):
@@ -20,7 +27,7 @@ def boundary(model: Model, nodes: Collection[int]) -> tuple[list[str], list[str]
     inputs = [name for name in read if name not in made and name not in index.constant]
     ends = []
     for name in made:
-        # A result that the whole graph ignores stays ignored: an optimizer may depend on that.
+        # An output that the full graph never reads must stay unused, because that can decide whether a fusion applies.
         is_read_only_outside = name not in read and bool(index.consumers.get(name))
         if name in index.outputs or is_read_only_outside:
             ends.append(name)
@@ -30,7 +37,10 @@ def boundary(model: Model, nodes: Collection[int]) -> tuple[list[str], list[str]
 def extract(
     model: Model, nodes: Collection[int], inputs: Iterable[ValueInfoProto], outputs: Iterable[ValueInfoProto]
 ) -> ModelProto:
-    """`nodes` with the constants that they need, their annotations, and the given inputs and outputs."""
+    """Build a model from `nodes`, with the given inputs and outputs.
+
+    The constants, type annotations and local functions that the nodes need are copied too.
+    """
     index = model.index
     old = model.proto
     new = ModelProto(ir_version=old.ir_version, opset_import=old.opset_import)
@@ -52,7 +62,7 @@ def extract(
     graph.initializer.extend(tensor for tensor in old.graph.initializer if tensor.name in needed)
     graph.sparse_initializer.extend(tensor for tensor in old.graph.sparse_initializer if tensor.values.name in needed)
     stored = {tensor.name for tensor in walk.named_initializers(graph)}
-    # An initializer that was an input too stays one: optimizers treat it differently.
+    # An initializer that is also a graph input must stay an input, because optimizers do not treat it as constant.
     graph.input.extend(value for value in old.graph.input if value.name in stored)
     inner = needed - declared
     graph.value_info.extend(value for value in old.graph.value_info if value.name in inner)
@@ -63,17 +73,22 @@ def extract(
 
 
 def exposing(model: Model, names: Collection[str]) -> Model:
-    """The part of `model` that computes `names`, with those as its outputs. The runtime works out their types."""
+    """Return the part of `model` that computes the tensors `names`, with those tensors as its outputs.
+
+    The outputs have no declared type. ONNX Runtime infers it.
+    """
     index = model.index
     outputs = [ValueInfoProto(name=name) for name in names]
     return model.derive(extract(model, index.ancestors(names), index.inputs.values(), outputs))
 
 
 def without_unused(model: Model) -> Model:
-    """With only the nodes and weights that the outputs need, in running order."""
+    """Return a topologically sorted copy of the model without the nodes and initializers that no output needs."""
     index = model.index
     live = sorted(index.ancestors(index.outputs))
-    read = {name for i in live for name in index.reads[i]}.union(index.outputs)
+    read = set(index.outputs)
+    for i in live:
+        read.update(index.reads[i])
     proto = walk.copy(model.proto)
     graph, old = proto.graph, model.proto.graph
     for field in ("node", "initializer", "input"):

@@ -1,4 +1,4 @@
-"""What an optimizer, a tool or an edit has changed in a graph. Every such question is answered here."""
+"""Find what an optimizer, an offline tool or an edit changed in a graph."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -17,7 +17,11 @@ _ONLY_MOVE_DATA = frozenset(
 
 
 class Diff:
-    """Pairs the nodes of two forms of a model: by their tags, and nodes without one by their outputs."""
+    """The differences between two versions of a model.
+
+    Two nodes match if they have the same operator and the same node tag (see `tags.py`). Untagged nodes match by
+    operator and output names.
+    """
 
     def __init__(self, before: Model, after: Model) -> None:
         self.before = before
@@ -27,34 +31,41 @@ class Diff:
             self._earlier[_identity(node)].append(node)
 
     def counterpart(self, node: NodeProto) -> NodeProto | None:
-        """What a node of `after` was in `before`, perhaps with other operands. None if it is new."""
+        """Return the node of `before` that matches this node of `after`, or None if the node is new.
+
+        The two nodes may have different inputs.
+        """
         return next(iter(self._earlier.get(_identity(node), ())), None)
 
     def is_unchanged(self, node: NodeProto) -> bool:
-        """Whether a node of `after` was there before, with the same operands."""
+        """Return True if this node of `after` also exists in `before`, with the same inputs."""
         return any(earlier.input == node.input for earlier in self._earlier.get(_identity(node), ()))
 
     def touched(self, among: frozenset[int]) -> frozenset[int]:
-        """Of these tags, those of the nodes that are gone or, if none is, of those that were rewired."""
+        """Return the tags in `among` whose nodes were removed or, if none was removed, whose inputs changed."""
         remaining = list(walk.all_nodes(self.after.proto))
-        # A fused node may inherit the tag of the one that computes, as QLinearConv does from Conv.
+        # A surviving tag is not enough: a fused node can inherit a tag, as QLinearConv does from Conv.
         gone = among - {tags.of(node) for node in remaining if self.counterpart(node)}
         return gone or among - {tags.of(node) for node in remaining if self.is_unchanged(node)}
 
     def new_operators(self) -> list[str]:
-        """Those that `before` does not use at all."""
+        """Return the sorted operator types that occur in `after` but nowhere in `before`."""
         return sorted(self.after.operators - self.before.operators)
 
     def fusions(self) -> dict[str, int]:
-        """How many nodes of each operator were added. Those that only move data are left out."""
-        added = _census(self.after) - _census(self.before)
+        """Return, per operator type, how many more nodes `after` has than `before`.
+
+        Operators that only move or convert data, such as Reshape and Cast, are left out.
+        """
+        added = _operator_counts(self.after) - _operator_counts(self.before)
         return {operator: count for operator, count in sorted(added.items()) if operator not in _ONLY_MOVE_DATA}
 
 
 def rewritten(before: Model, after: Model, cuts: Collection[str]) -> dict[str, bytes]:
-    """The tensors among `cuts` that the two compute in different ways from the other cuts.
+    """Find the tensors in `cuts` that the two models compute differently, and return a key for each by name.
 
-    Each comes with a digest, which is the same wherever the same rewrite is met.
+    `cuts` are tensors that both models compute under the same name. Each is compared only back to the previous cuts.
+    Its key is the same wherever that tensor is rewritten in the same way, so it can serve as a cache key.
     """
     old = _digests(before, cuts)
     new = _digests(after, cuts)
@@ -67,20 +78,24 @@ def rewritten(before: Model, after: Model, cuts: Collection[str]) -> dict[str, b
 
 
 def _identity(node: NodeProto) -> object:
+    """Return the key on which nodes are matched: the operator, and the tag or else the output names."""
     tag = tags.of(node)
     return node.op_type, tuple(node.output) if tag is None else tag
 
 
-def _census(model: Model) -> Counter[str]:
+def _operator_counts(model: Model) -> Counter[str]:
     return Counter(node.op_type for node in walk.all_nodes(model.proto))
 
 
 def _digests(model: Model, cuts: Collection[str]) -> dict[str, bytes]:
-    """For each tensor, a hash of how it is computed from the cuts. Names of nodes and of inner tensors do not count."""
+    """Return, for each tensor, a hash of how it is computed from the tensors in `cuts`.
+
+    The names of nodes and of intermediate tensors do not affect the hash.
+    """
     index = model.index
-    found = {name: _content(tensor) for name, tensor in index.initializers.items()}
+    found = {name: _tensor_hash(tensor) for name, tensor in index.initializers.items()}
     for name, sparse in index.sparse_initializers.items():
-        found[name] = _content(sparse.values) + _content(sparse.indices)
+        found[name] = _tensor_hash(sparse.values) + _tensor_hash(sparse.indices)
     for node, read in zip(index.nodes, index.reads, strict=True):
         digest = blake2b(f"{node.domain}.{node.op_type}".encode(), digest_size=_DIGEST_BYTES)
         for attribute in sorted(node.attribute, key=lambda attribute: attribute.name):
@@ -88,15 +103,19 @@ def _digests(model: Model, cuts: Collection[str]) -> dict[str, bytes]:
         operands = [*node.input, *read] if any(walk.subgraphs(node)) else node.input
         for name in operands:
             is_start = name in cuts and name not in index.constant
-            digest.update(b"|" + (name.encode() if is_start else found.get(name, name.encode())))
+            operand = name.encode() if is_start else found.get(name, name.encode())
+            digest.update(b"|" + operand)
         for slot, name in enumerate(node.output):
             if name:
                 found[name] = digest.digest() + bytes([slot % 256])
     return found
 
 
-def _content(tensor: TensorProto) -> bytes:
-    """Large weights are in files named by their content, so their reference is enough."""
+def _tensor_hash(tensor: TensorProto) -> bytes:
+    """Hash a tensor, ignoring its name.
+
+    A large weight's data is not read. It is in a file named by its content, so hashing the file name is enough.
+    """
     nameless = TensorProto()
     nameless.CopyFrom(tensor)
     nameless.ClearField("name")

@@ -1,4 +1,4 @@
-"""Who makes and who reads each tensor of a model's main graph."""
+"""Index a model's main graph by which node produces each tensor and which nodes read it."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -10,14 +10,19 @@ from onnx import ModelProto, NodeProto
 from ortcheck.graph import tags
 from ortcheck.graph.walk import callee, key, reads, with_inner
 
+# Consumers of one tensor that `neighbours` follows. Without a limit, a mask that every layer reads would make the whole
+# model adjacent.
 _MAX_READERS = 4
+# Operators through which input values can decide a later shape, either directly or by rounding to a size.
 _SIZED_BY_VALUES = frozenset({"Ceil", "Compress", "Floor", "NonMaxSuppression", "NonZero", "Round", "Unique"})
 
 
 class Index:
-    """Looks up the main graph's nodes and tensors.
+    """Lookup tables for the nodes and tensors of a model's main graph.
 
-    Nodes go by their position in `nodes`, which is in topological order.
+    A node is identified by its position in `nodes`, which is in topological order. `reads[i]` lists the tensors that
+    node `i` reads, including from inside its subgraphs. `constant` holds the tensors that are the same in every run.
+    `working` lists the nodes that compute anything else: those that depend on an input or on random numbers.
     """
 
     def __init__(self, model: ModelProto) -> None:
@@ -31,7 +36,6 @@ class Index:
         self.nodes, self.reads = _in_order(list(graph.node))
         self.producer = _producers(self.nodes)
         self.consumers: dict[str, list[int]] = defaultdict(list)
-        # What no input of the model can change, and the nodes that compute the rest.
         self.constant = stored
         self.working: list[int] = []
         for i, node in enumerate(self.nodes):
@@ -44,7 +48,7 @@ class Index:
 
     @cached_property
     def value_dependent(self) -> set[str]:
-        """The tensors that the inputs' values can change, and not only their shapes."""
+        """The names of the tensors that depend on the values of the model's inputs, not only on their shapes."""
         found = set(self.inputs)
         for i in self.working:
             node = self.nodes[i]
@@ -53,12 +57,15 @@ class Index:
         return found
 
     def is_sized_by_values(self, name: str) -> bool:
-        """Return True if the tensor follows a data-dependent operator, such as NonMaxSuppression."""
-        before = (self.nodes[i] for i in self.ancestors([name]))
-        return any(node.op_type in _SIZED_BY_VALUES and node.output[0] in self.value_dependent for node in before)
+        """Return True if the tensor is computed from a data-dependent operator, such as NonMaxSuppression."""
+        for i in self.ancestors([name]):
+            node = self.nodes[i]
+            if node.op_type in _SIZED_BY_VALUES and node.output[0] in self.value_dependent:
+                return True
+        return False
 
     def ancestors(self, names: Iterable[str], stop: Collection[str] = ()) -> set[int]:
-        """The nodes that compute `names` from the tensors in `stop` and the graph's inputs."""
+        """Return the positions of the nodes needed to compute `names`, not tracing back past the tensors in `stop`."""
         found: set[int] = set()
         pending = list(names)
         while pending:
@@ -69,7 +76,10 @@ class Index:
         return found
 
     def neighbours(self, nodes: Collection[int]) -> set[int]:
-        """`nodes`, and the working nodes one edge away. A tensor that every layer reads leads to the first few only."""
+        """Return `nodes` together with the nodes that produce their non-constant inputs or read their outputs.
+
+        Only the first few consumers of each tensor are included.
+        """
         found = set(nodes)
         for i in nodes:
             for name in self.reads[i]:
@@ -80,16 +90,16 @@ class Index:
         return found
 
     def contents(self, nodes: Iterable[int]) -> list[NodeProto]:
-        """These nodes, with the nodes of their subgraphs and of the local functions that they call."""
+        """Return the nodes at these positions, plus all nodes in their subgraphs and in local functions they call."""
         found = list(with_inner(self.nodes[i] for i in sorted(nodes)))
         uncalled = dict(self._functions)
-        for node in found:  # the list grows meanwhile, which reaches calls inside functions
+        for node in found:  # the list grows during the loop, so nested function calls are visited too
             if function := uncalled.pop(callee(node), None):
                 found.extend(with_inner(function.node))
         return found
 
     def holding(self, wanted: frozenset[int]) -> set[int]:
-        """The nodes that bear one of these tags, or contain a node that does."""
+        """Return the positions of the nodes with a tag in `wanted`, on the node or inside its subgraphs or calls."""
         found = set()
         for i in range(len(self.nodes)):
             if any(tags.of(node) in wanted for node in self.contents([i])):
@@ -98,7 +108,7 @@ class Index:
 
 
 def _producers(nodes: list[NodeProto]) -> dict[str, int]:
-    """For each tensor, the position of the node that makes it."""
+    """Map each tensor name to the position of the node that produces it."""
     positions = {}
     for i, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -107,7 +117,11 @@ def _producers(nodes: list[NodeProto]) -> dict[str, int]:
 
 
 def _in_order(nodes: list[NodeProto]) -> tuple[list[NodeProto], list[list[str]]]:
-    """ONNX Runtime accepts an unsorted graph. One with a cycle is left for it to refuse."""
+    """Sort nodes topologically, and return the sorted nodes and the tensor names that each node reads.
+
+    ONNX Runtime accepts unsorted graphs, so ortcheck must too. A graph with a cycle is returned in its original order,
+    for ONNX Runtime to reject.
+    """
     read = [reads(node) for node in nodes]
     producer = _producers(nodes)
     needs = {}

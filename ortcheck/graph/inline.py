@@ -1,8 +1,8 @@
-"""Expands the calls of local functions, and gives each tensor of a model a name of its own.
+"""Inline calls to local functions, and give every tensor in a model a unique name.
 
-ONNX lets sibling subgraphs and functions use the same name for different tensors, and a node in a function may take
-its attributes from the caller. In the expanded model neither happens, so it can be read by name. onnx's own inliner
-does not serve: it leaves the names in subgraphs alone, and drops the defaults of a function's attributes.
+ONNX lets sibling subgraphs and functions use the same name for different tensors, and a node in a function may take its
+attributes from the caller. Neither happens in the expanded model, so tensors can be looked up by name. `onnx.inliner`
+is not enough: it does not rename tensors in subgraphs, and it drops the defaults of function attributes.
 """
 
 from collections import defaultdict
@@ -13,41 +13,44 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from ortcheck.graph import tags, walk
 
-_MAX_CALL_DEPTH = 100
+_MAX_CALL_DEPTH = 100  # deeper calls stay unexpanded, which bounds this module's recursion
 
 Owner = tuple[int | None, str]
-"""Identifies a graph by the tag of the node that holds it and the name of that node's attribute."""
+"""A graph's identifier: the tag of the node that holds the graph, and the name of that node's attribute."""
 MAIN_GRAPH: Owner = (None, "")
 
 
 @dataclass(frozen=True)
 class NodeInstance:
-    """One place where a node runs. A node in a function has one for each call."""
+    """One occurrence of a node in the expanded model. A node in a function has one instance per call."""
 
     node: NodeProto
-    """With the tensor names of the expanded model, and with a value for each attribute."""
+    """The node with the expanded model's tensor names, and with attribute references resolved to values."""
     names: Mapping[str, str]
-    """From the names in the node's own scope to those of the expanded model. The main graph's are the same in both."""
+    """A map from tensor names in the node's original scope to expanded names. Main-graph names do not change."""
 
 
 @dataclass
 class Expansion:
-    """An expanded model, and how it relates to the original. Nodes keep their tags."""
+    """A model with its functions inlined, and its mapping back to the original. Nodes keep their tags."""
 
     proto: ModelProto
     uses: dict[int, list[NodeInstance]] = field(default_factory=lambda: defaultdict(list))
-    """By tag. A call has its uses too, though it is no longer in `proto`."""
+    """The instances of each node, by tag. Function calls are included, although `proto` does not contain them."""
     origins: dict[str, tuple[Owner, str]] = field(default_factory=dict)
-    """For each tensor that a subgraph defines: that subgraph, and the tensor's name there."""
+    """For each tensor defined in a subgraph, by its expanded name: that subgraph and the original name."""
 
 
 def expand(model: ModelProto, only: Collection[walk.FunctionKey] | None = None) -> Expansion:
-    """A copy of `model` with the calls of all its functions expanded, or of `only` some."""
+    """Copy `model` with its local functions inlined: all of them, or just the functions listed in `only`."""
     return _Expander(model, only).run()
 
 
 def expand_calls_that_reach(model: ModelProto, tag: int) -> None:
-    """Give each call its own copy of a node, in place, so that the copies can be edited apart."""
+    """Inline, in place, every function that contains the node with this tag, directly or through nested calls.
+
+    Each call then has its own copy of the node, which can be edited separately.
+    """
     reaching: set[walk.FunctionKey] = set()
 
     def reaches(function: FunctionProto) -> bool:
@@ -65,18 +68,18 @@ def expand_calls_that_reach(model: ModelProto, tag: int) -> None:
 
 @dataclass(frozen=True)
 class _Scope:
-    """Where a node stands: what its names and attribute references mean there."""
+    """The context of a node: what its tensor names and attribute references resolve to."""
 
     names: Mapping[str, str]
     attributes: Mapping[str, AttributeProto]
-    """What the innermost call gives to the attributes of its function."""
+    """The attribute values that the innermost function call passes, including the function's defaults."""
     calls: tuple[walk.FunctionKey, ...] = ()
     prefix: str = ""
-    """Keeps the names of a function's nodes and tensors apart from those of its other calls."""
+    """The prefix that makes node and tensor names unique to this function call."""
 
 
 class _Expander:
-    """Holds the names that one expansion has given out."""
+    """The state of one expansion, including the names that are already in use."""
 
     def __init__(self, model: ModelProto, only: Collection[walk.FunctionKey] | None) -> None:
         self._model = model
@@ -90,7 +93,7 @@ class _Expander:
         self._result = Expansion(walk.copy(model))
 
     def run(self) -> Expansion:
-        """Expand the main graph, and drop the functions that are no longer called."""
+        """Expand the main graph, remove the inlined functions, and return the result."""
         proto = self._result.proto
         nodes = self._nodes(self._model.graph.node, _Scope({}, {}))
         proto.graph.ClearField("node")
@@ -104,6 +107,7 @@ class _Expander:
         return self._result
 
     def _nodes(self, nodes: Iterable[NodeProto], scope: _Scope) -> list[NodeProto]:
+        """Return copies of `nodes`, with each function call replaced by the function's body."""
         expanded = []
         for original in nodes:
             node = self._node(original, scope)
@@ -113,14 +117,14 @@ class _Expander:
             if function is None:
                 expanded.append(node)
             elif walk.callee(node) in scope.calls or len(scope.calls) >= _MAX_CALL_DEPTH:
-                self._has_unexpanded_calls = True  # recursion is for the runtime to refuse
+                self._has_unexpanded_calls = True  # leave recursive calls for ONNX Runtime to reject
                 expanded.append(node)
             else:
                 expanded += self._call(node, function, scope)
         return expanded
 
     def _node(self, original: NodeProto, scope: _Scope) -> NodeProto:
-        """A copy of the node with the expanded model's names, and with its caller's attributes filled in."""
+        """Copy a node, rename its tensors for the expanded model, and resolve its attribute references."""
         node = NodeProto()
         node.CopyFrom(original)
         node.input[:] = [scope.names.get(name, name) for name in original.input]
@@ -139,7 +143,7 @@ class _Expander:
         return node
 
     def _subgraph(self, graph: GraphProto, owner: Owner, outer: _Scope) -> None:
-        """Expand a subgraph in place, and give its own tensors unused names."""
+        """Expand a subgraph in place, and give the tensors that it defines unique names."""
         own = {name: _unused(outer.prefix + name, self._tensor_names) for name in walk.defined(graph)}
         self._result.origins |= {new: (owner, old) for old, new in own.items()}
         scope = replace(outer, names={**outer.names, **own})
@@ -152,11 +156,12 @@ class _Expander:
             tensor.name = own.get(tensor.name, tensor.name)
 
     def _call(self, call: NodeProto, function: FunctionProto, caller: _Scope) -> list[NodeProto]:
-        """The nodes that stand for one call of a function."""
+        """Return the nodes that replace one call of a function."""
         prefix = f"{walk.label(call)}/"
-        names = dict.fromkeys(function.input, "")  # an input that the call leaves out
+        names = dict.fromkeys(function.input, "")  # inputs that the call omits stay empty
         names.update(zip(function.input, call.input, strict=False))
-        results = {formal: actual for formal, actual in zip(function.output, call.output, strict=False) if actual}
+        outputs = zip(function.output, call.output, strict=False)
+        results = {formal: actual for formal, actual in outputs if actual}
         for name in walk.defined(function):
             if name not in names:
                 names[name] = results.get(name) or _unused(prefix + name, self._tensor_names)
@@ -170,7 +175,7 @@ class _Expander:
 
 
 def _unused(wanted: str, taken: set[str]) -> str:
-    """`wanted`, with a number if it is taken. The result is taken from now on."""
+    """Return `wanted`, with a number appended if it is already in `taken`, and add the result to `taken`."""
     name = wanted
     number = len(taken)
     while name in taken:

@@ -1,4 +1,4 @@
-"""Reads a model file, and says in one line why a file is not one."""
+"""Load a model file, or raise a one-line error that explains why the file is not a valid model."""
 
 import hashlib
 import logging
@@ -20,8 +20,9 @@ from ortcheck.graph.walk import Body, all_tensors, copy, opset, subgraphs
 
 logger = logging.getLogger(__name__)
 
-MAX_NESTING = 24  # protobuf itself stops at about 32
+MAX_NESTING = 24  # levels of nested subgraphs; protobuf's own parser fails at about 32
 _EXPORT = "export it to ONNX with torch.onnx.export and check that file"
+# The leading bytes of files that are often mistaken for an ONNX model, with the rest of the error message.
 _NOT_MODELS = {
     rb"version https://git-lfs": "is a Git LFS pointer; run `git lfs pull` to fetch the model",
     rb"PK\x03\x04": f"is a zip archive, such as a PyTorch checkpoint; {_EXPORT}",
@@ -35,18 +36,20 @@ _PROTOBUF_TEXTS = {
     **dict.fromkeys((".json", ".onnxjson"), "json"),
     **dict.fromkeys((".txtpb", ".pbtxt", ".textproto", ".prototxt"), "textproto"),
 }
-# A comment ends at its newline and nowhere else. Any choice there makes a row of # take exponential time.
+# The start of ONNX's text format. A comment must match through to its newline: if it could end anywhere else, a row of
+# "#" characters would cause exponential backtracking.
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:#[^\n]*\n\s*)*<\s*[a-z_]+\s*:")
-_MAX_PARENTHESES = 200  # inside each other, as in seq(seq(...))
-_MAX_BRACES = MAX_NESTING + 2  # the main graph and a constant's values have theirs too
-_LONGEST_REASON = 200
+_MAX_PARENTHESES = 200  # nesting depth, as in seq(seq(...))
+_MAX_BRACES = MAX_NESTING + 2  # the main graph and a constant's values each add one level of braces
+_MAX_REASON_CHARS = 200  # characters of a parser error that are quoted to the user
 _FIRST_IR_WITH_OPSETS = 3
 
 
 def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
-    """The working copy of a file: tagged, and with its large weights set aside in `folder`.
+    """Load a model file as a working copy, with its nodes tagged and its large weights moved to files in `folder`.
 
-    A file that a tool made of a working copy is not new: it has its tags, and does not last.
+    Pass `is_new=False` for a temporary file that a tool wrote from a working copy. Its existing tags are kept, and the
+    model does not refer back to the file.
     """
     proto, is_text = _parse(path)
     bodies: list[Body] = [proto.graph, *proto.functions]
@@ -58,7 +61,7 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
     weights.set_large_aside(proto, folder)
     if is_new:
         tags.add(proto)
-    # Only a copy gives back the memory of the fields that were cleared.
+    # Protobuf does not free the memory of cleared fields until the message is dropped, so keep a copy instead.
     model = Model(copy(proto), folder)
     source = None
     if is_new and not is_text and not model.is_random and is_utf8(path.absolute()):
@@ -75,39 +78,43 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
 
 
 def is_utf8(path: Path) -> bool:
-    """Whether a path is valid UTF-8. ONNX Runtime can open no other."""
+    """Return True if the path is valid UTF-8. ONNX Runtime cannot open any other path."""
     return os.fsencode(path) == str(path).encode("utf-8", "replace")
 
 
 def sha256(path: Path) -> str:
-    """The hash of a file, in hexadecimal."""
+    """Return the SHA-256 hash of a file in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def data_changed_since(path: Path, moment: float) -> bool:
-    """Whether a model's external data, which its hash does not cover, is newer than that or cannot be read."""
+    """Return True if any external data file of the model was modified after the timestamp `moment`.
+
+    This also returns True if the model or its data cannot be read. The hash of a model file does not cover its external
+    data, so callers need this test as well.
+    """
     try:
         proto, _ = _parse(path)
-        outside = filter(weights.is_external, all_tensors(proto))
-        files = {path.parent / weights.reference(tensor).get("location", "") for tensor in outside}
+        external = filter(weights.is_external, all_tensors(proto))
+        files = {path.parent / weights.reference(tensor).get("location", "") for tensor in external}
         return any(file.stat().st_mtime > moment for file in files)
     except (UsageError, OSError):
         return True
 
 
 def _parse(path: Path) -> tuple[ModelProto, bool]:
-    """The model in a file, and whether the file is a text, which ONNX Runtime cannot load."""
+    """Parse a model file, and return the model and whether it was in a text format, which ONNX Runtime cannot load."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist; check the path.") from None
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}; name an .onnx file that you may read.") from None
+        raise UsageError(f"cannot read {path}: {error.strerror}; pass a readable .onnx file.") from None
     if not data:
         raise UsageError(f"{path} is empty; export or download it again.")
     if path.suffix.lower() in (".npz", ".npy"):
-        raise UsageError(f"{path} holds arrays, and is no model; give it with --inputs.")
+        raise UsageError(f"{path} holds numpy arrays, not a model; pass it with --inputs.")
     for start, cause in _NOT_MODELS.items():
         if re.match(start, data, re.DOTALL | re.IGNORECASE):
             raise UsageError(f"{path} {cause}.")
@@ -124,15 +131,15 @@ def _parse_protobuf_text(data: bytes, path: Path, form: str) -> ModelProto:
     except RecursionError:
         raise _too_deep(path) from None
     except (json_format.ParseError, text_format.ParseError, ValueError) as error:
-        reason = " ".join(str(error).split())[:_LONGEST_REASON]
+        reason = " ".join(str(error).split())[:_MAX_REASON_CHARS]
         raise UsageError(
-            f"{path} is not an ONNX model as {form} ({reason}); name a file that onnx.save wrote."
+            f"{path} is not a valid ONNX model in {form} format ({reason}); pass a file that onnx.save wrote."
         ) from None
-    return _whole(proto, path)
+    return _require_complete(proto, path)
 
 
 def _parse_text(data: bytes, path: Path) -> ModelProto:
-    # ONNX's parser recurses without a limit of its own.
+    # ONNX's parser has no recursion limit, so reject deep nesting before it overflows the stack.
     if _bracket_depth(data, b"{", b"}") > _MAX_BRACES:
         raise _too_deep(path)
     if _bracket_depth(data, b"(", b")") > _MAX_PARENTHESES:
@@ -141,7 +148,7 @@ def _parse_text(data: bytes, path: Path) -> ModelProto:
         return onnx.parser.parse_model(data.decode("utf-8-sig"))
     except (onnx.parser.ParseError, ValueError, IndexError) as error:
         one_line = " ".join(str(error).replace("\\n", " ").split())
-        reason = one_line[:_LONGEST_REASON]
+        reason = one_line[:_MAX_REASON_CHARS]
         raise UsageError(f"{path} is not valid ONNX text ({reason}); correct it and try again.") from None
 
 
@@ -152,11 +159,14 @@ def _parse_binary(data: bytes, path: Path) -> ModelProto:
         if re.search("depth|nest|recursion", str(error), re.IGNORECASE):
             raise _too_deep(path) from None
         proto = ModelProto()
-    return _whole(proto, path)
+    return _require_complete(proto, path)
 
 
-def _whole(proto: ModelProto, path: Path) -> ModelProto:
-    """Many files that are no model still parse, to a message that is nearly empty."""
+def _require_complete(proto: ModelProto, path: Path) -> ModelProto:
+    """Return `proto`, or raise `UsageError` if it has no outputs or no opset.
+
+    Many files that are not models still parse as a nearly empty protobuf message.
+    """
     has_version = bool(proto.opset_import) or 0 < proto.ir_version < _FIRST_IR_WITH_OPSETS
     if not proto.graph.output or not has_version:
         raise UsageError(f"{path} is truncated or not an ONNX model; export or download it again.")
@@ -164,12 +174,14 @@ def _whole(proto: ModelProto, path: Path) -> ModelProto:
 
 
 def _bracket_depth(text: bytes, opening: bytes, closing: bytes) -> int:
+    """Return the deepest nesting of one kind of bracket in a text."""
     brackets = re.findall(b"[" + opening + closing + b"]", text)
     steps = (1 if bracket == opening else -1 for bracket in brackets)
     return max(accumulate(steps), default=0)
 
 
 def _depth(body: Body) -> int:
+    """Return how many levels of subgraphs are nested inside a graph or function."""
     deepest = 0
     for node in body.node:
         for graph in subgraphs(node):
@@ -182,12 +194,17 @@ def _too_deep(path: Path) -> UsageError:
 
 
 def _external_bytes(tensor: TensorProto, path: Path) -> bytes:
+    """Read a tensor's external data for the model at `path`.
+
+    Raises `UsageError` if the data is missing, truncated, or outside the model's folder.
+    """
     where = weights.reference(tensor)
     location = Path(where.get("location", ""))
     file = path.parent / location
-    # A Hugging Face cache links the model and its data into one folder of blobs.
-    homes = (path.parent.resolve(), path.resolve().parent)
-    if location.is_absolute() or ".." in location.parts or not any(map(file.resolve().is_relative_to, homes)):
+    # In a Hugging Face cache, the model and its data are both symbolic links into one folder of blobs.
+    allowed_folders = (path.parent.resolve(), path.resolve().parent)
+    is_path_outside = location.is_absolute() or ".." in location.parts
+    if is_path_outside or not any(map(file.resolve().is_relative_to, allowed_folders)):
         raise UsageError(
             f"{path} keeps weights in {str(location)!r}, outside its folder; save the model with its data beside it."
         )
@@ -201,6 +218,8 @@ def _external_bytes(tensor: TensorProto, path: Path) -> bytes:
 
 
 def size_on_disk(path: Path, model: Model) -> int:
-    """Return the bytes of a model's file and of its external data."""
-    own = path.stat().st_size
-    return own if own >= model.weight_bytes else own + model.weight_bytes
+    """Estimate the size in bytes of a model's file plus its external data."""
+    file_size = path.stat().st_size
+    if file_size >= model.weight_bytes:
+        return file_size
+    return file_size + model.weight_bytes  # the file is too small to hold the weights, so they are external

@@ -1,4 +1,4 @@
-"""A model as ortcheck handles it."""
+"""Define `Model`, ortcheck's immutable wrapper around an ONNX model."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,25 +14,25 @@ from ortcheck.graph.walk import all_nodes, copy
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A graph with its weights, and what has been worked out about it.
+    """An ONNX model with its weights, and cached analysis such as its index and inferred types.
 
-    It is never changed: an edit goes to a copy of `proto`, and `derive` makes a model of that.
+    Never modify `proto`, because the cached properties would go stale. Edit a copy and pass it to `derive`.
     """
 
     proto: ModelProto
     folder: Path
     """The scratch folder, which holds the large weights."""
     source: Path | None = None
-    """The file that this is the working copy of, if ONNX Runtime can load it as it is and its runs repeat."""
+    """The user's original file, if ONNX Runtime can load it directly and it has no random operators."""
     is_whole: bool = False
-    """Whether this is a file's model, perhaps repaired, and not a piece or a probe that was made of it."""
+    """Whether this is a complete model from a file, possibly repaired, rather than an extract or a probe."""
 
     def derive(self, proto: ModelProto) -> "Model":
-        """A model of another graph that shares this one's weights."""
+        """Wrap `proto` in a new `Model` that shares this model's folder of weights."""
         return Model(proto, self.folder)
 
     def in_order(self) -> "Model":
-        """With the main graph's nodes in topological order, as onnx's checker and its inference need them."""
+        """Return a copy with the main graph sorted topologically, as onnx's checker and shape inference require."""
         proto = copy(self.proto)
         proto.graph.ClearField("node")
         proto.graph.node.extend(self.index.nodes)
@@ -40,12 +40,12 @@ class Model:
 
     @cached_property
     def inlined(self) -> "Model":
-        """With the calls of functions expanded, every name unique, and the nodes in order."""
+        """A copy of this model with functions inlined, all tensor names unique, and nodes sorted topologically."""
         return self.derive(self.scopes.proto).in_order()
 
     @cached_property
     def path(self) -> Path:
-        """A file for ONNX Runtime to load. Equal models have the same one."""
+        """The path of a file that ONNX Runtime can load, written on first access. Equal models share one file."""
         data = self.proto.SerializeToString()
         path = self.folder / f"{weights.content_name(data)}.onnx"
         weights.write_once(path, data)
@@ -53,21 +53,21 @@ class Model:
 
     @cached_property
     def index(self) -> Index:
-        """Which node makes and which read each tensor of the main graph."""
+        """The lookup tables for which nodes produce and read each tensor of the main graph."""
         return Index(self.proto)
 
     @cached_property
     def types(self) -> shapes.Types:
-        """What shape inference, and so an optimizer, knows of each tensor."""
+        """The type and shape of each tensor according to shape inference, which is what an optimizer knows."""
         return shapes.infer(self.proto)
 
     @cached_property
     def scopes(self) -> Scopes:
-        """For what a node in a subgraph or a function sees."""
+        """A view for looking up types, constants and attributes of nodes inside subgraphs and functions."""
         return Scopes(self.proto)
 
     def type_of(self, name: str) -> TypeProto | None:
-        """The type of a tensor of the main graph, fit for an annotation."""
+        """Return the type of a main-graph tensor for use in a `value_info`, or None if its dtype or rank is unknown."""
         if (stored := self.index.initializers.get(name)) is not None:
             return helper.make_tensor_type_proto(stored.data_type, stored.dims)
         if (sparse := self.index.sparse_initializers.get(name)) is not None:
@@ -76,7 +76,7 @@ class Model:
 
     @cached_property
     def fixed_input_shapes(self) -> dict[str, list[int]] | None:
-        """The shape of each input, unless the model leaves any size open."""
+        """The shape of each input, or None if any input has a dynamic axis or an unknown rank."""
         found = {}
         for name, value in self.index.inputs.items():
             dims = shapes.dims(value.type)
@@ -87,12 +87,12 @@ class Model:
 
     @cached_property
     def weight_bytes(self) -> int:
-        """The size of all the stored tensors."""
+        """The total size in bytes of all stored tensors, including external data."""
         return weights.total_bytes(self.proto)
 
     @cached_property
     def operators(self) -> frozenset[str]:
-        """The operator types in every graph and function."""
+        """The operator types used in the main graph, subgraphs and functions."""
         return frozenset(node.op_type for node in all_nodes(self.proto))
 
     @cached_property
@@ -101,7 +101,8 @@ class Model:
         return any(map(tags.is_random, all_nodes(self.proto)))
 
     def __str__(self) -> str:
-        """For the log: its size, and the start of its content's hash."""
+        """Describe the model for the log, by its node count and the start of its content hash."""
         count = len(self.proto.graph.node)
-        text = f"{count} {'node' if count == 1 else 'nodes'} #{self.path.stem[:8]}"
+        noun = "node" if count == 1 else "nodes"
+        text = f"{count} {noun} #{self.path.stem[:8]}"
         return f"{text} (copy of {self.source.name})" if self.source else text

@@ -1,4 +1,4 @@
-"""Writes a model for the user: with its weights, and without ortcheck's marks."""
+"""Write models for the user, with their weights restored and ortcheck's node tags removed."""
 
 import shutil
 from pathlib import Path
@@ -9,26 +9,26 @@ from ortcheck.graph import tags, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import all_tensors, copy
 
-ONE_FILE = 1_500_000_000  # bytes of weights; protobuf stops at 2 GB
-_ALIGNMENT = 1 << 16  # what memory-mapping needs on Windows
+ONE_FILE = 1_500_000_000  # bytes of weights that still go in one file; protobuf's limit is 2 GB
+_ALIGNMENT = 1 << 16  # Windows can memory-map only at offsets that are multiples of 64 KiB
 
 
 def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
-    """Write the model to `path`, and its weights to `path.data` if one file cannot hold them.
+    """Write the model to `path`. If its weights are too large for one file, write them to `<path>.data`.
 
-    `keep_seeds` keeps the seeds that ortcheck gave to random nodes, so that a reproducer repeats.
+    `keep_seeds` keeps the seeds that ortcheck added to random operators, so that a reproducer is deterministic.
     """
     proto = copy(model.proto)
     tags.remove(proto, keep_seeds=keep_seeds)
-    aside = [tensor for tensor in all_tensors(proto) if weights.is_external(tensor)]
+    external = [tensor for tensor in all_tensors(proto) if weights.is_external(tensor)]
     path.parent.mkdir(parents=True, exist_ok=True)
     if weights.total_bytes(proto) < ONE_FILE:
-        for tensor in aside:
+        for tensor in external:
             weights.embed(tensor, weights.stored_bytes(tensor, model.folder))
     else:
         name = f"{path.name}.data"
         with path.with_name(name).open("wb") as file:
-            for tensor in aside:
+            for tensor in external:
                 data = weights.stored_bytes(tensor, model.folder)
                 padding = -file.tell() % _ALIGNMENT
                 file.write(bytes(padding))
@@ -38,7 +38,7 @@ def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
 
 
 def save_as_it_is(proto: onnx.ModelProto, path: Path) -> None:
-    """Write a caller's model, and leave it unchanged."""
+    """Write a caller's `ModelProto` to `path` without modifying it, using external data if it is too large."""
     if weights.total_bytes(proto) < ONE_FILE:
         path.write_bytes(proto.SerializeToString())
     else:
@@ -46,13 +46,13 @@ def save_as_it_is(proto: onnx.ModelProto, path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """Remove what `save` wrote there, if anything."""
+    """Delete the model file at `path` and its `.data` file, if they exist."""
     path.unlink(missing_ok=True)
     path.with_name(f"{path.name}.data").unlink(missing_ok=True)
 
 
 def with_weights(model: Model) -> onnx.ModelProto:
-    """Return a copy of a small model's proto that holds all of its weights."""
+    """Return a copy of the model's proto with all external weights embedded. Use this only for small models."""
     proto = copy(model.proto)
     for tensor in filter(weights.is_external, all_tensors(proto)):
         weights.embed(tensor, weights.stored_bytes(tensor, model.folder))
@@ -60,7 +60,7 @@ def with_weights(model: Model) -> onnx.ModelProto:
 
 
 def move(path: Path, target: Path) -> None:
-    """Move what `save` wrote to another folder, under the same name."""
+    """Move the model file at `path` and its `.data` file into the folder `target`, replacing any older copy."""
     target.mkdir(parents=True, exist_ok=True)
     discard(target / path.name)
     for part in (path, path.with_name(f"{path.name}.data")):

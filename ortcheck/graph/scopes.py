@@ -1,12 +1,13 @@
-"""What a node sees where it runs: the types and constant values of its tensors, and its own attributes.
+"""Look up tensor types, constants and attributes for nodes in subgraphs and functions.
 
-A name alone does not identify a tensor. Sibling subgraphs and functions may share it, and in a function it stands for
-another tensor at each call. So ask for a node's `uses`, and look up the names that those bear:
+A name alone does not identify a tensor. Sibling subgraphs and functions may share a name, and a name in a function
+refers to a different tensor in each call. So ask for a node's `uses`, which are copies of the node with unique tensor
+names, one per call. Then look up those names:
 
     for use in model.scopes.uses(node):
         indices = model.scopes.type_of(use.input[1])
 
-An edit of a node in a function reaches every call, so it must be right for all of the node's uses.
+Editing a node in a function affects every call, so the edit must be valid for all of the node's uses.
 """
 
 from collections.abc import Iterator
@@ -18,41 +19,47 @@ from ortcheck.graph import inline, shapes, tags, walk
 
 
 class Scopes:
-    """A view of a model in which every name means one tensor. The names of the main graph stay as they are."""
+    """A view of a model with functions inlined and every tensor name unique. Main-graph names are unchanged."""
 
     def __init__(self, model: ModelProto) -> None:
         self._expansion = inline.expand(model)
 
     @property
     def proto(self) -> ModelProto:
-        """The model with its calls expanded and its tensors renamed. It is for reading only."""
+        """The model with functions inlined and tensors renamed. Do not modify it."""
         return self._expansion.proto
 
     def uses(self, node: NodeProto) -> list[NodeProto]:
-        """The node as it runs: once for each call of its function, and not at all if it is never called."""
+        """Return copies of the node with unique tensor names and resolved attributes, one per call of its function.
+
+        A node outside any function has one copy. An untagged node, or a node in an uncalled function, has none.
+        """
         return [use.node for use in self._uses(tags.of(node))]
 
     def nodes(self, *op_types: str) -> Iterator[tuple[int, list[NodeProto]]]:
-        """The tag and the uses of each of the user's nodes that is one of these standard operators."""
+        """Yield the tag and the per-call copies (see `uses`) of each tagged standard ONNX node in `op_types`."""
         for tag, uses in self._expansion.uses.items():
             node = uses[0].node
             if node.op_type in op_types and node.domain in walk.STANDARD_DOMAINS:
                 yield tag, [use.node for use in uses]
 
     def type_of(self, name: str) -> TypeProto | None:
-        """The declared or inferred type of a tensor of this view."""
+        """Return the declared or inferred type of the tensor with this unique name, or None if it is unknown."""
         return self._types.get(name)
 
     def element_type(self, name: str) -> int:
-        """A `TensorProto.DataType`, which is UNDEFINED if it is not known."""
+        """Return the tensor's element type as a `TensorProto.DataType`, or UNDEFINED if it is unknown."""
         return int(self._types.get(name, TypeProto()).tensor_type.elem_type)
 
     def constant(self, name: str) -> TensorProto | None:
-        """The value of a tensor of this view, if it is stored densely and no input can override it."""
+        """Return the tensor's value if it is a dense constant that no input can override, and otherwise None."""
         return self._constants.get(name)
 
     def type_seen_from(self, tag: int, name: str) -> TypeProto | None:
-        """The type of what `name` means in the scope of a node. None if the calls of its function disagree."""
+        """Return the type of the tensor called `name` in the scope of the node with this tag.
+
+        Returns None if the type is unknown, or if it differs between calls of the node's function.
+        """
         found = []
         for use in self._uses(tag):
             known = self.type_of(use.names.get(name, name))
@@ -62,7 +69,7 @@ class Scopes:
         return None
 
     def origin(self, name: str) -> tuple[inline.Owner, str]:
-        """The graph that defines a tensor of this view, and the name that it has there."""
+        """Return the graph that defines the tensor with this unique name, and the tensor's original name there."""
         return self._expansion.origins.get(name, (inline.MAIN_GRAPH, name))
 
     def _uses(self, tag: int | None) -> list[inline.NodeInstance]:

@@ -1,4 +1,4 @@
-"""Declared and inferred types of tensors."""
+"""Read, infer and declare the types and shapes of tensors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,9 +13,10 @@ Dims = Sequence[int | str | None]
 
 
 def annotations(model: ModelProto) -> Types:
-    """The declared types by name: right for the main graph's names, and a guess for the others.
+    """Return the types that the model declares, by tensor name.
 
-    An edit needs `Scopes.type_of`.
+    The result is exact for the main graph. Subgraphs may reuse a name, so their entries are only a best guess. Code
+    that edits the model must use `Scopes.type_of` instead.
     """
     main, *inner = walk.graphs(model)
     found = _annotations_of(main)
@@ -31,9 +32,12 @@ def _annotations_of(graph: GraphProto) -> Types:
 
 
 def of_initializers(model: ModelProto) -> Types:
-    """The types of the initializers that no input can override. To a node, a sparse one is a dense tensor."""
+    """Return the types of the initializers that no input can override, by name.
+
+    A sparse initializer gets a dense tensor type, because that is what the nodes that read it receive.
+    """
     found = {}
-    for graph in walk.graphs(_with_dense_stand_ins(model)):
+    for graph in walk.graphs(_with_dense_placeholders(model)):
         inputs = {value.name for value in graph.input}
         for tensor in graph.initializer:
             if tensor.name not in inputs:
@@ -42,29 +46,35 @@ def of_initializers(model: ModelProto) -> Types:
 
 
 def infer(model: ModelProto) -> Types:
-    """The types that shape inference finds, or only the declared ones if it fails."""
+    """Return tensor types by name from ONNX shape inference, or only the declared types if inference fails."""
     try:
-        return annotations(shape_inference.infer_shapes(_with_dense_stand_ins(model), data_prop=True))
+        return annotations(shape_inference.infer_shapes(_with_dense_placeholders(model), data_prop=True))
     except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
         return annotations(model)
 
 
-def _with_dense_stand_ins(model: ModelProto) -> ModelProto:
-    """ONNX Runtime makes sparse initializers dense as it loads them. onnx's inference would lose their shapes."""
+def _with_dense_placeholders(model: ModelProto) -> ModelProto:
+    """Return the model with each sparse initializer replaced by a dense placeholder that has no data.
+
+    ONNX Runtime makes sparse initializers dense when it loads them, but onnx's shape inference would lose their shapes.
+    """
     if not any(graph.sparse_initializer for graph in walk.graphs(model)):
         return model
     model = walk.copy(model)
     for graph in walk.graphs(model):
         for sparse in graph.sparse_initializer:
-            stand_in = graph.initializer.add(name=sparse.values.name, data_type=sparse.values.data_type)
-            stand_in.dims.extend(sparse.dims)
-            stand_in.data_location = TensorProto.EXTERNAL  # so that inference asks for no values
+            placeholder = graph.initializer.add(name=sparse.values.name, data_type=sparse.values.data_type)
+            placeholder.dims.extend(sparse.dims)
+            placeholder.data_location = TensorProto.EXTERNAL  # so that inference does not try to read the values
         graph.ClearField("sparse_initializer")
     return model
 
 
 def for_annotation(known: TypeProto | None) -> TypeProto | None:
-    """Without the names that inference made up for unknown sizes. None unless element type and rank are known."""
+    """Return a copy of an inferred type without the `unk__N` names that inference gives to unknown sizes.
+
+    Returns None unless both the element type and the rank are known.
+    """
     sizes = dims(known)
     if known is None or sizes is None or not known.tensor_type.elem_type:
         return None
@@ -73,7 +83,7 @@ def for_annotation(known: TypeProto | None) -> TypeProto | None:
 
 
 def dims(declared: TypeProto | None) -> Dims | None:
-    """A size, a name or None for each axis; None if the rank is unknown."""
+    """Return a type's dimensions, each a size, a symbolic name or None. Return None if the rank is unknown."""
     if declared is None or not declared.tensor_type.HasField("shape"):
         return None
     sizes: list[int | str | None] = []
@@ -86,17 +96,20 @@ def dims(declared: TypeProto | None) -> Dims | None:
 
 
 def dtype(declared: TypeProto) -> np.dtype[Any]:
-    """The numpy type of a tensor type's elements."""
+    """Return the numpy dtype of a tensor type's elements."""
     return helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
 
 
 def text(shape: Sequence[int | str | None]) -> str:
-    """A shape as users see it, such as `[batch,3,?]`."""
+    """Format a shape for display, such as `[batch,3,?]`."""
     return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
 
 
 def declare(name: str, value: Any, shape: Dims | None = None) -> ValueInfoProto:
-    """An input or output that admits `value`: an array, or a list of arrays."""
+    """Build a graph input or output declaration whose type matches `value`, an array or a list of arrays.
+
+    An array is declared with `shape`, or with an unknown shape if that is None.
+    """
     if isinstance(value, list):
         element = declare(name, value[0]).type.tensor_type.elem_type if value else TensorProto.FLOAT
         return helper.make_tensor_sequence_value_info(name, element, None)
@@ -106,9 +119,10 @@ def declare(name: str, value: Any, shape: Dims | None = None) -> ValueInfoProto:
 
 
 def declare_as_inferred(name: str, value: Any, inferred: TypeProto | None, axes: Mapping[int, str]) -> ValueInfoProto:
-    """Like `declare`, with all that inference knew of the shape and the value bears out.
+    """Build a graph input or output declaration for `value`, using the `inferred` shape where it agrees.
 
-    Where inference knew nothing, sizes are taken as fixed, except those in `axes`, the sizes of named input axes.
+    An inferred size that contradicts the value becomes unknown. If the inferred rank is missing or wrong, the value's
+    own sizes are declared as fixed, except that a size found in `axes` (size to input axis name) gets that name.
     """
     if isinstance(value, list):
         return declare(name, value)
@@ -123,7 +137,7 @@ def declare_as_inferred(name: str, value: Any, inferred: TypeProto | None, axes:
 
 
 def admits(declared: Dims | None, shape: Sequence[int]) -> bool:
-    """Whether a tensor of this shape fits the declaration."""
+    """Return True if a tensor of `shape` is compatible with the declared dimensions."""
     if declared is None:
         return True
     if len(declared) != len(shape):
@@ -132,7 +146,7 @@ def admits(declared: Dims | None, shape: Sequence[int]) -> bool:
 
 
 def element(declared: TypeProto) -> TypeProto:
-    """The tensor type inside an optional or a sequence."""
+    """Return the type inside an optional or sequence type. Return any other type unchanged."""
     if declared.HasField("optional_type"):
         declared = declared.optional_type.elem_type
     if declared.HasField("sequence_type"):
@@ -141,10 +155,10 @@ def element(declared: TypeProto) -> TypeProto:
 
 
 def named_sizes(inputs: Mapping[str, ValueInfoProto], values: Mapping[str, Any]) -> dict[str, int]:
-    """The size that these values give to each named axis of the inputs."""
+    """Map each symbolic dimension name of the inputs to its actual size in `values`."""
     sizes = {}
     for name, declared in inputs.items():
-        shape = getattr(values.get(name), "shape", ())  # a sequence has none, and an optional input may be absent
+        shape = getattr(values.get(name), "shape", ())  # a sequence has no shape; an optional input may be absent
         for dim, size in zip(dims(declared.type) or (), shape, strict=False):
             if isinstance(dim, str) and dim != "?":
                 sizes[dim] = size

@@ -1,4 +1,4 @@
-"""Reads and writes sparse tensors, without ever making them dense."""
+"""Edit sparse tensors without converting them to dense arrays."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from ortcheck.graph.walk import Array
 
 
 def store(tensor: SparseTensorProto, values: Array, positions: Array) -> None:
-    """Replace the entries. `positions` are ascending offsets into the flattened tensor."""
+    """Replace a sparse tensor's entries in place. `positions` are ascending offsets into the flattened tensor."""
     indices = positions
     is_by_coordinates = len(tensor.indices.dims) == 2
     if is_by_coordinates:
@@ -21,8 +21,8 @@ def store(tensor: SparseTensorProto, values: Array, positions: Array) -> None:
 
 
 def crop(tensor: SparseTensorProto, shape: Sequence[int], folder: Path) -> None:
-    """Keep the leading corner of this shape."""
-    if not tensor.HasField("indices"):  # it is all zeros
+    """Shrink a sparse tensor to `shape` in place, keeping the first entries along each axis."""
+    if not tensor.HasField("indices"):  # the tensor is all zeros
         tensor.dims[:] = shape
         return
     coordinates = weights.array(tensor.indices, folder).astype(np.int64)
@@ -35,5 +35,5 @@ def crop(tensor: SparseTensorProto, shape: Sequence[int], folder: Path) -> None:
 
 
 def _coordinates(positions: Array, shape: Sequence[int]) -> Array:
-    """A row of coordinates for each offset into the flattened tensor."""
+    """Convert offsets into a flattened tensor of this shape to coordinates, one row per offset."""
     return np.stack(np.unravel_index(positions, tuple(shape)), axis=1)

@@ -1,4 +1,4 @@
-"""Moves the nodes of an If, Loop or Scan out into the main graph."""
+"""Replace an If, Loop or Scan node with the nodes of its subgraph."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,10 @@ from ortcheck.graph.model import Model
 
 
 def with_branches(model: Model, taken: Mapping[str, bool]) -> Model:
-    """Each If, named by an output, is replaced by one of its branches."""
+    """Return a copy of the model in which some If nodes are replaced by the nodes of one branch.
+
+    `taken` maps an output name of each If to its condition, which selects the branch.
+    """
     proto = walk.copy(model.proto)
     for output, condition in taken.items():
         position, node = _producer_of(proto, output)
@@ -20,9 +23,10 @@ def with_branches(model: Model, taken: Mapping[str, bool]) -> Model:
 
 
 def with_first_trip(model: Model, output: str) -> Model:
-    """The Loop or Scan that makes `output` is replaced by one trip of its body, whose results become the outputs.
+    """Return a model in which the Loop or Scan that produces `output` is replaced by its first iteration.
 
-    This changes what the model computes. It serves to ask whether a fault needs the loop at all.
+    The results of that iteration become the model's outputs, so the model computes something different. This is used to
+    test whether a fault needs the loop at all.
     """
     proto = walk.copy(model.proto)
     position, node = _producer_of(proto, output)
@@ -48,7 +52,7 @@ def with_first_trip(model: Model, output: str) -> Model:
     _splice(proto, position, body, arguments, results)
     walk.insert(proto.graph, position, setup)
     if is_loop:
-        results = results[1:]  # the first only says whether to go on
+        results = results[1:]  # a Loop body's first output is only the continue condition
     return cut.exposing(model.derive(proto), results)
 
 
@@ -57,7 +61,7 @@ def _producer_of(model: ModelProto, output: str) -> tuple[int, NodeProto]:
 
 
 def _splice(model: ModelProto, position: int, inner: GraphProto, arguments: list[str], results: list[str]) -> None:
-    """Replace the node at `position` by the nodes of `inner`, which read `arguments` and make `results`."""
+    """Replace the node at `position` with the nodes of `inner`, wired to read `arguments` and produce `results`."""
     graph = model.graph
     body = GraphProto()
     body.CopyFrom(inner)
@@ -72,7 +76,7 @@ def _splice(model: ModelProto, position: int, inner: GraphProto, arguments: list
     for value in body.value_info:
         value.name = names.get(value.name, value.name)
 
-    # A result that no node of the body makes, or that it returns twice, needs a node of its own.
+    # An output that no node in the body produces, or that the body returns twice, needs an Identity node.
     copies = []
     for value, result in zip(body.output, results, strict=True):
         source = names.get(value.name, value.name)
@@ -85,7 +89,7 @@ def _splice(model: ModelProto, position: int, inner: GraphProto, arguments: list
 
 
 def _outer_names(graph: GraphProto, body: GraphProto, arguments: list[str], results: list[str]) -> dict[str, str]:
-    """New names for those of the body's tensors that cannot keep theirs in `graph`."""
+    """Return the renaming needed to move `body` into `graph`: its inputs, its outputs and any clashing names."""
     names = {value.name: argument for value, argument in zip(body.input, arguments, strict=True)}
     # Sibling subgraphs may use the same names.
     taken = set(results)

@@ -1,4 +1,8 @@
-"""Walks over the nodes and tensors of a model, into subgraphs and local functions."""
+"""Iterate over the nodes and tensors of a model, including its subgraphs and local functions.
+
+A "body" is anything that holds a list of nodes: the main graph, a subgraph or a function. The module also has a few
+small in-place edits, such as renaming tensors and inserting nodes.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,52 +28,52 @@ FunctionKey = tuple[str, str, str]
 """The domain, name and overload by which a node calls a local function."""
 
 FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
-"""Before it, each initializer must be an input of the graph too."""
+"""The first IR version in which an initializer does not also have to be a graph input."""
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def key(function: FunctionProto) -> FunctionKey:
-    """What a node calls this local function by."""
+    """Return the domain, name and overload that identify a local function."""
     return function.domain, function.name, function.overload
 
 
 def callee(node: NodeProto) -> FunctionKey:
-    """The key of the local function that the node calls, if there is such a function."""
+    """Return the node's domain, operator and overload, which equal the `key` of any local function it calls."""
     return node.domain, node.op_type, node.overload
 
 
 def graphs_in(attribute: AttributeProto) -> Iterator[GraphProto]:
-    """The graphs that an attribute holds."""
+    """Yield the graphs that an attribute holds."""
     if attribute.HasField("g"):
         yield attribute.g
     yield from attribute.graphs
 
 
 def dense_in(attribute: AttributeProto) -> Iterator[TensorProto]:
-    """The dense tensors that an attribute holds."""
+    """Yield the dense tensors that an attribute holds."""
     if attribute.HasField("t"):
         yield attribute.t
     yield from attribute.tensors
 
 
 def sparse_in(attribute: AttributeProto) -> Iterator[SparseTensorProto]:
-    """The sparse tensors that an attribute holds."""
+    """Yield the sparse tensors that an attribute holds."""
     if attribute.HasField("sparse_tensor"):
         yield attribute.sparse_tensor
     yield from attribute.sparse_tensors
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    """The node's own branches or body, without the graphs inside those."""
+    """Yield the node's direct subgraphs, such as If branches or a Loop body, without descending into them."""
     for attribute in node.attribute:
-        # Not through `graphs_in`: every walk comes here, and would pay for a generator on each attribute.
+        # This repeats `graphs_in` for speed: every walk passes here, and would create a generator per attribute.
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
 
 
 def nested(body: Body) -> Iterator[Body]:
-    """`body` and every graph inside it."""
+    """Yield `body` and, recursively, every subgraph inside it."""
     yield body
     for node in body.node:
         for graph in subgraphs(node):
@@ -77,7 +81,7 @@ def nested(body: Body) -> Iterator[Body]:
 
 
 def bodies(model: ModelProto) -> Iterator[Body]:
-    """Everything in `model` that holds nodes."""
+    """Yield the main graph, every local function, and all of their subgraphs."""
     yield from nested(model.graph)
     for function in model.functions:
         yield from nested(function)
@@ -87,18 +91,18 @@ def bodies(model: ModelProto) -> Iterator[Body]:
 
 
 def graphs(model: ModelProto) -> Iterator[GraphProto]:
-    """The main graph first, and then every subgraph, those in functions too."""
+    """Yield the main graph first and then every subgraph, including subgraphs inside functions."""
     return (body for body in bodies(model) if isinstance(body, GraphProto))
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    """The nodes of every graph and function."""
+    """Yield every node of the main graph, the subgraphs and the functions."""
     for body in bodies(model):
         yield from body.node
 
 
 def with_inner(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """`nodes` and the nodes of their subgraphs."""
+    """Yield each of `nodes`, followed recursively by the nodes of its subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -106,7 +110,7 @@ def with_inner(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def all_attributes(model: ModelProto) -> Iterator[AttributeProto]:
-    """Those of the nodes, and the defaults of the functions."""
+    """Yield every node attribute in the model, and every default attribute of its functions."""
     for node in all_nodes(model):
         yield from node.attribute
     for function in model.functions:
@@ -114,7 +118,7 @@ def all_attributes(model: ModelProto) -> Iterator[AttributeProto]:
 
 
 def dense_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """The dense initializers and attributes, wherever they are."""
+    """Yield every dense tensor stored in an initializer or an attribute, anywhere in the model."""
     for graph in graphs(model):
         yield from graph.initializer
     for attribute in all_attributes(model):
@@ -122,7 +126,7 @@ def dense_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
-    """The sparse initializers and attributes, wherever they are."""
+    """Yield every sparse tensor stored in an initializer or an attribute, anywhere in the model."""
     for graph in graphs(model):
         yield from graph.sparse_initializer
     for attribute in all_attributes(model):
@@ -130,9 +134,9 @@ def sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """All that holds data: the dense tensors, and the values and indices of the sparse ones.
+    """Yield every `TensorProto` in the model: dense tensors, and the values and indices of sparse tensors.
 
-    To change a tensor's shape, or its integers, go through `dense_tensors` and `sparse_tensors` instead.
+    To change shapes or integer values, use `dense_tensors` and `sparse_tensors`, so that sparse indices stay valid.
     """
     yield from dense_tensors(model)
     for sparse in sparse_tensors(model):
@@ -142,12 +146,12 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def named_initializers(graph: GraphProto) -> list[TensorProto]:
-    """The tensors that bear the names of a graph's initializers. A sparse one goes by the name of its values."""
+    """Return a graph's dense initializers, plus the `values` tensor that carries each sparse initializer's name."""
     return [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
 
 
 def outputs_of(nodes: Iterable[NodeProto]) -> list[str]:
-    """The tensors that these nodes make, without the optional outputs that they leave out."""
+    """Return the output names of these nodes, skipping omitted optional outputs."""
     names: list[str] = []
     for node in nodes:
         names += filter(None, node.output)
@@ -155,7 +159,7 @@ def outputs_of(nodes: Iterable[NodeProto]) -> list[str]:
 
 
 def defined(body: Body) -> list[str]:
-    """The names that belong to this body's own scope."""
+    """Return the tensor names that a graph or function defines itself: inputs, initializers and node outputs."""
     if isinstance(body, GraphProto):
         names = [value.name for value in body.input]
         names += [tensor.name for tensor in named_initializers(body)]
@@ -166,7 +170,7 @@ def defined(body: Body) -> list[str]:
 
 
 def meanings(model: ModelProto) -> Counter[str]:
-    """For each name, the number of scopes that define it."""
+    """Count, for each tensor name, how many graphs and functions in the model define it."""
     counts: Counter[str] = Counter()
     for body in bodies(model):
         counts.update(defined(body))
@@ -174,7 +178,7 @@ def meanings(model: ModelProto) -> Counter[str]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """The node's inputs, and what its subgraphs take from the scopes around them."""
+    """Return the tensor names that a node reads: its inputs, and the outer-scope tensors that its subgraphs use."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = set(defined(graph))
@@ -187,7 +191,10 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def rename(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
-    """Make `nodes` read the new names, and their subgraphs too unless those define the name themselves."""
+    """Rename the inputs of `nodes` in place, following the old-to-new mapping `names`.
+
+    Uses inside subgraphs are renamed too, unless the subgraph defines that name itself.
+    """
     for node in nodes:
         node.input[:] = [names.get(name, name) for name in node.input]
         for graph in subgraphs(node):
@@ -199,14 +206,15 @@ def rename(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
 
 
 def label(node: NodeProto) -> str:
-    """What the user knows a node by."""
+    """Return a display name for a node: its name, or else its first output name, or else its operator type."""
     return str(node.name or next(filter(None, node.output), node.op_type))
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    """The value of a node's attribute.
+    """Return the value of a node's attribute, or `default` if the node does not set it.
 
-    In a function an attribute may refer to the caller's, and has no value here. `Scopes.uses` has those values.
+    An attribute in a function that refers to the caller's attribute also gives `default`. Use `Scopes.uses` to resolve
+    such references.
     """
     for found in node.attribute:
         if found.name == name and not found.ref_attr_name:
@@ -215,7 +223,10 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
 
 
 def opset(model: ModelProto) -> int:
-    """The version of the standard operators. A main graph that only calls functions need not import them."""
+    """Return the model's opset version for the standard ONNX domain, or 0 if it imports none.
+
+    A main graph that only calls functions need not import that domain, so the functions' imports are tried next.
+    """
     for imports in (model.opset_import, *(function.opset_import for function in model.functions)):
         if versions := [entry.version for entry in imports if entry.domain in STANDARD_DOMAINS]:
             return int(max(versions))
@@ -223,7 +234,7 @@ def opset(model: ModelProto) -> int:
 
 
 def constants_of(body: Body) -> Iterator[tuple[str, TensorProto]]:
-    """The dense initializers and numeric Constant nodes of this body alone."""
+    """Yield the name and value of each dense initializer and numeric Constant node, ignoring subgraphs."""
     if isinstance(body, GraphProto):
         yield from ((tensor.name, tensor) for tensor in body.initializer)
     for node in body.node:
@@ -240,15 +251,16 @@ def constants_of(body: Body) -> Iterator[tuple[str, TensorProto]]:
 
 
 def named_constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
-    """The dense constants of every scope. Sibling subgraphs and functions may use the same name."""
+    """Yield the name and value of every dense constant in the model. Names may repeat across scopes."""
     for body in bodies(model):
         yield from constants_of(body)
 
 
 def constants(model: ModelProto) -> dict[str, TensorProto]:
-    """The dense constants by name: right for the main graph's names, and a guess for the others.
+    """Return the model's dense constants by name.
 
-    An edit needs `Scopes.constant`.
+    The result is exact for the main graph. Subgraphs and functions may reuse a name, so their entries are only a best
+    guess. Code that edits the model must use `Scopes.constant` instead.
     """
     main = set(defined(model.graph))
     inner = {name: tensor for name, tensor in named_constants(model) if name not in main}
@@ -256,7 +268,7 @@ def constants(model: ModelProto) -> dict[str, TensorProto]:
 
 
 def sure_constants(model: ModelProto) -> dict[str, TensorProto]:
-    """The constants whose name means nothing else in any scope, and that no input can override."""
+    """Return, by name, the dense constants whose name is unique in the model and that no input can override."""
     counts = meanings(model)
     inputs: set[str] = set()
     for graph in graphs(model):
@@ -265,18 +277,21 @@ def sure_constants(model: ModelProto) -> dict[str, TensorProto]:
 
 
 def constant_node(name: str, value: Array) -> NodeProto:
-    """A Constant node that makes the tensor `name`."""
+    """Build a Constant node that outputs `value` as the tensor `name`."""
     return helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(value))
 
 
 def insert(body: Body, position: int, nodes: Iterable[NodeProto]) -> None:
-    """Put nodes into a body, the first of them at `position`."""
+    """Insert nodes into a graph or function in place, starting at `position`."""
     for offset, node in enumerate(nodes):
         body.node.insert(position + offset, node)
 
 
 def drop_if_unread(model: ModelProto, name: str) -> None:
-    """Remove a constant that an edit has left over. ONNX Runtime would warn of it at each load."""
+    """Remove the constant `name` in place, unless a node reads it or it is a declared input or output.
+
+    Edits call this because ONNX Runtime warns about unused initializers on every load.
+    """
     declared: set[str] = set()
     for graph in graphs(model):
         declared.update(value.name for value in (*graph.input, *graph.output))
@@ -293,7 +308,7 @@ def drop_if_unread(model: ModelProto, name: str) -> None:
 
 
 def copy(model: ModelProto) -> ModelProto:
-    """A deep copy, which may be edited."""
-    twin = ModelProto()
-    twin.CopyFrom(model)
-    return twin
+    """Return a deep copy of a model, which is safe to edit."""
+    duplicate = ModelProto()
+    duplicate.CopyFrom(model)
+    return duplicate

@@ -1,4 +1,4 @@
-"""Makes a copy of a model that computes in a wider float type."""
+"""Convert a model to the next wider float type."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,13 +11,18 @@ from ortcheck.graph.model import Model
 
 
 def widened(model: Model, values: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
-    """Return the model and its input values with float32 for float16 or, if it has none, float64 for float32.
+    """Return copies of the model and of its input values in the next wider float type.
 
-    The copy may not load, as ONNX Runtime lacks float64 kernels for many operators.
+    If the model uses float16, that becomes float32. Otherwise float32 becomes float64. The copy may not load, because
+    ONNX Runtime lacks float64 kernels for many operators.
     """
     proto = walk.copy(model.proto)
-    tensors, types, casts = list(walk.dense_tensors(proto)), list(_declared(proto)), list(_type_attributes(proto))
-    used = {*(tensor.data_type for tensor in tensors), *(one.elem_type for one in types), *(cast.i for cast in casts)}
+    tensors = list(walk.dense_tensors(proto))
+    types = list(_declared(proto))
+    casts = list(_type_attributes(proto))
+    used = {tensor.data_type for tensor in tensors}
+    used.update(declared.elem_type for declared in types)
+    used.update(cast.i for cast in casts)
     old, new = TensorProto.FLOAT, TensorProto.DOUBLE
     if TensorProto.FLOAT16 in used:
         old, new = TensorProto.FLOAT16, TensorProto.FLOAT
@@ -42,10 +47,12 @@ def widened(model: Model, values: Mapping[str, Any]) -> tuple[Model, dict[str, A
 
 
 def _declared(proto: ModelProto) -> Iterator[TypeProto.Tensor]:
+    """Yield the declared tensor type of every input, output and `value_info` in every graph."""
     for graph in walk.graphs(proto):
         for value in (*graph.input, *graph.output, *graph.value_info):
             yield shapes.element(value.type).tensor_type
 
 
 def _type_attributes(proto: ModelProto) -> Iterator[AttributeProto]:
+    """Yield the attributes that name an element type, such as Cast's `to`."""
     return (attribute for attribute in walk.all_attributes(proto) if attribute.name in ("to", "dtype"))

@@ -1,1 +1,4 @@
-"""From a mismatch to a fault: locate it, blame a step, and reduce the model. Start at `search.py` and `fault.py`."""
+"""Trace a mismatch to its cause: locate the nodes, blame an optimizer, and reduce the model to a reproducer.
+
+`search.py` finds all faults of a model, and `fault.py` isolates a single mismatch.
+"""

@@ -1,4 +1,8 @@
-"""Which steps of a candidate are at fault."""
+"""Find the steps or settings of a candidate that cause a mismatch.
+
+A step is an ONNX Runtime optimizer or an offline tool's pass. It is blamed if disabling it removes the mismatch. A
+setting is a switch, such as a session config entry, that changes the result while all steps stay enabled.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -8,23 +12,28 @@ from ortcheck.isolate.oracle import Oracle
 
 
 def blame(oracle: Oracle, case: Case) -> list[str]:
-    """The fewest steps without which the case no longer has the mismatch. Empty if there are none."""
+    """Return a minimal list of steps that must be disabled to remove the mismatch, or an empty list if none does."""
 
     def repairs(steps: list[str]) -> bool:
         if oracle.shows(case, steps):
             return False
         if oracle.mismatch.failure:
             return True
-        # A wrong result that turns into a failure is not cured.
+        # Turning a wrong result into a failure is not a repair.
         return not any(mismatch.failure for mismatch in oracle.mismatches(case, steps))
 
     outcome = oracle.run(case)
     makers = oracle.candidate.makers(outcome, oracle.mismatch.tensor)
+    # Try the steps known to have written the wrong tensor's node first, then increasingly broad lists of suspects.
     return fewest_steps(filter(None, [makers, *oracle.candidate.suspects(outcome)]), repairs)
 
 
 def with_successors(oracle: Oracle, case: Case, culprits: Sequence[str]) -> list[str]:
-    """With one fusion off, another may take the same nodes and go wrong too. Then both are to blame."""
+    """Return the culprits, extended with any steps that produce a mismatch once the culprits are disabled.
+
+    With one fusion off, another may match the same nodes and be wrong too. Culprits that turn out to be unnecessary are
+    dropped, but at least one of the original culprits always stays.
+    """
 
     def repairs(steps: list[str]) -> bool:
         return not oracle.mismatches(case, steps)
@@ -39,38 +48,44 @@ def with_successors(oracle: Oracle, case: Case, culprits: Sequence[str]) -> list
 
 
 def faulty_settings(oracle: Oracle, case: Case) -> list[str]:
-    """The settings in force, such as the user's own config entries, that the mismatch needs."""
-    in_force = oracle.candidate.settings()
+    """Return, as `key=value`, each active setting of the candidate whose removal makes the mismatch disappear.
+
+    These are typically the user's own session config entries.
+    """
+    active = oracle.candidate.settings()
     faulty = []
-    for setting in in_force:
-        others = [other for other in in_force if other != setting]
+    for setting in active:
+        others = [other for other in active if other != setting]
         if not oracle.against(oracle.candidate.with_settings(others)).shows(case):
             faulty.append(str(setting))
     return faulty
 
 
 def steps_beside_settings(oracle: Oracle, case: Case) -> list[str]:
-    """Find the steps that cause most of the error under a guilty setting.
+    """Return the steps that cause most of the output error while a faulty setting stays active.
 
-    Leaving them out may be no full cure, as a setting that picks an approximate kernel has an error of its own.
+    Disabling these steps may not remove the error completely, because a setting that selects an approximate kernel has
+    an error of its own.
     """
-    most = min(oracle.output_error(case), 1) / 2
+    half_error = min(oracle.output_error(case), 1) / 2
     suspects = oracle.candidate.suspects(oracle.run(case))
-    return fewest_steps(suspects, lambda steps: bool(steps) and oracle.depends_on(steps, case, most))
+    return fewest_steps(suspects, lambda steps: bool(steps) and oracle.depends_on(steps, case, half_error))
 
 
 def fewest_steps(suspects: Iterable[Sequence[str]], repairs: Callable[[list[str]], bool]) -> list[str]:
-    """A minimal set of steps whose absence cures the fault, from the first list of suspects that has one.
+    """Return a minimal list of steps for which `repairs` is true, or an empty list if there is none.
 
-    One step is preferred to several. Of single cures the last to run is blamed, as the others only prepare its ground.
+    `repairs(steps)` tests whether disabling those steps removes the fault. The lists in `suspects` are tried in order.
+    A single step is preferred to several. If several single steps work, the one that runs last is chosen, because the
+    earlier ones only create the pattern that it rewrites.
     """
-    if repairs([]):  # then leaving out any step would seem to
+    if repairs([]):  # the fault does not reproduce, so any step would look like the culprit
         return []
     for steps in suspects:
         found = minimal(steps, repairs) if repairs(list(steps)) else []
         if len(found) == 1:
             return found
-        # Leaving out everything can fail where leaving out one step does not.
+        # Disabling one step can work even if disabling all of them does not.
         for step in reversed(steps):
             if repairs([step]):
                 return [step]

@@ -1,4 +1,4 @@
-"""Replaces a reproducer's weights and inputs by random values, so that it can be shared."""
+"""Replace a reproducer's weights and inputs with random values, so that it can be shared without the user's data."""
 
 import math
 from collections.abc import Collection
@@ -13,52 +13,60 @@ from ortcheck.isolate.case import Case
 from ortcheck.isolate.minimal import minimal
 from ortcheck.isolate.reduce import Holds
 
-_DRAWS = 3
-_LARGEST_DRAWN = 2.0**62  # numpy draws int64
-_WORDS = ("a", "b", "c")
+_MAX_SEEDS = 3  # random seeds to try before keeping some real values; each costs a comparison
+_MAX_RANDOM_INTEGER = 2.0**62  # numpy draws int64, so the upper bound must fit in that type
+_WORDS = ("a", "b", "c")  # the values that random string tensors are drawn from
 _DISTINCT_INTEGERS = ("keys_", "cats_", "classlabels_", "int64_vocabulary", "pool_")  # attributes that list keys
 
 
 def disguise(case: Case, holds: Holds) -> tuple[Case, list[str]]:
-    """The case with as few real values as the fault allows, and the names of what is still real.
+    """Replace as many weights and inputs with random values as possible while `holds` stays true.
 
-    `graph/payloads.py` says which values are the user's data, and which count as part of the graph.
+    Returns the new case, and the names of the tensors and attributes that still contain the user's real values.
+    `graph/payloads.py` decides which values are user data and which are graph structure.
     """
     stored = list(payloads.find(case.model.proto))
     always_real = list(dict.fromkeys(payload.name for payload in stored if not payload.is_replaceable))
     replaceable = [payload.name for payload in stored if payload.is_replaceable]
     names = list(dict.fromkeys([*replaceable, *case.values]))
-    for seed in range(_DRAWS):
-        if holds(disguised := _replaced(case, names, seed)):
-            return disguised, always_real
-    holding = {tuple(names): case}  # by the names that are still real
+    for seed in range(_MAX_SEEDS):
+        randomized = _replaced(case, names, seed)
+        if holds(randomized):
+            return randomized, always_real
+
+    # The fault needs some real values, so search for a minimal set of them.
+    reproducing = {tuple(names): case}  # keyed by the names that keep their real values
 
     def is_enough(real: list[str]) -> bool:
-        partly_disguised = _replaced(case, set(names) - set(real), 0)
-        if holds(partly_disguised):
-            holding[tuple(real)] = partly_disguised
-        return tuple(real) in holding
+        partly_randomized = _replaced(case, set(names) - set(real), 0)
+        if holds(partly_randomized):
+            reproducing[tuple(real)] = partly_randomized
+        return tuple(real) in reproducing
 
     real = minimal(names, is_enough)
-    return holding[tuple(real)], list(dict.fromkeys([*real, *always_real]))
+    return reproducing[tuple(real)], list(dict.fromkeys([*real, *always_real]))
 
 
 def _replaced(case: Case, names: Collection[str], seed: int) -> Case:
+    """Return a copy of the case in which the named weights and inputs have random values."""
     proto = walk.copy(case.model.proto)
     for payload in payloads.find(proto):
         if payload.is_replaceable and payload.name in names:
             _replace(payload, case.model.folder, seed)
-    values = {name: _random_like(value, name, seed) if name in names else value for name, value in case.values.items()}
+    values = {}
+    for name, value in case.values.items():
+        values[name] = _random_like(value, name, seed) if name in names else value
     return case.changed(case.model.derive(proto), values)
 
 
 def _replace(payload: payloads.Payload, folder: Path, seed: int) -> None:
+    """Overwrite one tensor or list attribute with random or placeholder values, in place."""
     holder, name = payload.holder, payload.name
     if isinstance(holder, TensorProto):
         array = _random_like(weights.array(holder, folder), name, seed)
         holder.CopyFrom(numpy_helper.from_array(array, holder.name))
     elif isinstance(holder, SparseTensorProto):
-        # Which entries were pruned is the user's data too, so only their number remains.
+        # The sparsity pattern is user data too, so keep only the number of entries.
         values = _random_like(weights.array(holder.values, folder), name, seed)
         random = np.random.default_rng([seed, *name.encode(), 0])
         positions = random.choice(math.prod(holder.dims), values.size, replace=False)
@@ -74,24 +82,36 @@ def _replace(payload: payloads.Payload, folder: Path, seed: int) -> None:
 
 
 def _distinct_words(count: int) -> list[str]:
-    """They start with the words of random inputs, so that a table still has an entry for those."""
+    """Return `count` distinct placeholder words for a vocabulary.
+
+    The list starts with the words that random string inputs use, so that lookups of those inputs still succeed.
+    """
     return [*_WORDS, *(f"word{number}" for number in range(count))][:count]
 
 
 def _random_like(array: Array, name: str, seed: int) -> Array:
-    """Of the old values only their rough size and spread remain, to one digit."""
+    """Return random values with the array's shape and dtype, and roughly its distribution.
+
+    Only the mean and spread, or for integers the range, carry over, and only to one significant digit.
+    """
     if isinstance(array, list):
         return [_random_like(item, name, seed) for item in array]
     random = np.random.default_rng([seed, *name.encode()])
     if array.dtype.kind in "OUST":
         return random.choice(np.array(_WORDS, object), array.shape)
-    numbers = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0) if array.size else np.zeros(1)
+    if array.size:
+        numbers = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
+    else:
+        numbers = np.zeros(1)
     if array.dtype.kind == "b":
         return np.asarray(random.integers(0, 2, array.shape)).astype(array.dtype)
     if "int" in array.dtype.name:
-        # An exact bound would give away an id, and be the very value where there is only one.
-        high = _first_digit(min(numbers.max(), _LARGEST_DRAWN))
-        low = min(_first_digit(numbers.min()), high - abs(high) // 2 if numbers.min() < numbers.max() else high)
+        # Round the bounds: an exact bound would leak an id, and would be the real value if there is only one.
+        high = _first_digit(min(numbers.max(), _MAX_RANDOM_INTEGER))
+        # If the real values vary, keep the range open even when both bounds round to the same number.
+        is_varied = numbers.min() < numbers.max()
+        highest_low = high - abs(high) // 2 if is_varied else high
+        low = min(_first_digit(numbers.min()), highest_low)
         return np.asarray(random.integers(low, high + 1, array.shape)).astype(array.dtype)
     centre = _to_one_digit(numbers.mean())
     spread = _to_one_digit(numbers.std() or abs(numbers.mean()) / 4 or 1)
@@ -103,10 +123,11 @@ def _random_like(array: Array, name: str, seed: int) -> Array:
 
 
 def _to_one_digit(value: float) -> float:
+    """Round to the nearest number with one significant digit."""
     return float(f"{value:.0e}")
 
 
 def _first_digit(value: float) -> int:
-    """Round towards 0, so that an index stays within its table."""
+    """Round towards zero to one significant digit, so that an index stays within its table."""
     unit = 10 ** (len(str(abs(int(value)))) - 1)
     return int(int(value) / unit) * int(unit)

@@ -1,4 +1,7 @@
-"""Finds the part of a large model that goes wrong by itself."""
+"""Find a small part of a large model that reproduces a mismatch on its own.
+
+The search starts from a few "seed" nodes, and adds their neighbours until the extracted piece shows the mismatch.
+"""
 
 from collections.abc import Iterator
 from itertools import chain, takewhile
@@ -11,13 +14,19 @@ from ortcheck.isolate.minimal import first
 from ortcheck.isolate.oracle import Oracle
 from ortcheck.isolate.pieces import Cutter
 
-_SMALL = 24  # nodes; reducing these costs less than searching
-_NEAR = 60  # nodes; how far to grow a piece that is only faintly wrong
-_LARGE_TABLE = 1 << 23  # bytes
+_SMALL_PIECE_NODES = 24  # reducing a piece of this many nodes directly costs less than searching it
+_MAX_GROWN_NODES = (
+    60  # Once a piece shows a small error, stop looking for a clearly visible error beyond this many nodes.
+)
+_LARGE_TABLE_BYTES = 1 << 23  # bytes; an initializer above this size slows every trial that includes it
 
 
 def locate(oracle: Oracle, whole: Case) -> Case:
-    """A piece around the mismatch's nodes or, where it names none, around the first node that it needs."""
+    """Return a piece of the model that still shows the mismatch, or `whole` if no piece is found.
+
+    The piece is grown around the mismatch's nodes. If there are none, or that fails, it is grown around the last node
+    of the shortest prefix of the graph that shows the mismatch.
+    """
     index = whole.model.index
     if not whole.samples:
         return whole
@@ -25,39 +34,44 @@ def locate(oracle: Oracle, whole: Case) -> Case:
     seeds = index.holding(oracle.mismatch.nodes).intersection(index.working)
     if seeds and (piece := _grow(oracle, whole, cutter, seeds, set(index.working))):
         return piece
-    if len(index.working) <= _SMALL:
+    if len(index.working) <= _SMALL_PIECE_NODES:
         return whole
 
-    def head_if_wrong(length: int) -> Case | None:
-        head = cutter.piece(index.working[:length])
-        return head if head and oracle.shows(head) else None
+    def prefix_if_wrong(length: int) -> Case | None:
+        prefix = cutter.piece(index.working[:length])
+        return prefix if prefix and oracle.shows(prefix) else None
 
-    # The first nodes of a graph need no inner values to run, and the last of the shortest wrong run is in the fault.
-    length = first(len(index.working), lambda length: head_if_wrong(length) is not None)
+    # A prefix of the graph runs from the model's own inputs. The shortest wrong prefix ends in a node of the fault.
+    length = first(len(index.working), lambda length: prefix_if_wrong(length) is not None)
     nodes = index.working[:length]
-    return _grow(oracle, whole, cutter, {nodes[-1]}, set(nodes)) or head_if_wrong(length) or whole
+    return _grow(oracle, whole, cutter, {nodes[-1]}, set(nodes)) or prefix_if_wrong(length) or whole
 
 
 def _grow(oracle: Oracle, whole: Case, cutter: Cutter, seeds: set[int], allowed: set[int]) -> Case | None:
-    """The first neighbourhood of `seeds` that goes wrong, and as visibly as the whole model if one near by does."""
+    """Return the first piece grown from `seeds`, within `allowed`, that shows the mismatch, or None if none does.
+
+    If the whole model's error is clearly visible, a slightly larger piece with a visible error is preferred to a piece
+    with only a small error.
+    """
     index = whole.model.index
     is_visible = oracle.mismatch.effect.size > whole.visible_error
-    enough = whole.visible_error if is_visible else NEGLIGIBLE
+    wanted_error = whole.visible_error if is_visible else NEGLIGIBLE
 
-    # A large table makes every trial slow, so it comes in only if nothing goes wrong without it.
-    tables = {name for name, tensor in index.initializers.items() if weights.total_size(tensor) > _LARGE_TABLE}
-    light = {i for i in allowed if tables.isdisjoint(index.reads[i])}
-    neighbourhoods = _neighbourhoods(index, seeds & light, light)
-    if light != allowed:
-        with_tables = (nodes for nodes in _neighbourhoods(index, seeds, allowed) if not nodes <= light)
+    # A large table makes every trial slow, so try the pieces without one first.
+    tables = {name for name, tensor in index.initializers.items() if weights.total_size(tensor) > _LARGE_TABLE_BYTES}
+    without_tables = {i for i in allowed if tables.isdisjoint(index.reads[i])}
+    neighbourhoods = _neighbourhoods(index, seeds & without_tables, without_tables)
+    if without_tables != allowed:
+        with_tables = (nodes for nodes in _neighbourhoods(index, seeds, allowed) if not nodes <= without_tables)
         neighbourhoods = chain(neighbourhoods, with_tables)
 
-    small = takewhile(lambda nodes: len(nodes) <= _SMALL, _neighbourhoods(index, seeds & light, light))
+    growing = _neighbourhoods(index, seeds & without_tables, without_tables)
+    small = takewhile(lambda nodes: len(nodes) <= _SMALL_PIECE_NODES, growing)
     cutter.fetch(max(small, key=len, default=()))  # one run of the whole model serves several pieces
 
-    faint = None
+    slightly_wrong = None
     for nodes in neighbourhoods:
-        if faint and len(nodes) > _NEAR:
+        if slightly_wrong and len(nodes) > _MAX_GROWN_NODES:
             break
         cutter.fetch(nodes)
         piece = cutter.piece(nodes)
@@ -65,14 +79,14 @@ def _grow(oracle: Oracle, whole: Case, cutter: Cutter, seeds: set[int], allowed:
             continue
         error = oracle.output_error(piece)
         if error > NEGLIGIBLE and oracle.shows(piece):
-            if error > enough:
+            if error > wanted_error:
                 return piece
-            faint = faint or piece
-    return faint
+            slightly_wrong = slightly_wrong or piece
+    return slightly_wrong
 
 
 def _neighbourhoods(index: Index, seeds: set[int], allowed: set[int]) -> Iterator[set[int]]:
-    """`seeds`, then with the nodes up to 1, 2, 4, 8, ... edges away."""
+    """Yield growing node sets: `seeds`, then all `allowed` nodes within 1, 2, 4, 8, ... edges of the seeds."""
     nodes = set(seeds)
     frontier = seeds
     distance = 0

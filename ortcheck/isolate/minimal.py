@@ -1,4 +1,4 @@
-"""Searches over any predicate."""
+"""Provide generic searches over a predicate: delta debugging and bisection."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,16 +8,16 @@ T = TypeVar("T")
 
 
 def minimal(items: Sequence[T], holds: Callable[[list[T]], bool]) -> list[T]:
-    """A part of `items` for which `holds` is true, and false without any one of them. It is true for `items`.
+    """Return a sublist of `items` that satisfies `holds`, and from which no single item can be removed.
 
-    Earlier items are dropped first. The predicate need not be monotonic.
+    `holds(items)` must be true. The predicate need not be monotonic. Earlier items are dropped first.
     """
 
     @cache
     def test(places: tuple[int, ...]) -> bool:
         return holds([items[place] for place in places])
 
-    # Try to drop each stretch of `step` items, and halve the step, until no single item can go.
+    # Try to drop each chunk of `step` items, then halve the step, until no single item can be dropped.
     kept = tuple(range(len(items)))
     step = (len(kept) + 1) // 2
     while kept:
@@ -36,9 +36,15 @@ def minimal(items: Sequence[T], holds: Callable[[list[T]], bool]) -> list[T]:
 
 
 def first(count: int, holds: Callable[[int], bool]) -> int:
-    """A number from 1 to `count` for which `holds` is true, and false for the one before. It is true for `count`."""
+    """Bisect for a number n from 1 to `count` such that `holds(n)` is true and `holds(n - 1)` is false.
+
+    `holds(count)` is assumed to be true and `holds(0)` to be false. Neither is called.
+    """
     low, high = 0, count
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
+        if holds(middle):
+            high = middle
+        else:
+            low = middle
     return high

@@ -1,4 +1,4 @@
-"""Cuts pieces out of a model, each with the real values of its inputs."""
+"""Extract pieces of a model, each fed with the values that its inputs have in the full model."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,7 +13,7 @@ from ortcheck.runtime.runner import Runtime
 
 
 class Cutter:
-    """Makes cases of some nodes of one case. `fetch` the values around them first."""
+    """A helper that extracts subsets of a case's nodes as smaller cases. Call `fetch` before `piece`."""
 
     def __init__(self, runtime: Runtime, case: Case) -> None:
         self._runtime = runtime
@@ -24,17 +24,22 @@ class Cutter:
         self._declared = {value.name: value for value in (*graph.input, *graph.output)}
 
     def fetch(self, nodes: Collection[int]) -> None:
-        """Get, in one run, the values around these nodes."""
+        """Record the values of these nodes' inputs and outputs, running the model once if any are still missing."""
         index = self._model.index
-        names = {name for i in nodes for name in (*index.reads[i], *index.nodes[i].output) if name}
+        names: set[str] = set()
+        for i in nodes:
+            names.update(index.reads[i], filter(None, index.nodes[i].output))
         missing = names - index.constant - set(self._values)
         if missing:
-            self._values |= dict.fromkeys(missing)  # what the run does not give is not asked for again
+            self._values |= dict.fromkeys(missing)  # None marks a value as requested, even if the run omits it
             for values in self._runtime.probe(self._model, self._case.samples, sorted(missing)).values():
                 self._values |= values
 
     def piece(self, nodes: Collection[int]) -> Case | None:
-        """None if it would have no result, or would start at a value that cannot be fed."""
+        """Extract these nodes as a case that is fed with the fetched values.
+
+        Returns None if the piece would have no output, or if one of its new inputs has no fetched array.
+        """
         inputs, ends = cut.boundary(self._model, nodes)
         inner_inputs = [name for name in inputs if name not in self._case.values]
         if not ends or not all(isinstance(self._values.get(name), np.ndarray) for name in inner_inputs):
@@ -43,13 +48,18 @@ class Cutter:
         return self._case.changed(self._model.derive(proto), self._values)
 
     def piece_for_all(self, nodes: Collection[int]) -> Model | None:
-        """Like `piece`, for a case with several samples that each hold the values that these nodes start from."""
+        """Extract these nodes as a model whose input shapes accept every sample of the case.
+
+        Each sample must already hold an array for every input of the piece. Returns None if one does not, or if the
+        piece would have no output.
+        """
         inputs, ends = cut.boundary(self._model, nodes)
         samples = self._case.samples
-        if not ends or not all(
-            isinstance(sample.values.get(name), np.ndarray) for sample in samples for name in inputs
-        ):
+        if not ends:
             return None
+        for sample in samples:
+            if not all(isinstance(sample.values.get(name), np.ndarray) for name in inputs):
+                return None
         declared = list(map(self._declare, inputs))
         for value in declared:
             if value.name not in self._declared:
@@ -57,7 +67,10 @@ class Cutter:
         return self._model.derive(cut.extract(self._model, nodes, declared, map(self._declare, ends)))
 
     def _declare(self, name: str) -> ValueInfoProto:
-        """As the optimizer saw it in the whole model, for fusions depend on what is known of shapes."""
+        """Declare a piece's input or output with the type and shape that the optimizer saw in the full model.
+
+        Whether a fusion applies depends on what is known about shapes.
+        """
         if name in self._declared and self._declared[name].HasField("type"):
             return self._declared[name]
         value = self._values.get(name)
@@ -70,7 +83,10 @@ class Cutter:
 
 
 def _free_varying_axes(value: ValueInfoProto, seen: list[tuple[int, ...]]) -> None:
-    """In place. Axes that vary alike get one name, as fusions ask whether two sizes are the same."""
+    """Make the axes of `value` dynamic, in place, wherever the shapes in `seen` differ.
+
+    Axes with the same sizes in every sample get the same name, because fusions test whether two dimensions are equal.
+    """
     tensor_type = value.type.tensor_type
     if len({len(shape) for shape in seen}) > 1:
         tensor_type.ClearField("shape")

@@ -1,4 +1,7 @@
-"""Shrinks a model that goes wrong. Each pass offers smaller cases, and keeps those for which `holds` stays true."""
+"""Shrink a model that shows a fault to a small reproducer.
+
+Each pass proposes smaller cases, and keeps a case if the predicate `holds` says that it still shows the fault.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -14,17 +17,19 @@ from ortcheck.isolate.pieces import Cutter
 from ortcheck.runtime.runner import Runtime
 
 Holds = Callable[[Case], bool]
+"""A predicate that returns True if a case still shows the fault."""
 
-_MAX_NODES = 400
-_MAX_BYPASSES = 60
-_SHORT_AXIS = 8
-_SHORTER_LENGTHS = (4, _SHORT_AXIS, 33)  # the last is past a kernel's block of 32
-_MAX_AXES = 8
+_MAX_NODES = 400  # a larger case is not reduced, because it would take too many trials
+_MAX_BYPASSES = 60  # subgraph nodes to try removing; each try runs the model again
+_SHORT_AXIS = 8  # an axis up to this length is not shortened
+# Lengths to try, in order. The last is for faults that need more than one 32-element block of a kernel.
+_SHORTER_LENGTHS = (4, _SHORT_AXIS, 33)
+_MAX_AXES = 8  # an int64 vector up to this length is taken to be a shape
 _FIRST_OPSET_OF_UNBATCHED_SCAN = 9
 
 
 def reduce(runtime: Runtime, case: Case, holds: Holds) -> Case:
-    """The smallest case found. It is `case` itself if none is smaller."""
+    """Return the smallest case found for which `holds` is true, or `case` itself if none is smaller."""
     if not case.samples or len(case.model.index.working) > _MAX_NODES:
         return case
     case = drop_nodes(runtime, case, holds)
@@ -36,32 +41,39 @@ def reduce(runtime: Runtime, case: Case, holds: Holds) -> Case:
 
 
 def drop_nodes(runtime: Runtime, case: Case, holds: Holds) -> Case:
-    """Keep a minimal set of the main graph's nodes. What the others computed becomes inputs."""
+    """Reduce the main graph to a minimal set of nodes for which `holds` is true.
+
+    Tensors that the removed nodes computed become inputs, fed with their real values.
+    """
     working = case.model.index.working
     cutter = Cutter(runtime, case)
     cutter.fetch(working)
-    holding: dict[tuple[int, ...], Case] = {}
+    reproducing: dict[tuple[int, ...], Case] = {}
 
     def is_enough(nodes: list[int]) -> bool:
         piece = cutter.piece(nodes)
         if piece and holds(piece):
-            holding[tuple(nodes)] = piece
-        return tuple(nodes) in holding
+            reproducing[tuple(nodes)] = piece
+        return tuple(nodes) in reproducing
 
     kept = minimal(working, is_enough)
-    if tuple(kept) in holding or is_enough(kept):
-        return holding[tuple(kept)]
+    if tuple(kept) in reproducing or is_enough(kept):
+        return reproducing[tuple(kept)]
     return case
 
 
 def open_up(runtime: Runtime, case: Case) -> Iterator[Case]:
-    """The case with its functions, a branch or a loop body moved into the main graph."""
+    """Yield versions of the case with its functions inlined, or with one If, Loop or Scan moved into the main graph.
+
+    An If is replaced by the branch that the sample takes, and a Loop or Scan by its first iteration.
+    """
     model = case.model
     if model.proto.functions:
         inlined = inline.expand(model.proto).proto
         if len(inlined.functions) < len(model.proto.functions):
             yield case.changed(model.derive(inlined))
-    for output, taken in conditions(runtime, model, case.samples).get(case.samples[0], {}).items():
+    branches = conditions(runtime, model, case.samples).get(case.samples[0], {})
+    for output, taken in branches.items():
         yield case.changed(unfold.with_branches(model, {output: taken}))
     can_open_scan = walk.opset(model.proto) >= _FIRST_OPSET_OF_UNBATCHED_SCAN
     for node in model.index.nodes:
@@ -71,9 +83,14 @@ def open_up(runtime: Runtime, case: Case) -> Iterator[Case]:
 
 
 def bypass_inner_nodes(case: Case, holds: Holds) -> Case:
-    """Inside a subgraph there are no values to cut at, so a node can only give way to its own input."""
-    subgraphs = [graph for node in case.model.index.nodes for graph in walk.subgraphs(node)]
-    inner_tags = tags.within(node for graph in subgraphs for node in graph.node)
+    """Remove nodes from subgraphs one at a time, keeping each removal for which `holds` stays true.
+
+    Values inside a subgraph cannot be turned into model inputs, so a removed node's consumers read its first input.
+    """
+    inner_tags: set[int] = set()
+    for node in case.model.index.nodes:
+        for graph in walk.subgraphs(node):
+            inner_tags |= tags.within(graph.node)
     for tag in sorted(inner_tags, reverse=True)[:_MAX_BYPASSES]:
         proto = walk.copy(case.model.proto)
         if _bypass(proto, tag):
@@ -84,7 +101,7 @@ def bypass_inner_nodes(case: Case, holds: Holds) -> Case:
 
 
 def _bypass(proto: ModelProto, tag: int) -> bool:
-    """Remove a node in place, and let its readers read its first input. False if that cannot be done."""
+    """Remove the tagged node in place and connect its consumers to its first input. Return False if that fails."""
     place = tags.find(proto, tag)
     if place is None:
         return False
@@ -98,13 +115,16 @@ def _bypass(proto: ModelProto, tag: int) -> bool:
 
 
 def fold_constants(runtime: Runtime, case: Case, holds: Holds) -> Case:
-    """Nodes that only compute constants become initializers."""
+    """Replace the nodes that compute only constants with initializers, if `holds` stays true afterwards."""
     model = case.model
     index = model.index
-    if "DequantizeLinear" in model.operators:  # float weights would make it another kind of model
+    if "DequantizeLinear" in model.operators:  # folding would turn quantized weights into float weights
         return case
     computed_constants = index.constant.intersection(index.producer)
-    names = sorted({name for i in index.working for name in index.reads[i] if name in computed_constants})
+    read: set[str] = set()
+    for i in index.working:
+        read.update(index.reads[i])
+    names = sorted(read & computed_constants)
     if not names or model.proto.ir_version < walk.FIRST_IR_WITH_CONSTANT_INITIALIZERS:
         return case
     values = runtime.probe(model, case.samples, names).get(case.samples[0], {})
@@ -122,11 +142,19 @@ def fold_constants(runtime: Runtime, case: Case, holds: Holds) -> Case:
 
 
 def shorten_axes(case: Case, holds: Holds) -> Case:
-    """Every axis of one length, in inputs and weights alike, is cut to a shorter one."""
+    """Shorten long axes of the inputs and weights, as far as `holds` stays true.
+
+    All axes of the same length are shortened together, so that shapes stay compatible.
+    """
     proto = case.model.proto
-    lengths = {length for value in case.values.values() if isinstance(value, np.ndarray) for length in value.shape}
-    lengths.update(length for tensor in proto.graph.initializer for length in tensor.dims)
-    lengths.update(length for tensor in walk.sparse_tensors(proto) for length in tensor.dims)
+    lengths: set[int] = set()
+    for value in case.values.values():
+        if isinstance(value, np.ndarray):
+            lengths.update(value.shape)
+    for tensor in proto.graph.initializer:
+        lengths.update(tensor.dims)
+    for sparse_tensor in walk.sparse_tensors(proto):
+        lengths.update(sparse_tensor.dims)
     for old in sorted(lengths, reverse=True):
         if old > _SHORT_AXIS:
             shorter = (_resized(case, old, new) for new in _SHORTER_LENGTHS if new < old)
@@ -135,6 +163,11 @@ def shorten_axes(case: Case, holds: Holds) -> Case:
 
 
 def _resized(case: Case, old: int, new: int) -> Case:
+    """Return a copy of the case with every axis of length `old` cut to `new`.
+
+    This covers inputs, weights, declared shapes, and the entries of constants that look like shapes.
+    """
+
     def trimmed(array: Array) -> Array:
         ranges = [slice(new if length == old else None) for length in array.shape]
         return array[(*ranges, ...)].copy()
@@ -156,5 +189,7 @@ def _resized(case: Case, old: int, new: int) -> Case:
             for dim in value.type.tensor_type.shape.dim:
                 if dim.dim_value == old:
                     dim.dim_value = new
-    values = {name: trimmed(value) if isinstance(value, np.ndarray) else value for name, value in case.values.items()}
+    values = {}
+    for name, value in case.values.items():
+        values[name] = trimmed(value) if isinstance(value, np.ndarray) else value
     return case.changed(case.model.derive(proto), values)

@@ -1,4 +1,8 @@
-"""Finds every fault of some candidates: compare, isolate one mismatch, switch its culprits off, and compare again."""
+"""Find all faults of a model across optimization levels.
+
+One fault can hide another, so the search works in rounds: compare with the baseline, isolate one mismatch, disable its
+culprits, and compare again, until no mismatch is left.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,48 +28,53 @@ from ortcheck.variants.variant import Variant
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[str], None]
+# Bounds the run time, since each fault takes many trials. If mismatches remain, one is reported without a cause.
 _MAX_FAULTS_ISOLATED = 12
 
 
 @dataclass(frozen=True)
 class Search:
-    """What `find_faults` found."""
+    """The result of `find_faults`: the faults, the comparisons behind them, and what was left undecided."""
 
     judgements: list[Judgement]
-    """Of each candidate as the user would run it, the lowest level first."""
+    """The comparison result for each candidate before any step was disabled, lowest level first."""
     policy: Policy
     faults: list[Fault]
     mismatches: list[Mismatch]
-    """Those of `judgements`, less the ones that rest on a reference which does not repeat."""
+    """The mismatches in `judgements`, except where the baseline's own results vary between runs."""
     harmless: list[Mismatch]
-    """Wrong regions that turned out to move no output."""
+    """The mismatches in graph regions that turned out not to change any output."""
     doubts: dict[Sample, str]
-    """The samples on which some run was neither right nor wrong, with the reason."""
+    """The samples on which some comparison was inconclusive, each with the reason."""
     skipped: list[Sample]
-    """The samples that the search did not come to, edge samples aside."""
+    """The samples that were not compared because the search stopped early. Edge-case samples are not listed."""
     interruption: str | None
-    """Why the search could not go on to its end."""
+    """The error that stopped the search early, or None if there was none."""
     excused: Sequence[Fault] = ()
-    """The differences in which the baseline is, or may be, the wrong side. A repair must leave them alone."""
+    """The differences in which the baseline is, or may be, the wrong side. A repair must not target them."""
 
     @property
     def comparison(self) -> Comparison:
-        """The one with the highest candidate."""
+        """The comparison for the candidate with the highest optimization level."""
         return self.judgements[-1].comparison
 
     @property
     def candidates(self) -> list[Variant]:
-        """The lowest level first."""
+        """The candidates that were compared, lowest optimization level first."""
         return [judgement.comparison.candidate for judgement in self.judgements]
 
     @property
     def model(self) -> Model:
-        """The one that the candidates run."""
+        """The model that the candidates run."""
         return self.comparison.candidate.model
 
     @property
     def unoptimized(self) -> Model:
-        """The graph that fusions are counted against. Another provider makes changes of its own at every level."""
+        """The unoptimized graph against which fusions are counted.
+
+        A non-CPU execution provider changes the graph even with optimization disabled, so its own unoptimized graph is
+        used if there is one.
+        """
         lowest = self.judgements[0]
         graph = lowest.candidate.graph if lowest.comparison.candidate.level is Level.DISABLE else None
         if self.comparison.candidate.is_on_cpu or graph is None:
@@ -79,29 +88,35 @@ class Search:
 
     @property
     def is_decided(self) -> bool:
-        """Whether the verdict no longer depends on how complete the search was."""
+        """Whether the faults found so far settle the verdict, even if the search is incomplete."""
         return self.policy.decides(self.faults)
 
     @property
     def tolerated(self) -> list[Fault]:
-        """The trade-offs that are only warnings. Proofs remove them, so that they hide nothing."""
+        """The deliberate accuracy-for-speed trade-offs that are only warnings.
+
+        They are switched off while a fix is verified, so that they cannot hide another fault.
+        """
         return [fault for fault in self.faults if fault.is_trade_off and not fault.is_error]
 
     def candidate_at(self, level: Level) -> Variant:
-        """A fault's candidate is the one at its mismatch's level."""
+        """Return the candidate with this optimization level, for example the level of a fault's mismatch."""
         return next(candidate for candidate in self.candidates if candidate.level is level)
 
     def repaired(self, variant: V) -> V:
-        """Without the errors and the tolerated trade-offs."""
+        """Return a copy of the variant configured to avoid the errors and the tolerated trade-offs that were found."""
         return without_faults(variant, [*self.tolerated, *self.errors])
 
     def why_incomplete(self) -> str | None:
-        """Return why the search may have missed a fault on the samples that it judged. It may take trials."""
+        """Return why the search may have missed a fault on the samples that it compared, or None if it cannot have.
+
+        This may run more trials.
+        """
         return self.interruption or next(filter(None, map(why_untested, self.judgements)), None)
 
 
 def without_faults(variant: V, faults: Iterable[Fault]) -> V:
-    """The variant with each fault's setting, or else without its culprits."""
+    """Return a copy of the variant configured to avoid each of the faults, as `Fault.removed_from` does."""
     for fault in faults:
         variant = fault.removed_from(variant)
     return variant
@@ -113,12 +128,16 @@ def find_faults(
     progress: Progress = lambda _: None,
     doubts: Mapping[Sample, str] | None = None,
 ) -> Search:
-    """The comparisons differ only in their candidate's level, the lowest first. `doubts` are those known already."""
+    """Run the comparisons, trace each mismatch to its cause, and return the faults as a `Search`.
+
+    The comparisons must differ only in the candidate's optimization level, lowest first. `progress` receives status
+    messages. `doubts` holds the samples already known to be inconclusive, each with the reason.
+    """
     return _Searcher(comparisons, policy, progress, dict(doubts or {})).run()
 
 
 class _Searcher:
-    """The state of one search, as its rounds go by."""
+    """The mutable state of one call to `find_faults`."""
 
     def __init__(
         self, comparisons: Sequence[Comparison], policy: Policy, progress: Progress, doubts: dict[Sample, str]
@@ -129,20 +148,21 @@ class _Searcher:
         self._comparison = comparisons[-1]
         self._given_by_level = {comparison.candidate.level: comparison.candidate for comparison in comparisons}
         self._repaired_by_level = self._given_by_level
-        """With the faults found so far switched off."""
-        self._unsound: list[Mismatch] = []
-        """Mismatches that rest on a reference which does not repeat."""
+        """The candidates, configured to avoid the faults found so far."""
+        self._unrepeatable: list[Mismatch] = []
+        """The mismatches at which the baseline's own results vary between runs."""
         self._open: list[Mismatch] = []
-        """What the present candidates still get wrong, and is not yet explained."""
+        """The mismatches of the current candidates that are not explained yet."""
         self._unavoidable: list[Mismatch] = []
         self._harmless: list[Mismatch] = []
         self._faults: list[Fault] = []
         self._isolated = 0
         self._skipped: list[Sample] = []
-        """The samples that the last comparison left out, after a visible mismatch."""
+        """The samples not compared yet, because a comparison stopped early at a clear mismatch."""
         self._interruption: str | None = None
 
     def run(self) -> Search:
+        """Explain mismatches one at a time until none is left or the search must stop, and return the result."""
         judgements = self._compare(self._given_by_level.values(), self._comparison.samples)
         self._open = first_mismatches = mismatches_of(judgements)
         while True:
@@ -160,7 +180,7 @@ class _Searcher:
             judgements,
             self._policy,
             self._faults,
-            [mismatch for mismatch in first_mismatches if mismatch not in self._unsound],
+            [mismatch for mismatch in first_mismatches if mismatch not in self._unrepeatable],
             self._harmless,
             self._doubts,
             self._skipped,
@@ -169,20 +189,25 @@ class _Searcher:
 
     @property
     def _is_decided(self) -> bool:
-        """Return True if no further sample can change the verdict."""
+        """Whether the faults found so far settle the verdict, so that no further sample can change it."""
         return self._policy.decides(self._faults)
 
     def _compare(self, candidates: Iterable[Variant], samples: Sequence[Sample]) -> list[Judgement]:
+        """Compare each candidate with the baseline, and record the inconclusive and the skipped samples."""
         judgements = compare_all(self._comparison.with_samples(samples).against_each(candidates), stop_early=True)
+        skipped: set[Sample] = set()
         for judgement in judgements:
             self._doubts |= judgement.doubts
-        skipped = {sample for judgement in judgements for sample in judgement.skipped}
+            skipped.update(judgement.skipped)
         self._skipped = [sample for sample in self._skipped if sample not in samples]
         self._skipped += [sample for sample in samples if sample in skipped and sample.origin is not Origin.EDGE]
         return judgements
 
     def _is_explained(self, mismatch: Mismatch) -> bool:
-        """What was settled on an edge sample does not settle the same on an ordinary one."""
+        """Return True if the mismatch resembles one that was already found harmless or unavoidable.
+
+        A result from an edge-case sample does not carry over to an ordinary sample.
+        """
 
         def covering(settled: list[Mismatch]) -> list[Mismatch]:
             return [old for old in settled if mismatch.is_on_edge_sample or not old.is_on_edge_sample]
@@ -190,15 +215,15 @@ class _Searcher:
         return mismatch.is_among(covering(self._harmless)) or any(map(mismatch.resembles, covering(self._unavoidable)))
 
     def _explain(self, mismatch: Mismatch) -> None:
-        """One round: isolate a mismatch, record its fault, and go on without that fault if it can be avoided."""
+        """Isolate one mismatch, record its fault, and reconfigure the candidates to avoid that fault if possible."""
         candidate = self._repaired_by_level[mismatch.level]
         highest = self._repaired_by_level[self._comparison.candidate.level]
         where = candidate.level if candidate.stage is Stage.SESSION else candidate.stage
-        self._progress(f"finding what goes wrong at {where}")
+        self._progress(f"finding the cause of a mismatch ({where})")
         try:
             fault = isolate_and_weigh(self._comparison.against(candidate), mismatch, highest, self._policy)
         except UnrepeatableBaselineError as error:
-            self._doubt(mismatch, str(error))
+            self._mark_inconclusive(mismatch, str(error))
             return
         except UncheckedError as error:
             self._interruption = str(error)
@@ -218,53 +243,66 @@ class _Searcher:
         except UncheckedError as error:
             self._interruption = str(error)
             self._faults.append(fault)
-            self._open = []  # most of them are this very fault, so none is reported beside it
+            self._open = []  # most open mismatches are this same fault, so do not report them separately
 
     def _at_all_its_sites(self, fault: Fault) -> Fault:
-        """A provider's wrong kernel is one fault, wherever the same operators were seen to be wrong."""
+        """Extend an execution provider's fault to every open mismatch that involves the same operator types.
+
+        One wrong kernel is then reported once, however many nodes use it.
+        """
         model, mismatch = self._comparison.candidate.model, fault.mismatch
         operators = tags.operators(model.proto, mismatch.nodes)
-        alike = [
-            other
-            for other in self._open
-            if other.nodes
-            and (other.level, other.is_on_edge_sample) == (mismatch.level, mismatch.is_on_edge_sample)
-            and tags.operators(model.proto, other.nodes) == operators
-        ]
+        alike = []
+        for other in self._open:
+            is_comparable = other.level == mismatch.level and other.is_on_edge_sample == mismatch.is_on_edge_sample
+            if other.nodes and is_comparable and tags.operators(model.proto, other.nodes) == operators:
+                alike.append(other)
         self._unavoidable += alike
-        nodes = fault.nodes.union(*(other.nodes for other in alike if other.nodes.isdisjoint(fault.nodes)))
+        other_sites = [other.nodes for other in alike if other.nodes.isdisjoint(fault.nodes)]
+        nodes = fault.nodes.union(*other_sites)
         return replace(fault, nodes=nodes, nodes_for_cpu=tags.labels(model.proto, nodes))
 
-    def _doubt(self, mismatch: Mismatch, reason: str) -> None:
-        """Turn all that rests on the same unsound part of the reference from mismatches into doubts."""
-        alike = [
-            other for other in self._open if other.resembles(mismatch) and bool(other.nodes) == bool(mismatch.nodes)
-        ]
+    def _mark_inconclusive(self, mismatch: Mismatch, reason: str) -> None:
+        """Drop this mismatch and similar ones, and mark their samples inconclusive unless the error is negligible.
+
+        This is for mismatches at which the baseline's own results vary between runs.
+        """
+        alike = []
+        for other in self._open:
+            if other.resembles(mismatch) and bool(other.nodes) == bool(mismatch.nodes):
+                alike.append(other)
         for other in alike:
             if other.sample and other.effect.size > NEGLIGIBLE:
                 self._doubts[other.sample] = reason
-        self._unsound += alike
+        self._unrepeatable += alike
         self._open = [other for other in self._open if other not in alike]
 
     def _switch_off(self, fault: Fault) -> Fault:
-        """Go on without the fault. What goes with it was the same fault at other sites, and joins its nodes."""
+        """Reconfigure the candidates to avoid the fault, compare again, and return the updated fault.
+
+        Other mismatches that disappear too were the same fault at other places, so their nodes are added to the fault.
+        """
         mismatch = fault.mismatch
         samples = self._comparison.samples
-        if mismatch.is_on_edge_sample:  # these come last, so the samples that are right have nothing more to tell
-            troubled = {other.sample for other in self._open}
-            samples = [sample for sample in samples if sample in troubled]
+        if mismatch.is_on_edge_sample:
+            # Edge-case samples are handled last, so the samples that already agree need not run again.
+            mismatching = {other.sample for other in self._open}
+            samples = [sample for sample in samples if sample in mismatching]
 
         left = self._left_without(fault, samples)
         if not fault.setting and any(map(mismatch.recurs_as, left)):
-            # The small model had a cure that the whole one does not.
+            # Disabling the culprits repaired the reproducer but not the whole model, so blame again on the whole model.
             candidate = self._repaired_by_level[mismatch.level]
             oracle = Oracle(self._comparison.against(candidate), mismatch)
             if culprits := blame(oracle, Case.of(candidate.model, mismatch)):
                 fault = replace(fault, culprits=tuple(culprits))
                 left = self._left_without(fault, samples)
 
-        gone = [old for old in self._open if old.level is mismatch.level and not any(map(old.resembles, left))]
-        other_sites = [old.nodes for old in gone if old.nodes.isdisjoint(fault.nodes | mismatch.nodes)]
+        other_sites = []
+        for old in self._open:
+            is_gone = old.level is mismatch.level and not any(map(old.resembles, left))
+            if is_gone and old.nodes.isdisjoint(fault.nodes | mismatch.nodes):
+                other_sites.append(old.nodes)
         self._repaired_by_level = {
             level: fault.removed_from(candidate) for level, candidate in self._repaired_by_level.items()
         }
@@ -272,7 +310,10 @@ class _Searcher:
         return replace(fault, nodes=fault.nodes.union(*other_sites))
 
     def _left_without(self, fault: Fault, samples: Sequence[Sample]) -> list[Mismatch]:
-        """The highest candidate alone tells whether anything is left, unless a lower one showed what it did not."""
+        """Return the mismatches that remain when the candidates are configured to avoid this fault.
+
+        To save trials, the lower levels are skipped if the highest level showed every open mismatch and is now correct.
+        """
         candidates = [fault.removed_from(candidate) for candidate in self._repaired_by_level.values()]
         at_highest = [mismatch for mismatch in self._open if mismatch.level is candidates[-1].level]
         highest_shows_all = all(any(map(mismatch.resembles, at_highest)) for mismatch in self._open)
@@ -281,7 +322,7 @@ class _Searcher:
         return mismatches_of(self._compare(candidates, samples))
 
     def _record(self, fault: Fault) -> None:
-        """Add a fault to the list, or merge it into the earlier one that it belongs to."""
+        """Add a fault to the list, or merge it into an earlier fault that has the same cause."""
         for place, old in enumerate(self._faults):
             if self._belongs_to(old, fault):
                 more_culprits = fault.culprits if fault.can_switch_off else ()
@@ -291,7 +332,11 @@ class _Searcher:
         self._faults.append(fault)
 
     def _belongs_to(self, old: Fault, new: Fault) -> bool:
-        """Whether a fault has the culprits of an earlier one, or shows at its nodes only once that is switched off."""
+        """Return True if the fault `new` should be merged into the earlier fault `old`.
+
+        That is so if both have the same culprits, or if `new` is at the same nodes and does not occur with the original
+        candidate, so that it appeared only once `old` was avoided.
+        """
         if (old.is_error, old.setting) != (new.is_error, new.setting):
             return False
         if old.provider != new.provider or old.nodes_for_cpu or new.nodes_for_cpu:
@@ -302,7 +347,7 @@ class _Searcher:
         return not old.nodes.isdisjoint(new.nodes) and not as_given.shows(new.case)
 
     def _give_up(self, unexplained: Sequence[Mismatch]) -> None:
-        """What was seen is a fault even without an explanation."""
+        """Record the highest-priority unexplained mismatch, if any, as a fault with no known cause."""
         if unexplained:
             mismatch = min(unexplained, key=_priority)
             logger.debug("left unexplained: %s", mismatch)
@@ -312,5 +357,5 @@ class _Searcher:
 
 
 def _priority(mismatch: Mismatch) -> tuple[bool, int, float]:
-    """Ordinary samples, low levels and large errors come first."""
+    """Return a sort key that puts ordinary samples first, then lower optimization levels, then larger errors."""
     return mismatch.is_on_edge_sample, list(Level).index(mismatch.level), -min(mismatch.effect.size, GROSS)

@@ -1,4 +1,8 @@
-"""Decides whether a fault is an error or a warning, and whether it is a trade-off."""
+"""Decide whether a fault is an error or a warning, and whether it is a trade-off.
+
+A trade-off is a difference that a default causes on purpose, giving up a little accuracy for speed. It is normally only
+a warning, unless its error is too large.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,29 +20,32 @@ from ortcheck.variants.variant import Setting, Variant
 
 @dataclass(frozen=True)
 class Policy:
-    """What the user holds against a candidate."""
+    """The rules that decide which faults are errors and which are warnings."""
 
     strict: bool = False
-    """Every fault is an error."""
+    """Whether every fault is an error."""
     only_warns: bool = False
-    """Unless `strict`, every fault is a warning: the user did not ask for this comparison."""
+    """Whether every fault is only a warning, because the user did not request this comparison. `strict` wins."""
     allows_trade_offs: bool = True
-    """False if they take the model beyond a limit of the user's, such as that of `--expected`."""
+    """False if accuracy-for-speed trade-offs exceed a limit that the user set, such as that of `--expected`."""
     may_accept: bool = False
-    """Whether an error may turn out to be one that the user has accepted."""
+    """Whether the user has accepted some known faults, so that finding an error does not settle the verdict."""
 
     def decides(self, faults: Sequence[Fault]) -> bool:
-        """Return True if, with these faults, no further one can change the verdict."""
+        """Return True if these faults settle the verdict, so that finding more cannot change it."""
         has_error = any(fault.is_error for fault in faults)
         return (self.only_warns and not self.strict) or (has_error and not self.may_accept)
 
     def is_error(self, mismatch: Mismatch) -> bool:
-        """Trade-offs aside."""
+        """Return True if the mismatch counts as an error, before allowing for accuracy-for-speed trade-offs."""
         return self.strict or not (self.only_warns or mismatch.is_on_edge_sample)
 
 
 def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Variant, policy: Policy) -> Fault | None:
-    """Like `isolate`, with the fault's setting and severity."""
+    """Trace a mismatch to its cause, and return the `Fault` with its severity and any setting that removes it.
+
+    Returns None if the mismatch is harmless. `highest` is the candidate at the highest optimization level.
+    """
     candidate = comparison.candidate
     has_own_limit = policy.strict or comparison.tolerance is not None
     allows_trade_offs = policy.allows_trade_offs and not has_own_limit
@@ -46,7 +53,7 @@ def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Varia
     def is_error(*, is_trade_off: bool) -> bool:
         return policy.is_error(mismatch) and not (is_trade_off and allows_trade_offs)
 
-    # This is settled first, since a mere warning needs no reproducer.
+    # Look for a trade-off before isolating, because a warning needs no reproducer.
     setting = _repairing_setting(comparison, mismatch)
     is_trade_off, too_far = False, None
     if setting and setting.ends_trade_off:
@@ -61,13 +68,14 @@ def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Varia
         is_trade_off = too_far is None
 
     fault = replace(fault, setting=setting, is_trade_off=is_trade_off, is_error=is_error(is_trade_off=is_trade_off))
-    if too_far:  # the report must show the sample that makes it a fault
+    if too_far:  # report the sample on which the error is too large for a trade-off
         alike = filter(mismatch.resembles, compare(comparison.with_samples([too_far])).mismatches)
         fault = replace(fault, mismatch=next(alike, mismatch))
     return fault
 
 
 def _repairing_setting(comparison: Comparison, mismatch: Mismatch) -> Setting | None:
+    """Return the first inactive setting of the candidate that removes this wrong result, or None if none does."""
     candidate = comparison.candidate
     if mismatch.kind is not Kind.VALUES or mismatch.sample is None:
         return None
@@ -80,7 +88,7 @@ def _repairing_setting(comparison: Comparison, mismatch: Mismatch) -> Setting | 
 
 
 def _is_slight_loss(fault: Fault, candidate: Variant) -> bool:
-    """Whether only lossy steps are to blame, and the loss is small on the sample that showed it."""
+    """Return True if all culprits give up accuracy on purpose, and the error on the mismatch's sample is small."""
     if fault.mismatch.kind is not Kind.VALUES or not fault.culprits:
         return False
     is_lossy = all(map(candidate.is_lossy, fault.culprits))
@@ -88,6 +96,10 @@ def _is_slight_loss(fault: Fault, candidate: Variant) -> bool:
 
 
 def _goes_too_far(comparison: Comparison, precise: Variant, limit: trade_offs.Limit) -> Sample | None:
+    """Return a sample on which a trade-off's error exceeds `limit`, or None if the trade-off is acceptable.
+
+    `precise` is the candidate with the trade-off switched off.
+    """
     trade_off = trade_offs.TradeOff(
         measure=LossMeasure(comparison.runtime, comparison.baseline.model),
         baseline=comparison.run_baseline(),

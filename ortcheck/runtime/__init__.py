@@ -1,4 +1,5 @@
-"""Runs models in child processes, under any interpreter's ONNX Runtime.
+"""Run models in child processes, using the ONNX Runtime installed in any Python interpreter.
 
-Start at `runner.Runtime`. The files with `worker` in their names run in those processes, where there is no ortcheck.
+The entry point is `runner.Runtime`. Files with `worker` in their names run inside the worker processes, where ortcheck
+itself may not be installed.
 """

@@ -1,4 +1,8 @@
-"""Finds the steps of a transformer optimizer, and counts what each changes. It runs in that tool's own process."""
+"""List the steps of ONNX Runtime's offline transformer optimizer, and count the places that each step changes.
+
+A step is a method of the optimizer, such as `fuse_attention`. This module runs in the tool's worker process, which
+cannot import ortcheck, so it has a small graph diff of its own. It must run on Python 3.8.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,8 @@ from typing import Any, NamedTuple
 
 _STEP = re.compile(r"fuse_\w+|adjust_reshape_and_expand|clean_graph|(convert|merge)_\w*(conv|transpose)\w*")
 _UTILITY_STEPS = ("remove_identity_nodes", "remove_useless_cast_nodes", "remove_useless_reshape_nodes")
-_HELPER_OPERATORS = ("Cast", "Constant", "ReduceSum", "Squeeze", "Unsqueeze")  # a fusion may add some on the side
+# A fusion may add these operators next to its fused node. They are not counted as changed places.
+_HELPER_OPERATORS = ("Cast", "Constant", "ReduceSum", "Squeeze", "Unsqueeze")
 
 
 class _Node(NamedTuple):
@@ -21,30 +26,36 @@ class _Node(NamedTuple):
 
 
 def steps_by_type(table: dict[str, Any]) -> dict[str, list[str]]:
-    """`table` is the optimizer's own, in which each model type's entry starts with its class."""
+    """Return the names of the optimizer's steps for each model type, and import its slow dependencies.
+
+    `table` is the optimizer's own table of model types, in which each entry starts with the optimizer class.
+    """
     with contextlib.suppress(ImportError):
-        importlib.import_module("shape_infer_helper")  # once here, and not in every trial
+        importlib.import_module("shape_infer_helper")  # imported once here instead of in every trial
         _warm_up_sympy()
-    return {model_type: list(_owners(entry[0])) for model_type, entry in table.items()}
+    return {model_type: list(_step_classes(entry[0])) for model_type, entry in table.items()}
 
 
 def _warm_up_sympy() -> None:
-    """Its first comparison of symbols imports much and fills caches. Shape inference makes one for each Slice."""
+    """Run one symbolic comparison, so that forked trials inherit sympy's lazy imports and caches.
+
+    The first comparison is slow, and symbolic shape inference makes one for every Slice.
+    """
     sympy = importlib.import_module("sympy")
     length = sympy.Symbol("length", integer=True, nonnegative=True)
     sympy.simplify(sympy.Min(length, 512) + sympy.Max(length - 1, 0) // 2)
 
 
 def count_sites(table: dict[str, Any], model_type: str) -> dict[str, int]:
-    """Wrap each step, so that the returned dict fills as the optimizer runs."""
+    """Instrument the optimizer's steps, and return a dict that counts each step's changes as the optimizer runs."""
     sites: dict[str, int] = {}
-    for step, owner in _owners(table[model_type][0]).items():
+    for step, owner in _step_classes(table[model_type][0]).items():
         _wrap(owner, step, sites)
     return sites
 
 
-def _owners(optimizer_class: Any) -> dict[str, Any]:
-    """Each step of a class, with the class whose method it is."""
+def _step_classes(optimizer_class: Any) -> dict[str, Any]:
+    """Map the name of each step of an optimizer class to the class that defines the step's method."""
     owners = {name: optimizer_class for name in dir(optimizer_class) if _STEP.fullmatch(name)}
     utilities = getattr(sys.modules.get("fusion_utils"), "FusionUtils", None)
     for name in _UTILITY_STEPS:
@@ -54,6 +65,7 @@ def _owners(optimizer_class: Any) -> dict[str, Any]:
 
 
 def _wrap(owner: Any, step: str, sites: dict[str, int]) -> None:
+    """Replace the method `step` of `owner` with a wrapper that adds its number of changes to `sites`."""
     method = getattr(owner, step)
 
     @functools.wraps(method)
@@ -74,7 +86,7 @@ def _nodes(model: Any) -> set[_Node]:
 
 
 def _count_changes(before: set[_Node], after: set[_Node]) -> int:
-    """The new nodes, or else the rewired ones, or else the removed ones."""
+    """Return the number of new nodes; if there are none, of rewired nodes; if none either, of removed nodes."""
     known = {(node.operator, node.outputs) for node in before}
     changed = [node for node in after - before if node.operator not in _HELPER_OPERATORS]
     new = [node for node in changed if (node.operator, node.outputs) not in known]

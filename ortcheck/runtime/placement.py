@@ -1,4 +1,4 @@
-"""Reads from ONNX Runtime's verbose log which provider runs which node."""
+"""Parse ONNX Runtime's verbose log to find which execution provider runs each node."""
 
 import re
 from collections import Counter
@@ -11,7 +11,10 @@ _COPIES = ("MemcpyFromHost", "MemcpyToHost")
 
 
 def read(log: str, provider: str, assigned: list[int]) -> Placement | None:
-    """None if this release does not say. `assigned` has the number of nodes in each part that the provider took."""
+    """Summarize which nodes run on `provider` and which on the CPU, or return None if the log does not say.
+
+    `assigned` holds the number of nodes in each graph partition that was assigned to the provider.
+    """
     counts: Counter[str] = Counter()
     fallen_back = []
     copies = 0
@@ -30,7 +33,7 @@ def read(log: str, provider: str, assigned: list[int]) -> Placement | None:
     if not counts:
         return None
 
-    # The log counts a compiled part as one node.
+    # The log counts a compiled partition as one node, so the real node count must come from `assigned`.
     is_compiled = max(assigned, default=0) > 1 and len(assigned) == counts[provider]
     return Placement(
         nodes=sum(assigned) if is_compiled else counts[provider],

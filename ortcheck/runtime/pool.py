@@ -1,4 +1,7 @@
-"""Keeps warm worker processes, and hands each request to an idle one."""
+"""Keep a pool of running worker processes, and send each request to an idle worker.
+
+Requests and replies are lines of JSON. `worker_supervisor.py` describes the protocol.
+"""
 
 import contextlib
 import json
@@ -17,19 +20,20 @@ from ortcheck.errors import UncheckedError, UsageError
 
 logger = logging.getLogger(__name__)
 
-Message = dict[str, Any]  # not the worker's: importing that would hold up its start for our own numpy
+# Not imported from the worker modules: importing numpy in this process first would delay the workers' start.
+Message = dict[str, Any]
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-_GRACE_SECONDS = 0.5  # for a worker to end by itself, before it is killed
-_WARM_TRIAL_WORKERS = 2
+_GRACE_SECONDS = 0.5  # how long a worker gets to exit by itself before it is killed
+_WARM_TRIAL_WORKERS = 2  # started up front, so that a baseline and a candidate can run in parallel
 
 
 class _Worker:
     """One worker process, which answers one request at a time over its standard input and output."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        # Threads of a BLAS would only slow the start, and make a fork unsafe.
+        # BLAS threads would slow down the start and make forking unsafe.
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
-        # Huge pages: a trial touches most of its memory just once, and the faults can take a third of its time.
+        # Use huge pages: a trial touches most of its memory only once, so page faults can take a third of its time.
         environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         self._process = subprocess.Popen(
             command,
@@ -37,15 +41,15 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=environment,
-            start_new_session=True,  # Ctrl-C is for ortcheck, which then closes the pipe
+            start_new_session=True,  # Ctrl-C must reach only ortcheck, which then closes the pipe
         )
 
     @cached_property
     def greeting(self) -> Message:
-        """The worker's first message, which says what it has or why it cannot work. The first use waits for it."""
+        """The worker's first message: its capabilities, or why it cannot work. The first access waits for it."""
         assert self._process.stdout
         for line in self._process.stdout:
-            if line.startswith(b'{"'):  # a site's start-up hooks may print before the worker does
+            if line.startswith(b'{"'):  # start-up hooks such as sitecustomize may print first
                 greeting = dict(json.loads(line))
                 if "version" in greeting:
                     logger.debug("worker %d has onnxruntime %s", self._process.pid, greeting["version"])
@@ -53,6 +57,7 @@ class _Worker:
         return {"failure": "crash", "message": "it did not start"}
 
     def ask(self, request: Message) -> list[Message]:
+        """Send a request and return the events of the reply. Raise `UncheckedError` if the worker is not working."""
         assert self._process.stdin and self._process.stdout
         try:
             if "failure" not in self.greeting:
@@ -61,10 +66,10 @@ class _Worker:
                 return list(json.loads(self._process.stdout.readline()))
         except (OSError, ValueError):
             pass
-        raise UncheckedError("a worker process was stopped from outside, perhaps for lack of memory; try --jobs 1.")
+        raise UncheckedError("a worker process was killed, perhaps for lack of memory; try --jobs 1.")
 
     def stop(self) -> None:
-        """Close the pipe, at which the worker ends its children and itself."""
+        """Close the worker's input pipe so that it exits with its children, and kill it if it does not exit."""
         assert self._process.stdin
         with contextlib.suppress(OSError):
             self._process.stdin.close()
@@ -76,9 +81,9 @@ class _Worker:
 
 
 class Pool:
-    """At most `size` processes of one worker script under one interpreter.
+    """Up to `size` worker processes that run the same script under the same Python interpreter.
 
-    `warm` of them start at once, and the others when a request finds none idle.
+    `warm` workers start immediately. Another starts whenever a request finds no idle worker.
     """
 
     def __init__(self, python: str, script: str, *arguments: str, size: int, warm: int = 1) -> None:
@@ -93,12 +98,12 @@ class Pool:
 
     @property
     def greeting(self) -> Message:
-        """The first worker's greeting, which stands for all."""
+        """The first worker's start-up message, which is the same for every worker in the pool."""
         with self._lock:
             return self._all[0].greeting
 
     def ask(self, request: Message) -> list[Message]:
-        """Send a request to a worker and wait for its events. Many threads may ask at once."""
+        """Send a request to an idle worker and return the events of its reply. This is thread-safe."""
         with self._free_slots:
             worker = self._take_worker()
             events = worker.ask(request)
@@ -110,13 +115,13 @@ class Pool:
             if self._closed:
                 raise UncheckedError("the check was stopped.")
             if self._idle:
-                return self._idle.popleft()  # the one idle for longest has its next child ready
+                return self._idle.popleft()  # the longest-idle worker has had time to start its next child
             worker = _Worker(self._command)
             self._all.append(worker)
             return worker
 
     def close(self) -> None:
-        """End the workers, and refuse any later request."""
+        """Stop all workers and reject any later request."""
         with self._lock:
             self._closed = True
         for worker in self._all:
@@ -124,8 +129,8 @@ class Pool:
 
 
 def trial_pool(python: str | None, size: int) -> Pool:
-    """Start the workers that run trials, under the given interpreter or else our own."""
+    """Start a pool of trial workers under the interpreter `python`, or under the current one if that is None."""
     try:
         return Pool(python or sys.executable, "worker.py", size=size, warm=_WARM_TRIAL_WORKERS)
     except OSError as error:
-        raise UsageError(f"cannot run {python}: {error.strerror}; give --python a Python interpreter.") from None
+        raise UsageError(f"cannot run {python}: {error.strerror}; pass a Python interpreter to --python.") from None

@@ -1,4 +1,4 @@
-"""Reads a model's inner tensors, by running an unoptimized copy that has them as outputs."""
+"""Read a model's intermediate tensors by running an unoptimized copy that exposes them as outputs."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -14,7 +14,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def values_of(run: RunModel, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Values]:
-    """For each sample that runs, its inputs and the named tensors, less those that numpy cannot hold."""
+    """Run the model and return, for each sample, its inputs together with the values of the named tensors.
+
+    Samples that fail to run are left out, as are tensors of a type that numpy cannot represent.
+    """
     inner_names = [name for name in names if name not in model.index.inputs]
     if not inner_names:
         return {sample: sample.values for sample in samples}
@@ -29,16 +32,17 @@ def values_of(run: RunModel, model: Model, samples: Sequence[Sample], names: Col
 
 
 def freeing_order(model: Model, names: Collection[str]) -> list[str]:
-    """The order in which to append nodes that measure these tensors: the one that is made last comes first.
+    """Sort tensor names so that the tensor computed last comes first.
 
-    ONNX Runtime starts with the last node that nothing reads. So each of them then runs as soon as its tensor is made,
-    and that can be freed. In running order, all the tensors would be held until the end.
+    Append nodes that measure the tensors in this order, to save memory. ONNX Runtime starts its schedule from the last
+    node that has no consumer. Each measuring node then runs as soon as its tensor exists, and the tensor can be freed.
+    In execution order, all the tensors would stay in memory until the end.
     """
     return sorted(names, key=lambda name: -model.index.producer.get(name, -1))
 
 
 def shapes_of(run: RunModel, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Shapes]:
-    """For each sample that runs, the real shapes of the named tensors."""
+    """Run the model and return the actual shapes of the named tensors, for each sample that runs successfully."""
     proto = copy(model.proto)
     proto.graph.ClearField("value_info")  # the file's annotations may be wrong
     shape_names = {name: f"{name}#shape" for name in freeing_order(model, names)}

@@ -1,4 +1,7 @@
-"""ortcheck's end of the exchange with `worker.py`: it sends a trial as a request, and reads the events that return."""
+"""Send trials to `worker.py` as requests, and decode the replies.
+
+A reply is a list of events. An event is a JSON object that reports how the model loaded, or how one sample ran.
+"""
 
 import contextlib
 import re
@@ -20,8 +23,8 @@ from ortcheck.runtime.trial_log import log_trial
 from ortcheck.runtime.worker_values import read_values, write_values
 
 # Severities of ONNX Runtime's log.
-LOG_VERBOSE = 0  # it then says where nodes are placed
-LOG_INFO = 1  # it then says which optimizers ran
+LOG_VERBOSE = 0  # the log then says which execution provider runs each node
+LOG_INFO = 1  # the log then says which optimizers ran
 
 _OPTIMIZER_LINE = re.compile(r"GraphTransformer (\S+) modified: ([01])")
 _BAD_LIBRARY = re.compile(r"Failed to load library|RegisterCustomOps")
@@ -30,17 +33,20 @@ _SCRATCH_PATH = re.compile(r"Load model from .*? failed:")
 
 @dataclass(frozen=True)
 class Reply:
-    """What a worker answers to one trial."""
+    """A worker's reply to one trial: the result of loading the model, and of running each sample."""
 
     load: Message
-    """The event of loading the model."""
+    """The event that reports whether the model loaded."""
     runs: list[Message]
-    """An event for each sample, up to the first that took the process down."""
+    """One event per sample. The list ends early at a sample that crashed or hung the process."""
     log: str
     """What ONNX Runtime printed while it loaded the model."""
 
     def optimizers(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Those that were applied, in order, and those of them that changed the graph. It needs `LOG_INFO`."""
+        """Return the names of the optimizers that ran, in order, and the names of those that changed the graph.
+
+        Both are read from the log, so they are empty unless the trial's log level was `LOG_INFO` or more verbose.
+        """
         lines = _OPTIMIZER_LINE.findall(self.log)
         applied = dict.fromkeys(name for name, _ in lines)
         fired = dict.fromkeys(name for name, modified in lines if modified == "1")
@@ -48,12 +54,12 @@ class Reply:
 
 
 class WorkerClient:
-    """Sends trials to the workers of one interpreter. Samples, outputs and logs travel as files in `folder`."""
+    """A client for the trial workers of one interpreter. Samples, outputs and logs pass as files in `folder`."""
 
     def __init__(self, pool: Pool, folder: Path, custom_ops: Path | None) -> None:
         self._pool = pool
-        # The first session of a process settles some config entries, such as the one for denormals, for all later
-        # ones. So trials with entries go to cold workers, which have opened no session to warm up.
+        # The first session in a process fixes some config entries, such as denormal handling, for all later sessions.
+        # So trials with config entries go to "cold" workers, which have not opened a warm-up session.
         self._cold_pool = Pool(pool.python, "worker.py", "cold", size=pool.size, warm=0)
         self._folder = folder
         self._custom_ops = custom_ops
@@ -61,12 +67,12 @@ class WorkerClient:
         self._stored_samples: WeakKeyDictionary[Sample, Message] = WeakKeyDictionary()
 
     def close(self) -> None:
-        """End the workers."""
+        """Stop all worker processes."""
         self._pool.close()
         self._cold_pool.close()
 
     def plugins(self, timeout: float) -> dict[str, str]:
-        """By the name of a provider, the package in this interpreter that has it."""
+        """Map the name of each plugin execution provider to the installed package that provides it."""
         request = {"list_plugins": True, "scratch": str(self._folder / "plugins"), "timeout": timeout}
         return dict(self._pool.ask(request)[0].get("plugins", {}))
 
@@ -83,10 +89,11 @@ class WorkerClient:
         log_level: int | None = None,
         dirty_memory: bool = False,
     ) -> Reply:
-        """Run one trial. `timeout` limits the load and each sample.
+        """Load `model` in a child process, run the samples, and return the worker's reply.
 
-        `save_to` receives the optimized graph, `save_weights_to` in the same folder its weights, and `profile_to` what
-        the profiler saw of the runs.
+        `timeout` applies separately to the load and to each sample, in seconds. The optimized graph is written to
+        `save_to`, its weights to `save_weights_to` (which must be in the same folder), and the profiler's trace to
+        `profile_to`. With `dirty_memory`, newly allocated memory is filled with a non-zero byte pattern.
         """
         scratch = self._folder / uuid.uuid4().hex  # the stem of the files that the worker writes
         request = {
@@ -118,21 +125,31 @@ class WorkerClient:
 
         reply = Reply(events[0], events[1:], _take_log(scratch.with_suffix(".log")))
         if self._custom_ops and _BAD_LIBRARY.search(reply.load.get("message", "")):
-            raise UsageError(f"--custom-ops: {self._custom_ops} is no library of operators for this runtime; name one.")
+            raise UsageError(
+                f"--custom-ops: this runtime cannot load {self._custom_ops} as a custom operator library; "
+                "check the path, and that the library was built for this runtime."
+            )
         return reply
 
     def _store(self, sample: Sample) -> Message:
-        """Write a sample once, to a file that lasts as long as the sample does."""
+        """Write a sample to a file on first use, and return the index that a worker needs to read it.
+
+        The file is deleted when the sample is garbage-collected.
+        """
         if sample not in self._stored_samples:
             path = self._folder / f"{uuid.uuid4().hex}.values"
             self._stored_samples[sample] = write_values(str(path), dict(sample.values))
             cleanup = finalize(sample, _discard, path)
-            cleanup.atexit = False  # there it would wait for the sweeper that is deleting the same folder
+            cleanup.atexit = False  # at exit it would be blocked by the process that deletes the scratch folder
         return self._stored_samples[sample]
 
 
 def failure_of(event: Message, kind: Kind) -> Failure:
-    """The failure that a worker reports, unless the machine is to blame. `kind` is that of an exception."""
+    """Convert a worker's failure event to a `Failure`, or raise if the model is not the cause.
+
+    An exception in the worker gets the given `kind`; a crash or a hang keeps its own. A full disk raises `OSError`. A
+    killed process, or a request that this runtime cannot serve, raises `UncheckedError`.
+    """
     cause = event["failure"]
     if cause == "disk":
         raise OSError(event["message"])
@@ -147,7 +164,10 @@ def failure_of(event: Message, kind: Kind) -> Failure:
 
 
 def result_of(event: Message) -> Values | Failure:
-    """The outputs of one sample, or its failure. Their file is deleted, so an event can be read only once."""
+    """Return the outputs or the failure that the event for one sample reports.
+
+    This deletes the file that holds the outputs, so each event can be read only once.
+    """
     if "failure" in event:
         return failure_of(event, Kind.RUN_ERROR)
     values = read_values(event)
@@ -156,11 +176,12 @@ def result_of(event: Message) -> Values | Failure:
 
 
 def is_out_of_memory(event: Message) -> bool:
-    """Whether the event reports an allocation that failed."""
+    """Return True if the event reports a failed memory allocation."""
     return NO_MEMORY.search(event.get("message", "")) is not None
 
 
 def _take_log(path: Path) -> str:
+    """Read and delete a log file. Return an empty string if the file does not exist."""
     if not path.exists():
         return ""
     log = path.read_text("utf-8", "replace")
@@ -169,5 +190,5 @@ def _take_log(path: Path) -> str:
 
 
 def _discard(path: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows keeps a mapped file; it goes with the scratch folder
+    with contextlib.suppress(OSError):  # Windows cannot delete a mapped file; the scratch folder's cleanup will
         path.unlink()

@@ -1,4 +1,7 @@
-"""Installs releases of ONNX Runtime with uv, each once, into a cache that concurrent runs share."""
+"""Install ONNX Runtime releases with uv, each into its own cached virtual environment.
+
+Concurrent ortcheck processes share the cache, and each release is installed only once.
+"""
 
 import contextlib
 import logging
@@ -17,51 +20,63 @@ from ortcheck.errors import UncheckedError
 
 logger = logging.getLogger(__name__)
 
-# Up to each minor release, the oldest and the newest Python 3 that it has wheels for.
+# For ONNX Runtime releases up to 1.<key>: the oldest and newest Python 3 minor versions that have wheels.
 _PYTHONS_UP_TO = {2: (7, 7), 6: (8, 8), 11: (8, 9), 14: (8, 10), 16: (8, 11), 19: (8, 12), 23: (10, 13)}
-_NEWEST_PYTHONS = (11, 14)
+_NEWEST_PYTHONS = (11, 14)  # the same range for all later releases
 _LAST_WITH_NUMPY_1 = 18
-_ERROR_TAIL = 240  # characters; the end of an error says most
+_ERROR_TAIL = 240  # characters kept from the end of an error message, where the cause usually is
 
 
 def cache() -> Path:
-    """The folder that holds a virtual environment for each installed release."""
+    """Return the folder that holds one virtual environment per installed release."""
     return user_cache_path("ortcheck") / "runtimes"
 
 
 def minor(version: str) -> int:
-    """23 for `1.23` and for `1.23.2`."""
+    """Return the minor number of a version: 23 for both `1.23` and `1.23.2`."""
     return int(version.split(".")[1])
 
 
 def expand(wanted: str) -> tuple[list[str], str | None]:
-    """Spell out a range, such as `1.20..latest`, as its minor releases. A note says if it may not be whole.
+    """Expand a range such as `1.20..latest`, and return its minor releases and an optional note for the user.
 
-    Anything else stays as it is. Raises `UncheckedError` if the end of the range is not known.
+    The note is None unless `latest` came from a cached lookup, in which case the range may be incomplete. A value that
+    is not a range is returned as the only release. Raises `UncheckedError` if `latest` cannot be determined.
     """
     first, dots, last = wanted.partition("..")
     if not dots:
         return [wanted], None
-    latest, is_fresh = _look_up("latest") if "latest" in (first, last) else ("", True)
-    low, high = sorted(minor(latest if end == "latest" else end) for end in (first, last))
-    note = f"The latest release could not be looked up, so {wanted} ends at {latest} and may not be whole."
-    return [f"1.{number}" for number in range(low, high + 1)], None if is_fresh else note
+    latest, is_fresh = "", True
+    if "latest" in (first, last):
+        latest, is_fresh = _look_up("latest")
+    ends = [latest if end == "latest" else end for end in (first, last)]
+    low, high = sorted(map(minor, ends))
+    releases = [f"1.{number}" for number in range(low, high + 1)]
+    if is_fresh:
+        return releases, None
+    return releases, f"The latest release could not be looked up, so {wanted} ends at {latest} and may be incomplete."
 
 
 def resolve(wanted: str) -> str:
-    """Return the exact release for `latest`, or the last patch of a minor one."""
+    """Return the exact version for `latest`, or the newest patch of a minor release such as `1.23`.
+
+    An exact version is returned unchanged.
+    """
     is_exact = wanted.count(".") == 2
     return wanted if is_exact else _look_up(wanted)[0]
 
 
 def _look_up(wanted: str) -> tuple[str, bool]:
-    """Ask the index. Without a network, return its last answer and False."""
+    """Return the newest version that matches `wanted`, and whether it came from the package index just now.
+
+    If the lookup fails, for example without a network, the result of the last successful lookup is used.
+    """
     remembered = cache() / f"{wanted}.txt"
     try:
         version = _ask_index(wanted)
     except UncheckedError as error:
         if remembered.exists():
-            logger.info("cannot look up onnxruntime %s (%s), so the last answer stands", wanted, error)
+            logger.info("cannot look up onnxruntime %s (%s); using the cached result", wanted, error)
             return remembered.read_text(), False
         raise UncheckedError(
             f"cannot find onnxruntime {wanted} ({error}); check the version and the network."
@@ -76,7 +91,7 @@ def _look_up(wanted: str) -> tuple[str, bool]:
 
 
 def install(wanted: str) -> str:
-    """The path of an interpreter that has this release, which is installed first if need be."""
+    """Install a release unless it is already cached, and return the path of its Python interpreter."""
     version = resolve(wanted)
     folder = cache() / version
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
@@ -89,7 +104,7 @@ def install(wanted: str) -> str:
 
         logger.info("installing onnxruntime %s into %s", version, folder)
         start = time.perf_counter()
-        shutil.rmtree(folder, ignore_errors=True)  # what an interrupted install left
+        shutil.rmtree(folder, ignore_errors=True)  # left over from an interrupted install
         try:
             _build_environment(version, folder, str(python))
         except UncheckedError as error:
@@ -101,7 +116,7 @@ def install(wanted: str) -> str:
 
 
 def _ask_index(wanted: str) -> str:
-    """The newest release that matches, of those with a wheel for this machine."""
+    """Ask the package index for the newest version that matches `wanted` and has a wheel for this machine."""
     if wanted == "latest":
         requirement = "onnxruntime"
         python_minor = sys.version_info.minor
@@ -115,6 +130,7 @@ def _ask_index(wanted: str) -> str:
 
 
 def _build_environment(version: str, folder: Path, python: str) -> None:
+    """Create a virtual environment in `folder`, and install this release and its companion packages."""
     _uv("venv", "--no-project", "--python", _base_interpreter(version), str(folder))
     # Older releases fail to import under numpy 2, and do not declare that.
     numpy = "numpy<2" if minor(version) <= _LAST_WITH_NUMPY_1 else "numpy"
@@ -124,11 +140,14 @@ def _build_environment(version: str, folder: Path, python: str) -> None:
     try:
         _uv(*pip_install, "onnx", "sympy", "packaging")
     except UncheckedError as error:  # only the transformer optimizer needs these
-        logger.info("onnxruntime %s goes without onnx and sympy: %s", version, error)
+        logger.info("cannot install onnx and sympy for onnxruntime %s; continuing without them: %s", version, error)
 
 
 def _import_once(python: str, folder: Path) -> None:
-    """Raise if the release does not import. This also leaves the bytecode that makes each start quick."""
+    """Import onnxruntime under the interpreter `python`, and raise `UncheckedError` if that fails.
+
+    The import also writes the bytecode cache, which speeds up every later start.
+    """
     environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     command = [python, "-c", "import onnxruntime"]
@@ -138,7 +157,7 @@ def _import_once(python: str, folder: Path) -> None:
 
 
 def _supported_pythons(version: str) -> list[int]:
-    """The minor versions of Python 3 that a release supports: our own first, and then from the newest down."""
+    """Return the Python 3 minor versions that a release supports: the running one first, then newest first."""
     oldest, newest = _NEWEST_PYTHONS
     for last_release, span in _PYTHONS_UP_TO.items():
         if minor(version) <= last_release:
@@ -149,7 +168,7 @@ def _supported_pythons(version: str) -> list[int]:
 
 
 def _base_interpreter(version: str) -> str:
-    """A Python for this release: one on PATH or under pyenv, else a version for uv to download."""
+    """Return the path of an installed Python that supports this release, or else a version for uv to download."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")) / "versions"
     supported = _supported_pythons(version)
     for number in supported:
@@ -164,21 +183,21 @@ def _base_interpreter(version: str) -> str:
 
 
 def _uv(*arguments: str, text: str = "") -> str:
-    """Run uv with `text` as its input, and return what it prints."""
+    """Run uv with `text` as its standard input and return its output. Raise `UncheckedError` if uv fails."""
     from uv import find_uv_bin
 
-    # In the cache, so that the project that the user stands in has no say in what is installed.
+    # Run in the cache folder, so that project settings in the user's working directory do not affect the install.
     cache().mkdir(parents=True, exist_ok=True)
     command = [find_uv_bin(), "--color", "never", *arguments]
     done = subprocess.run(
         command, input=text, capture_output=True, text=True, errors="replace", cwd=cache(), check=False
     )
     if done.returncode:
-        printable = re.sub(r"[^\x20-\x7e]", " ", done.stderr)  # uv draws its errors as trees
+        printable = re.sub(r"[^\x20-\x7e]", " ", done.stderr)  # uv formats errors with box-drawing characters
         raise UncheckedError(_tail(printable))
     return done.stdout
 
 
 def _tail(error: str) -> str:
-    """The end of an error, on one line."""
+    """Return the end of an error message as a single line."""
     return " ".join(error.split())[-_ERROR_TAIL:]

@@ -1,6 +1,7 @@
-"""`Runtime`, through which the rest of ortcheck runs models.
+"""Provide `Runtime`, through which the rest of ortcheck runs models.
 
-A trial loads one model with one set of session options in a child process, and runs some samples on it.
+A trial loads one model with one set of session options in a child process, and runs some samples on it. The child
+process protects ortcheck from crashes and hangs in ONNX Runtime.
 """
 
 import hashlib
@@ -37,14 +38,14 @@ from ortcheck.runtime.trial_cache import TrialCache, TrialKey
 
 T = TypeVar("T")
 R = TypeVar("R")
-_LONGEST_IMPORT_ERROR = 200  # characters
+_MAX_IMPORT_ERROR_CHARS = 200  # characters of an import error that are quoted to the user
 
 
 class Runtime:
-    """The ONNX Runtime of one interpreter. It runs trials, from any thread, and remembers their outcomes.
+    """The ONNX Runtime installed in one Python interpreter. It runs trials from any thread and caches the outcomes.
 
-    `folder` takes its scratch files, and `timeout` limits each load and each sample, in seconds. Close it to end its
-    processes.
+    Scratch files go to `folder`. `timeout` applies separately to each load and each sample, in seconds. Call `close` to
+    stop the worker processes.
     """
 
     def __init__(
@@ -68,26 +69,29 @@ class Runtime:
         self._graphs_by_digest: dict[bytes, Model] = {}
 
     def close(self) -> None:
-        """End every worker, also those of the tools."""
+        """Stop all worker processes, including those that run offline tools."""
         self._client.close()
         for pool in list(self._tool_pools.values()):
             pool.close()
 
     def tool_pool(self, python: str, setup: str) -> Pool:
-        """The worker of the offline tool that this code imports. It starts at the first call."""
+        """Return the worker pool for an offline tool, starting it on first use.
+
+        `setup` is the Python code that imports the tool. It also identifies the pool.
+        """
         if setup not in self._tool_pools:
             self._tool_pools[setup] = Pool(python, "tool_worker.py", setup, size=1)
         return self._tool_pools[setup]
 
     @property
     def _greeting(self) -> Message:
-        """What the worker says of its ONNX Runtime. The first use waits for it to start."""
+        """The worker's description of its ONNX Runtime. The first access waits for the worker to start."""
         greeting = self._pool.greeting
         if greeting.get("failure") == "error":
-            reason = " ".join(greeting["message"].split())[:_LONGEST_IMPORT_ERROR]
-            raise UsageError(f"{self.python} cannot import onnxruntime ({reason}); install a working one there.")
+            reason = " ".join(greeting["message"].split())[:_MAX_IMPORT_ERROR_CHARS]
+            raise UsageError(f"{self.python} cannot import onnxruntime ({reason}); install it in that environment.")
         if "version" not in greeting:
-            raise UsageError(f"{self.python} did not start; give --python a Python 3.8+ with numpy and onnxruntime.")
+            raise UsageError(f"{self.python} did not start; --python needs Python 3.8+ with numpy and onnxruntime.")
         return greeting
 
     @property
@@ -97,7 +101,7 @@ class Runtime:
 
     @property
     def library(self) -> Path:
-        """The compiled part of its Python package."""
+        """The path of the onnxruntime package's compiled extension module."""
         return Path(self._greeting["library"])
 
     @property
@@ -107,12 +111,12 @@ class Runtime:
 
     @property
     def levels(self) -> list[Level]:
-        """The optimizing levels that this release has, lowest first."""
+        """The graph optimization levels that this release supports, lowest first, excluding `disable`."""
         return [Level(name) for name in self._greeting["levels"] if name != Level.DISABLE]
 
     @cached_property
     def provider(self) -> Provider:
-        """The execution provider to check, with its name in full."""
+        """The execution provider to check, with any short name expanded to the full name."""
         if self._provider == Provider():
             return self._provider
         built_in = self._greeting["available"]
@@ -121,20 +125,23 @@ class Runtime:
 
     @property
     def available_providers(self) -> list[str]:
-        """Those that are built in."""
+        """The names of the execution providers built into this ONNX Runtime, excluding plugins."""
         return list(self._greeting["available"])
 
     def load(self, model: Model, options: SessionOptions, log_level: int | None = None) -> Reply:
-        """A trial without samples, for the sake of its log."""
+        """Load a model without running any sample, and return the worker's reply, which includes the log."""
         return self._client.ask(model, (), options, self.timeout, log_level=log_level)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Call a function that runs trials on each item, side by side."""
+        """Call `function` on each item in parallel threads, and return the results in order.
+
+        This is meant for functions that run trials, which spend their time waiting for a worker process.
+        """
         threads = ThreadPoolExecutor(self.jobs)
         try:
             return list(threads.map(function, items))
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # on Ctrl-C, closing the pool ends what still runs
+            threads.shutdown(wait=False, cancel_futures=True)  # on Ctrl-C, closing the pool stops running trials
 
     def run(
         self,
@@ -146,13 +153,14 @@ class Runtime:
         timeout: float | None = None,
         dirty_memory: bool = False,
     ) -> Outcome:
-        """The outcome of these samples. Only those that have not yet run on this model with these options are run.
+        """Run the samples on a model and return the outcome, reusing cached results for the same model and options.
 
-        With `save`, the outcome also has the graph that ran and the optimizers that fired. With `dirty_memory`, what a
-        kernel leaves unwritten holds other bytes than in an ordinary run.
+        With `save`, the outcome also has the optimized graph and the optimizers that changed it. With `dirty_memory`,
+        new memory is filled with a byte pattern, which exposes a kernel that leaves part of its output unwritten.
         """
         if options.provider.name == CPU:
-            options = replace(options, provider=Provider())  # so that level `disable` is the reference's very trial
+            # Normalize the provider, so that level `disable` shares its cache entry with the baseline.
+            options = replace(options, provider=Provider())
 
         key = TrialKey.of(model, options, save, dirty_memory)
         with self._cache.lock(key):
@@ -162,9 +170,9 @@ class Runtime:
                     model, samples, options, save=save, timeout=timeout, dirty_memory=dirty_memory
                 )
                 if save and outcome.failure and outcome.failure.kind != Kind.HANG:
-                    # Saving can fail where loading does not, as it does if a provider has compiled some nodes.
+                    # Retry without saving: saving alone can fail, for example if a provider compiled some nodes.
                     unsaved = self.run(model, samples, options, timeout=timeout)
-                    graph = None if unsaved.failure else self._graph_with_weights_apart(model, options, timeout)
+                    graph = None if unsaved.failure else self._graph_with_external_data(model, options, timeout)
                     outcome = replace(unsaved, graph=graph, steps=outcome.steps, fired=outcome.fired)
             elif not outcome.failure:
                 missing = [sample for sample in samples if sample not in outcome.runs]
@@ -184,7 +192,11 @@ class Runtime:
         options: SessionOptions = UNOPTIMIZED,
         timeout: float | None = None,
     ) -> Outcome:
-        """Outputs of the user's very file, with nothing saved, and the graph from the working copy."""
+        """Run the samples on the user's original file, and add the optimized graph of ortcheck's working copy.
+
+        The original file runs without saving its graph, as it would in production. A model that has no usable original
+        file is run and saved in a single trial.
+        """
         if model.source is None:
             return self.run(model, samples, options, save=True, timeout=timeout)
         shipped = self.run(model.source, samples, options, timeout=timeout)
@@ -194,17 +206,20 @@ class Runtime:
         return replace(shipped, graph=saved.graph, steps=saved.steps, fired=saved.fired)
 
     def probe(self, model: Model, samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, Values]:
-        """The unoptimized values of inner tensors, less those that numpy cannot hold, for each sample that runs."""
+        """Run the model unoptimized, and return each sample's inputs and the values of the named tensors.
+
+        Samples that fail to run are left out, as are tensors of a type that numpy cannot represent.
+        """
         return probes.values_of(self.run_afresh, model, samples, names)
 
     def probe_shapes(
         self, model: Model, samples: Sequence[Sample], names: Collection[str]
     ) -> dict[Sample, probes.Shapes]:
-        """The real shapes of tensors, whatever the file's annotations say, for each sample that runs."""
+        """Run the model unoptimized, and return the actual shapes of the named tensors for each sample that runs."""
         return probes.shapes_of(self.run_afresh, model, samples, names)
 
     def profile(self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions) -> list[NodeTime]:
-        """How long each node takes, by ONNX Runtime's profiler. Empty if the samples do not run."""
+        """Return each node's run time from ONNX Runtime's profiler, or an empty list if no profile was written."""
         path = self.folder / f"{uuid.uuid4().hex}.json"
         self._client.ask(model, samples, options, self.timeout, profile_to=path)
         return profile.read(path) if path.exists() else []
@@ -219,7 +234,10 @@ class Runtime:
         timeout: float | None = None,
         dirty_memory: bool = False,
     ) -> Outcome:
-        """Like `run`, but always a new trial, and one that is not remembered: for timings, repeats and one-offs."""
+        """Run the samples in a new trial, without reading or updating the cache.
+
+        The arguments are those of `run`. Use this for timings, repeatability tests and models that run only once.
+        """
         graph_path = self.folder / f"{uuid.uuid4().hex}.onnx" if save else None
         reply = self._client.ask(
             model,
@@ -241,9 +259,9 @@ class Runtime:
         seconds = {sample: event["seconds"] for sample, event in events.items() if "seconds" in event}
 
         not_reached = samples[len(reply.runs) :]
-        if not_reached:  # a sample took the process down
+        if not_reached:  # a sample crashed or hung the process
             last_event = reply.runs[-1]
-            if last_event.get("failure") == Kind.HANG:  # one wait is enough
+            if last_event.get("failure") == Kind.HANG:  # assume that the rest hang too, instead of waiting for each
                 rest = Outcome(failure_of(last_event, Kind.HANG))
             else:
                 rest = self.run_afresh(model, not_reached, options, timeout=timeout, dirty_memory=dirty_memory)
@@ -253,10 +271,13 @@ class Runtime:
         graph = self._read_graph(graph_path) if graph_path else None
         return Outcome(runs=runs, graph=graph, steps=steps, fired=fired, seconds=seconds)
 
-    def _graph_with_weights_apart(
+    def _graph_with_external_data(
         self, model: Model | Path, options: SessionOptions, timeout: float | None
     ) -> Model | None:
-        """The weights that optimizers rewrite are saved inside the graph's file, which cannot pass 2 GB."""
+        """Return the optimized graph, saved with external data, or None if it cannot be saved that way either.
+
+        By default, weights that optimizers rewrite are saved inside the graph's file, which cannot exceed 2 GB.
+        """
         if options.provider.name != CPU or not isinstance(model, Model):
             return None
         path = self.folder / f"{uuid.uuid4().hex}.onnx"
@@ -268,21 +289,26 @@ class Runtime:
             data.unlink(missing_ok=True)
 
     def _read_graph(self, path: Path, data_file: str = "") -> Model | None:
-        """Equal graphs become the same object, so that what is known of one is known of the other."""
+        """Load and delete a graph that ONNX Runtime saved. Return None if the file does not exist.
+
+        `data_file` names the graph's external data file, if any. Equal graphs are returned as the same `Model` object,
+        so that they share cached analysis.
+        """
         if not path.exists():
             return None
         proto = ModelProto.FromString(path.read_bytes())
         path.unlink()
-        for tensor in all_tensors(proto) if data_file else ():
-            if weights.reference(tensor).get("location") == data_file:
-                weights.keep(tensor, weights.stored_bytes(tensor, self.folder), self.folder)
+        if data_file:
+            for tensor in all_tensors(proto):
+                if weights.reference(tensor).get("location") == data_file:
+                    weights.keep(tensor, weights.stored_bytes(tensor, self.folder), self.folder)
         weights.set_large_aside(proto, self.folder)
         digest = hashlib.sha256(proto.SerializeToString()).digest()
         return self._graphs_by_digest.setdefault(digest, Model(copy(proto), self.folder))
 
 
 def _extended(known: Outcome, more: Outcome, samples: Sequence[Sample]) -> Outcome:
-    """A known outcome, with the results of a later trial of more samples."""
+    """Return the outcome `known` with the results of `samples` added from the later trial `more`."""
     runs = dict(known.runs)
     for sample in samples:
         runs[sample] = more.result(sample)
@@ -290,7 +316,11 @@ def _extended(known: Outcome, more: Outcome, samples: Sequence[Sample]) -> Outco
 
 
 def _machine_lacks_memory(reply: Reply, samples: Sequence[Sample], options: SessionOptions) -> bool:
-    """An invented sample may simply ask for too much. Anywhere else, a lack of memory says nothing of the model."""
+    """Return True if the trial ran out of memory in a way that must be blamed on the machine.
+
+    The one exception is a generated sample in an unoptimized run: its values may ask for an unreasonably large tensor,
+    so that sample just counts as failed.
+    """
     if is_out_of_memory(reply.load):
         return True
     for sample, event in zip(samples, reply.runs, strict=False):

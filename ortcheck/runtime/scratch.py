@@ -1,4 +1,7 @@
-"""Temporary folders that go away however ortcheck ends, without making it slow to stop."""
+"""Create temporary folders that are deleted even if ortcheck is killed, without delaying its exit.
+
+Each folder has a "sweeper": a small background process that deletes the folder if ortcheck is interrupted or dies.
+"""
 
 import contextlib
 import logging
@@ -11,14 +14,15 @@ from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
-# It waits for a line, or for the pipe to close as it does when ortcheck is killed.
+# The sweeper waits for a line of input, or for its pipe to close, which happens when ortcheck is killed.
 _SWEEPER = "import sys; sys.stdin.readline(); import shutil; shutil.rmtree(sys.argv[1], ignore_errors=True)"
-_WAIT_FOR_SWEEPER = 0.3  # seconds; deleting gigabytes takes several
+# Seconds to wait for the sweeper after an interrupt. Deleting gigabytes takes longer, and finishes in the background.
+_WAIT_FOR_SWEEPER = 0.3
 
 
 @contextlib.contextmanager
 def folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
-    """A new folder that lasts for the block. If ortcheck is stopped or killed, a sweeper process deletes it."""
+    """Create a temporary folder for the `with` block, and delete it afterwards, even if ortcheck is killed."""
     path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
         logger.debug("scratch folder %s", path)

@@ -1,4 +1,7 @@
-"""Tells a runtime that lacks something from a model that is wrong, by the runtime's message and the ONNX standard."""
+"""Decide whether a failure means that the runtime lacks support for something, or that the model is invalid.
+
+The decision is based on ONNX Runtime's error message and on the ONNX operator schemas.
+"""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ from ortcheck.runtime.trial import Failure
 
 
 class Lack(StrEnum):
-    """The values are what `lacks` says in a report."""
+    """What a runtime does not support. The values appear in the `lacks` field of a report."""
 
     IR_VERSION = "the IR version"
     OPSET = "the opset"
@@ -23,18 +26,18 @@ class Lack(StrEnum):
     TRAINING_OPERATOR = "a training operator"
     KERNEL = "a kernel"
     FEATURE = "a feature"
-    """A kernel is there, but does not take these attributes, types or shapes."""
+    """A kernel exists, but does not support these attributes, types or shapes."""
 
 
 @dataclass(frozen=True)
 class Gap:
-    """What a runtime would need in order to run a model."""
+    """The support that a runtime is missing to run a model."""
 
     lack: Lack
     node: NodeProto | None = None
-    """A node of the operator concerned, if the message names one."""
+    """A node that uses the unsupported operator, if the error message names an operator."""
     is_certain: bool = True
-    """False if the message may as well mean a wrong model, so that only a release which runs it can tell."""
+    """False if the error could also mean an invalid model. Only a release that runs the model can settle that."""
 
 
 _MISSING = {
@@ -49,11 +52,11 @@ _OPERATOR_NAMES = (
     r"No Op registered for (\w+)",
     r"implementation for (?:the node .*:)?(\w+)\(\d+\)",
     r"Failed to find kernel for (?:[\w.]*\.)?(\w+)",
-    r".*while running (\w+) node",  # the innermost comes last
+    r".*while running (\w+) node",  # with nested subgraphs, the innermost node is named last
     r"In Node, \(\".*?\", (\w+),",
     r"Op \((\w+)\)|for operator (\w+)|of operator \((\w+)\)",
 )
-# The user's names, which may say anything.
+# Node and tensor names. They are removed before matching, because a name may contain a word such as "unsupported".
 _NAMES = re.compile(r"In Node, .* , Error|([Nn]ode|input parameter) \(.*?\)|(?<!\w)'.*?'(?!\w)")
 _REFUSAL = re.compile(
     r"\bun(supported|implemented)\b"
@@ -62,20 +65,25 @@ _REFUSAL = re.compile(
     re.IGNORECASE,
 )
 _INVALID = re.compile(r"\b[Ii]nvalid\b|INVALID_GRAPH|InferenceError")
-# What a release says as it loads a node that is wrong, and also one that uses a later addition to its operator.
+# Load errors that are ambiguous: the node is invalid, or it uses a feature that a later release added to its operator.
 _NODE_REJECTED = re.compile(
     r"Exception during initialization|InferenceError|Unrecognized attribute|not in range \[min="
     r"|of operator \(\w+\) .* is invalid|Invalid tensor data type|Sparse indices"
 )
 _TRAINING_DOMAINS = ("ai.onnx.preview.training", "ai.onnx.training")
 _TRAINING_OPERATORS = re.compile(r"\w+(Grad|Grad_\w+|Optimizer|OptimizerV2)|YieldOp|PythonOp|InPlaceAccumulator\w*")
-_UNLISTED_OPERATORS = ("LayerNormalization", "SimplifiedLayerNormalization")  # ONNX Runtime has them at every opset
-_OLDEST_OPSET = 7  # that ONNX Runtime loads
+# ONNX Runtime has these operators at every opset, whatever the standard says.
+_UNLISTED_OPERATORS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_OLDEST_OPSET = 7  # the oldest opset that ONNX Runtime loads
+# Name endings of the string attributes that select one of a fixed set of values.
 _CHOICES = ("mode", "reduction", "direction", "auto_pad", "approximate")
 
 
 def lack(failure: Failure) -> Lack | None:
-    """What the runtime would need in order to load a model, if a whole part of it is missing."""
+    """Return which IR version, opset, operator or kernel support the failure shows to be missing, as a `Lack`.
+
+    Returns None for any other failure, including a kernel that exists but lacks a feature. `gap` detects that case.
+    """
     if unknown := _UNKNOWN_OPERATOR.search(failure.message):
         return Lack.OPERATOR if _exists(unknown[1], int(unknown[2])) else None
     message = _NAMES.sub(" ", failure.message)
@@ -86,10 +94,10 @@ def lack(failure: Failure) -> Lack | None:
 
 
 def gap(model: Model, failure: Failure) -> Gap | None:
-    """None if the failure, in loading or in a run, is not for want of something in the runtime."""
+    """Return the missing runtime support that explains a load or run failure, or None if it has another cause."""
     if failure.kind not in (Kind.LOAD_ERROR, Kind.RUN_ERROR):
         return None
-    node = _node_concerned(model, failure)
+    node = _node_named_in(model, failure)
     if missing := lack(failure):
         if node and missing is Lack.CUSTOM_OPERATOR:
             missing = _kind_of_operator(node)
@@ -105,7 +113,7 @@ def gap(model: Model, failure: Failure) -> Gap | None:
 
 
 def newest_opset(runtime: Runtime, up_to: int) -> int | None:
-    """The newest opset at which the runtime loads a model of one node. None if it loads none."""
+    """Return the newest opset, at most `up_to`, at which the runtime loads a one-node model, or None if none loads."""
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
     for opset in range(min(up_to, defs.onnx_opset_version()), _OLDEST_OPSET - 1, -1):
@@ -116,18 +124,22 @@ def newest_opset(runtime: Runtime, up_to: int) -> int | None:
 
 
 def is_contributed(node: NodeProto) -> bool:
-    """Whether it is one of ONNX Runtime's own operators, which gain inputs and attributes with no new version."""
+    """Return True if the node is in one of ONNX Runtime's contrib operator domains, such as `com.microsoft`.
+
+    Contrib operators gain inputs and attributes without a new version number.
+    """
     return node.domain in ("com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
 def _exists(op_type: str, version: int) -> bool:
-    """A model that uses an operator before the opset that brought it is invalid on every release."""
+    """Return True if the operator is defined at this opset. Otherwise the model is invalid on every release."""
     if op_type in _UNLISTED_OPERATORS:
         return True
     return any(defs.has(op_type, version, domain) for domain in ("", "ai.onnx.ml"))
 
 
 def _kind_of_operator(node: NodeProto) -> Lack:
+    """Classify a node that the runtime does not know as a training, standard or contrib, or custom operator."""
     if node.domain in _TRAINING_DOMAINS:
         return Lack.TRAINING_OPERATOR
     if is_contributed(node) and _TRAINING_OPERATORS.fullmatch(node.op_type):
@@ -137,8 +149,12 @@ def _kind_of_operator(node: NodeProto) -> Lack:
     return Lack.CUSTOM_OPERATOR
 
 
-def _node_concerned(model: Model, failure: Failure) -> NodeProto | None:
-    """Where two domains have an operator of the name, the one that is not standard is the likelier to be missing."""
+def _node_named_in(model: Model, failure: Failure) -> NodeProto | None:
+    """Return a node of the operator that the failure's message names, or None if there is no such node.
+
+    The node that the message names is preferred. Next comes a node outside the default domain: if two domains have an
+    operator of the same name, the non-standard one is more likely to be missing.
+    """
     for pattern in _OPERATOR_NAMES:
         if match := re.search(pattern, failure.message):
             op_type = next(filter(None, match.groups()))
@@ -148,7 +164,10 @@ def _node_concerned(model: Model, failure: Failure) -> NodeProto | None:
 
 
 def _has_unknown_choice(model: Model, message: str) -> bool:
-    """Whether "only 'DCR' and 'CRD' modes are supported" is said of a mode that the standard does not have either."""
+    """Return True if the message mentions an attribute, such as `mode`, whose value the ONNX standard does not list.
+
+    An error such as "only 'DCR' and 'CRD' modes are supported" then means an invalid model, not a missing feature.
+    """
     words = message.lower()
     for node in walk.all_nodes(model.scopes.proto):
         version = walk.opset(model.proto)

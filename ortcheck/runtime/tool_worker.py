@@ -1,6 +1,7 @@
-"""Runs one offline tool for ortcheck, under the supervisor of `worker.py`. The second argument is the tool's `setup`.
+"""Run one offline optimization tool in a worker process, using the same request loop as `worker.py`.
 
-Each tool has a process of its own, as some load top-level modules of the same names.
+The script's second argument is the tool's `setup`, the Python code that imports it. Each tool gets its own process,
+because different tools import top-level modules with the same names. This must run on Python 3.8.
 """
 
 from __future__ import annotations
@@ -13,16 +14,19 @@ from typing import TYPE_CHECKING, Any, Iterator
 if TYPE_CHECKING:
     from ortcheck.runtime import worker
 else:
-    import worker  # a neighbour of this script; the interpreter under test has no ortcheck
+    import worker  # from this script's folder, because the interpreter under test may not have ortcheck
 
 _setup_names: dict[str, Any] = {}
 
 
 def convert(request: worker.Message) -> Iterator[worker.Message]:
-    """Run the very lines that the report offers to the user, with nothing else in their scope."""
+    """Run the tool's script on the request's model, and yield one event with each step's change count and any failure.
+
+    The script is exactly the code that the report offers to the user, so only `source` and `target` are in its scope.
+    """
     source = request["scratch"] + ".in.onnx"
     shutil.copyfile(request["model"], source)  # a tool may write a file that is named after its input
-    os.chdir(request["scratch"])  # and may write or delete files in its working directory
+    os.chdir(request["scratch"])  # a tool may also write or delete files in its working directory
     exec(request["site_counter"], _setup_names)
     sites = _setup_names.get("sites", {})
     try:
@@ -34,6 +38,7 @@ def convert(request: worker.Message) -> Iterator[worker.Message]:
 
 
 def _describe() -> worker.Message:
+    """Run the tool's setup code, and return the worker's start-up message, which lists the tool's steps."""
     exec(sys.argv[2], _setup_names)
     return {"steps": _setup_names.get("steps")}
 

@@ -1,4 +1,4 @@
-"""What goes into a trial, and what comes out."""
+"""Define the inputs and results of a trial: one load of a model in a child process, plus its runs."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -18,17 +18,17 @@ _SOURCE_LINE = re.compile(
     r"(?<!\S)\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
 )
 NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|MemoryError")
-_LONGEST_MESSAGE = 4000  # characters that a summary is made from
-_LONGEST_SUMMARY = 600
-_WORDS_IN_SIGNATURE = 40
+_MAX_MESSAGE_CHARS = 4000  # characters of a message that are summarized; this bounds the time spent in regexes
+_MAX_SUMMARY_CHARS = 600  # characters; keeps a quoted error to a few lines
+_WORDS_IN_SIGNATURE = 40  # two failures count as the same if this many leading words match
 
 Values = Mapping[str, Any]
-"""Arrays by name. A sequence is a list of arrays, and a map is a dict."""
+"""Input or output values by tensor name. A tensor is an array, a sequence is a list, and a map is a dict."""
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One set of inputs for a model. Samples compare by identity, so they serve as keys."""
+    """One set of inputs for a model. Samples compare by identity, so they can be used as dictionary keys."""
 
     name: str
     values: Values
@@ -37,44 +37,44 @@ class Sample:
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a model did not load, or a sample gave no outputs."""
+    """An error, crash or hang that stopped a model from loading or a sample from running."""
 
     kind: Kind
-    """`load-error`, `run-error`, `crash` or `hang`."""
+    """The kind of failure: `load-error`, `run-error`, `crash` or `hang`."""
     message: str
     waited: float = field(default=0, compare=False)
     """For a hang, the time limit in seconds."""
     exception: str | None = None
-    """The Python exception that a tool raised. It counts as a crash, though the process lives."""
+    """The name of the exception that an offline tool raised. This counts as a crash, though the process survives."""
 
     def may_end_within(self, seconds: float) -> bool:
-        """Whether this is a hang that was given less time than that, and so says nothing of it."""
+        """Return True if this is a hang whose time limit was under `seconds`, so a retry with that limit may finish."""
         return self.kind is Kind.HANG and self.waited < seconds
 
     @property
     def is_out_of_memory(self) -> bool:
-        """Whether an allocation failed, which may say more about the machine than about the model."""
+        """Whether a memory allocation failed, which may be the machine's fault rather than the model's."""
         return NO_MEMORY.search(self.message) is not None
 
     @property
     def summary(self) -> str:
-        """The message without its status code, source paths and C++ signatures."""
-        text = _STATUS_CODE.sub("", self.message[:_LONGEST_MESSAGE])
+        """The error message without its status code, source paths and C++ signatures."""
+        text = _STATUS_CODE.sub("", self.message[:_MAX_MESSAGE_CHARS])
         text = _WHILE_RUNNING.sub(r"\1 \2:", text)
         text = _SOURCE_LINE.sub("", text)
         text = text.replace(" '':", ":")  # a node without a name
-        return text.strip()[:_LONGEST_SUMMARY]
+        return text.strip()[:_MAX_SUMMARY_CHARS]
 
     @property
     def signature(self) -> str:
-        """The failure without the names and sizes that change as a model is cut down."""
+        """A key for recognizing the same failure in a reduced model: its kind and message, without names or sizes."""
         text = _QUOTED_BRACKETED_OR_PATH.sub(" ", self.message)
         words = re.findall(r"\b[A-Za-z]+\b", text)
         return " ".join([self.kind, *words[:_WORDS_IN_SIGNATURE]])
 
     @property
     def node(self) -> str | None:
-        """The name of the node that ONNX Runtime complains of."""
+        """The name of the node that the error message mentions, or None if it mentions no node."""
         match = _NODE_NAME.search(self.message)
         if match is None:
             return None
@@ -83,40 +83,43 @@ class Failure:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """What came of a trial: of loading one model with one set of options, and running samples on it."""
+    """The result of a trial, which loads one model with one set of session options and runs samples on it."""
 
     failure: Failure | None = None
-    """Why the model did not load."""
+    """Why the model did not load, or None if it loaded."""
     runs: Mapping[Sample, Values | Failure] = field(default_factory=dict)
     """The outputs of each sample, or how it failed."""
     graph: Model | None = None
-    """The graph as it ran, if it was asked for and the runtime can save it."""
+    """The graph after optimization, if it was requested and the runtime could save it."""
     steps: tuple[str, ...] = ()
-    """The optimizers that were applied, in order."""
+    """The optimizers that ran, in order."""
     fired: tuple[str, ...] = ()
-    """Those of them that changed the graph."""
+    """The optimizers that changed the graph."""
     seconds: Mapping[Sample, float] = field(default_factory=dict)
-    """How long each sample ran."""
+    """The run time of each sample."""
 
     def result(self, sample: Sample) -> Values | Failure:
-        """The sample's outputs, or the failure of its run or of the load."""
+        """Return the sample's outputs, or the `Failure` if the model did not load or the sample did not run."""
         return self.failure or self.runs[sample]
 
     def outputs(self, sample: Sample) -> Values | None:
-        """The sample's outputs, or None if it failed."""
+        """Return the sample's outputs, or None if the load or the run failed."""
         result = self.result(sample)
         return None if isinstance(result, Failure) else result
 
     def accepted(self, samples: Iterable[Sample]) -> list[Sample]:
-        """Those of these samples that ran."""
+        """Return the members of `samples` that ran successfully."""
         return [sample for sample in samples if self.outputs(sample) is not None]
 
     def successes(self) -> list[Values]:
-        """The outputs of each sample that ran."""
+        """Return the outputs of every sample that ran successfully."""
         return [result for result in self.runs.values() if not isinstance(result, Failure)]
 
     def without_hangs_under(self, seconds: float) -> "Outcome | None":
-        """What is still known if trials may take this long. None if even the load must be tried again."""
+        """Return this outcome without the samples that timed out under a limit shorter than `seconds`.
+
+        Those samples need a retry with the longer limit. Returns None if the load itself needs that retry.
+        """
         if self.failure:
             return None if self.failure.may_end_within(seconds) else self
         still_known = {}

@@ -1,7 +1,9 @@
-"""The line that each trial leaves in the log. It must be enough to debug a wrong verdict from a user's paste:
+"""Write one debug log line per trial.
 
-trial of model.onnx: level all, without DivMulFusion, 3 samples: ok in 0.012 s
-trial of 2 nodes #4be0a7c1: level basic, 2 samples: 1 ok, run-error on 'zeros' (Div 'D': ...) in 0.009 s
+The line must have enough detail to debug a wrong verdict from a log that a user pasted. For example:
+
+    trial of model.onnx: level all, without DivMulFusion, 3 samples: ok in 0.012 s
+    trial of 2 nodes #4be0a7c1: level basic, 2 samples: 1 ok, run-error on 'zeros' (Div 'D': ...) in 0.009 s
 """
 
 import logging
@@ -18,7 +20,7 @@ from ortcheck.runtime.trial import Failure, Sample
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_REASON = 240  # characters
+_MAX_REASON_CHARS = 240  # characters of an error message in one log line
 
 
 def log_trial(
@@ -29,7 +31,7 @@ def log_trial(
     events: Sequence[Message],
     seconds: float,
 ) -> None:
-    """Log a finished trial at DEBUG. Nothing is formatted unless that level is on."""
+    """Log a finished trial at DEBUG level. Formatting is skipped when that level is off."""
     if not logger.isEnabledFor(logging.DEBUG):
         return
     details = _describe_options(options)
@@ -44,7 +46,7 @@ def log_trial(
 
 
 def _describe_options(options: SessionOptions) -> list[str]:
-    """The level, and whatever else differs from the reference's options."""
+    """Return phrases for the optimization level, and for each other option that differs from the baseline's."""
     details = [f"level {options.level}"]
     if options.disabled:
         details.append(" ".join(["without", *sorted(options.disabled)]))
@@ -59,7 +61,7 @@ def _describe_options(options: SessionOptions) -> list[str]:
 
 
 def _describe_events(samples: Sequence[Sample], events: Sequence[Message]) -> str:
-    """`ok`, or the first failure with counts of the rest."""
+    """Return `ok` if nothing failed, or else describe the first failure and count the other samples."""
     load, *runs = events
     if "failure" in load:
         kind, reason = _kind_and_reason(load, Kind.LOAD_ERROR)
@@ -81,10 +83,13 @@ def _describe_events(samples: Sequence[Sample], events: Sequence[Message]) -> st
 
 
 def _kind_and_reason(event: Message, kind_of_error: Kind) -> tuple[str, str]:
-    """Unlike `failure_of` this never raises, as a full disk belongs in the log too."""
+    """Return the kind and a shortened message of a failure event.
+
+    Unlike `protocol.failure_of`, this never raises, because machine problems such as a full disk must be logged too.
+    """
     kind = kind_of_error if event["failure"] == "error" else event["failure"]
     one_line = " ".join(event["message"].split())
-    return kind, textwrap.shorten(Failure(kind_of_error, one_line).summary, _LONGEST_REASON, placeholder=" ...")
+    return kind, textwrap.shorten(Failure(kind_of_error, one_line).summary, _MAX_REASON_CHARS, placeholder=" ...")
 
 
 def _counted(count: int, noun: str) -> str:

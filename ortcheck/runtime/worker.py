@@ -1,7 +1,7 @@
-"""The script that runs trials: it loads a model in ONNX Runtime, and runs samples on it.
+"""Run trials as a worker script: load a model in ONNX Runtime and run samples on it.
 
-It runs under the interpreter that is being checked, so it needs only numpy and onnxruntime, on Python 3.8 or later, and
-of ortcheck only its neighbours `worker_*.py`. `protocol.py` is the other end.
+This script runs under the interpreter being checked, which may not have ortcheck. It must work on Python 3.8, and may
+import only numpy, onnxruntime and the `worker_*.py` files beside it. `protocol.py` is the client side.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ if TYPE_CHECKING or __package__:
     from ortcheck.runtime.worker_providers import CPU, attach, plugins
     from ortcheck.runtime.worker_supervisor import LIBC, STDERR, Message, failure, in_new_child, serve, start_method
     from ortcheck.runtime.worker_values import read_values, write_values
-else:  # as a script, under an interpreter that has no ortcheck
+else:  # running as a script, under an interpreter that may not have ortcheck
     sys.path.append(str(Path(__file__).parent))  # with PYTHONSAFEPATH, Python does not look beside a script
     from worker_providers import CPU, attach, plugins
     from worker_supervisor import LIBC, STDERR, Message, failure, in_new_child, serve, start_method
@@ -39,8 +39,8 @@ LEVELS = {
 """For each optimization level, its name in `onnxruntime.GraphOptimizationLevel`."""
 
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)|sparse_tensor")
-# ONNX's numbers for the input types that only ml_dtypes adds to numpy. They travel as unsigned integers.
-_FOREIGN_TYPES = {
+# ONNX data type numbers of the input types that numpy has only through ml_dtypes. They arrive as unsigned integers.
+_ML_DTYPES = {
     "tensor(bfloat16)": 16,
     "tensor(float8e4m3fn)": 17,
     "tensor(float8e4m3fnuz)": 18,
@@ -54,8 +54,9 @@ _FOREIGN_TYPES = {
     "tensor(int2)": 26,
 }
 _BITS_IN_BYTE = 8
-_M_PERTURB = -6  # of glibc's mallopt: fill new memory with the complement of a byte
-_DIRTY_BYTE = 0x41  # four of them are the float 12.08; a NaN would spoil healthy products with zero
+_M_PERTURB = -6  # glibc's mallopt parameter that fills new memory with the complement of a given byte
+# Four of these bytes are the float 12.08. NaN would break correct kernels that multiply unwritten memory by zero.
+_DIRTY_BYTE = 0x41
 _LOG_WARNINGS = 2  # ONNX Runtime's default severity
 _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 _RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
@@ -65,11 +66,11 @@ _WARM_UP_MODEL = bytes.fromhex(  # y = Neg(x), at opset 9
 
 
 class FellBackError(Exception):
-    """ONNX Runtime could not use the provider, and took the CPU instead. Why is in its log."""
+    """ONNX Runtime could not use the requested execution provider and fell back to the CPU. Its log says why."""
 
 
 def open_session(request: Message) -> Any:
-    """An `InferenceSession` of the request's `model`, with the options that `SessionOptions.as_request` gives."""
+    """Create an `InferenceSession` for the request's `model`, with the options from `SessionOptions.as_request`."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -82,10 +83,10 @@ def open_session(request: Message) -> Any:
     if request.get("profile"):
         options.enable_profiling = True
         options.profile_file_prefix = request["profile"]
-    if request.get("dirty_memory"):  # each tensor then gets memory of its own, from malloc
+    if request.get("dirty_memory"):  # give each tensor fresh memory from malloc, so that M_PERTURB fills it
         options.enable_cpu_mem_arena = False
         options.enable_mem_pattern = False
-        with contextlib.suppress(AttributeError):  # for the oldest releases
+        with contextlib.suppress(AttributeError):  # the oldest releases lack this option
             options.enable_mem_reuse = False
     if request.get("custom_ops"):
         options.register_custom_ops_library(request["custom_ops"])
@@ -99,27 +100,27 @@ def open_session(request: Message) -> Any:
         keywords["disabled_optimizers"] = set(request["disabled"])
 
     session = ort.InferenceSession(request["model"], options, **keywords)
-    session.disable_fallback()  # a fall-back would forget the options
+    session.disable_fallback()  # a fallback would recreate the session without these options
     return session
 
 
 def trial(request: Message) -> Iterator[Message]:
-    """Load a model and run each sample: one event for the load, and one a sample."""
+    """Load the request's model and run its samples. Yield one event for the load, then one event per sample."""
     session = open_session(request)
     provider, _ = request["provider"]
     if provider not in session.get_providers():
         sys.stdout.flush()
         raise FellBackError(f"{provider} fell back to the CPU")
     output_names = [output.name for output in session.get_outputs() if not _NOT_IN_NUMPY.search(output.type)]
-    yield {"assigned": _parts_taken(session, provider) if request.get("placement") else []}
+    yield {"assigned": _partition_sizes(session, provider) if request.get("placement") else []}
 
     if request.get("dirty_memory") and hasattr(LIBC, "mallopt"):
         LIBC.mallopt(_M_PERTURB, 0xFF ^ _DIRTY_BYTE)
 
-    # A seeded operator cannot be rewound, so each sample needs a session that has not run: a forked one, or a new one.
+    # A random operator's generator cannot be reset, so each sample needs an unused session: a forked copy or a new one.
     is_random = request["random"] and not request.get("profile")
     for number, inputs in enumerate(request["samples"]):
-        # It has no time limit, as the worker already holds this whole process to one.
+        # The sample needs no timeout of its own, because the supervisor already enforces one on this process.
         sample_request = {**request, "inputs": inputs, "number": number, "timeout": None}
         if is_random and _can_fork_session(request):
             job = functools.partial(_run_sample, session, output_names)
@@ -129,28 +130,32 @@ def trial(request: Message) -> Iterator[Message]:
         if is_random and number > 0:
             session = open_session({**request, "save": None})
         events = list(_run_sample(session, output_names, sample_request))
-        if request.get("profile") and number == len(request["samples"]) - 1:  # the last event ends the trial
+        # Write the profile before sending the last event, which ends the trial.
+        if request.get("profile") and number == len(request["samples"]) - 1:
             Path(session.end_profiling()).replace(request["profile"])
         yield from events
 
 
-def _parts_taken(session: Any, provider: str) -> list[int]:
-    """How many nodes each has. Releases before 1.24 do not say."""
+def _partition_sizes(session: Any, provider: str) -> list[int]:
+    """Return the node count of each graph partition assigned to `provider`. Releases before 1.24 give an empty list."""
     if not hasattr(session, "get_provider_graph_assignment_info"):
         return []
     return [len(part.get_nodes()) for part in session.get_provider_graph_assignment_info() if part.ep_name == provider]
 
 
 def _can_fork_session(request: Message) -> bool:
-    """Threads do not survive a fork, and another provider or a library of operators may have started some."""
+    """Return True if a process that has this request's session open can be forked safely.
+
+    Threads do not survive a fork, and a non-CPU provider or a custom operator library may have started some.
+    """
     provider, _ = request["provider"]
     may_have_threads = request["threads"] != 1 or provider != CPU or request["custom_ops"]
     return start_method() == "fork" and not may_have_threads
 
 
 def _run_sample(session: Any, output_names: list[str], request: Message) -> Iterator[Message]:
-    """One event: the time and the stored outputs, or a failure."""
-    # Only the log of loading is read, and an endless loop that warns on each trip would fill the disk.
+    """Run one sample, and yield a single event with its run time and stored outputs, or with its failure."""
+    # Discard the log from here on. Only the load log is read, and an endless Loop that warns would fill the disk.
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), STDERR)
     try:
@@ -169,7 +174,7 @@ def _run_sample(session: Any, output_names: list[str], request: Message) -> Iter
 
 
 def _feeds_for(session: Any, values: Message) -> Message:
-    """Those of the values that the model takes, in the types that it takes."""
+    """Return the input feed for a session: the values that it accepts, converted to the types that it expects."""
     feeds = {}
     for wanted in [*session.get_inputs(), *session.get_overridable_initializers()]:
         if wanted.name in values:
@@ -178,23 +183,24 @@ def _feeds_for(session: Any, values: Message) -> Message:
 
 
 def _as_type(value: Any, onnx_type: str) -> Any:
-    if onnx_type == "tensor(int32)":  # offline optimizers turn token ids into this
+    """Convert an input to `onnx_type` if that is int32 or a type that numpy lacks. Return other inputs unchanged."""
+    if onnx_type == "tensor(int32)":  # offline optimizers change token id inputs to int32
         return value.astype(np.int32, copy=False)
-    if onnx_type not in _FOREIGN_TYPES:
+    if onnx_type not in _ML_DTYPES:
         return value
     import onnxruntime as ort
 
     if not hasattr(ort.OrtValue, "ortvalue_from_numpy_with_onnx_type"):
         raise NotImplementedError(
-            f"onnxruntime {ort.__version__} takes no {onnx_type} from Python; test a newer release."
+            f"onnxruntime {ort.__version__} does not accept {onnx_type} inputs from Python; test a newer release."
         )
     bits = int(re.findall(r"\d+", onnx_type)[0])
     data = _packed(value, bits) if bits < _BITS_IN_BYTE else np.array(value)
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(data, _FOREIGN_TYPES[onnx_type])
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(data, _ML_DTYPES[onnx_type])
 
 
 def _packed(value: Any, bits: int) -> Any:
-    """Several elements to a byte, at the start of an array that keeps their shape."""
+    """Pack elements of fewer than 8 bits into bytes, at the start of a zero-padded array of the original shape."""
     unpacked = np.unpackbits(value.reshape(-1, 1), axis=1, count=bits, bitorder="little")
     packed = np.packbits(unpacked, bitorder="little")
     data = np.zeros(value.size, np.uint8)
@@ -203,9 +209,9 @@ def _packed(value: Any, bits: int) -> Any:
 
 
 def _warm_up() -> None:
-    """The first session builds the tables of operators and kernels, which each forked child then has already.
+    """Open one session, so that every forked child inherits ONNX Runtime's operator and kernel registries.
 
-    It is not run, for that would start the threads of a build with OpenMP, and those do not survive a fork.
+    The session is not run. In a build with OpenMP that would start threads, which do not survive a fork.
     """
     options = {"level": "all", "threads": 1, "config": {}, "disabled": [], "provider": [CPU, {}]}
     with contextlib.suppress(Exception):
@@ -213,11 +219,11 @@ def _warm_up() -> None:
 
 
 def _describe() -> Message:
-    """The greeting: what this ONNX Runtime is, and what it has."""
+    """Return the worker's start-up message: ONNX Runtime's version, levels, library path and execution providers."""
     import onnxruntime as ort
 
     with contextlib.suppress(AttributeError):
-        ort.disable_telemetry_events()  # for releases older than the variable
+        ort.disable_telemetry_events()  # older releases ignore ORT_DISABLE_TELEMETRY
     if "cold" not in sys.argv[2:]:
         _warm_up()
     return {
@@ -230,7 +236,10 @@ def _describe() -> Message:
 
 
 def _answer(request: Message) -> Iterator[Message]:
-    """Plugins are listed only on request and in a child, as that imports them."""
+    """Handle one request: either list the plugin execution providers or run a trial.
+
+    Listing plugins imports them, so it happens in a child process on request, and not at start-up.
+    """
     if request.get("list_plugins"):
         return iter([{"plugins": plugins()}])
     return trial(request)

@@ -1,4 +1,4 @@
-"""Gives a session its execution provider, built in or a plugin. Like `worker.py`, this runs on Python 3.8."""
+"""Configure a session's execution provider, whether built in or a plugin. This must run on Python 3.8."""
 
 from __future__ import annotations
 
@@ -12,28 +12,35 @@ _PLUGIN_PREFIX = "onnxruntime_ep_"
 
 
 def plugins() -> dict[str, str]:
-    """By the name of a provider, the installed package that has it."""
+    """Map the name of each plugin execution provider to the installed package that provides it."""
     modules = sorted(found.name for found in pkgutil.iter_modules() if found.name.startswith(_PLUGIN_PREFIX))
-    return {name: module for module in modules for name in _providers_in(module)}
+    packages = {}
+    for module in modules:
+        for name in _providers_in(module):
+            packages[name] = module
+    return packages
 
 
 def attach(options: Any, name: str, provider_options: dict[str, str]) -> dict[str, Any]:
-    """Returns the keywords for `InferenceSession`. A plugin goes into `options` instead, as no keyword finds it."""
+    """Return the `InferenceSession` keyword arguments that select the execution provider `name`.
+
+    No keyword can select a plugin, so a plugin is added to the session `options` instead, and the result is empty.
+    """
     import onnxruntime as ort
 
     if name != CPU:
-        if hasattr(ort, "preload_dlls"):  # it finds CUDA's libraries where pip has put them
+        if hasattr(ort, "preload_dlls"):  # loads the CUDA libraries that pip installed
             ort.preload_dlls()
         device = _plugin_device(name)
         if device:
             options.add_provider_for_devices([device], provider_options)
             return {}
-    # Old releases know no provider options, so they are passed only if there are any.
+    # Old releases do not accept provider options, so pass them only if there are any.
     return {"providers": [(name, provider_options) if provider_options else name]}
 
 
 def _providers_in(module: str) -> list[str]:
-    """Nothing for a package that does not import, which must not spoil the others."""
+    """Return the provider names in a plugin package, or an empty list if the package is broken."""
     try:
         return list(importlib.import_module(module).get_ep_names())
     except (ImportError, OSError, AttributeError):
@@ -41,7 +48,10 @@ def _providers_in(module: str) -> list[str]:
 
 
 def _plugin_device(name: str) -> Any:
-    """None if the provider is built in, or missing. The application may have registered the plugin itself."""
+    """Return the first device of a plugin provider, registering the plugin unless the application already has.
+
+    Returns None if the provider is built in or not installed.
+    """
     import onnxruntime as ort
 
     device = _registered_device(name)
@@ -58,10 +68,14 @@ def _plugin_device(name: str) -> Any:
 
 
 def _registered_device(name: str) -> Any:
+    """Return the first device of an already registered plugin provider, or None if there is none."""
     import onnxruntime as ort
 
     devices = ort.get_ep_devices() if hasattr(ort, "get_ep_devices") else []
-    return next((one for one in devices if one.ep_name == name and "library_path" in one.ep_metadata), None)
+    for device in devices:
+        if device.ep_name == name and "library_path" in device.ep_metadata:
+            return device
+    return None
 
 
 @functools.lru_cache(maxsize=None)  # a second registration is an error

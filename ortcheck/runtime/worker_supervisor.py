@@ -1,17 +1,17 @@
-"""The main loop of a worker process, whatever its job. Like `worker.py`, this runs on Python 3.8.
+"""Provide the request loop that every worker script uses. This must run on Python 3.8.
 
-Requests and replies are lines of JSON on standard input and output. The worker first writes a greeting, and then
-answers each request with the list of events that its job gave. The worker itself only supervises: each job runs in a
-child of its own, because ONNX Runtime can crash, hang, print and spoil its heap.
+Requests and replies are lines of JSON on standard input and output. The worker first writes a start-up message (the
+"greeting"), and then answers each request with the list of events that its job yielded. The worker itself only
+supervises. Each job runs in a new child process, because ONNX Runtime can crash, hang, print, and corrupt its heap.
 
-An event that reports trouble has a `message`, and one of these as its `failure`:
+A failure event has a `message`, and one of these values as its `failure`:
 
     error      the job raised an exception
     crash      the child died
-    hang       the child gave no event within the request's `timeout`
-    killed     the system killed the child, most likely for its memory
+    hang       the child sent no event within the request's `timeout`
+    killed     the system killed the child, most likely because memory ran out
     disk       the disk is full
-    unchecked  this runtime cannot be asked that
+    unchecked  this runtime cannot serve the request, for example because of an input type
 """
 
 from __future__ import annotations
@@ -31,30 +31,33 @@ from pathlib import Path
 from typing import Any, Callable, Dict, Iterator
 
 Message = Dict[str, Any]
-"""A greeting, a request or an event."""
+"""One JSON object of the protocol: a start-up message, a request or an event."""
 RequestHandler = Callable[[Message], Iterator[Message]]
-"""Takes a request, and yields its events."""
+"""A function that takes a request and yields the events of the reply."""
 
 STDIN = 0
 STDOUT = 1
 STDERR = 2
 LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
-_PR_SET_PDEATHSIG = 1  # of Linux's prctl: the signal that a process gets when its parent dies
+_PR_SET_PDEATHSIG = 1  # Linux prctl option: the signal that a process receives when its parent dies
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def serve(job: RequestHandler, describe: Callable[[], Message]) -> None:
-    """Answer requests until the pipe closes. `describe` imports what the job needs, and gives the greeting."""
+    """Answer requests with `job` until standard input closes.
+
+    `describe` runs once at start-up. It imports what the job needs and returns the start-up message.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    os.environ.pop("ORT_LOAD_CONFIG_FROM_MODEL", None)  # it would discard the session options
+    os.environ.pop("ORT_LOAD_CONFIG_FROM_MODEL", None)  # this variable would override the session options
     _forbid_core_dumps()
 
-    # Replies get a descriptor of their own, so that nothing that a library prints is taken for one.
+    # Replies use their own file descriptor, so that a library's output is never mistaken for a reply.
     replies = os.fdopen(os.dup(STDOUT), "w")
     os.dup2(STDERR, STDOUT)
     requests: queue.Queue[Message] = queue.Queue()
     threading.Thread(target=_listen, args=(os.dup(STDIN), requests), daemon=True).start()
-    # No child may inherit that pipe: on Windows, starting Python waits for the read that is pending on it.
+    # Children must not inherit the request pipe: on Windows, Python's start-up blocks while a read is pending on it.
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), STDIN)
 
@@ -65,7 +68,8 @@ def serve(job: RequestHandler, describe: Callable[[], Message]) -> None:
     print(json.dumps(greeting), file=replies, flush=True)
 
     while True:
-        # Nobody waits for a child to start or to end: together those take as long as a small trial.
+        # Start the child before the request arrives, and stop it after replying, so that the client waits for neither.
+        # Together they take as long as a small trial.
         with in_new_child(job) as run_job:
             request = requests.get()
             events = list(run_job(request))
@@ -73,7 +77,7 @@ def serve(job: RequestHandler, describe: Callable[[], Message]) -> None:
 
 
 def failure(error: BaseException) -> Message:
-    """The event that reports an exception."""
+    """Build the failure event that reports an exception."""
     name = type(error).__name__
     is_disk_full = isinstance(error, OSError) and error.errno in _DISK_FULL  # then the model is not at fault
     cause = "disk" if is_disk_full else "error"
@@ -81,13 +85,16 @@ def failure(error: BaseException) -> Message:
 
 
 def start_method() -> str:
-    """How children start, `fork` or `spawn`. It is the first argument of every worker script."""
+    """Return how child processes start, `fork` or `spawn`, from the worker script's first argument."""
     return sys.argv[1]
 
 
 @contextlib.contextmanager
 def in_new_child(job: RequestHandler) -> Iterator[RequestHandler]:
-    """Start a child now, and give a function that runs the job in it, once. The child ends with the block."""
+    """Start a child process, and yield a function that runs `job` in that child for a single request.
+
+    The child is killed when the `with` block ends.
+    """
     context: Any = multiprocessing.get_context(start_method())
     our_end, childs_end = context.Pipe()
     child = context.Process(target=_child_main, args=(job, childs_end, os.getpid()))
@@ -102,10 +109,13 @@ def in_new_child(job: RequestHandler) -> Iterator[RequestHandler]:
 
 
 def _child_main(job: RequestHandler, pipe: Any, supervisor_pid: int) -> None:
-    """Wait for one request, and send its events and then None. What the job prints goes to the request's log."""
+    """Wait for one request, run the job, and send its events followed by None.
+
+    Anything that the job prints goes to the request's log file.
+    """
     if sys.platform == "linux":
         LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != supervisor_pid:  # it died before that call
+        if os.getppid() != supervisor_pid:  # the supervisor died before the prctl call
             os._exit(1)
     request = pipe.recv()
     try:
@@ -121,7 +131,7 @@ def _child_main(job: RequestHandler, pipe: Any, supervisor_pid: int) -> None:
 
 
 def _supervise(child: Any, pipe: Any, request: Message) -> Iterator[Message]:
-    """The job's events; a crash, or silence beyond the time limit, is the last."""
+    """Send a request to the child and yield its events, ending with a failure event if it dies or times out."""
     timeout = request["timeout"]
     try:
         pipe.send(request)
@@ -137,6 +147,7 @@ def _supervise(child: Any, pipe: Any, request: Message) -> Iterator[Message]:
 
 
 def _death_event(exit_code: int) -> Message:
+    """Build the failure event for a child process that died with this exit code."""
     died_of_signal = exit_code < 0
     cause = signal.Signals(-exit_code).name if died_of_signal else f"exit status {exit_code}"
     kind = "killed" if cause == "SIGKILL" else "crash"
@@ -144,7 +155,10 @@ def _death_event(exit_code: int) -> Message:
 
 
 def _listen(descriptor: int, requests: queue.Queue[Message]) -> None:
-    """Queue the requests. The pipe closes however ortcheck ends, and then so does everything here."""
+    """Put incoming requests on the queue. When the pipe closes, kill all children and exit the process.
+
+    The pipe closes however ortcheck ends, so a worker never outlives it.
+    """
     try:
         for line in os.fdopen(descriptor, "rb"):
             requests.put(json.loads(line))
@@ -155,7 +169,7 @@ def _listen(descriptor: int, requests: queue.Queue[Message]) -> None:
 
 
 def _forbid_core_dumps() -> None:
-    """A search may crash hundreds of children."""
+    """Disable core dumps, because isolating one crash may crash hundreds of child processes."""
     with contextlib.suppress(ImportError):  # Windows has no such module
         import resource
 

@@ -1,7 +1,7 @@
-"""The files in which inputs and outputs travel between ortcheck and a worker.
+"""Write and read the files that carry inputs and outputs between ortcheck and a worker.
 
-The bytes of the arrays go into a file, and a small index, which is plain JSON, says where each lies. Pickle would not
-do, as the two sides may have different releases of Python and numpy. Like `worker.py`, this runs on Python 3.8.
+Array data goes into one file, and a small JSON index records where each array is. Pickle is not an option, because the
+two sides may have different versions of Python and numpy. This must run on Python 3.8.
 """
 
 from __future__ import annotations
@@ -11,20 +11,20 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-_ALIGNMENT = 64  # bytes; each array starts at a multiple of it
-_MAP_FROM_BYTES = 4 << 20  # a larger file is mapped into memory, and a smaller one is read
+_ALIGNMENT = 64  # bytes; each array starts at a multiple of this offset
+_MAP_FROM_BYTES = 4 << 20  # a file of this size or more is memory-mapped instead of copied into memory
 _STRING_KINDS = "OU"  # numpy's objects and unicode strings
 
 
 def write_values(path: str, values: dict[str, Any]) -> dict[str, Any]:
-    """Store arrays, sequences and maps by name, and return the index that `read_values` needs."""
+    """Write named arrays, sequences and maps to a file, and return the index that `read_values` needs."""
     with Path(path).open("wb") as file:
         entries = {name: _write_value(value, file) for name, value in values.items()}
     return {"path": path, "values": entries}
 
 
 def read_values(index: dict[str, Any]) -> dict[str, Any]:
-    """The values that `write_values` stored. Those of a large file are read-only."""
+    """Read the values that `write_values` stored. Arrays from a large file are memory-mapped and read-only."""
     path = Path(index["path"])
     if path.stat().st_size >= _MAP_FROM_BYTES:
         data = np.asarray(np.memmap(path, np.uint8, "r"))
@@ -46,10 +46,11 @@ def _write_value(value: Any, file: BinaryIO) -> Any:
 
 
 def _write_array(array: Any, file: BinaryIO) -> dict[str, Any]:
+    """Append an array's bytes to the file, and return its index entry. Strings are stored in the entry itself."""
     if array.dtype.kind in _STRING_KINDS:
         return {"shape": array.shape, "strings": array.ravel().tolist()}
     is_from_ml_dtypes = array.dtype.type.__module__ != "numpy"
-    if is_from_ml_dtypes:  # the reader may lack that package, so only the bits travel
+    if is_from_ml_dtypes:  # the reader may lack that package, so store the bits as unsigned integers
         array = array.view(f"u{array.itemsize}")
 
     padding = -file.tell() % _ALIGNMENT
@@ -61,6 +62,7 @@ def _write_array(array: Any, file: BinaryIO) -> dict[str, Any]:
 
 
 def _read_value(entry: Any, data: Any) -> Any:
+    """Rebuild the value that an index entry describes from the file's bytes in `data`."""
     if entry is None:
         return None
     if isinstance(entry, list):
