@@ -1,1 +1,1 @@
-"""The checks: one folder for each question, with its algorithm, its findings and their wording."""
+"""The checks that ortcheck runs on a model. Each subpackage holds one check, with its algorithm and its messages."""

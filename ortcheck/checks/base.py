@@ -1,4 +1,4 @@
-"""The interface of a check."""
+"""The interface that every check implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,33 +9,34 @@ from ortcheck.checks.task import Task
 
 
 class Check(ABC):
-    """One question about a model. The same object asks it of the user's model, and then of each fix."""
+    """One test of a model. The same object checks the user's model first, and then each proposed fix."""
 
     name: str = ""
-    """What messages call it, such as `--reference`. The checks that always run need no name."""
+    """The name of the check in messages, such as `--reference`. Empty for the checks that always run."""
     is_requested: bool = True
-    """False for a check that is tried by default, and that a pass does not depend on."""
+    """False for a check that only runs by default. The model can pass even if that check cannot be completed."""
 
     is_prerequisite: ClassVar[bool] = False
-    """Whether the other checks are pointless if this one cannot be completed."""
+    """Whether the whole run stops if this check cannot be completed."""
     depends_on_options: ClassVar[bool] = True
-    """If not, its result holds for the same model under other session options."""
+    """Whether the result depends on the session options. If not, it is reused when only the options change."""
     converts: ClassVar[bool] = False
-    """Whether it is about a converted form of the model. Its remedies are then files beside the fixed model."""
+    """Whether the check tests a converted model, such as an offline tool's output. Its fix is a separate file."""
     covers_conversions: ClassVar[bool] = False
-    """Whether those files must pass it too."""
+    """Whether a fixed converted model (see `converts`) must pass this check too."""
 
     @classmethod
     def select(cls, task: Task) -> Sequence[Self]:
-        """Return the checks of this kind that the settings ask for. Raises `UsageError` for a bad option."""
+        """Return the instances of this check that the user's settings ask for. Raise `UsageError` for a bad option."""
         return [cls()]
 
     def prefetch(self, task: Task) -> None:  # noqa: B027 - most checks have nothing to do ahead
-        """Start work that `run` will need. It is called in a thread of its own, while earlier checks run."""
+        """Start work that `run` will need. This is called in a separate thread while earlier checks run."""
 
     @abstractmethod
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
-        """Answer the question. It may raise `UncheckedError`.
+        """Check the task's model, given the results of the checks that ran before this one.
 
-        Return None if an earlier result leaves nothing to check, as when the model does not load.
+        Return None if an earlier result leaves nothing to check, for example because the model does not load. Raise
+        `UncheckedError` if the check cannot be completed.
         """

@@ -1,4 +1,4 @@
-"""Runs each fault's small model once more, for its reproducer and its drawings."""
+"""Runs each fault's small model again, to collect the outputs and graphs for its reproducer and its drawings."""
 
 import logging
 
@@ -20,25 +20,32 @@ logger = logging.getLogger(__name__)
 
 
 def fault_runs_of(fault: Fault, search: Search, plan: EditPlan | None) -> FaultRuns | None:
-    """Make the runs, or return None if that fails. With a `plan`, a fix was sought, and its effect is shown too."""
+    """Run the fault's small model unoptimized and optimized for the report. Return None if the runs cannot be made.
+
+    `plan` is given if a fix was searched for. For an error, the result then also has a run with the fix applied.
+    """
     logger.debug("running %s for the report", fault.case.model)
     try:
-        oracle = _showing(fault, search)
+        oracle = _oracle_showing_fault(fault, search)
         candidate = oracle.candidate.on(fault.case.model)
         return FaultRuns(
             candidate,
             product=candidate.product(),
-            reference=oracle.run_baseline(fault.case),
+            baseline=oracle.run_baseline(fault.case),
             shapes=_shapes(oracle, fault, fault.case.model),
             faulty=_snapshot("After the optimizer", oracle.run(fault.case), oracle, fault),
-            repaired=_repaired(fault, oracle, search, plan) if plan and fault.is_error else None,
+            repaired=_repaired_snapshot(fault, oracle, search, plan) if plan and fault.is_error else None,
         )
     except UncheckedError:
         return None
 
 
-def _showing(fault: Fault, search: Search) -> Oracle:
-    """With the options that show the fault: the user's, or else with the faults found before it switched off."""
+def _oracle_showing_fault(fault: Fault, search: Search) -> Oracle:
+    """Return an oracle whose candidate reproduces the fault on the fault's small model.
+
+    The candidate has the user's options if those reproduce it. Otherwise the faults that were found before this one, or
+    else the tolerated trade-offs, are disabled.
+    """
     candidate = search.candidate_at(fault.mismatch.level)
     oracle = Oracle(search.comparison.against(candidate), fault.mismatch)
     if fault.real_values is not None and oracle.shows(fault.case):
@@ -47,8 +54,11 @@ def _showing(fault: Fault, search: Search) -> Oracle:
     return oracle.against(without_faults(candidate, earlier or search.tolerated))
 
 
-def _repaired(fault: Fault, oracle: Oracle, search: Search, plan: EditPlan) -> Snapshot | None:
-    """The small model with the edits of the fixed model, or else with the culprits left out."""
+def _repaired_snapshot(fault: Fault, oracle: Oracle, search: Search, plan: EditPlan) -> Snapshot | None:
+    """Run the fault's small model with the planned edits or, if none applies to it, with the culprits disabled.
+
+    Return None if no edit applies and the fault cannot be avoided through options.
+    """
     case = fault.case
     repaired = edited(case.model, _edits_for(case, oracle, plan))
     if repaired.path != case.model.path:
@@ -61,24 +71,39 @@ def _repaired(fault: Fault, oracle: Oracle, search: Search, plan: EditPlan) -> S
 
 
 def _edits_for(case: Case, oracle: Oracle, plan: EditPlan) -> list[Edit]:
-    """A fence skips a model that lacks its node, but a rule must find its sites anew."""
+    """Return the plan's edits, adapted to the small model in `case`.
+
+    A no-op fence can be reused, as it does nothing in a model that lacks its node. A rule's rewrite is tied to a site
+    in the whole model, so the rule is matched again.
+    """
     edits = [edit for edit in plan.edits if not isinstance(edit, Rewrite)]
     rules = dict.fromkeys(edit.rule for edit in plan.edits if isinstance(edit, Rewrite))
     evidence = Evidence(oracle.runtime, case.samples)
-    return [*edits, *(Rewrite(rule, site) for rule in rules for site in rule.pattern(case.model, evidence))]
+    for rule in rules:
+        edits += [Rewrite(rule, site) for site in rule.pattern(case.model, evidence)]
+    return edits
 
 
 def _snapshot(title: str, outcome: Outcome, oracle: Oracle, fault: Fault) -> Snapshot:
-    if outcome.graph and oracle.candidate.is_on_cpu:  # another provider's graph runs nowhere else
+    """Package a run for the report, with the tensor shapes of its optimized graph if they can be measured."""
+    if outcome.graph and oracle.candidate.is_on_cpu:  # a graph saved by another provider cannot be rerun
         return Snapshot(title, outcome, _shapes(oracle, fault, outcome.graph))
     return Snapshot(title, outcome, {})
 
 
 def _shapes(oracle: Oracle, fault: Fault, model: Model) -> DrawnShapes:
-    """A warning's drawings are seldom written, so they cost no trial."""
+    """Measure the shapes of the tensors that a drawing of `model` shows, on the fault's first sample.
+
+    The result is empty for a hang, and for a warning, whose drawings are written too rarely to be worth a run.
+    """
     samples = fault.case.samples
     if not samples or not fault.is_error or fault.mismatch.kind is Kind.HANG:
         return {}
-    sequences = {name for node in model.index.nodes if node.op_type == "SequenceConstruct" for name in node.output}
+    sequences: set[str] = set()
+    for node in model.index.nodes:
+        if node.op_type == "SequenceConstruct":
+            sequences.update(node.output)
     tensors = [name for name in sketch.tensors(model, model.index.working) if name not in sequences]
-    return oracle.runtime.probe_shapes(model, samples, tensors).get(samples[0], {}) if tensors else {}
+    if not tensors:
+        return {}
+    return oracle.runtime.probe_shapes(model, samples, tensors).get(samples[0], {})

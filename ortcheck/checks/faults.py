@@ -1,4 +1,4 @@
-"""Turns a search for faults into a check's result, for the levels and the tools alike."""
+"""Turns a fault search into a `CheckResult`. The checks of optimization levels and of offline tools share this."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,24 +21,29 @@ from ortcheck.results import Kind, Origin, Stage
 from ortcheck.variants.session import Session
 from ortcheck.variants.unpadded import Padding
 
-_ONLY_PADDING = "On these samples it moves only the positions that the mask marks as padding."
-_ONLY_OPTIMIZED = "The converted model is right with optimization off. ONNX Runtime breaks it as it loads it."
+_ONLY_PADDING = "On these samples, the outputs change only at positions that the mask marks as padding."
+_ONLY_OPTIMIZED = (
+    "The converted model is right with optimization disabled. ONNX Runtime's optimizers break it when it is loaded."
+)
 
 
 def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = None) -> CheckResult:
-    """Build the findings, their reproducers and the coverage. `plan` has the edits of a fix, if one was sought."""
+    """Build a check's result from a fault search: the findings, their reproducers and the sample coverage.
+
+    `plan` holds the edits of a fix, and is None if no fix was searched for.
+    """
     found, reproducers = [], []
     for fault in _faults_to_report(search, plan):
         finding = findings.of_fault(fault, stage, search.model, plan.rules.get(fault) if plan else None)
         if not task.is_proof and _moves_only_padding(task, search, fault):
             finding = replace(finding, explanation=f"{_ONLY_PADDING} {finding.explanation or ''}".rstrip())
+        # Warnings about a fix under verification never reach the report, so they need no reproducer.
         is_reported = fault.is_error or not task.is_proof
         if is_reported and (fault_runs := fault_runs_of(fault, search, plan)):
             finding = replace(finding, drawings=figures.of_fault(fault, fault_runs))
             if fault.real_values is not None:
-                reproducers.append(
-                    (finding, partial(bug_report.write, fault=fault, fault_runs=fault_runs, finding=finding))
-                )
+                write = partial(bug_report.write, fault=fault, fault_runs=fault_runs, finding=finding)
+                reproducers.append((finding, write))
         found.append(finding)
     figure = largest_difference("unoptimized" if stage is Stage.SESSION else str(stage), search.judgements)
     return CheckResult(
@@ -53,9 +58,9 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
 
 
 def search_as_shipped(task: Task, product: Model, options: SessionOptions) -> Search:
-    """Search for what ONNX Runtime's optimizers do to a converted model, on the CPU."""
+    """Search for faults that ONNX Runtime's optimizers cause in the converted model `product`, on the CPU."""
     proto = walk.copy(product.proto)
-    tags.renew(proto)  # the nodes that the conversion made have none
+    tags.renew(proto)  # the nodes that the conversion added have no tags yet
     model = replace(product, proto=proto)
     candidate = Session(task.runtime, model, replace(options, provider=Provider()), is_exact=True)
     comparison = task.comparison(candidate, task.usual_samples).on(model)
@@ -63,7 +68,10 @@ def search_as_shipped(task: Task, product: Model, options: SessionOptions) -> Se
 
 
 def result_as_shipped(task: Task, search: Search, stage: Stage) -> CheckResult:
-    """Build the result of `search_as_shipped`. The trade-offs are left to the check of the levels."""
+    """Build a check's result from the errors that `search_as_shipped` found.
+
+    Warnings, such as precision trade-offs, are dropped: the levels check reports those.
+    """
     result = result_of(task, replace(search, faults=search.errors), stage)
     explained = {id(finding): replace(finding, explanation=_ONLY_OPTIMIZED) for finding in result.findings}
     reproducers = [(explained[id(finding)], write) for finding, write in result.reproducers]
@@ -71,7 +79,7 @@ def result_as_shipped(task: Task, search: Search, stage: Stage) -> CheckResult:
 
 
 def _moves_only_padding(task: Task, search: Search, fault: Fault) -> bool:
-    """Return True if the outputs differ visibly on some samples, and on all of them only where they are padding."""
+    """Return True if the fault visibly changes outputs, but only at positions that a mask marks as padding."""
     masks = task.sampling.masks
     if not masks or fault.mismatch.kind is not Kind.VALUES:
         return False
@@ -86,14 +94,18 @@ def _moves_only_padding(task: Task, search: Search, fault: Fault) -> bool:
 
 
 def _coverage(search: Search) -> SampleCoverage:
-    """A sample with only a warning or a harmless difference agrees, as the search went on without that."""
+    """Sort the search's samples into agreeing, differing and inconclusive.
+
+    A sample with only a warning or a harmless difference counts as agreeing, because the search went on past those.
+    """
     baseline = search.judgements[-1].baseline
     errors = [mismatch for mismatch in search.mismatches if search.errors and search.policy.is_error(mismatch)]
     differed = {mismatch.sample: str(mismatch) for mismatch in errors if mismatch.sample}
     doubts = {sample: why for sample, why in search.doubts.items() if sample not in differed}
     others = {*differed, *doubts, *search.skipped}
     agreed = [sample for sample in baseline.accepted(search.comparison.samples) if sample not in others]
-    if search.comparison.tolerance is None:  # the regions are the evidence; see `Search.why_incomplete`
+    if search.comparison.tolerance is None:
+        # Graph regions were compared, so the outputs need not vary. `Search.why_incomplete` checks the regions.
         return SampleCoverage(agreed, differed, doubts)
     usual = [sample for sample in agreed if sample.origin is not Origin.EDGE]
     outputs = {sample: baseline.outputs(sample) or {} for sample in usual}
@@ -101,15 +113,18 @@ def _coverage(search: Search) -> SampleCoverage:
 
 
 def _faults_to_report(search: Search, plan: EditPlan | None) -> list[Fault]:
-    """List the errors first, with those that only the repair brought to light."""
+    """List the search's faults and those found only while planning the repair, errors first."""
     faults = list(search.faults)
     if plan:
-        known = {culprit for fault in faults for culprit in fault.culprits}
+        known: set[str] = set()
+        for fault in faults:
+            known.update(fault.culprits)
         faults += [fault for fault in plan.later_faults if not known.issuperset(fault.culprits)]
     return sorted(faults, key=lambda fault: not fault.is_error)
 
 
 def _why_incomplete(search: Search) -> str | None:
+    """Return why the search may have missed a fault, or None if it was complete."""
     try:
         return search.why_incomplete()
     except UncheckedError as error:
@@ -117,12 +132,18 @@ def _why_incomplete(search: Search) -> str | None:
 
 
 def _caveats(search: Search) -> list[str]:
-    """List what could not be told, but does not decide the verdict."""
+    """Return notes on the limits of the search that do not affect the verdict."""
     notes = []
     if search.harmless and not search.policy.only_warns:
-        notes.append("An inner tensor changed, but no output did, nor any piece of the model run by itself.")
-    if unsplit := [judgement.comparison.candidate for judgement in search.judgements if judgement.is_by_outputs_alone]:
-        notes.append(f"The graph of {unsplit[0]} could not be judged region by region, so only its outputs were.")
+        notes.append(
+            "An intermediate tensor changed, but this is not counted as a fault: no output changed, "
+            "and the nodes around it give the right result when they run on their own."
+        )
+    unsplit = [judgement.comparison.candidate for judgement in search.judgements if judgement.is_by_outputs_alone]
+    if unsplit:
+        notes.append(
+            f"Only the outputs were compared for {unsplit[0]}, because its intermediate tensors could not be compared."
+        )
     if search.interruption and (search.errors or search.policy.only_warns):
         notes.append(f"The search stopped early, so there may be more faults: {search.interruption}")
     return notes

@@ -1,7 +1,7 @@
-"""The one result type that every check returns.
+"""The result type that every check returns.
 
-A check reports what it judged and what it found, and proposes remedies. It reaches no verdict and writes no file:
-`pipeline/verdict.py` and `pipeline/fix.py` do that for all checks alike.
+A check reports which samples it judged and what it found, and proposes remedies. It does not decide the verdict or
+write files: `pipeline/verdict.py` and `pipeline/fix.py` do that for all checks.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -31,33 +31,40 @@ from ortcheck.runtime.trial import Sample, Values
 
 @dataclass(frozen=True)
 class SampleCoverage:
-    """How each sample fared in a check. A sample that is in none of the three groups was not judged."""
+    """The samples of a check, grouped as agreeing, differing or inconclusive. Any other sample was not judged."""
 
     agreed: Collection[Sample] = ()
     differed: Mapping[Sample, str] = field(default_factory=dict)
-    """With how each differed."""
+    """The samples that differed, each with a description of the difference."""
     doubts: Mapping[Sample, str] = field(default_factory=dict)
-    """The samples that could not be judged, with the reason."""
+    """The samples whose comparison was inconclusive, each with the reason."""
     outputs: Mapping[Sample, Values] = field(default_factory=dict)
-    """What the model was compared with, if only outputs were compared. The verdict asks whether they vary."""
+    """The baseline's outputs, if only outputs were compared. For a pass, they must vary between samples."""
     source: Model | None = None
-    """The model that gave `outputs`, unless they were recorded elsewhere."""
+    """The model that produced `outputs`. None if they were recorded elsewhere."""
     is_for_expected_only: bool = False
-    """Whether the check has nothing to compare generated samples with."""
+    """Whether the check can only judge samples that have `--expected` outputs."""
 
     @classmethod
     def of(cls, *judgements: Judgement) -> "SampleCoverage":
-        """Combine comparisons of the same samples. A sample agrees if it does in all of them."""
+        """Build the coverage of several comparisons on the same samples. A sample agrees only if it agrees in all."""
         first = judgements[0]
-        differed = {found.sample: str(found) for one in judgements for found in one.mismatches if found.sample}
-        doubts = {sample: why for one in judgements for sample, why in one.doubts.items() if sample not in differed}
-        agreed = [sample for sample in first.agreed if all(sample in one.agreed for one in judgements)]
+        differed: dict[Sample, str] = {}
+        for judgement in judgements:
+            differed |= {found.sample: str(found) for found in judgement.mismatches if found.sample}
+        doubts: dict[Sample, str] = {}
+        for judgement in judgements:
+            doubts |= {sample: why for sample, why in judgement.doubts.items() if sample not in differed}
+        agreed = []
+        for sample in first.agreed:
+            if all(sample in judgement.agreed for judgement in judgements):
+                agreed.append(sample)
         outputs = {sample: first.baseline.outputs(sample) or {} for sample in (*agreed, *differed)}
         return cls(agreed, differed, doubts, outputs)
 
     @classmethod
     def joined(cls, parts: Iterable["SampleCoverage"]) -> "SampleCoverage":
-        """Combine the coverage of different samples."""
+        """Merge the coverages of separate sets of samples into one."""
         whole = cls()
         for part in parts:
             whole = cls(
@@ -69,7 +76,7 @@ class SampleCoverage:
         return whole
 
     def with_doubts(self, doubts: Mapping[Sample, str]) -> "SampleCoverage":
-        """Return the coverage with these samples in doubt, unless they are known to differ."""
+        """Return a copy in which the given samples are inconclusive, except those that are known to differ."""
         new = {sample: why for sample, why in doubts.items() if sample not in self.differed}
         return replace(self, agreed=[one for one in self.agreed if one not in new], doubts={**self.doubts, **new})
 
@@ -80,62 +87,70 @@ class SampleCoverage:
 
 
 Requirement = Callable[[Task, SessionOptions], SampleCoverage]
-"""Compares a fixed model with the one that it was made from. The options are the shipped ones, without trade-offs."""
+"""A function that compares a fixed model with the model that it was made from.
+
+It takes the fix's task, and the session options that the fix ships with, with precision trade-offs disabled.
+"""
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """An edited model, or other session options, that may remove a check's errors. It is not yet written or proved."""
+    """An edited model or a set of session options that may remove a check's errors. It is not yet verified."""
 
     model: Model | None = None
     options: SessionOptions | None = None
     description: Fix = field(default_factory=Fix)
-    """What the report says of it, such as its edits and its recipe."""
+    """The remedy's entry in the report, such as its list of edits and the code that recreates it."""
     requirement: Requirement | None = None
-    """None if nothing holds the fix to the model that it was made from."""
+    """The comparison with the source model that the fix must pass. None if there is no such comparison."""
     changes_results: bool = False
     """Whether the unoptimized model was wrong, so that the fix must give other results."""
     changes_declarations: bool = False
-    """Whether it may correct the declared shape of an input or output, or the name of an axis."""
+    """Whether the remedy may correct the declared shape of an input or output, or the name of an axis."""
     is_for_speed: bool = False
+    """Whether the remedy only makes the model faster, by letting more nodes fuse."""
     notes: Sequence[str] = ()
+    """Notes to add to the report if the remedy ends up in a fix."""
 
 
 @dataclass(frozen=True)
 class CheckResult:
-    """What one check found out."""
+    """The findings, sample coverage, remedies and report sections of one check."""
 
     findings: Sequence[Finding] = ()
     judged: SampleCoverage | None = None
-    """None for a check that does not compare samples."""
+    """The outcome for each sample. None for a check that does not compare samples."""
     unchecked: str | None = None
-    """Why the check could not be completed."""
+    """The reason why the check could not be completed. None if it was completed."""
     is_optional: bool = False
-    """Whether the user did not ask for the check. What it could not judge is then only a note."""
+    """Whether the model can pass without this check. Anything that it could not judge is then only a note."""
     differences: Sequence[OutputDifference] = ()
     remedies: Callable[[], Iterable[Remedy]] = tuple
-    """Yields them, the best first."""
+    """A function that yields the remedies, best first. They are built on demand."""
     notes: Sequence[str] = ()
 
     # For the checks that follow.
     corrected: Task | None = None
-    """The task without a wrong kernel, whose unoptimized run is a sound baseline."""
+    """The task with the model's wrong kernels rewritten, so that its unoptimized run is a valid baseline."""
     sound_options: SessionOptions | None = None
-    """The shipped options, with the faulty optimizers and the trade-offs switched off."""
+    """The session options that the model ships with, with faulty optimizers and precision trade-offs disabled."""
     right_only_as_shipped: Collection[str] = ()
-    """The outputs that the check found wrong unoptimized, and right as shipped."""
+    """The names of the outputs that are wrong unoptimized, but right with the options that the model ships with."""
     has_blank_baseline: bool = False
-    """Whether the baseline has one value throughout where a fault shows, and nothing confirms that value."""
+    """Whether the baseline gives a uniform tensor at some fault, and `onnx.reference` does not confirm that tensor."""
     explained: Sequence[Finding] = ()
     """Findings of earlier checks that this check's own findings replace."""
     product: Model | None = None
-    """What a tool makes of the model."""
+    """The model that an offline tool produced."""
 
     # Sections of the report.
     reproducers: Sequence[tuple[Finding, Callable[[Path], list[str]]]] = ()
-    """For a finding, a function that writes its folder and returns the tensors there that hold the user's values."""
+    """Pairs of a finding and a function that writes its reproducer into a folder.
+
+    The function returns the names of the written tensors that contain the user's real values.
+    """
     files: Mapping[str, Model] = field(default_factory=dict)
-    """Converted models to write if the verdict is a pass, by their names."""
+    """Converted models to write to the results folder if the verdict is a pass, by file name."""
     tool: ToolRun | None = None
     levels: Mapping[Level, str] = field(default_factory=dict)
     coverage: Coverage | None = None
@@ -157,7 +172,7 @@ class Results:
 
     @property
     def all(self) -> list[CheckResult]:
-        """In running order."""
+        """The result of each check, in the order in which the checks ran."""
         return list(self.by_check.values())
 
     @property
@@ -167,15 +182,15 @@ class Results:
 
     @property
     def is_baseline_wrong(self) -> bool:
-        """Whether the unoptimized model gives wrong results. No fix may then be made to agree with it."""
+        """Whether the unoptimized model gives wrong results. If so, a fix that preserves its results is no fix."""
         of_the_file = [found for found in self.errors if found.stage in (Stage.MODEL, Stage.REFERENCE)]
         return any(found.kind in (Kind.VALUES, Kind.SHAPE, Kind.DTYPE) for found in of_the_file)
 
     @property
     def sound_options(self) -> SessionOptions | None:
-        """None if the levels could not be checked."""
+        """The session options with all known faults disabled. None if the levels check gave no such options."""
         return next((result.sound_options for result in self.all if result.sound_options), None)
 
     def corrected(self, task: Task) -> Task:
-        """Return the task whose unoptimized run is the best baseline that is known."""
+        """Return the latest task in which a check has corrected wrong kernels, or `task` if no check has."""
         return next((result.corrected for result in reversed(self.all) if result.corrected), task)

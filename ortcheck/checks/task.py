@@ -1,4 +1,4 @@
-"""What every check is given."""
+"""The input of every check: a model with its runtime, settings and samples."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +31,7 @@ from ortcheck.variants.variant import Variant
 
 @dataclass(frozen=True)
 class CheckedFile:
-    """The file that the user asked about."""
+    """The model file that the user asked to check. It stays the same while fixes are verified."""
 
     path: Path
     sha256: str
@@ -39,8 +39,9 @@ class CheckedFile:
     runtime: RuntimeInfo
     custom_ops: Path | None
     threads: int
-    """As the user's own session options have it, or 0."""
+    """The number of intra-op threads in the user's `--session` file, or 0 for ONNX Runtime's default."""
     accepted: Accepted
+    """The known errors that `--accept` turns into warnings."""
 
 
 @dataclass(frozen=True)
@@ -50,22 +51,22 @@ class Task:
     subject: CheckedFile
     sampling: Sampling
     shipped: SessionOptions | None
-    """The options of `--session` or of a fix. Without them, every level is checked."""
+    """The session options that the model ships with, from `--session` or a fix. If None, every level is checked."""
     folder: Path
-    """Where the fixes and reproducers go."""
+    """The results folder, which receives the fixes and reproducers."""
     progress: Progress
     proof_round: int = 0
-    """0 for the user's model. For a fix under proof, the number of remedies in it."""
+    """The number of remedies applied so far: 0 for the user's model, and more for a fix that is being verified."""
     memo: Memo = field(default_factory=Memo)
 
     @classmethod
     def open(
         cls, path: Path, runtime: Runtime, settings: Settings, folder: Path, progress: Progress = lambda _: None
     ) -> "Task":
-        """Read the user's files. Nothing is run yet."""
+        """Build a task by reading the model and the other files that the settings name. The model is not run yet."""
         progress("reading the model")
-        with ThreadPoolExecutor(1) as beside:
-            digest = beside.submit(sha256, path)
+        with ThreadPoolExecutor(1) as executor:
+            digest = executor.submit(sha256, path)
             model = load(path, runtime.folder)
         shipped = session_file.read(settings.session).options if settings.session else None
         info = RuntimeInfo(runtime.version, runtime.provider.name)
@@ -93,21 +94,21 @@ class Task:
 
     @property
     def is_proof(self) -> bool:
-        """Whether a fix is being checked. Work that cannot change the verdict is then left out."""
+        """Whether the task verifies a fix. If so, checks skip work that cannot change the verdict."""
         return self.proof_round > 0
 
     def on(self, model: Model) -> "Task":
-        """Return the same task for an edited copy of the model, which draws its own samples."""
+        """Return a copy of the task for an edited model. The copy draws its own samples."""
         return replace(self, sampling=replace(self.sampling, model=model))
 
     def without_tolerance(self) -> "Task":
-        """Return the task with the same samples, to be judged against measured noise."""
+        """Return a copy with the same samples that ignores `--atol` and `--rtol`, and judges by rounding noise."""
         sampling = copy.copy(self.sampling)
         sampling.settings = replace(self.settings, atol=None, rtol=None)
         return replace(self, sampling=sampling)
 
     def for_proof(self, sampling: Sampling, options: SessionOptions | None = None) -> "Task":
-        """Return the task that checks a fix: another model, or the same one under other options."""
+        """Return the task that verifies a fix, with the fix's model in `sampling` and its new `options`, if any."""
         shipped = options or (self.shipped and self.as_shipped.options)
         return replace(
             self, sampling=sampling, shipped=shipped, proof_round=self.proof_round + 1, progress=lambda _: None
@@ -115,21 +116,21 @@ class Task:
 
     @property
     def sessions(self) -> list[Session]:
-        """The ways in which the model may be run, the lowest level first."""
+        """The sessions to check: one for each optimization level, lowest first, or only the shipped options."""
         if self.shipped is None:
             return session.levels(self.runtime, self.model)
-        if self.is_proof:  # these options were made for this runtime
+        if self.is_proof:  # a fix's options were made for this runtime, so they are used exactly as they are
             return [Session(self.runtime, self.model, self.shipped, is_exact=True)]
         return [session.shipped(self.runtime, self.model, self.shipped)]
 
     @property
     def as_shipped(self) -> Session:
-        """The model under its own session options, or else under the default ones."""
+        """The session that production would use: the model with its shipped options, or else with the defaults."""
         return self.sessions[-1]
 
     @property
     def samples(self) -> list[Sample]:
-        """The samples that can be judged, as the unoptimized model runs on them and repeats its results."""
+        """The samples that can be judged: those on which the unoptimized model runs and gives repeatable results."""
         samples = [sample for sample in self.sampling.drawn.accepted if sample not in self.unrepeatable]
         if self.is_proof and not self.settings.strict:  # edge samples can only give a warning
             return [sample for sample in samples if sample.origin is not Origin.EDGE]
@@ -137,27 +138,36 @@ class Task:
 
     @property
     def usual_samples(self) -> list[Sample]:
-        """The same without the edge samples."""
+        """The samples that can be judged, without the edge-case samples."""
         return [sample for sample in self.samples if sample.origin is not Origin.EDGE]
 
     @cached_property
     def unrepeatable(self) -> dict[Sample, str]:
-        """The samples on which two unoptimized runs disagree, with the reason. Raises `UncheckedError` if all do."""
+        """The samples on which two unoptimized runs give different results, each with the reason.
+
+        Reading this raises `UncheckedError` if that is true of every sample.
+        """
         first, model = self.sampling.drawn.accepted, self.model
         if not first or not repeatable.unrepeated(first, self.run_again()):
             return {}
-        # That was the working copy, so ask the user's very file too.
+        # That run used ortcheck's working copy of the model, so confirm the difference on the user's own file.
         again = self.runtime.run_afresh(model.source or model, list(first), dirty_memory=True)
         samples = repeatable.unrepeated(first, again)
         if not samples:
             return {}
         reason = repeatable.why_not(self.runtime, model, samples[0])
         if len(samples) == len(first):
-            raise UncheckedError(f"{reason}. So no optimizer can be judged; try another release.")
+            raise UncheckedError(
+                f"{reason}. Optimizers cannot be checked without repeatable results; try another release."
+            )
         return dict.fromkeys(samples, reason)
 
     def run_again(self) -> Outcome:
-        """Run the unoptimized model a second time, in the load that saves its graph. A costly one gets one sample."""
+        """Run the unoptimized model a second time, to test that its results repeat, and save its graph.
+
+        Memory is filled with other bytes first, which exposes kernels that leave their output unwritten. A model that
+        is expensive to run gets only one sample.
+        """
         samples = list(self.sampling.drawn.accepted)
         if self.sampling.is_costly:
             samples = samples[:1]
@@ -165,10 +175,10 @@ class Task:
 
     @property
     def policy(self) -> Policy:
-        """Which faults of a search are errors."""
+        """The policy that decides which faults are errors and which are warnings."""
         return Policy(self.settings.strict, may_accept=self.settings.accept is not None)
 
     def comparison(self, candidate: Variant, samples: list[Sample]) -> Comparison:
-        """Build the comparison of a candidate with the unoptimized model, within the user's tolerance."""
+        """Build the comparison of a candidate with the unoptimized model, using the user's tolerance if any."""
         baseline = session.unoptimized(self.runtime, self.model)
         return Comparison(baseline, candidate, samples, for_optimizers(self.settings), memo=self.memo)

@@ -1,1 +1,1 @@
-"""One check of one model: runs the checks, reaches the verdict, and writes and proves the fixes."""
+"""Checks one model: runs the checks, decides the verdict, and writes and verifies the fixes."""

@@ -1,4 +1,4 @@
-"""One check of one model, from its samples to its `Result`."""
+"""Checks one model from start to finish, and assembles its `Result`."""
 
 import contextlib
 import os
@@ -11,16 +11,30 @@ from ortcheck.checks.result import CheckResult, Results
 from ortcheck.checks.task import Task
 from ortcheck.errors import UncheckedError, UnsupportedError
 from ortcheck.graph.load import size_on_disk
+from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
 from ortcheck.pipeline import running, verdict
 from ortcheck.pipeline.fix import Fixes, fix
 from ortcheck.pipeline.proof import Draft
 from ortcheck.repair import timing
-from ortcheck.results import FINDINGS, PRIVATE, Coverage, Finding, Result, Severity, Verdict
+from ortcheck.results import (
+    FINDINGS,
+    PRIVATE,
+    Coverage,
+    Finding,
+    LayerDamage,
+    Level,
+    OutputDifference,
+    PatternCount,
+    Profile,
+    Result,
+    Severity,
+    Verdict,
+)
 
 
 def check(task: Task) -> Result:
-    """Run every check that applies, reach the verdict, and write the fixes and reproducers to the task's folder."""
+    """Run every check that applies, write fixes and reproducers to the task's folder, and return the result."""
     checks = running.select(task)
     try:
         results = running.run(task, checks)
@@ -36,21 +50,25 @@ def check(task: Task) -> Result:
 
 
 def _write_tested(task: Task, results: Results) -> list[str]:
-    files = {name: model for part in results.all for name, model in part.files.items()}
+    """Write the converted models that passed to the results folder, and return their file names."""
+    files: dict[str, Model] = {}
+    for part in results.all:
+        files.update(part.files)
     for name, model in files.items():
         save(model, task.folder / name)
     return list(files)
 
 
 def _with_costs(task: Task, result: Result) -> Result:
-    """Add the size and the speed, by which the user chooses among several conversions of one model."""
+    """Return the result with the model's size and run time, which help to choose among several conversions."""
     samples, milliseconds = task.sampling.drawn.usual, None
-    with contextlib.suppress(UncheckedError):  # no verdict rests on it
+    with contextlib.suppress(UncheckedError):  # the verdict does not depend on the timing
         milliseconds = timing.milliseconds(task.as_shipped, samples[0]) if samples else None
     return replace(result, milliseconds=milliseconds, size_bytes=size_on_disk(task.subject.path, task.model))
 
 
 def _result(task: Task, findings: list[Finding], reason: str | None) -> Result:
+    """Build a result with only the verdict and the findings. `reason` says why something went unchecked, if it did."""
     subject = task.subject
     decided = verdict.decide(findings, reason)
     notes = task.sampling.given.notes
@@ -58,32 +76,58 @@ def _result(task: Task, findings: list[Finding], reason: str | None) -> Result:
 
 
 def _report(task: Task, checks: Sequence[Check], results: Results, fixes: Fixes) -> Result:
-    """Put the sections of all checks together. Nothing is run any more."""
+    """Combine the checks' results and the fixes into the model's result, and write the reproducers. No model is run."""
     gaps = verdict.gaps(task, checks, results)
     parts = results.all
     result = _result(task, _findings([*parts, *fixes.discovered], task.folder), " ".join(gaps.reasons) or None)
     coverage = next((part.coverage for part in parts if part.coverage), Coverage())
+
+    levels: dict[Level, str] = {}
+    notes = list(result.notes)
+    patterns: list[PatternCount] = []
+    profiles: list[Profile] = []
+    differences: list[OutputDifference] = []
+    layers: list[LayerDamage] = []
+    for part in parts:
+        levels.update(part.levels)
+        notes += part.notes
+        patterns += part.patterns
+        profiles += part.profiles
+        differences += part.differences
+        layers += part.layers
     return replace(
         result,
-        levels={level: state for part in parts for level, state in part.levels.items()},
+        levels=levels,
         fixes=fixes.proved,
         tools=[part.tool for part in parts if part.tool],
-        coverage=replace(coverage, patterns=[pattern for part in parts for pattern in part.patterns]),
-        notes=[*result.notes, *(note for part in parts for note in part.notes), *gaps.notes, *fixes.notes],
-        profiles=[profile for part in parts for profile in part.profiles],
-        differences=[difference for part in parts for difference in part.differences],
-        layers=[layer for part in parts for layer in part.layers],
+        coverage=replace(coverage, patterns=patterns),
+        notes=[*notes, *gaps.notes, *fixes.notes],
+        profiles=profiles,
+        differences=differences,
+        layers=layers,
     )
 
 
 def _findings(parts: Sequence[CheckResult], folder: Path) -> list[Finding]:
-    """List the findings, errors first, and write their reproducers."""
-    explained = [finding for part in parts for finding in part.explained]
-    writers = {id(finding): write for part in parts for finding, write in part.reproducers}
-    listed = [finding for part in parts for finding in part.findings if finding not in explained]
+    """Write the reproducers into `folder`, and return the findings, errors first, with their reproducers' paths.
+
+    A finding that another check's finding replaces is left out.
+    """
+    explained: list[Finding] = []
+    writers = {}
+    for part in parts:
+        explained += part.explained
+        for finding, writer in part.reproducers:
+            writers[id(finding)] = writer
+    listed = []
+    for part in parts:
+        listed += [finding for finding in part.findings if finding not in explained]
+    listed.sort(key=lambda finding: finding.severity is Severity.WARNING)
+
     found = []
-    for number, finding in enumerate(sorted(listed, key=lambda finding: finding.severity is Severity.WARNING), 1):
+    for number, finding in enumerate(listed, 1):
         if write := writers.get(id(finding)):
+            # A reproducer is written to the private folder, and moves out if it holds none of the user's values.
             real_values = write(folder / PRIVATE / str(number))
             reproducer = f"{PRIVATE if real_values else FINDINGS}/{number}"
             os.renames(folder / PRIVATE / str(number), folder / reproducer)

@@ -1,6 +1,7 @@
-"""Puts the checks' remedies together, until a draft passes or no remedy is left.
+"""Combines the checks' remedies into one fix.
 
-A remedy is applied, and the checks run on the result. If they find a further error, its remedy goes on top.
+A remedy is applied, and the checks run on the result, which is called a draft. If they find another error, that error's
+remedy is applied on top, until a draft passes or no remedy is left.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,57 +12,67 @@ from ortcheck.checks.result import CheckResult, Remedy
 from ortcheck.errors import UncheckedError
 from ortcheck.pipeline.proof import Draft, Proof, apply, prove, what_is_left
 
-_MAX_DRAFTS = 8  # for one fix; each takes a check of its own
+_MAX_DRAFTS = 8  # bounds the time spent on one fix, as the checks run again on every draft
 
 
 def edits_model(remedy: Remedy) -> bool:
-    """Pick the remedies for a fixed model."""
+    """Return True if the remedy is an edited model."""
     return remedy.model is not None
 
 
 def sets_options(remedy: Remedy) -> bool:
-    """Pick the remedies for `session.json`."""
+    """Return True if the remedy is a set of session options."""
     return remedy.options is not None
 
 
 @dataclass
 class Composer:
-    """Searches for the remedies that together leave the fewest errors."""
+    """A depth-first search for a sequence of remedies that passes verification."""
 
     original: Draft
     accepts: Callable[[Remedy], bool]
+    """The filter that selects which remedies may be used."""
     drafts: list[Draft] = field(default_factory=list)
     failed: list[Proof] = field(default_factory=list)
+    """The verifications that rejected a draft."""
     objections: list[str] = field(default_factory=list)
+    """The reason why each failed attempt was rejected, in order."""
 
     def compose(self) -> Proof | None:
-        """Return the first proof that holds, starting from the original's own errors."""
-        return self._continued(self.original)
+        """Try the remedies for the original's errors. Return the first successful verification, or None."""
+        return self._try_remedies(self.original)
 
     def compose_from(self, remedy: Remedy) -> Proof | None:
-        """The same, starting with this remedy."""
-        return self._with(self.original, None, remedy)
+        """Apply `remedy` and any further remedies needed. Return the first successful verification, or None."""
+        return self._try_remedy(self.original, None, remedy)
 
-    def _continued(self, draft: Draft) -> Proof | None:
+    def _try_remedies(self, draft: Draft) -> Proof | None:
+        """Try each remedy for the draft's errors in turn. Return the first successful verification, or None."""
         for check, remedy in self._remedies(draft):
-            if proof := self._with(draft, check, remedy):
+            if proof := self._try_remedy(draft, check, remedy):
                 return proof
         return None
 
     def _remedies(self, draft: Draft) -> Iterator[tuple[Check, Remedy]]:
+        """Yield each usable remedy for the draft's errors, with the check that proposed it."""
         for check in draft.checks:
             result = draft.results.by_check.get(check)
             if result is None or not result.errors or check.converts:
                 continue
             try:
                 for remedy in filter(self.accepts, result.remedies()):
+                    # While the unoptimized model is wrong, a remedy that preserves its results fixes nothing.
                     if remedy.changes_results or not draft.results.is_baseline_wrong:
                         yield check, remedy
             except UncheckedError as error:
                 self.objections.append(str(error).rstrip("."))
 
-    def _with(self, draft: Draft, check: Check | None, remedy: Remedy) -> Proof | None:
-        """Apply a remedy and whatever the result needs in turn. If no further remedy holds, prove it as it is."""
+    def _try_remedy(self, draft: Draft, check: Check | None, remedy: Remedy) -> Proof | None:
+        """Apply a remedy to a draft, then any further remedies that the result needs, and verify the outcome.
+
+        If no further remedy succeeds, the new draft is verified as it is. Return None if it is rejected or the limit on
+        drafts is reached. `check` is the check that proposed the remedy, if any.
+        """
         if len(self.drafts) == _MAX_DRAFTS:
             return None
         try:
@@ -70,7 +81,7 @@ class Composer:
             if check and _changes_nothing(draft, edited, check):
                 self.objections.append(f"it still has the error ({what_is_left(edited)[0]})")
                 return None
-            if proof := self._continued(edited):
+            if proof := self._try_remedies(edited):
                 return proof
             proof = prove(self.original, edited)
         except UncheckedError as error:
@@ -84,18 +95,27 @@ class Composer:
 
 
 def _changes_nothing(before: Draft, after: Draft, check: Check) -> bool:
-    """Return True if each error of a check is there again after its remedy."""
+    """Return True if every error that `check` found in the draft `before` is still there in the draft `after`."""
     result = after.results.by_check.get(check)
     left = [(error.kind, error.nodes, error.message) for error in result.errors] if result else []
     return all((error.kind, error.nodes, error.message) in left for error in before.results.by_check[check].errors)
 
 
 def discovered(original: Draft, drafts: Sequence[Draft]) -> list[CheckResult]:
-    """Collect the errors with new culprits from drafts that are the user's model, unedited."""
-    known = {culprit for error in original.results.errors for culprit in error.culprits}
+    """Return the errors in `drafts` that have culprits which the original's errors do not have.
+
+    The drafts must hold the user's model unedited, so that these are errors of that model. They show only on the
+    additional samples that verification uses.
+    """
+    known: set[str] = set()
+    for error in original.results.errors:
+        known.update(error.culprits)
     found = []
-    for result in (result for draft in drafts for result in draft.results.all):
-        if new := [error for error in result.errors if not known.issuperset(error.culprits)]:
-            known.update(culprit for error in new for culprit in error.culprits)
-            found.append(CheckResult(findings=new, reproducers=result.reproducers))
+    for draft in drafts:
+        for result in draft.results.all:
+            new = [error for error in result.errors if not known.issuperset(error.culprits)]
+            for error in new:
+                known.update(error.culprits)
+            if new:
+                found.append(CheckResult(findings=new, reproducers=result.reproducers))
     return found

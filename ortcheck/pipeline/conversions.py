@@ -1,4 +1,7 @@
-"""Makes the fixed form of a tool's or float16's result, from the best model that there is."""
+"""Fixes a converted model: the output of an offline tool or of the float16 converter.
+
+The conversion starts from the fixed model if there is one, and otherwise from the user's model.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,24 +14,29 @@ from ortcheck.pipeline.compose import Composer, discovered, edits_model
 from ortcheck.pipeline.proof import Draft, Proof, what_is_left
 from ortcheck.runtime.trial import Sample
 
-_MAX_ATTEMPTS = 3  # each searches anew, with the samples that the last one got wrong
+# Each attempt repeats the whole search, adding the samples that the previous attempt's fix got wrong.
+_MAX_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class ConversionOutcome:
-    """What came of converting one model."""
+    """The result of converting one model and trying to fix the conversion."""
 
     left: list[str] = field(default_factory=list)
-    """What is wrong with the plain conversion, or unchecked."""
+    """Descriptions of what is wrong or unchecked in the unfixed conversion."""
     proof: Proof | None = None
-    """The fixed conversion, if one was needed and could be proved."""
+    """The verified fix of the conversion. None if no fix was needed or none passed verification."""
     objection: str | None = None
-    """Why it could not."""
+    """The reason why no fix passed verification."""
     discovered: list[CheckResult] = field(default_factory=list)
+    """Errors in the conversion of the user's model that showed only on the samples added for verification."""
 
 
 def convert(original: Draft, source: Draft, check: Check) -> ConversionOutcome:
-    """Fix a conversion of `source`, which is the fixed model or else the original."""
+    """Run the conversion that `check` tests on `source`, and try to fix its errors.
+
+    `source` is the fixed model if there is one, and otherwise `original`.
+    """
     first = original.results.by_check.get(check)
     had_errors = bool(first and first.errors)
     # A fixed model is converted again only where that could change the verdict.
@@ -53,7 +61,11 @@ def convert(original: Draft, source: Draft, check: Check) -> ConversionOutcome:
 
 
 def _search(start: Draft, check: Check) -> tuple[Proof | None, str | None, Draft]:
-    """Return the first proof that holds or else the first objection, and the draft that was converted last."""
+    """Search for a verified fix of the conversion, retrying with the samples that each rejected fix got wrong.
+
+    Return the successful verification or None, the first reason for a rejection if none succeeded, and the draft that
+    was converted last.
+    """
     objections: list[str] = []
     for attempt in range(1, _MAX_ATTEMPTS + 1):
         result = start.results.by_check.get(check)
@@ -63,7 +75,9 @@ def _search(start: Draft, check: Check) -> tuple[Proof | None, str | None, Draft
                 return proof, None, start
         objections += composer.objections
         seen = start.task.sampling.drawn.accepted
-        new = [sample for failed in composer.failed for sample in failed.failed_samples if sample not in seen]
+        new = []
+        for failed in composer.failed:
+            new += [sample for sample in failed.failed_samples if sample not in seen]
         if not new or attempt == _MAX_ATTEMPTS:
             break
         start = _checked(_with_samples(start, new, check), check)
@@ -71,14 +85,14 @@ def _search(start: Draft, check: Check) -> tuple[Proof | None, str | None, Draft
 
 
 def _checked(draft: Draft, check: Check) -> Draft:
-    """Run one more check on a draft, unless it has that result."""
+    """Return the draft with the result of `check` added. The check runs only if the draft lacks that result."""
     if check in draft.results.by_check:
         return draft
     return replace(draft, results=running.run(draft.task, [check], draft.results.by_check))
 
 
 def _with_samples(draft: Draft, samples: Sequence[Sample], check: Check) -> Draft:
-    """Add samples to a draft, and forget the result of the check that must see them."""
+    """Return the draft with `samples` added and the result of `check` removed, so that the check runs again."""
     task = draft.task
     sampling = task.sampling.for_equivalent(task.model, samples)
     others = {other: result for other, result in draft.results.by_check.items() if other is not check}

@@ -1,13 +1,15 @@
-"""Finds, proves and writes the fixes of every check.
+"""Finds, verifies and writes the fixes for the errors of all checks.
 
-One fixed model holds the edits of all checks, and passes the command that wrote it. Session options are the other way
-to fix the user's model. A tool's file is made from the fixed model.
+There are three kinds of fix. One fixed model holds the edits of all checks, and should pass the same ortcheck command
+that wrote it. Session options fix the user's model without editing it. An offline tool's fixed output is made from the
+fixed model.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ortcheck.checks.base import Check
 from ortcheck.checks.equivalence import same_results
 from ortcheck.checks.result import CheckResult, Remedy, Results
 from ortcheck.checks.task import Task
@@ -22,36 +24,41 @@ from ortcheck.results import Finding, Fix, Stage
 
 @dataclass
 class Fixes:
-    """The fixes that were proved and written."""
+    """The fixes that were verified and written, and notes for the report."""
 
     proved: list[Fix] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     discovered: list[CheckResult] = field(default_factory=list)
-    """Errors of the user's model that only the new samples of a proof showed."""
+    """Errors of the user's model that showed only on the samples added for verification."""
 
 
 def fix(original: Draft) -> Fixes:
-    """Find, prove and write every fix for the errors of the user's model."""
+    """Find, verify and write every fix for the errors of the user's model."""
     task = original.task
-    task.progress("repairing, and proving the repair")
+    task.progress("building and verifying a fix")
     by_edits = Composer(original, edits_model)
     by_options = Composer(original, sets_options)
-    # Side by side, as writing a model and reading it back leaves the other cores idle.
+    # The two searches run in parallel, because writing a model and reading it back leaves the other cores idle.
     model, session = task.runtime.map(Composer.compose, [by_edits, by_options])
 
     fixes = Fixes(discovered=discovered(original, by_options.drafts))
     if model is None and by_edits.objections:
-        fixes.notes.append(f"No fixed model was written, as the proof failed: {by_edits.objections[0]}.")
+        fixes.notes.append(f"No fixed model was written, because it failed verification: {by_edits.objections[0]}.")
     if session is None and by_options.objections:
-        fixes.notes.append(f"No session options were written, as the proof failed: {by_options.objections[0]}.")
+        fixes.notes.append(
+            f"No session options were written, because they failed verification: {by_options.objections[0]}."
+        )
     if model is None and not by_edits.objections and session and not task.shipped:
-        fixes.notes.append("No edit of the model could be proved to cure it.")
+        fixes.notes.append("No edit of the model was found that fixes the error, so use the session options.")
 
     source = model.draft if model else original
     conversions = {check: convert(original, source, check) for check in original.checks if check.converts}
-    # A conversion is part of the command, so each fix says whether that still fails.
+    # The user's command includes the conversions, so each fix must list those that still fail.
     if model:
-        model = replace(model, unfixed=[*model.unfixed, *(left for one in conversions.values() for left in one.left)])
+        unfixed = list(model.unfixed)
+        for conversion in conversions.values():
+            unfixed += conversion.left
+        model = replace(model, unfixed=unfixed)
     if session:
         session = replace(session, unfixed=[*session.unfixed, *what_is_left(original, list(conversions))])
     fixes.proved, notes = offer.own(original, model, session)
@@ -61,15 +68,22 @@ def fix(original: Draft) -> Fixes:
         fixes.discovered += conversion.discovered
         if proof := conversion.proof:
             fixes.proved.append(offer.converted(source, proof))
-            fixes.notes += [note for remedy in proof.draft.remedies for note in remedy.notes]
+            for remedy in proof.draft.remedies:
+                fixes.notes += remedy.notes
         elif objection := conversion.objection:
-            fixes.notes.append(f"No fixed model was written for {check.name}, as the proof failed: {objection}.")
+            fixes.notes.append(
+                f"No fixed model was written for {check.name}, because it failed verification: {objection}."
+            )
     return fixes
 
 
 def prove_remedy(task: Task, remedy: Remedy) -> Proof:
-    """Prove one remedy, with the check of the levels alone. Nothing is written to the results folder."""
-    original = Draft(task, [check for kind in running.CHECKS if kind.covers_conversions for check in kind.select(task)])
+    """Apply one remedy and verify it with only the levels check. Nothing is written to the results folder."""
+    checks: list[Check] = []
+    for kind in running.CHECKS:
+        if kind.covers_conversions:
+            checks += kind.select(task)
+    original = Draft(task, checks)
     draft = apply(original, remedy)
     if draft.results.errors:
         return Proof(draft, what_is_left(draft)[0])
@@ -77,12 +91,16 @@ def prove_remedy(task: Task, remedy: Remedy) -> Proof:
 
 
 def adopt(task: Task, path: Path, errors: Sequence[Finding]) -> list[str] | None:
-    """Prove another runtime's fixed model on this one, and edit the file further where it needs that.
+    """Verify on the task's runtime a model that was fixed for another runtime, and edit the file further if needed.
 
-    `errors` are those of the original on this runtime. Return the new edits, or None unless the file then passes.
+    `errors` are the original model's errors on this runtime. Return the descriptions of the additional edits, which are
+    saved to `path`, or None if the model cannot be made to pass.
     """
     changes_results = any(error.stage in (Stage.MODEL, Stage.REFERENCE) for error in errors)
-    checks = [check for kind in running.CHECKS if not kind.converts for check in kind.select(task)]
+    checks: list[Check] = []
+    for kind in running.CHECKS:
+        if not kind.converts:
+            checks += kind.select(task)
     remedy = Remedy(
         load(path, task.runtime.folder),
         requirement=None if changes_results else same_results(task),
@@ -93,7 +111,9 @@ def adopt(task: Task, path: Path, errors: Sequence[Finding]) -> list[str] | None
     proof = Composer(original, edits_model).compose_from(remedy)
     if proof is None or proof.unfixed:
         return None
-    edits = [edit for added in proof.draft.remedies for edit in added.description.edits]
+    edits = []
+    for added in proof.draft.remedies:
+        edits += added.description.edits
     if edits and proof.draft.path:
         move(proof.draft.path, path.parent)
     return edits

@@ -1,9 +1,10 @@
-"""Moves proved fixes into the results folder, and describes them for the report."""
+"""Moves verified fixes into the results folder, and describes them for the report."""
 
 import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ortcheck.checks.result import Remedy
 from ortcheck.checks.task import Task
 from ortcheck.config.session_file import SessionFile
 from ortcheck.config.session_options import SessionOptions
@@ -19,9 +20,9 @@ from ortcheck.variants.race import race
 
 
 def own(original: Draft, model: Proof | None, options: Proof | None) -> tuple[list[Fix], list[str]]:
-    """Offer the fixed model and the session options. Return the report's entries, and notes.
+    """Write the fixed model and the session options for the user's model. Return their report entries, and notes.
 
-    The two share an entry if either will do. Options that fix less than the model does are not offered.
+    The two share one entry if they fix the same errors. Options that fix less than the model does are not offered.
     """
     if model and options and set(model.unfixed) < set(options.unfixed):
         options = None
@@ -31,14 +32,17 @@ def own(original: Draft, model: Proof | None, options: Proof | None) -> tuple[li
         groups = [{"model": model}, {"session": options}]
 
     fixes = []
-    notes = [note for remedy in model.draft.remedies for note in remedy.notes] if model else []
+    notes: list[str] = []
+    if model:
+        for remedy in model.draft.remedies:
+            notes += remedy.notes
     for group in groups:
         fix = Fix(
             new_samples=min(proof.new_samples for proof in group.values()),
             proved_on=[original.task.runtime.version],
             unfixed=next(iter(group.values())).unfixed,
         )
-        with contextlib.suppress(UncheckedError):  # the fix stands without these figures
+        with contextlib.suppress(UncheckedError):  # the fix is offered even if it cannot be measured
             fix = replace(fix, fusions=_fusions(original.task, group))
             milliseconds, remarks = _speed(original, group)
             fix = replace(fix, milliseconds=milliseconds)
@@ -52,7 +56,7 @@ def own(original: Draft, model: Proof | None, options: Proof | None) -> tuple[li
 
 
 def converted(source: Draft, proof: Proof) -> Fix:
-    """Offer a tool's fixed result. `source` is the draft that it was made from."""
+    """Write a converter's fixed output model, and return its report entry. `source` is the draft that was converted."""
     draft = proof.draft
     fix = replace(
         draft.remedies[0].description,
@@ -63,34 +67,36 @@ def converted(source: Draft, proof: Proof) -> Fix:
     fix = _with_model(fix, draft)
     if source.path is None:
         return fix
+    # The conversion started from the fixed model, so the code that recreates it must read that file.
     recipe = fix.recipe and fix.recipe.replace('"model.onnx"', f'"{source.path.name}"', 1)
     return replace(fix, edits=[*fix.edits, f"started from {source.path.name}"], recipe=recipe)
 
 
 def write_session(task: Task, options: SessionOptions) -> tuple[ReportedSession, dict[str, str]]:
-    """Write `session.json`. Return the options as a report gives them: as data, and as code in each language."""
+    """Write `session.json`. Return the options for the report, and code that applies them, by language."""
     subject = task.subject
     stored = SessionFile(options, subject.runtime.version, subject.sha256)
     stored.write(task.folder / SESSION)
-    # A bare name would be sought on the system's path.
+    # Without "./", the loader would look for the library on the system's search path.
     library = f"./{subject.custom_ops.name}" if subject.custom_ops else None
     described = ReportedSession(options.level, sorted(options.disabled), dict(sorted(options.config)))
     return described, snippets(stored, subject.path.name, library)
 
 
 def _with_model(fix: Fix, draft: Draft) -> Fix:
+    """Move the draft's model into the results folder, and return `fix` with the file name and the edits."""
     assert draft.path
     move(draft.path, draft.task.folder)
-    parts = [remedy.description for remedy in draft.remedies]
-    return replace(
-        fix,
-        model=draft.path.name,
-        edits=[edit for part in parts for edit in part.edits],
-        node_block_list=[name for part in parts for name in part.node_block_list],
-    )
+    edits = []
+    node_block_list = []
+    for remedy in draft.remedies:
+        edits += remedy.description.edits
+        node_block_list += remedy.description.node_block_list
+    return replace(fix, model=draft.path.name, edits=edits, node_block_list=node_block_list)
 
 
 def _with_session(fix: Fix, task: Task) -> Fix:
+    """Write the task's session options to `session.json`, and return `fix` with their description."""
     options = replace(task.as_shipped.options, threads=task.subject.threads)
     described, code = write_session(task, options)
     return replace(
@@ -99,11 +105,13 @@ def _with_session(fix: Fix, task: Task) -> Fix:
 
 
 def _fusions(original: Task, proofs: Mapping[str, Proof]) -> dict[str, dict[str, int]]:
-    """Count the fused operators under each fix, and in the original under default options."""
+    """Count the fused operators by type for each fix, and for the unfixed model under the key `default`."""
     counts = {}
-    for name, task in ({name: proof.draft.task for name, proof in proofs.items()} | {"default": original}).items():
+    tasks = {name: proof.draft.task for name, proof in proofs.items()}
+    tasks["default"] = original
+    for name, task in tasks.items():
         shipped = task.as_shipped
-        # Another provider makes changes of its own at every level.
+        # Another provider changes the graph even with optimization disabled, so count against its own graph.
         unoptimized = session.unoptimized(task.runtime, task.model) if shipped.is_on_cpu else shipped.at(Level.DISABLE)
         if optimized := shipped.run(()).graph:
             counts[name] = Diff(unoptimized.run(()).graph or task.model, optimized).fusions()
@@ -111,7 +119,10 @@ def _fusions(original: Task, proofs: Mapping[str, Proof]) -> dict[str, dict[str,
 
 
 def _speed(original: Draft, proofs: Mapping[str, Proof]) -> tuple[dict[str, float], list[str]]:
-    """Time each fix beside the original. A fix that is made for speed is timed more carefully, and may get a note."""
+    """Time the original and each fix. Return the milliseconds of one run by name, and notes for the report.
+
+    A fix whose only purpose is speed is timed more carefully, and gets a note if it makes no measurable difference.
+    """
     task = original.task
     samples = task.sampling.drawn.usual
     if not samples:
@@ -119,7 +130,10 @@ def _speed(original: Draft, proofs: Mapping[str, Proof]) -> tuple[dict[str, floa
     showed_errors = {error.sample for error in original.results.errors}
     sample = next((sample for sample in samples if sample.name in showed_errors), samples[0])
     fixes = {name: proof.draft.task.as_shipped for name, proof in proofs.items()}
-    if not all(remedy.is_for_speed for proof in proofs.values() for remedy in proof.draft.remedies):
+    remedies: list[Remedy] = []
+    for proof in proofs.values():
+        remedies += proof.draft.remedies
+    if not all(remedy.is_for_speed for remedy in remedies):
         return timing.of_fixes(task.as_shipped, fixes, sample), []
 
     timings = race({"default": task.as_shipped, **fixes}, sample, task.progress)

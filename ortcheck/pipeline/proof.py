@@ -1,10 +1,10 @@
-"""The one proof that every fix gets, be it a model or session options.
+"""Verifies a fix, whether it is an edited model or a set of session options.
 
-A fix is written, read back, and put through the checks that the original had, on more samples. Then it must
+The fix is written, read back, and given the same checks as the original, on more samples. It passes if it:
 
-1. have no error that the original did not have;
-2. give the results of the model that it was made from, unless those were the fault;
-3. be no worse than the original as shipped: see `repair/regressions.py`.
+1. has no error that the original did not have;
+2. gives the results of the model that it was made from, unless those results were the fault;
+3. is no worse than the original as shipped: see `repair/regressions.py`.
 """
 
 import logging
@@ -30,44 +30,48 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Draft:
-    """A model and its options, with what the checks found. The user's own model is the draft with no remedy."""
+    """A model and its session options, with the checks' results. The user's own model is a draft with no remedies."""
 
     task: Task
     checks: Sequence[Check]
     results: Results = field(default_factory=Results)
     remedies: tuple[Remedy, ...] = ()
-    """Those that have gone into it, in order."""
+    """The remedies that have been applied, in order."""
     path: Path | None = None
-    """The scratch file of an edited model."""
+    """The scratch file that holds the edited model. None if the model is unedited."""
 
     @property
     def tool(self) -> str | None:
-        """The tool whose result this is, if it is not the user's own model."""
+        """The name of the offline tool that produced this draft's model. None if no tool did."""
         return self.remedies[0].description.tool if self.remedies else None
 
 
 @dataclass(frozen=True)
 class Proof:
-    """What came of proving a draft."""
+    """The outcome of verifying a draft."""
 
     draft: Draft
     objection: str | None = None
-    """Why it must not be offered. The proof holds if there is none."""
+    """The reason why the draft must not be offered as a fix. None if it passed verification."""
     unfixed: list[str] = field(default_factory=list)
-    """What was wrong or unchecked in the original, and still is."""
+    """Descriptions of what was wrong or unchecked in the original and still is in the draft."""
     new_samples: int = 0
-    """How many samples it was judged right on that the original's check had not seen."""
+    """The number of samples that the draft got right and that the check of the original had not used."""
     failed_samples: Sequence[Sample] = ()
+    """The samples on which the draft differs from the model that it was made from."""
 
 
 def apply(draft: Draft, remedy: Remedy) -> Draft:
-    """Make the next draft, and run the checks on it. Raises `UncheckedError` if that cannot be done."""
+    """Apply a remedy to a draft, run the checks on the result, and return the new draft.
+
+    Raise `UncheckedError` if the checks cannot run.
+    """
     task = draft.task
     number = task.proof_round + 1
     remedies = (*draft.remedies, remedy)
     tool = remedies[0].description.tool
     if tool:
-        # An error of the source may or may not be in the converted file too.
+        # The converted model may have inherited the errors of its source, so the checks that failed run again.
         failed = [check for check, result in draft.results.by_check.items() if result.errors]
         checks = [one for one in draft.checks if one.covers_conversions or (one in failed and not one.converts)]
     else:
@@ -76,6 +80,7 @@ def apply(draft: Draft, remedy: Remedy) -> Draft:
     model, path = task.model, draft.path
     known: dict[object, CheckResult] = {}
     if remedy.model:
+        # Reading the file back ensures that the checks see exactly what the user will get.
         path = task.runtime.folder / uuid.uuid4().hex / (f"model.{tool}.fixed.onnx" if tool else FIXED_MODEL)
         save(remedy.model, path)
         model = load(path, task.runtime.folder)
@@ -92,9 +97,9 @@ def apply(draft: Draft, remedy: Remedy) -> Draft:
 
 
 def prove(original: Draft, draft: Draft) -> Proof:
-    """Decide whether a draft may be offered in place of the original. Raises `UncheckedError` if a trial cannot run."""
+    """Verify that a draft may be offered in place of the original. Raise `UncheckedError` if a run cannot be made."""
     proof = _prove(original, draft)
-    logger.debug("the proof of %s %s", draft.task.model, f"fails: {proof.objection}" if proof.objection else "holds")
+    logger.debug("verifying %s: %s", draft.task.model, proof.objection or "passed")
     return proof
 
 
@@ -107,7 +112,7 @@ def _prove(original: Draft, draft: Draft) -> Proof:
         if compared.differed:
             sample, how = next(iter(compared.differed.items()))
             return Proof(draft, f"on {sample.name}, {how}", failed_samples=list(compared.differed))
-        # That the outputs vary is for the checks to show. This comparison must only have been made.
+        # The checks already require that the outputs vary between samples. Here the samples only need to be judged.
         if reason := verdict.why_not_covered(draft.task, replace(compared, outputs={})):
             return Proof(draft, reason.rstrip("."))
         coverages.append(compared)
@@ -118,16 +123,22 @@ def _prove(original: Draft, draft: Draft) -> Proof:
 
 
 def what_is_left(draft: Draft, checks: Sequence[Check] | None = None) -> list[str]:
-    """List what keeps a draft from passing its checks, or only these."""
+    """Describe the errors and unchecked parts that keep a draft from passing all its checks, or the given `checks`."""
     checks = draft.checks if checks is None else checks
     results = filter(None, map(draft.results.by_check.get, checks))
-    errors = [words.headline(error) for result in results for error in result.errors]
+    errors = []
+    for result in results:
+        errors += [words.headline(error) for error in result.errors]
     reasons = verdict.gaps(draft.task, checks, draft.results).reasons
     return [*errors, *(words.capitalized(reason).rstrip(".") for reason in reasons)]
 
 
 def _new_error(original: Draft, draft: Draft) -> str | None:
-    """An error may stay if the original has it too, or could not be checked for it."""
+    """Describe the first error that the draft has introduced, or return None if there is none.
+
+    An error is not new if the original has it too, or could not be checked for it. In a tool's fixed output, every
+    error of the levels check counts as new.
+    """
     for check, result in draft.results.by_check.items():
         before = original.results.by_check.get(check)
         for error in result.errors:
@@ -140,50 +151,68 @@ def _new_error(original: Draft, draft: Draft) -> str | None:
 
 
 def _is_same_error(new: Finding, old: Finding) -> bool:
+    """Return True if an error in a draft is the same as an error in the original."""
     if (new.stage, new.kind) != (old.stage, old.kind):
         return False
-    if new.kind is Kind.UNFUSED:  # an edit renames the nodes of a site
+    if new.kind is Kind.UNFUSED:  # rewriting a fusion site renames its nodes, so they cannot be compared
         return True
     return not set(new.nodes).isdisjoint(old.nodes) or new.message == old.message
 
 
 def _unjudged_error(original: Draft, draft: Draft) -> str | None:
-    """An error is gone only if the check that found it has judged the same sample again."""
+    """Return why the draft's checks cannot confirm that the errors are gone, or None if they can.
+
+    An error counts as gone only if the check that found it has judged the same sample again.
+    """
     for check in draft.checks:
         before, after = original.results.by_check.get(check), draft.results.by_check.get(check)
         if after is None and not draft.results.errors:
-            return f"{check.name or 'it'} was not checked"
+            return f"{check.name or 'the model'} was not checked"
         if after and after.unchecked and not after.judged and (check.covers_conversions or (before and before.errors)):
             return after.unchecked.rstrip(".")
-        if before and after and after.judged and (doubt := _doubt_on_error(before, after)):
+        if before and after and after.judged and (doubt := _why_fix_unconfirmed(before, after)):
             return doubt
     return None
 
 
-def _doubt_on_error(before: CheckResult, after: CheckResult) -> str | None:
+def _why_fix_unconfirmed(before: CheckResult, after: CheckResult) -> str | None:
+    """Return why `after` does not confirm that the errors in `before` are gone, or None if it does.
+
+    They are unconfirmed if only edge-case samples were judged, or if a sample that showed an error is inconclusive.
+    """
     assert after.judged
     if all(sample.origin is Origin.EDGE for sample in after.judged.judged):
         return (after.unchecked or "no sample could be judged").rstrip(".")
-    # A model with other results draws its samples anew, so they are matched by name.
+    # A fix that changes the model's results gets new sample objects, so samples are matched by name.
     showed_errors = {error.sample for error in before.errors}
     for sample, why in after.judged.doubts.items():
         if sample.name in showed_errors:
-            return f"it cannot be told whether {sample.name} comes out right: {why}"
+            return f"the result on {sample.name} is inconclusive: {why}"
     return None
 
 
 def _compared_with_source(draft: Draft) -> SampleCoverage | None:
-    """Compare the draft with the last model that had other results, or else with the original."""
+    """Compare the draft with the model whose results it must preserve. Return None if no remedy requires that.
+
+    That model is the original or, if a remedy deliberately changed the results, the model after the last such remedy.
+    """
     requirement = None
     for remedy in draft.remedies:
-        requirement = None if remedy.changes_results else requirement or remedy.requirement
+        if remedy.changes_results:
+            requirement = None
+        elif requirement is None:
+            requirement = remedy.requirement
     if requirement is None:
         return None
     return requirement(draft.task, draft.results.sound_options or draft.task.as_shipped.options)
 
 
 def _changed_interface(original: Draft, draft: Draft) -> str | None:
-    """A tool may retype its inputs, as token ids to int32, and annotate its outputs anew."""
+    """Describe how the draft's inputs, outputs or metadata differ from the original's, or return None if they do not.
+
+    An offline tool may change input types, such as token ids to int32, and declared shapes. A remedy with
+    `changes_declarations` may change declared shapes.
+    """
     keeps_shapes = not (draft.tool or any(remedy.changes_declarations for remedy in draft.remedies))
     return regressions.changed_interface(
         original.task.model, draft.task.model, compares_types=not draft.tool, compares_shapes=keeps_shapes
@@ -191,13 +220,17 @@ def _changed_interface(original: Draft, draft: Draft) -> str | None:
 
 
 def _regression(original: Draft, draft: Draft) -> str | None:
+    """Describe a way in which the draft, as shipped, is worse than the original, or return None if there is none.
+
+    It looks for new failures, new NaN or infinite values, outputs that became constant, and changed output shapes.
+    """
     before, after = original.task, draft.task
     changes_results = any(remedy.changes_results for remedy in draft.remedies)
     samples = [*before.sampling.drawn.accepted, *before.sampling.survey.accepted, *after.sampling.drawn.accepted]
-    if changes_results and not before.sampling.drawn.failure:  # new nodes may have sizes written into them
+    if changes_results and not before.sampling.drawn.failure:  # the new nodes may have hard-coded sizes
         samples += before.sampling.other_sizes.accepted
     usual = [sample for sample in dict.fromkeys(samples) if sample.origin is not Origin.EDGE]
-    # What a conversion does to edge samples is a warning of its own check. They are beyond float16 on purpose.
+    # A conversion's own check warns about edge-case samples, which exceed the range of float16 on purpose.
     samples = usual if draft.tool else list(dict.fromkeys(samples))
 
     variants = [
@@ -205,10 +238,9 @@ def _regression(original: Draft, draft: Draft) -> str | None:
         AsWritten(before.runtime, before.model, before.as_shipped.options),
         AsWritten(after.runtime, after.model, after.as_shipped.options),
     ]
-    runs = regressions.BeforeAndAfter(
-        before.model, samples, *before.runtime.map(lambda one: one.run(samples), variants)
-    )
-    # A model that is meant to give other results may rightly give NaN for unusual values.
+    outcomes = before.runtime.map(lambda variant: variant.run(samples), variants)
+    runs = regressions.BeforeAndAfter(before.model, samples, *outcomes)
+    # A fix that is meant to change the results may correctly give NaN on edge-case samples.
     if regression := runs.new_failure() or runs.new_nan(usual if changes_results else samples):
         return regression
     trusts_baseline = not any(result.has_blank_baseline for result in original.results.all)
@@ -219,8 +251,12 @@ def _regression(original: Draft, draft: Draft) -> str | None:
 
 
 def _count_new(original: Draft, coverages: Sequence[SampleCoverage]) -> int:
+    """Count the agreeing ordinary samples that the original was not checked on. Return the minimum over checks."""
     drawn = original.task.sampling.drawn
-    judged = [sample for result in original.results.all if result.judged for sample in result.judged.judged]
+    judged = []
+    for result in original.results.all:
+        if result.judged:
+            judged += result.judged.judged
     seen = {sample.name for sample in (*drawn.accepted, *judged)}
     counts = []
     for coverage in coverages:

@@ -1,4 +1,4 @@
-"""The list of checks, and the loop that runs them on one model."""
+"""The list of all checks, and the loop that runs them on one model."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -26,44 +26,47 @@ CHECKS: tuple[type[Check], ...] = (
     Float16Check,
     FusionsCheck,
 )
-"""In running order, which is also the order in which their remedies go into a fixed model."""
+"""The checks in the order in which they run, which is also the order in which their remedies are applied."""
 
 
 def select(task: Task) -> list[Check]:
-    """Return the checks that the settings ask for."""
-    return [check for kind in CHECKS for check in kind.select(task)]
+    """Return the checks that the user's settings ask for, in the order in which they run."""
+    checks: list[Check] = []
+    for kind in CHECKS:
+        checks += kind.select(task)
+    return checks
 
 
 def run(task: Task, checks: Sequence[Check], known: Mapping[object, CheckResult] | None = None) -> Results:
-    """Run the checks in order, except those whose result is `known`.
+    """Run the checks in order and return their results. A check whose result is in `known` is not run again.
 
-    Raises `UncheckedError` if the samples cannot be run, or a prerequisite cannot be completed.
+    Raise `UncheckedError` if the samples cannot be run, or if a prerequisite check cannot be completed.
     """
     by_check = dict(known or {})
     pending = [check for check in checks if check not in by_check]
     _run_unoptimized(task)
-    beside = ThreadPoolExecutor(len(pending) or 1)
+    executor = ThreadPoolExecutor(len(pending) or 1)
     try:
-        prefetching = [beside.submit(_prefetch, check, task) for check in pending]
+        prefetching = [executor.submit(_prefetch, check, task) for check in pending]
         for check in pending:
             if result := _run_one(check, task, Results(dict(by_check))):
                 by_check[check] = result
         for future in prefetching:
             future.result()
     finally:
-        beside.shutdown(wait=False)  # on Ctrl-C, closing the runtime ends what still runs
+        executor.shutdown(wait=False)  # do not block on Ctrl-C: closing the runtime stops the remaining work
     return Results(by_check)
 
 
 def _run_unoptimized(task: Task) -> None:
-    """Draw the samples. Meanwhile another core loads the highest level, which is needed whatever they show."""
-    task.progress("running it unoptimized")
+    """Draw the samples and run the unoptimized model on them, while another core loads the highest level."""
+    task.progress("running the unoptimized model")
     highest, given = task.as_shipped, task.sampling.given.samples
 
     def load_highest() -> None:
         if highest.is_on_cpu and given and not task.is_proof:
             highest.run(given)
-        elif highest.is_on_cpu:  # only for its graph, as the samples are not known yet
+        elif highest.is_on_cpu:  # only save the optimized graph, as the samples are not known yet
             task.runtime.run(highest.model, (), highest.options, save=True)
 
     task.runtime.map(lambda job: job(), [lambda: task.sampling.drawn, load_highest])
@@ -75,6 +78,7 @@ def _prefetch(check: Check, task: Task) -> None:
 
 
 def _run_one(check: Check, task: Task, earlier: Results) -> CheckResult | None:
+    """Run one check. Turn an `UncheckedError` into an unchecked result, unless the check is a prerequisite."""
     try:
         result = check.run(task, earlier)
     except UncheckedError as error:
@@ -85,7 +89,10 @@ def _run_one(check: Check, task: Task, earlier: Results) -> CheckResult | None:
 
 
 def _with_accepted(task: Task, result: CheckResult) -> CheckResult:
-    """Turn known errors into warnings. The check must then cover its samples like any that found no error."""
+    """Return the result with the errors that `--accept` lists turned into warnings.
+
+    If no error is left, the verdict requires the same sample coverage as from a check that found none.
+    """
     marked = {id(finding): task.subject.accepted.marked(finding) for finding in result.findings}
     reproducers = [(marked[id(finding)], write) for finding, write in result.reproducers if id(finding) in marked]
     return replace(result, findings=list(marked.values()), reproducers=reproducers)

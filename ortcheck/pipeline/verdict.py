@@ -1,7 +1,7 @@
-"""Turns the results of the checks into the verdict. This is the only place that says `pass`.
+"""Turns the checks' results into the verdict. This is the only module that can decide on `pass`.
 
 A pass covers only what was judged. So a check that found no error must also show that it judged each of the user's
-samples and each named size, on outputs that could have shown a fault.
+samples and each size requested with `--dim` or `--shape`, on outputs that could have revealed a fault.
 """
 
 from collections.abc import Sequence
@@ -11,21 +11,23 @@ from ortcheck.checks.base import Check
 from ortcheck.checks.result import CheckResult, Results, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare import evidence
+from ortcheck.report.render.words import count
 from ortcheck.results import Finding, Origin, OutputDifference, Severity, Stage, Verdict
 from ortcheck.runtime.trial import Sample
 
 
 @dataclass(frozen=True)
 class Gaps:
-    """What the checks did not judge."""
+    """Messages about what the checks did not judge."""
 
     reasons: list[str]
-    """These keep the model from passing."""
+    """The gaps that keep the model from passing."""
     notes: list[str]
+    """The gaps that are reported but do not affect the verdict."""
 
 
 def decide(findings: Sequence[Finding], why_unchecked: str | None) -> Verdict:
-    """Return the verdict. An error that was seen stands, whatever else went unchecked."""
+    """Return the verdict for a list of findings. An error decides it even if something else went unchecked."""
     stages = {finding.stage for finding in findings if finding.severity is Severity.ERROR}
     if Stage.MODEL in stages:
         return Verdict.BROKEN
@@ -35,7 +37,7 @@ def decide(findings: Sequence[Finding], why_unchecked: str | None) -> Verdict:
 
 
 def gaps(task: Task, checks: Sequence[Check], results: Results) -> Gaps:
-    """Collect what each check left unjudged."""
+    """Collect what each check left unjudged, split into reasons that prevent a pass and mere notes."""
     general, of_options, notes = [], [], []
     for check in checks:
         result = results.by_check.get(check)
@@ -43,14 +45,14 @@ def gaps(task: Task, checks: Sequence[Check], results: Results) -> Gaps:
             continue
         reason = why_unchecked(task, result)
         if reason is None:
-            notes += _doubts(check, result)
+            notes += _inconclusive_notes(check, result)
         elif result.is_optional:
             notes.append(f"{check.name} was not checked: {reason}")
         elif check.name:
             of_options.append(f"{check.name} was not checked: {reason}")
         else:
             general.append(reason)
-    # What keeps the model itself unchecked mostly does the same to all that follows.
+    # A problem that stops one of the basic checks usually stops all later checks too, so report only the first.
     reasons = general[:1] or of_options
     if not reasons and not results.errors:
         skipped = [check for check in checks if check.is_requested and check not in results.by_check]
@@ -60,24 +62,34 @@ def gaps(task: Task, checks: Sequence[Check], results: Results) -> Gaps:
 
 
 def _unexplained_difference(result: CheckResult) -> str | None:
-    """A difference beyond its limit needs a finding, or the report would show it below a pass."""
+    """Return a message if a check measured a difference beyond its limit but has no finding, or else None.
+
+    Without this, the report could show a pass together with a difference that exceeds the limit.
+    """
     beyond = next(filter(_is_beyond_limit, result.differences), None)
     if beyond is None or result.findings:
         return None
-    return f"against {beyond.against}, {beyond.output} is beyond its limit, and no cause was found."
+    return f"the difference in {beyond.output} (against {beyond.against}) exceeds its limit, but no cause was found."
 
 
 def why_unchecked(task: Task, result: CheckResult) -> str | None:
-    """Return why a check's result cannot be part of a pass, errors aside."""
+    """Return why a check is incomplete or covered too little for a pass, or None if it is not.
+
+    Sample coverage is not examined for a check that found errors.
+    """
     if result.unchecked or result.errors:
         return result.unchecked
     return why_not_covered(task, result.judged) if result.judged else None
 
 
 def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
-    """Return why the judged samples are too few, or show too little."""
+    """Return why the judged samples are not enough for a pass, or None if they are.
+
+    They must include each of the user's samples, a sample of each requested size, and a sample that is not an edge
+    case. If only outputs were compared, those must not be constant, empty or NaN throughout.
+    """
     judged = set(coverage.judged)
-    usual = task.sampling.drawn.usual  # a sample that the model must run and does not is an error of its own
+    usual = task.sampling.drawn.usual  # only samples that ran: a required sample that fails is a separate error
     for sample in usual:
         is_exempt = coverage.is_for_expected_only and sample not in task.sampling.given.expected
         if sample.origin is Origin.GIVEN and sample not in judged and not is_exempt:
@@ -89,7 +101,7 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
         if of_this_size and not any(size.is_in(sample) and sample.origin is not Origin.EDGE for sample in judged):
             return f"at {size.option}, {_why_not_judged(of_this_size, coverage)}"
 
-    # A warning on the few samples that could be judged says nothing in favour of the others.
+    # If some samples are inconclusive, at least one must really agree. One that differs with a warning is not enough.
     evidential = coverage.agreed if coverage.doubts else coverage.judged
     if all(sample.origin is Origin.EDGE for sample in evidential):
         return _why_not_judged([*coverage.doubts, *usual], coverage)
@@ -104,9 +116,10 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
 
 
 def _why_not_judged(samples: Sequence[Sample], coverage: SampleCoverage) -> str:
+    """Return a message about the first inconclusive sample or, if none is, that the first sample was not judged."""
     for sample in samples:
         if sample in coverage.doubts:
-            return f"it cannot be told whether {sample.name} comes out right: {coverage.doubts[sample]}."
+            return f"the result on {sample.name} is inconclusive: {coverage.doubts[sample]}."
     return f"{samples[0].name} was not judged." if samples else "no sample was judged."
 
 
@@ -115,10 +128,11 @@ def _is_beyond_limit(difference: OutputDifference) -> bool:
     return size is not None and difference.limit is not None and size > difference.limit
 
 
-def _doubts(check: Check, result: CheckResult) -> list[str]:
-    """Count the samples in doubt that the verdict does not depend on."""
+def _inconclusive_notes(check: Check, result: CheckResult) -> list[str]:
+    """Return a list with one note that counts a check's inconclusive samples, or an empty list if there are none."""
     if not (result.judged and result.judged.doubts):
         return []
     sample, why = next(iter(result.judged.doubts.items()))
     for_whom = f" for {check.name}" if check.name else ""
-    return [f"Of the samples, {len(result.judged.doubts)} could not be judged{for_whom}. On {sample.name}, {why}."]
+    samples = count(len(result.judged.doubts), "sample")
+    return [f"{samples} could not be judged{for_whom}. On {sample.name}, {why}."]

@@ -1,1 +1,1 @@
-"""The fastest session options that are still right."""
+"""Finds the fastest session options with which a model still gives the right results (`ortcheck tune`)."""

@@ -1,4 +1,4 @@
-"""The changes to session options that may make a model faster."""
+"""Lists the changes to session options that may make a model faster."""
 
 import platform
 from collections.abc import Callable, Iterator
@@ -14,19 +14,20 @@ from ortcheck.runtime.runner import Runtime
 
 @dataclass(frozen=True)
 class OptionChange:
-    """One thing to try."""
+    """One change to the session options that is worth timing."""
 
     name: str
     group: str
-    """Changes of one group exclude each other."""
+    """The setting that the change affects. Changes in the same group cannot be combined."""
     apply: Callable[[SessionOptions], SessionOptions]
     is_lossy: bool = False
+    """Whether the change may trade accuracy for speed."""
     acts_on_graph: bool = False
-    """Then it is not worth timing where it leaves the graph as it is."""
+    """Whether the change works only by altering the optimized graph. If the graph is the same, it is not timed."""
 
 
 class _Switch(NamedTuple):
-    """A config entry that is off by default."""
+    """A session config entry that is off by default, with the first release that has it."""
 
     key: str
     since: tuple[int, int]
@@ -47,7 +48,7 @@ _ARM_SWITCHES = (_Switch("mlas.enable_gemm_fastmath_arm64_bfloat16", (1, 17), is
 
 
 def changes(runtime: Runtime, start: SessionOptions) -> Iterator[OptionChange]:
-    """Other levels, numbers of threads, and this release's switches."""
+    """Yield the changes to try on `start`: other optimization levels, thread counts and session config entries."""
     for level in reversed([Level.DISABLE, *runtime.levels]):
         if level is not start.level:
             yield OptionChange(f"level {level}", "level", partial(replace, level=level), acts_on_graph=True)
@@ -59,14 +60,14 @@ def changes(runtime: Runtime, start: SessionOptions) -> Iterator[OptionChange]:
         if runtime.release >= switch.since:
             switch_on = partial(SessionOptions.with_entry, key=switch.key, value="1")
             yield OptionChange(switch.key, switch.key, switch_on, switch.is_lossy, switch.acts_on_graph)
-    for key, _ in sorted(start.config):  # these took away a loss that the user may be willing to bear
-        yield OptionChange(
-            f"without {key}", key, partial(SessionOptions.with_entry, key=key, value=None), is_lossy=True
-        )
+    # The starting entries disable precision trade-offs, which may be acceptable within the user's tolerance.
+    for key, _ in sorted(start.config):
+        remove_entry = partial(SessionOptions.with_entry, key=key, value=None)
+        yield OptionChange(f"without {key}", key, remove_entry, is_lossy=True)
 
 
 def _thread_counts() -> list[int]:
-    """The powers of two, and all cores. With one core there is no choice."""
+    """Return the thread counts to try: the powers of two below the core count, and that count. Empty for one core."""
     most = cores()
     if most == 1:
         return []

@@ -1,4 +1,4 @@
-"""Where the time of a run goes."""
+"""Measures where a run spends its time, with ONNX Runtime's profiler."""
 
 from collections import defaultdict
 
@@ -7,12 +7,12 @@ from ortcheck.runtime.trial import Sample
 from ortcheck.tuning_results import OperatorTime, SlowNode
 from ortcheck.variants.variant import Variant
 
-_RUNS = 6
-_SLOWEST_NODES = 10
+_RUNS = 6  # more runs give steadier times for the nodes, but take longer
+_SLOWEST_NODES = 10  # the length of the report's list
 
 
 def profile(variant: Variant, sample: Sample) -> tuple[list[OperatorTime], list[SlowNode]]:
-    """The time of each operator, and the slowest nodes, both the slowest first."""
+    """Profile the model on a sample. Return the time of each operator type, and the slowest nodes, slowest first."""
     model = variant.model
     runs = [Sample(sample.name, sample.values) for _ in range(_RUNS)]
     nodes = variant.runtime.profile(model.source or model, runs, variant.options)

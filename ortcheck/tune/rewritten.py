@@ -1,4 +1,4 @@
-"""Races the model against the same with its missed fusions rewritten."""
+"""Tests whether a model gets faster when the patterns that ONNX Runtime failed to fuse are rewritten to fuse."""
 
 from dataclasses import replace
 
@@ -17,14 +17,16 @@ from ortcheck.variants.race import race
 
 
 def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> RewrittenModel | None:
-    """None if no missed site has a proved rewrite. The files stay only if the rewritten model wins.
+    """Rewrite the model's unfused patterns, verify the result, and time it against the original.
 
-    The candidate of `right` has the options at the start, and that of `chosen` the fastest.
+    Return None if there is no verified rewrite. The rewritten model and its session options are written to the results
+    folder only if it is faster. The candidate of `right` has the options that tuning started from, and the candidate of
+    `chosen` has the fastest options.
     """
     optimized = right.run_candidate().graph
     if optimized is None or not right.candidate.is_on_cpu:
         return None
-    task.progress("rewriting the sites that are not fused")
+    task.progress("rewriting the patterns that are not fused")
     inventory = Inventory.of(task.model)
     precise = replace(right.candidate.options, threads=1)
     misses = explain_misses(task.runtime, precise, inventory, optimized, thorough=inventory.sites)

@@ -1,4 +1,8 @@
-"""Starts from options that are right, judges each change to them, and times those that pass."""
+"""Searches for the fastest session options that still give the right results.
+
+The search starts from the highest optimization level with all faulty optimizers disabled. Each change to those options
+is compared with the unoptimized model and timed. The changes that are faster are then tried in combination.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -33,23 +37,24 @@ Timings = Mapping[SessionOptions, Timing]
 
 
 class State(StrEnum):
-    """What the judge made of some options."""
+    """The result of comparing a set of session options with the unoptimized model."""
 
     RIGHT = "right"
     ACCEPTED = "lossy, accepted"
     LOSSY = "lossy"
     WRONG = "wrong"
-    """Or not known to be right."""
+    """The results are wrong, or the comparison was inconclusive."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Some changes to the starting options, judged."""
+    """The starting options with some changes applied, and the result of checking them."""
 
     changes: tuple[OptionChange, ...]
     options: SessionOptions
     state: State
     error: float
+    """The max error of the outputs, relative to their largest absolute value."""
     absolute_error: float
 
     @property
@@ -59,38 +64,43 @@ class Entry:
 
 
 def tune(task: Task) -> Tuning:
-    """Find the fastest options that are right, and write them to `session.json` in the task's folder."""
+    """Find the fastest session options that give the right results, write `session.json`, and return the report."""
     comparison = _comparison(task)
-    task.progress("finding options that are right")
+    task.progress("finding session options that give the right results")
     search = _search_levels(task, comparison)
     start = _right_options(comparison, search)
-    task.progress("judging each change")
+    task.progress("checking each change to the options")
     entries = [start, *_single_changes(comparison, start.options)]
     best, timings = _fastest(task, comparison, entries)
-    if best is start and _undecided(entries, timings):  # the machine may have been busy for a moment only
-        best, retimed = _fastest(task, comparison, entries, among=[start, *_undecided(entries, timings)])
+    if best is start and _too_noisy_to_rule_out(entries, timings):
+        # The machine may have been busy only briefly, so time the noisy entries once more.
+        best, retimed = _fastest(task, comparison, entries, among=[start, *_too_noisy_to_rule_out(entries, timings)])
         timings |= retimed
 
     chosen = _with_options(comparison, best.options)
-    task.progress("proving the chosen options")
-    # The user's tolerance is for lossy switches only.
+    task.progress("verifying the chosen options")
+    # The user's tolerance applies only to options that are lossy by design.
     proving = task if best.state is State.ACCEPTED else task.without_tolerance()
     if objection := prove_remedy(proving, Remedy(options=best.options)).objection:
-        raise UncheckedError(f"the fastest options could not be proved: {objection}. Run ortcheck check to see why.")
-    task.progress("profiling it")
+        raise UncheckedError(f"the fastest options failed verification: {objection}. Run ortcheck check to see why.")
+    task.progress("profiling the model")
     operators, slowest_nodes = profile(chosen.candidate, comparison.samples[0])
     options, snippets = write_session(task, best.options)
     given = [sample for sample in comparison.samples if sample.origin is Origin.GIVEN]
+    culprits: list[str] = []
+    for fault in search.faults:
+        if not fault.is_trade_off:
+            culprits += fault.culprits
     return Tuning(
         model=str(task.subject.path),
         sha256=task.subject.sha256,
         runtime=task.subject.runtime,
         sample=comparison.samples[0].name,
-        culprits=[name for fault in search.faults if not fault.is_trade_off for name in fault.culprits],
+        culprits=culprits,
         candidates=[_candidate(entry, timings.get(entry.options), is_chosen=entry is best) for entry in entries],
         session=options,
         snippets=snippets,
-        is_conclusive=best is not start or not _undecided(entries, timings),
+        is_conclusive=best is not start or not _too_noisy_to_rule_out(entries, timings),
         given_samples=len(given),
         invented_samples=len(comparison.run_baseline().accepted(comparison.samples)) - len(given),
         atol=task.settings.atol,
@@ -104,35 +114,43 @@ def tune(task: Task) -> Tuning:
 def _fastest(
     task: Task, comparison: Comparison, entries: list[Entry], among: Sequence[Entry] = ()
 ) -> tuple[Entry, dict[SessionOptions, Timing]]:
-    """Race the entries, or only some. If several win, their combination is added to `entries` and raced too."""
+    """Time the entries that are not wrong, or only those in `among`. Return the fastest, and all the timings.
+
+    `entries[0]` holds the starting options, and is returned unless another entry is clearly faster. If several are,
+    their combination is appended to `entries`, and timed too if it is eligible.
+    """
     start = entries[0]
-    rivals = among or [entry for entry in entries if entry.state is not State.WRONG]
-    timings = _race(task, comparison, rivals)
+    contenders = among or [entry for entry in entries if entry.state is not State.WRONG]
+    timings = _race(task, comparison, contenders)
     best = start
-    if winners := _winners(rivals, timings):
+    if winners := _winners(contenders, timings):
         finalists = winners[:1]
         if len(winners) > 1:
             made = list(dict.fromkeys(change for entry in winners for change in entry.changes))
-            together = _judged(comparison, start.options, made)
+            together = _judge_changes(comparison, start.options, made)
             entries.append(together)
             if together.is_eligible:
                 finalists.append(together)
-        timings |= _race(task, comparison, [start, *finalists])  # the best of many may have been lucky
+        # The best of many may have won by chance, so it must win a second time.
+        timings |= _race(task, comparison, [start, *finalists])
         for entry in finalists:
             if timings[entry.options].beats(timings[best.options]):
                 best = entry
     return best, timings
 
 
-def _undecided(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
-    """Those that might be faster than the start, for all that the timings show."""
+def _too_noisy_to_rule_out(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
+    """Return the eligible entries whose timings vary too much to tell whether they beat the starting options."""
     start, *changed = entries
     timed = [entry for entry in changed if entry.is_eligible]
     return [entry for entry in timed if timings[entry.options].is_too_noisy_beside(timings[start.options])]
 
 
 def _comparison(task: Task) -> Comparison:
-    """Build the comparison on the ordinary samples, and on those that the proof of the chosen options will use."""
+    """Build the comparison of the highest optimization level with the unoptimized model.
+
+    It leaves out edge-case samples, and includes the new samples on which the chosen options will be verified.
+    """
     samples = [sample for sample in task.sampling.drawn.accepted if sample.origin is not Origin.EDGE]
     if reason := why_no_evidence(task.sampling, samples):
         raise UncheckedError(reason)
@@ -142,48 +160,59 @@ def _comparison(task: Task) -> Comparison:
 
 
 def _search_levels(task: Task, comparison: Comparison) -> Search:
-    """The user's tolerance is for lossy switches only, and excuses no fault."""
+    """Search all optimization levels for faults. Raise `UncheckedError` if the result cannot be trusted.
+
+    The user's tolerance is ignored: it applies only to options that are lossy by design, and excuses no fault.
+    """
     levels = session.levels(task.runtime, task.subject.model)
     measured = replace(comparison, tolerance=None)
     search = find_faults(measured.against_each(levels), Policy(only_warns=True), task.progress)
     if cross_check(search, Results()).is_baseline_unsound:
-        raise UncheckedError("the unoptimized model may be wrong, so it is no baseline; run ortcheck check on it.")
+        raise UncheckedError("the unoptimized model may be wrong, so it cannot be tuned; run ortcheck check on it.")
     if not search.faults and (reason := decisive_doubt(search.doubts, measured.samples) or search.why_incomplete()):
         raise UncheckedError(reason)
     return search
 
 
 def _right_options(comparison: Comparison, search: Search) -> Entry:
-    """The highest level that is right with every fault switched off. ONNX Runtime chooses the number of threads."""
+    """Return the starting options: the highest level that is right with all faults disabled, with default threads.
+
+    Raise `UncheckedError` if not even the unoptimized model is right on the chosen execution provider.
+    """
     repaired = replace(without_faults(comparison.candidate, search.faults).options, threads=0)
     options = [replace(repaired, level=level) for level in reversed(comparison.runtime.levels)]
     options.append(SessionOptions(threads=0, provider=repaired.provider))
     for start in options:
-        entry = _judged(comparison, start, ())
+        entry = _judge_changes(comparison, start, ())
         if entry.state is State.RIGHT:
             return entry
-    raise UncheckedError("no options give right results on this provider; run ortcheck check to see why.")
+    raise UncheckedError("no session options give the right results on this provider; run ortcheck check to see why.")
 
 
 def _with_options(comparison: Comparison, options: SessionOptions) -> Comparison:
+    """Return the comparison with a candidate that uses exactly these session options."""
     return comparison.against(Session(comparison.runtime, comparison.candidate.model, options, is_exact=True))
 
 
 def _single_changes(comparison: Comparison, start: SessionOptions) -> list[Entry]:
-    """A change that acts on the graph is left out if it makes one that an earlier entry has."""
+    """Check each possible change to the starting options on its own, and return an entry for each.
+
+    A change that acts only on the graph is left out if its optimized graph is the same as an earlier one.
+    """
     offered = list(changes(comparison.runtime, start))
-    questions = [_with_options(comparison, change.apply(start)) for change in offered]
-    outcomes = comparison.runtime.map(Comparison.run_candidate, questions)
+    comparisons = [_with_options(comparison, change.apply(start)) for change in offered]
+    outcomes = comparison.runtime.map(Comparison.run_candidate, comparisons)
     graphs = {_with_options(comparison, start).run_candidate().graph}
     entries = []
     for change, outcome in zip(offered, outcomes, strict=True):
         if not (change.acts_on_graph and outcome.graph and outcome.graph in graphs):
-            entries.append(_judged(comparison, start, [change]))
+            entries.append(_judge_changes(comparison, start, [change]))
             graphs.add(outcome.graph)
     return entries
 
 
-def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[OptionChange]) -> Entry:
+def _judge_changes(comparison: Comparison, start: SessionOptions, made: Sequence[OptionChange]) -> Entry:
+    """Apply the changes `made` to the starting options, and compare the result with the unoptimized model."""
     options = start
     for change in made:
         options = change.apply(options)
@@ -191,7 +220,7 @@ def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[Option
     measured = compare(replace(within_tolerance, tolerance=None))
 
     state = State.RIGHT if measured.agreement is Agreement.SAME else State.WRONG
-    # A lossy switch that changes the graph counts as lossy, however little these samples show of it.
+    # A change that is lossy by design counts as lossy even if these samples show no difference.
     only_loses_accuracy = all(mismatch.kind is Kind.VALUES for mismatch in measured.mismatches)
     if only_loses_accuracy and any(change.is_lossy for change in made):
         is_accepted = comparison.tolerance and compare(within_tolerance).agreement is Agreement.SAME
@@ -200,7 +229,11 @@ def _judged(comparison: Comparison, start: SessionOptions, made: Sequence[Option
 
 
 def _errors(judgement: Judgement) -> tuple[float, float]:
-    """The largest as a share of the peak, and the largest absolute one: on the user's samples, if there are any."""
+    """Return the max error relative to the largest absolute value, and the max absolute error.
+
+    Both are measured on the user's samples if there are any, and otherwise on all samples. They are infinite if nothing
+    could be compared.
+    """
     samples = judgement.baseline.accepted(judgement.comparison.samples)
     shares, distances = [], []
     for sample in [sample for sample in samples if sample.origin is Origin.GIVEN] or samples:
@@ -212,12 +245,13 @@ def _errors(judgement: Judgement) -> tuple[float, float]:
 
 
 def _race(task: Task, comparison: Comparison, entries: Sequence[Entry]) -> dict[SessionOptions, Timing]:
-    rivals = {entry.options: _with_options(comparison, entry.options).candidate for entry in entries}
-    return race(rivals, comparison.samples[0], task.progress)
+    """Time the entries against each other on the first sample, and return the timings by session options."""
+    contenders = {entry.options: _with_options(comparison, entry.options).candidate for entry in entries}
+    return race(contenders, comparison.samples[0], task.progress)
 
 
 def _winners(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
-    """The best of each group among those that beat the start, fastest first."""
+    """Return the fastest eligible entry of each group of changes that beats the starting options, fastest first."""
     start, *changed = entries
     faster = [entry for entry in changed if entry.is_eligible and timings[entry.options].beats(timings[start.options])]
     best_of_group: dict[str, Entry] = {}
@@ -227,6 +261,8 @@ def _winners(entries: Sequence[Entry], timings: Timings) -> list[Entry]:
 
 
 def _candidate(entry: Entry, timing: Timing | None, *, is_chosen: bool) -> Candidate:
+    """Build the report's row for an entry. An infinite error is reported as None."""
     name = " + ".join(change.name for change in entry.changes) or f"level {entry.options.level} (the start)"
-    error, absolute_error = (value if value < math.inf else None for value in (entry.error, entry.absolute_error))
+    error = entry.error if entry.error < math.inf else None
+    absolute_error = entry.absolute_error if entry.absolute_error < math.inf else None
     return Candidate(name, entry.state.value, error, timing.each_round if timing else [], is_chosen, absolute_error)

@@ -1,1 +1,1 @@
-"""Checks the outputs against those of the source framework."""
+"""Checks the model's outputs against outputs recorded from the source framework (`--expected`)."""

@@ -1,6 +1,7 @@
-"""Compares the model with `--expected`, unoptimized and with the options that it ships with.
+"""Compares the model's outputs with `--expected`, both unoptimized and with the options that it ships with.
 
-A trade-off that the levels tolerate can be what takes a model beyond one.
+The second comparison is needed because a precision trade-off that the levels check tolerates can still take an output
+beyond the limit for `--expected`.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from ortcheck.results import Finding, Level, OutputDifference, Severity, Stage
 
 
 class ExpectedCheck(Check):
-    """Does the model give what the source framework gave?"""
+    """The check that the model gives the outputs that the source framework gave."""
 
     name = "--expected"
 
@@ -45,31 +46,36 @@ class ExpectedCheck(Check):
 
 
 def _right_only_as_shipped(unoptimized: Judgement, shipped: Judgement) -> set[str]:
+    """Return the names of the outputs that match `--expected` with the shipped options, but not unoptimized."""
     if not unoptimized.mismatches or any(found.failure for found in shipped.mismatches):
         return set()
     return unoptimized.outputs_beyond_tolerance() - shipped.outputs_beyond_tolerance()
 
 
 def _findings(task: Task, unoptimized: Judgement, shipped: Judgement, earlier: Results) -> list[Finding]:
+    """Return the findings for the unoptimized run or, if that matches `--expected`, for the shipped options."""
     if unoptimized.mismatches:
         return _wrong_unoptimized(task, unoptimized, shipped, earlier)
-    if task.settings.export:  # the export helper's margins are measured unoptimized
+    if task.settings.export:  # the tolerances of `ortcheck.torch.export` apply only to the unoptimized run
         return []
     return beyond_limit_as_shipped(shipped.mismatches, "--expected", Severity.ERROR)
 
 
 def _wrong_unoptimized(task: Task, unoptimized: Judgement, shipped: Judgement, earlier: Results) -> list[Finding]:
+    """Return the finding that the unoptimized model differs from `--expected`, unless an earlier one explains that."""
     mismatch = unoptimized.mismatches[0]
     if any(found.stage is Stage.MODEL and found.kind is mismatch.kind for found in earlier.errors):
-        return []  # a rule has explained it
-    explanation = "No node was found that explains it."
+        return []  # a rule has already reported the cause
+    explanation = "ortcheck could not trace the difference to a node."
     if mismatch.description:
         explanation = (
-            "That is more than its precision explains. Give the float model as --reference to find the layers."
+            "That is more than the model's reduced precision explains. "
+            "Pass the float model as --reference to find the layers that cause it."
         )
     if not shipped.mismatches:
-        explanation = f"At level {shipped.comparison.candidate.level} it is as expected."
-    nodes, samples = [], list(filter(None, [mismatch.sample]))
+        explanation = f"At optimization level {shipped.comparison.candidate.level}, the outputs match."
+    nodes = []
+    samples = [mismatch.sample] if mismatch.sample else []
     if samples and not task.is_proof and not repeatable.repeats_inside(task.runtime, task.model, samples):
         nodes = repeatable.first_unrepeated(task.runtime, task.model, samples[0])
         explanation = "This node's result changes from run to run, as when a kernel leaves its output unwritten."
@@ -87,12 +93,16 @@ def _wrong_unoptimized(task: Task, unoptimized: Judgement, shipped: Judgement, e
 
 
 def _differences(judgements: Sequence[Judgement]) -> list[OutputDifference]:
+    """Return the largest difference from `--expected` for the report, with the limit that applies to it.
+
+    The list is empty if nothing was compared. For a quantized or float16 output, the difference is measured as a loss.
+    """
     figure = largest_difference("expected", judgements)
     comparison = judgements[0].comparison
     tolerance = comparison.tolerance
     if figure is None or not isinstance(tolerance, expected.FrameworkTolerance):
         return [figure] if figure else []
-    # Another sample may take a branch in another precision.
+    # Samples can take branches that compute in different precisions, so report the most lenient limit.
     limit = max(tolerance.limit(sample, figure.output) for sample in comparison.samples)
     if limit == VISIBLE:
         return [replace(figure, limit=limit)]

@@ -1,1 +1,1 @@
-"""Why a model fails with no optimizer at work."""
+"""Finds problems that a model has even with optimization disabled, such as export mistakes and wrong kernels."""

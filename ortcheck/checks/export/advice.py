@@ -1,4 +1,7 @@
-"""Says what to do about something that a runtime lacks, having asked ortcheck's own release whether it has that."""
+"""Builds the advice for a model that needs something the ONNX Runtime release under test does not support.
+
+To find out whether an upgrade would help, the model is also tried on the release installed with ortcheck.
+"""
 
 import contextlib
 import re
@@ -15,8 +18,9 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.support import Gap, Lack
 from ortcheck.runtime.trial import Failure, Sample
 
-_NEWEST_KNOWN = (1, 32)  # what this release lacks, no upgrade is known to bring
-# ONNX Runtime defines these, and has no CPU kernel for them in that release.
+# The newest release that ortcheck knows about. Users of this release or a later one are not advised to upgrade.
+_NEWEST_KNOWN = (1, 32)
+# Contrib operators that have no CPU kernel in that release.
 _GPU_ONLY = re.compile(
     r"Bias(Add|Dropout|Softmax|SplitGelu)|Bitmask\w*Dropout|ComplexMul(Conj)?|Decoder(MaskedSelf)?Attention"
     r"|(Gated)?RelativePositionBias|Gemm(FastGelu|Float8)|GemmaRotaryEmbedding|(Skip)?GroupNorm|Rfft|Irfft|NhwcConv"
@@ -27,13 +31,13 @@ _WITHOUT_UPGRADE = {
     Lack.OPSET: "export the model at an older opset",
     Lack.OPERATOR: "export the model without that operator",
     Lack.KERNEL: "give that node another element type or opset, or export the model without it",
-    Lack.FEATURE: "export the model so that the node does without it",
+    Lack.FEATURE: "export the model so that the node does not need that feature",
 }
 
 
 @dataclass(frozen=True)
 class _NewerReleaseResult:
-    """What a newer release makes of the model."""
+    """The outcome of trying the model on a newer release. `failure` is None if the model worked there."""
 
     version: str
     is_newest_known: bool
@@ -43,13 +47,17 @@ class _NewerReleaseResult:
 def unsupported(
     model: Model, runtime: Runtime, failure: Failure, sample: Sample | None, *, may_upgrade: bool = True
 ) -> UnsupportedError | None:
-    """The error to end the check with, or None if the failure is the model's own. `sample` is None in loading."""
+    """Return an error with advice if `failure` comes from something that this runtime does not support.
+
+    Return None if the model itself is at fault. `sample` is the sample that failed, or None for a failure to load. If
+    `may_upgrade` is False, the advice never suggests a newer release.
+    """
     gap = support.gap(model, failure)
     if gap is None:
         return None
-    if gap.is_certain and (remedy := _whatever_the_release(gap) or _lower_opset(gap, model, runtime)):
+    if gap.is_certain and (remedy := _advice_for_any_release(gap) or _lower_opset(gap, model, runtime)):
         return UnsupportedError(gap.lack.value, failure.summary, remedy)
-    newer = _ask_own_release(model, runtime, sample)
+    newer = _try_own_release(model, runtime, sample)
     is_in_newer = newer is not None and newer.failure is None
     if not gap.is_certain and not is_in_newer:
         return None
@@ -59,27 +67,33 @@ def unsupported(
         verb = "runs" if sample else "loads"
         remedy = f"ONNX Runtime {newer.version} {verb} it, so test a newer release with --ort or --python"
     else:
-        remedy = _without_proof(gap, model, runtime, newer)
+        remedy = _advice_if_upgrade_unconfirmed(gap, model, runtime, newer)
         if sample and sample.origin != Origin.GIVEN:
-            remedy += ", or give --inputs if the invented ones are the cause"
+            remedy += ", or give --inputs if the generated inputs are the cause"
     return UnsupportedError(gap.lack.value, failure.summary, remedy)
 
 
-def _whatever_the_release(gap: Gap) -> str | None:
-    """The remedy where no release can help."""
+def _advice_for_any_release(gap: Gap) -> str | None:
+    """Return the advice for a missing feature that no upgrade would add, or None if an upgrade might."""
     if gap.lack is Lack.TRAINING_OPERATOR:
-        return "ONNX Runtime's inference builds have none, so export the model for inference"
+        return "ONNX Runtime's inference builds have no training operators, so export the model for inference"
     if gap.node and gap.node.domain == "org.pytorch.aten":
-        return "it calls back into PyTorch, so export the model without the ATen fallback"
+        return "the operator calls back into PyTorch, so export the model without the ATen fallback"
     if gap.lack in (Lack.KERNEL, Lack.OPERATOR, Lack.CUSTOM_OPERATOR) and _is_for_gpus(gap):
-        return "only GPU providers have this one, and the reference runs on the CPU, so check a model made for the CPU"
+        return (
+            "only GPU providers have this operator, and ortcheck runs the unoptimized model on the CPU, "
+            "so check a model made for the CPU"
+        )
     if gap.lack is Lack.CUSTOM_OPERATOR:
         return "name its library with --custom-ops"
     return None
 
 
 def _lower_opset(gap: Gap, model: Model, runtime: Runtime) -> str | None:
-    """The remedy where the opset is too new. Such a model mostly has too new an IR version as well."""
+    """Return advice naming the newest opset that this runtime loads, or None if the opset is not the problem.
+
+    An unsupported IR version counts too, because a model whose opset is too new usually fails on that first.
+    """
     if gap.lack not in (Lack.IR_VERSION, Lack.OPSET):
         return None
     opset = walk.opset(model.proto)
@@ -90,6 +104,7 @@ def _lower_opset(gap: Gap, model: Model, runtime: Runtime) -> str | None:
 
 
 def _is_for_gpus(gap: Gap) -> bool:
+    """Return True if the unsupported node is a TensorRT plugin or a contrib operator with only GPU kernels."""
     if gap.node is None:
         return False
     if gap.node.domain == "trt.plugins" or gap.node.op_type.endswith("_TRT"):
@@ -97,8 +112,8 @@ def _is_for_gpus(gap: Gap) -> bool:
     return support.is_contributed(gap.node) and bool(_GPU_ONLY.fullmatch(gap.node.op_type))
 
 
-def _without_proof(gap: Gap, model: Model, runtime: Runtime, newer: _NewerReleaseResult | None) -> str:
-    """The remedy where no release has been seen to run the model."""
+def _advice_if_upgrade_unconfirmed(gap: Gap, model: Model, runtime: Runtime, newer: _NewerReleaseResult | None) -> str:
+    """Return the advice for a model that no newer release has been seen to run."""
     change = _WITHOUT_UPGRADE[gap.lack]
     if runtime.release[:2] >= _NEWEST_KNOWN:
         return f"no release is known to have it, so {change}"
@@ -107,11 +122,11 @@ def _without_proof(gap: Gap, model: Model, runtime: Runtime, newer: _NewerReleas
     other = support.gap(model, newer.failure)
     if other and other.is_certain and other.lack is gap.lack:
         return f"ONNX Runtime {newer.version} lacks it too, so {change}"
-    return f"ONNX Runtime {newer.version} refuses the model too, so check it there to see why"
+    return f"ONNX Runtime {newer.version} rejects the model too, so run ortcheck on that release to see why"
 
 
-def _ask_own_release(model: Model, runtime: Runtime, sample: Sample | None) -> _NewerReleaseResult | None:
-    """None if ortcheck's own release is no newer, or cannot be asked."""
+def _try_own_release(model: Model, runtime: Runtime, sample: Sample | None) -> _NewerReleaseResult | None:
+    """Try the model on the release installed with ortcheck. Return None if that is no newer or cannot be run."""
     if runtime.python == sys.executable:
         return None
     with contextlib.suppress(UncheckedError, UsageError):

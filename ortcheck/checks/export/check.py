@@ -1,4 +1,4 @@
-"""Reports what is wrong with the model before any optimizer touches it, and proposes the rules' edits."""
+"""Reports what is wrong with the model when optimization is disabled, and proposes the rules' rewrites as a fix."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from ortcheck.results import Finding, Fix, Kind, Severity
 
 
 class ExportCheck(Check):
-    """Does the model load, run where it must, and have right kernels, with optimization off?"""
+    """The check that the unoptimized model loads, runs on the required inputs and uses no wrong kernel."""
 
     is_prerequisite = True
     depends_on_options = False
@@ -22,15 +22,20 @@ class ExportCheck(Check):
         diagnosis = diagnose(task.sampling)
         remedy = _remedy(task, diagnosis)
         repaired = remedy.model if remedy else None
+        findings = [_with_drawings(finding, task.model, repaired) for finding in diagnosis.findings]
+        unchecked = None
+        if not diagnosis.is_broken:
+            unchecked = diagnosis.undecided or _why_size_untried(task)
         return CheckResult(
-            findings=[_with_drawings(finding, task.model, repaired) for finding in diagnosis.findings],
-            unchecked=None if diagnosis.is_broken else diagnosis.undecided or _why_size_untried(task),
+            findings=findings,
+            unchecked=unchecked,
             remedies=lambda: [remedy] if remedy else [],
             corrected=_corrected(task, diagnosis),
         )
 
 
 def _remedy(task: Task, diagnosis: Diagnosis) -> Remedy | None:
+    """Return the model with the diagnosis's edits applied. Return None if there are no edits, or under `--no-fix`."""
     if not diagnosis.edits or task.settings.no_fix:
         return None
     return Remedy(
@@ -42,7 +47,10 @@ def _remedy(task: Task, diagnosis: Diagnosis) -> Remedy | None:
 
 
 def _corrected(task: Task, diagnosis: Diagnosis) -> Task | None:
-    """Rewrite the wrong kernels, or an optimizer that avoids one would get the blame."""
+    """Return the task with the nodes that give wrong results rewritten, or None if none is or the rewrite fails.
+
+    Later checks use this task as their baseline. Otherwise an optimizer that avoids a wrong kernel would be blamed.
+    """
     edits = diagnosis.edits_of_wrong_results
     if not edits or not task.sampling.drawn.accepted:
         return None
@@ -51,14 +59,16 @@ def _corrected(task: Task, diagnosis: Diagnosis) -> Task | None:
 
 
 def _why_size_untried(task: Task) -> str | None:
+    """Return a message if no sample runs at one of the sizes requested with `--dim` or `--shape`, or else None."""
     drawn = task.sampling.drawn
     for size in task.sampling.named_sizes:
         if drawn.usual and not any(map(size.is_in, drawn.usual)):
-            return f"no sample could be made that runs at {size.option}; give --inputs of that size."
+            return f"no sample could be generated that runs at {size.option}; give --inputs of that size."
     return None
 
 
 def _with_drawings(finding: Finding, model: Model, repaired: Model | None) -> Finding:
+    """Return an error with drawings of its nodes added. Return a warning unchanged."""
     if finding.severity is Severity.WARNING:
         return finding
     return replace(finding, drawings=figures.of_defect(finding, model, repaired))

@@ -1,4 +1,8 @@
-"""Finds what is wrong with a model before any optimizer touches it, and the edits that rules offer."""
+"""Diagnoses what is wrong with a model when optimization is disabled.
+
+There are two sources of evidence: failures to load or run, and the rules, which each recognize one known fault in the
+graph. A failure that a rule explains is reported once, with that rule's explanation and rewrite.
+"""
 
 import logging
 from collections.abc import Container, Mapping
@@ -18,17 +22,17 @@ from ortcheck.runtime.trial import Failure, Sample
 
 logger = logging.getLogger(__name__)
 
-_UNREACHED = "The graph shows the fault, though the samples tried do not"
+_UNREACHED = "The graph contains this fault, although none of the tested samples triggers it"
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The findings of stage `model`, and the edits that may cure them."""
+    """The findings about the unoptimized model, and the edits that may fix them."""
 
     findings: list[Finding]
     edits: list[Rewrite]
     undecided: str | None = None
-    """Why it cannot be told whether the model is right on one of the user's samples."""
+    """The reason why the result on one of the user's samples is inconclusive. None if there is no such sample."""
 
     @property
     def is_broken(self) -> bool:
@@ -37,16 +41,17 @@ class Diagnosis:
 
     @property
     def edits_of_wrong_results(self) -> list[Rewrite]:
-        """Without these, the unoptimized run is no reference for the levels."""
-        return [
-            edit
-            for edit in self.edits
-            if edit.site.kind in (Kind.VALUES, Kind.SHAPE) and edit.rule.stage is Stage.MODEL
-        ]
+        """The edits that correct wrong values or shapes. The unoptimized run is a valid baseline only with them."""
+        of_model_rules = [edit for edit in self.edits if edit.rule.stage is Stage.MODEL]
+        return [edit for edit in of_model_rules if edit.site.kind in (Kind.VALUES, Kind.SHAPE)]
 
 
 def diagnose(sampling: Sampling) -> Diagnosis:
-    """Raises `UnsupportedError` if all that stops the model is something that the runtime lacks."""
+    """Find what is wrong with the unoptimized model, and the edits that may fix it.
+
+    Raise `UnsupportedError` if the only problem is something that the runtime does not support, and `UncheckedError` if
+    the model times out.
+    """
     _require_no_hang(sampling)
     evidence = _evidence(sampling)
     matches = {}
@@ -55,21 +60,24 @@ def diagnose(sampling: Sampling) -> Diagnosis:
             logger.debug("rule %s matches at %d sites", rule.name, len(sites))
             matches[rule] = sites
     unsupported = _unsupported(sampling, evidence, matches)
-    if None in unsupported:
+    if None in unsupported:  # the runtime cannot load the model
         raise unsupported[None]
 
-    diagnosis = _explained(sampling, evidence, matches, _evident_defect(sampling, evidence, unsupported))
-    logger.debug("with optimization off, the model is %s", "broken" if diagnosis.is_broken else "sound")
+    diagnosis = _diagnosis_from_rules(sampling, evidence, matches, _observed_failure(sampling, evidence, unsupported))
+    logger.debug("with optimization disabled, the model is %s", "broken" if diagnosis.is_broken else "OK")
     if diagnosis.is_broken:
         return diagnosis
     if unsupported:
         raise next(iter(unsupported.values()))
-    warnings = [*_where_all_fail(sampling, evidence), *_size_limits(sampling, evidence)]
+    warnings = [*_shared_failure_warning(sampling, evidence), *_size_limits(sampling, evidence)]
     return replace(diagnosis, findings=[*diagnosis.findings, *warnings])
 
 
 def _require_no_hang(sampling: Sampling) -> None:
-    """With nothing to compare it with, an unoptimized model that gives no answer may just be slow."""
+    """Raise `UncheckedError` if the unoptimized model timed out while loading or on one of the user's samples.
+
+    A timeout is not reported as a fault here: with no other run to compare with, the model may just be slow.
+    """
     drawn = sampling.drawn
     for failure in (drawn.failure, *map(drawn.rejected.get, sampling.given.samples)):
         if failure and failure.kind is Kind.HANG:
@@ -77,6 +85,7 @@ def _require_no_hang(sampling: Sampling) -> None:
 
 
 def _evidence(sampling: Sampling) -> Evidence:
+    """Collect what the rules may consult besides the graph, such as the samples that ran and those that failed."""
     drawn, survey = sampling.drawn, sampling.survey
     accepted = [*survey.usual, *drawn.usual]
     rejected = survey.rejected | drawn.rejected
@@ -89,13 +98,19 @@ def _evidence(sampling: Sampling) -> Evidence:
 def _unsupported(
     sampling: Sampling, evidence: Evidence, matches: Mapping[Rule, list[Site]]
 ) -> dict[Sample | None, UnsupportedError]:
-    """The failures that are for want of something in the runtime, and that no rule cures. None stands for loading."""
+    """Return an error for each sample that fails because the runtime lacks something, unless a rule fixes that.
+
+    The key None stands for a failure to load.
+    """
     model = sampling.model
-    edits = [Rewrite(rule, site) for rule, sites in matches.items() for site in sites if rule.rewrite]
-    may_upgrade = sampling.settings.export is None  # an export is made for its runtime
+    edits = []
+    for rule, sites in matches.items():
+        if rule.rewrite:
+            edits += [Rewrite(rule, site) for site in sites]
+    may_upgrade = sampling.settings.export is None  # `ortcheck.torch.export` targets a fixed runtime
     by_signature: dict[str, UnsupportedError | None] = {}
     found = {}
-    for sample, failure in _telling_failures(sampling, evidence).items():
+    for sample, failure in _significant_failures(sampling, evidence).items():
         if failure.signature not in by_signature:
             error = advice.unsupported(model, evidence.runtime, failure, sample, may_upgrade=may_upgrade)
             is_repaired = error and edits and _runs(edited(model, edits), evidence, sample)
@@ -105,8 +120,11 @@ def _unsupported(
     return found
 
 
-def _telling_failures(sampling: Sampling, evidence: Evidence) -> dict[Sample | None, Failure]:
-    """An invented sample may just be one that the model does not take, so those tell something only if all fail."""
+def _significant_failures(sampling: Sampling, evidence: Evidence) -> dict[Sample | None, Failure]:
+    """Return the failures that indicate a real problem, by sample. The key None stands for a failure to load.
+
+    A generated sample may simply be invalid for the model, so generated samples count only if all of them fail.
+    """
     drawn = sampling.drawn
     if drawn.failure:
         return {None: drawn.failure}
@@ -116,14 +134,14 @@ def _telling_failures(sampling: Sampling, evidence: Evidence) -> dict[Sample | N
 
 
 def _runs(model: Model, evidence: Evidence, sample: Sample | None) -> bool:
-    """Without a sample, whether it loads."""
+    """Return True if the model runs on the sample or, if `sample` is None, if the model loads."""
     if sample is None:
         return evidence.runtime.run_afresh(model, []).failure is None
     return evidence.run(model, sample.values) is not None
 
 
-def _evident_defect(sampling: Sampling, evidence: Evidence, unsupported: Container[Sample | None]) -> Finding | None:
-    """Find what takes no rule to see: the model does not load, or fails where it must run."""
+def _observed_failure(sampling: Sampling, evidence: Evidence, unsupported: Container[Sample | None]) -> Finding | None:
+    """Return a finding if the model does not load or fails on inputs that it must accept, or else None."""
     model, drawn = sampling.model, sampling.drawn
     if drawn.failure:
         return _of_failure(model, evidence, drawn.failure, None)
@@ -140,39 +158,50 @@ def _evident_defect(sampling: Sampling, evidence: Evidence, unsupported: Contain
     return None
 
 
-def _explained(
-    sampling: Sampling, evidence: Evidence, matches: Mapping[Rule, list[Site]], evident: Finding | None
+def _diagnosis_from_rules(
+    sampling: Sampling, evidence: Evidence, matches: Mapping[Rule, list[Site]], observed: Finding | None
 ) -> Diagnosis:
-    """A finding for each rule that matches, and one for the evident defect if none of them explains it."""
+    """Build a diagnosis with a finding for each matching rule, plus the `observed` failure if no rule explains it."""
     findings, edits = [], []
-    symptom = evident or (_unexpected_output(sampling) if matches else None)
+    symptom = observed
+    if symptom is None and matches:
+        symptom = _unexpected_output(sampling)
     for rule, sites in matches.items():
         is_error = sampling.settings.strict or any(site.is_certain for site in sites)
         finding = _of_rule(sampling.model, evidence, rule, sites, symptom if is_error else None)
         findings.append(finding if is_error else replace(finding, severity=Severity.WARNING))
         if is_error and rule.rewrite:
             edits += [Rewrite(rule, site) for site in sites if site.can_rewrite]
-    if evident and not any(found.kind is evident.kind and found.severity is Severity.ERROR for found in findings):
+    if observed and not any(found.kind is observed.kind and found.severity is Severity.ERROR for found in findings):
         repair = _repair_by_session_rule(sampling, evidence)
-        findings.insert(0, replace(evident, explanation=repair[0].rule.explanation) if repair else evident)
+        findings.insert(0, replace(observed, explanation=repair[0].rule.explanation) if repair else observed)
         edits += repair
-    undecided = (site for sites in matches.values() for site in sites if site.is_undecided)
-    return Diagnosis(findings, edits, next(map(_why_undecided, undecided), None))
+    for sites in matches.values():
+        for site in sites:
+            if site.is_undecided:
+                return Diagnosis(findings, edits, _why_undecided(site))
+    return Diagnosis(findings, edits)
 
 
 def _unexpected_output(sampling: Sampling) -> Finding | None:
-    """A rule's finding is clearer if it says what the user sees: the difference from `--expected`."""
+    """Return a finding for the first difference from `--expected`, or None if there is none.
+
+    A rule's finding reuses this message, because the difference is the symptom that the user sees.
+    """
     mismatch = expected.first_mismatch(sampling)
     return _finding(mismatch.kind, f"{mismatch}, compared with --expected", mismatch.sample) if mismatch else None
 
 
 def _why_undecided(site: Site) -> str:
     assert site.sample
-    return f"it cannot be told whether {site.sample.name} comes out right. {site.message}."
+    return f"the result on {site.sample.name} is inconclusive. {site.message}."
 
 
 def _repair_by_session_rule(sampling: Sampling, evidence: Evidence) -> list[Rewrite]:
-    """What trips an optimizer, such as a stale annotation, can trip the unoptimized runtime too."""
+    """Return the edits of the first rule for optimizer faults that makes a failing required sample run, if any.
+
+    Something that breaks an optimizer, such as a stale shape annotation, can break the unoptimized run too.
+    """
     must_run = [*sampling.given.samples, *sampling.drawn.failed_sizes.values()]
     failing = next((sample for sample in must_run if sample in evidence.rejected), None)
     if failing is None:
@@ -190,6 +219,7 @@ def _finding(kind: Kind, message: str, sample: Sample | None) -> Finding:
 
 
 def _of_failure(model: Model, evidence: Evidence, failure: Failure, sample: Sample | None) -> Finding:
+    """Build the error for a failure, with the failing node, its source line and its input shapes where known."""
     finding = _finding(failure.kind, failure.summary, sample)
     node = trace.failing_node(model, evidence, failure, sample)
     if node is None:
@@ -198,10 +228,11 @@ def _of_failure(model: Model, evidence: Evidence, failure: Failure, sample: Samp
     return replace(finding, nodes=[walk.label(node)], source=trace.source(node), trace=steps_back)
 
 
-def _of_rule(model: Model, evidence: Evidence, rule: Rule, sites: list[Site], evident: Finding | None) -> Finding:
+def _of_rule(model: Model, evidence: Evidence, rule: Rule, sites: list[Site], observed: Finding | None) -> Finding:
+    """Build the error for all the places where a rule matches, using the `observed` symptom if it is of that kind."""
     site = next((site for site in sites if site.is_certain), sites[0])
-    if evident and evident.kind is site.kind:
-        seen = evident
+    if observed and observed.kind is site.kind:
+        seen = observed
     elif site.sample and site.sample in evidence.rejected:
         seen = _of_failure(model, evidence, evidence.rejected[site.sample], site.sample)
     else:
@@ -216,8 +247,11 @@ def _of_rule(model: Model, evidence: Evidence, rule: Rule, sites: list[Site], ev
     )
 
 
-def _where_all_fail(sampling: Sampling, evidence: Evidence) -> list[Finding]:
-    """Other inputs than the invented ones may get past that node, so this is only a warning."""
+def _shared_failure_warning(sampling: Sampling, evidence: Evidence) -> list[Finding]:
+    """Return a list with one warning if all generated samples fail at the same node, or else an empty list.
+
+    Real inputs may get past that node, so this is not an error.
+    """
     shared = shared_failure.find(sampling)
     if shared is None:
         return []
@@ -228,7 +262,10 @@ def _where_all_fail(sampling: Sampling, evidence: Evidence) -> list[Finding]:
 
 
 def _size_limits(sampling: Sampling, evidence: Evidence) -> list[Finding]:
-    """A minimum size or a multiple of 32 is no fault, so this is only a warning."""
+    """Return a list with one finding if a dynamic axis works at only some of the tried sizes, or else an empty list.
+
+    A model may legitimately need a minimum size or a multiple of 32, so this is a warning except under `--strict`.
+    """
     survey = sampling.survey
     limits = []
     example = None

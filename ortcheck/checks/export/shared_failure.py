@@ -1,4 +1,8 @@
-"""Where no invented sample runs: the failure that they share, and whether any input could avoid it."""
+"""Analyzes a model on which every generated sample fails in the same way.
+
+If the graph alone determines the failure, no input can avoid it and the model is broken. Otherwise the generated inputs
+may be the cause.
+"""
 
 from dataclasses import dataclass
 
@@ -12,34 +16,42 @@ from ortcheck.inputs.sampling import Sampling
 from ortcheck.results import Kind, Origin
 from ortcheck.runtime.trial import Failure, Sample
 
-# These take any number of rows, or of images.
+# Operators that accept any number of rows, and operators that accept any batch size. A dynamic size along those axes
+# cannot decide whether they fail.
 _PER_ROW = frozenset({"MatMul", "MatMulInteger", "MatMulNBits", "QLinearMatMul"})
 _PER_IMAGE = frozenset(
     """AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace InstanceNormalization MaxPool
     QLinearConv SpaceToDepth""".split()
 )
-CERTAIN = "The model fixes all that matters to this node, so it fails whatever the inputs are. Export it again."
-UNCERTAIN = "Every invented sample fails here. If yours do too, the export is at fault."
+CERTAIN = (
+    "The model itself determines the shapes and constants that this node fails on, so it fails whatever the inputs are."
+    " Export the model again."
+)
+UNCERTAIN = "Every generated sample fails at this node. If your real inputs do too, the export is at fault."
 
 
 @dataclass(frozen=True)
 class SharedFailure:
-    """The failure of every ordinary sample, as the first one met it."""
+    """A failure that all ordinary generated samples have in common, with the first sample that had it."""
 
     sample: Sample
     failure: Failure
 
     def is_certain(self, model: Model) -> bool:
-        """Return True if no input can avoid it."""
+        """Return True if the model would fail in this way on every possible input."""
         if self.failure.is_out_of_memory:
             return False
-        nodes = list(filter(self._is_at, model.index.nodes))
-        return (bool(nodes) and all(_is_settled(model, node) for node in nodes)) or self._follows_from_shapes(model)
+        nodes = list(filter(self._is_failing_node, model.index.nodes))
+        if nodes and all(_is_independent_of_inputs(model, node) for node in nodes):
+            return True
+        return self._follows_from_shapes(model)
 
-    def _is_at(self, node: NodeProto) -> bool:
+    def _is_failing_node(self, node: NodeProto) -> bool:
+        """Return True if the node has the name and operator type that ONNX Runtime's error message gives."""
         return node.name == (self.failure.node or "") and f" {node.op_type} node" in self.failure.message
 
     def _follows_from_shapes(self, model: Model) -> bool:
+        """Return True if all input shapes are fixed, and propagating them gives a conflict at the failing node."""
         if model.fixed_input_shapes is None:
             return False
         forecast = Forecaster(model).run(model.fixed_input_shapes, {})
@@ -47,12 +59,16 @@ class SharedFailure:
         for (output, _), demand in forecast.demands.items():
             if not demand.is_met and demand.relation is not Relation.SLICE:
                 clashing.add(output)
-        # A clash in a subgraph does not count: other values may never enter it.
-        return any(clashing.intersection(node.output) for node in filter(self._is_at, model.index.nodes))
+        # Only nodes of the main graph count, because other input values may never enter a subgraph.
+        return any(clashing.intersection(node.output) for node in filter(self._is_failing_node, model.index.nodes))
 
 
-def _is_settled(model: Model, node: NodeProto) -> bool:
-    """Return True if the node reads only constants, or is a layer with stored weights whose other sizes are fixed."""
+def _is_independent_of_inputs(model: Model, node: NodeProto) -> bool:
+    """Return True if the model's inputs cannot influence whether the node fails.
+
+    That is the case for a node that reads only constants, and for a layer with constant weights whose data input has
+    fixed sizes on all the axes that matter to it.
+    """
     computed = [name for name in walk.reads(node) if name not in model.index.constant]
     if not computed:
         return True
@@ -67,7 +83,11 @@ def _is_settled(model: Model, node: NodeProto) -> bool:
 
 
 def find(sampling: Sampling) -> SharedFailure | None:
-    """None if the user gave samples, if any sample runs, or if they fail in different ways."""
+    """Return the run error that all ordinary generated samples share.
+
+    Return None if the user gave samples, if an ordinary sample runs, if the samples fail in different ways, or if the
+    failure is a crash or a hang.
+    """
     drawn = sampling.drawn
     if sampling.given.samples or any(sample.origin is Origin.ORDINARY for sample in drawn.accepted):
         return None

@@ -1,4 +1,4 @@
-"""From a failure back to the node, its source and its cause."""
+"""Traces a load or run failure to its node, the PyTorch code behind that node, and the shape that caused it."""
 
 import ast
 import contextlib
@@ -20,27 +20,31 @@ _NODE_NAMES = re.compile(r"Name:'(.+?)' Status|[Nn]ode \((.+?)\)")
 
 
 def failing_node(model: Model, evidence: Evidence, failure: Failure, sample: Sample | None) -> NodeProto | None:
-    """By the name in the message; a node without one is searched for."""
+    """Return the node at which the model fails, or None if it cannot be found.
+
+    The node is looked up by the names in the error message. Failing that, a bisection finds the shortest prefix of the
+    graph that fails. `sample` is None for a failure to load.
+    """
     names = [failure.node, *(match[1] or match[2] for match in _NODE_NAMES.finditer(failure.message))]
-    for name in reversed(names):  # the innermost comes last
+    for name in reversed(names):  # with nested subgraphs, the message names the innermost node last
         for node in walk.all_nodes(model.proto):
             if node.name == name:
                 return node
 
     nodes = model.index.nodes
 
-    def head_fails(length: int) -> bool:
-        head = cut.exposing(model, walk.outputs_of(nodes[:length]))
-        outcome = evidence.runtime.run_afresh(head, [sample] if sample else [])
+    def prefix_fails(length: int) -> bool:
+        prefix = cut.exposing(model, walk.outputs_of(nodes[:length]))
+        outcome = evidence.runtime.run_afresh(prefix, [sample] if sample else [])
         return outcome.outputs(sample) is None if sample else outcome.failure is not None
 
-    if not nodes or failure.kind is Kind.HANG or not head_fails(len(nodes)):
+    if not nodes or failure.kind is Kind.HANG or not prefix_fails(len(nodes)):
         return None
-    return nodes[first(len(nodes), head_fails) - 1]
+    return nodes[first(len(nodes), prefix_fails) - 1]
 
 
 def source(node: NodeProto) -> str | None:
-    """The PyTorch module and the line of the user's code, where the exporter recorded them."""
+    """Describe the PyTorch module and line of user code behind a node. Return None if the exporter recorded neither."""
     recorded = {entry.key.removeprefix("pkg.torch.onnx."): entry.value for entry in node.metadata_props}
     parts = []
     if module := _module(node, recorded):
@@ -53,7 +57,11 @@ def source(node: NodeProto) -> str | None:
 
 
 def _module(node: NodeProto, recorded: Mapping[str, str]) -> str:
-    """Dynamo records it, with the operator as the last entry. TorchScript puts it in the node's name."""
+    """Return the name of the PyTorch module that a node was exported from, or an empty string if it is unknown.
+
+    The dynamo exporter records the module path in the node's metadata, with the operator as the last entry. The
+    TorchScript exporter puts the path in the node's name.
+    """
     with contextlib.suppress(KeyError, IndexError, TypeError, ValueError, SyntaxError):
         name = ast.literal_eval(recorded["name_scopes"])[-2]
         qualified_class = ast.literal_eval(recorded["class_hierarchy"])[-2]
@@ -64,7 +72,10 @@ def _module(node: NodeProto, recorded: Mapping[str, str]) -> str:
 
 
 def shapes_and_cause(model: Model, evidence: Evidence, node: NodeProto, sample: Sample) -> list[str]:
-    """Sentences on what the node is given, what it should be, and where the two part."""
+    """Return sentences that give the failing node's input shapes, the shapes that work, and where they first diverge.
+
+    The list is empty for a node in a subgraph or a function.
+    """
     index = model.index
     if not any(name in index.producer for name in node.output):  # it is not in the main graph
         return []
@@ -79,31 +90,40 @@ def shapes_and_cause(model: Model, evidence: Evidence, node: NodeProto, sample: 
     if _listed(failing, operands):
         lines.append(f"{node.op_type} gets {_listed(failing, operands)}.")
     if working and _listed(working, operands) != _listed(failing, operands):
-        lines.append(f"Where the model runs, it gets {_listed(working, operands)}.")
+        lines.append(f"On a sample that works, it gets {_listed(working, operands)}.")
     if cause := _cause(model, upstream, failing, working):
         lines.append(cause)
     return lines
 
 
 def _cause(model: Model, upstream: list[str], failing: Shapes, working: Shapes) -> str | None:
-    """The first tensor whose shape cannot be what the exporter had in mind, or else the inputs."""
+    """Return a sentence that says where the wrong shape first appears, or None if nothing stands out.
+
+    It names the first upstream tensor whose shape contradicts its annotation, or whose rank is different on a working
+    sample. If there is no such tensor, it names the inputs whose shapes differ between the two samples.
+    """
     index = model.index
     annotations = shapes.annotations(model.proto)
-    for name in (name for name in upstream if name in failing):
+    for name in upstream:
+        if name not in failing:
+            continue
         declared = shapes.dims(annotations.get(name))
         if not shapes.admits(declared, failing[name]):
-            objection = f"the file says {shapes.text(declared or [])}"
+            conflict = f"the model declares {shapes.text(declared or [])}"
         elif name in working and len(working[name]) != len(failing[name]):
-            objection = f"it is {shapes.text(working[name])} where the model runs"
+            conflict = f"it is {shapes.text(working[name])} on a sample that works"
         else:
             continue
-        maker = walk.label(index.nodes[index.producer[name]]) if name in index.producer else "the sample"
-        return f"It starts at {maker}: {name} is {shapes.text(failing[name])}, but {objection}."
+        origin = walk.label(index.nodes[index.producer[name]]) if name in index.producer else "the sample"
+        return f"The problem starts at {origin}: {name} is {shapes.text(failing[name])}, but {conflict}."
     changed = [name for name in index.inputs if name in working and working[name] != failing.get(name)]
     if not changed:
         return None
-    return f"It starts at the inputs: {_listed(working, changed)} runs, and {_listed(failing, changed)} does not."
+    return (
+        f"The problem starts at the inputs: {_listed(working, changed)} runs, and {_listed(failing, changed)} does not."
+    )
 
 
 def _listed(known: Shapes, names: Iterable[str]) -> str:
+    """Format each name whose shape is known as `name shape`, separated by commas."""
     return ", ".join(f"{name} {shapes.text(known[name])}" for name in names if name in known)

@@ -1,1 +1,1 @@
-"""Which of a model's patterns were fused, why the others were not, and the model in which they are."""
+"""Counts which patterns in a model ONNX Runtime fuses, explains those it does not, and rewrites them to fuse."""

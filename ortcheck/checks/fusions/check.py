@@ -1,4 +1,7 @@
-"""Counts the fusions in every check, and under `--require-fusion` reports the sites that were missed."""
+"""Counts the fused patterns in every run and, under `--require-fusion`, reports those that were not fused.
+
+A pattern is a computation that ONNX Runtime can fuse, such as LayerNorm. A site is one occurrence of it in the model.
+"""
 
 import contextlib
 import threading
@@ -19,7 +22,7 @@ from ortcheck.rules.fusions import is_among, patterns
 
 
 class FusionsCheck(Check):
-    """Which sites are fused? A missed site is an error only if its pattern is required."""
+    """The check of which patterns are fused. An unfused pattern is an error only under `--require-fusion`."""
 
     name = "--require-fusion"
 
@@ -45,13 +48,13 @@ class FusionsCheck(Check):
             return None
         optimized = task.as_shipped.run(()).graph
         if optimized is None or not task.as_shipped.is_on_cpu:
-            reason = "fusions are counted only in a model that loads, and on the CPU."
+            reason = "fusions can be counted only on the CPU, and only if the model loads."
             return CheckResult(unchecked=reason) if self.is_requested else None
 
         task.progress("counting fusions")
         inventory = self._inventory(task.model)
         required = [pattern for pattern in inventory.sites if is_among(pattern, task.settings.require_fusion)]
-        if task.is_proof:
+        if task.is_proof:  # only the required patterns can affect whether a fix passes
             inventory = replace(inventory, sites={pattern: inventory.sites[pattern] for pattern in required})
         options = replace(task.as_shipped.options, threads=1)
         misses = explain_misses(task.runtime, options, inventory, optimized, thorough=required)
@@ -59,7 +62,7 @@ class FusionsCheck(Check):
         products = {result.tool.name: result.product for result in earlier.all if result.tool and result.product}
         notes = []
         if errors and not task.settings.no_fix and not any(miss.repair for miss in errors):
-            notes.append("No rewrite is known that makes these sites fuse and keeps every value.")
+            notes.append("No rewrite is known that makes these nodes fuse without changing the model's results.")
         return CheckResult(
             findings=findings.errors(inventory, errors, options.level),
             remedies=partial(rewriting.remedies, task, inventory, errors, options),
@@ -68,7 +71,7 @@ class FusionsCheck(Check):
         )
 
     def _inventory(self, model: Model) -> Inventory:
-        """Find the sites once for each model, whether `prefetch` or `run` comes first."""
+        """Return the model's fusion sites, cached by model so that `prefetch` and `run` share them."""
         with self._lock:
             if model not in self._inventories:
                 self._inventories[model] = Inventory.of(model)
@@ -76,14 +79,16 @@ class FusionsCheck(Check):
 
 
 def _require_patterns(task: Task, inventory: Inventory) -> None:
-    """Refuse a name that is no pattern, or that the model does not hold. Such a gate could never fail."""
-    holdings = (
-        f"{task.subject.path} holds {', '.join(sorted(one.name for one in inventory.sites)) or 'no known pattern'}"
-    )
+    """Raise `UsageError` if `--require-fusion` names an unknown pattern, or one that is not in the model.
+
+    A requirement on a pattern that is not there could never fail.
+    """
+    present = ", ".join(sorted(pattern.name for pattern in inventory.sites)) or "no known pattern"
+    contents = f"{task.subject.path} contains {present}"
     for name in task.settings.require_fusion:
         wanted = next((pattern for pattern in patterns() if is_among(pattern, [name])), None)
         if wanted is None:
             hint = suggest(name, [pattern.name for pattern in patterns()])
-            raise UsageError(f"--require-fusion: no pattern is named {name!r}, and {holdings}; {hint}")
+            raise UsageError(f"--require-fusion: no pattern is named {name!r}, and {contents}; {hint}")
         if wanted not in inventory.sites:
-            raise UsageError(f"--require-fusion: there is no {wanted.name} to fuse; {holdings}.")
+            raise UsageError(f"--require-fusion: there is no {wanted.name} to fuse; {contents}.")

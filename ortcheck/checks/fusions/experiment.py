@@ -1,4 +1,4 @@
-"""Makes changes to a model that holds a missed site, and sees whether the site then fuses."""
+"""Tries edits on a model with an unfused site, to see which of them make ONNX Runtime fuse the site."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from ortcheck.runtime.trial import Outcome
 
 
 def changed(model: Model, changes: Sequence[Change]) -> Model:
-    """A copy of a flat model with these changes, in which the new nodes have tags too."""
+    """Return a copy of the model with the changes applied and the new nodes tagged. Functions must be inlined."""
     proto = walk.copy(model.proto)
     for change in sorted(changes, key=lambda change: change.turn):
         change.edit(proto)
@@ -24,25 +24,28 @@ def changed(model: Model, changes: Sequence[Change]) -> Model:
 
 @dataclass(frozen=True)
 class Experiment:
-    """A model that holds one site, on which changes are tried. It is only loaded, never run."""
+    """A model with one fusion site of interest, on which changes are tried. The model is loaded but never run."""
 
     runtime: Runtime
     options: SessionOptions
     pattern: Pattern
     model: Model
     result: str
-    """The tensor that the site computes."""
+    """The name of the tensor that the site computes."""
 
     @property
     def outcome(self) -> Outcome:
-        """Of loading the model as it is."""
+        """The outcome of loading the unchanged model."""
         return self._load(self.model)
 
     def _load(self, model: Model) -> Outcome:
         return self.runtime.run(model, (), self.options, save=True)
 
     def state(self, changes: Sequence[Change]) -> bool | None:
-        """Whether the site fuses after these changes. None if the model does not load, or no longer holds it."""
+        """Return whether ONNX Runtime fuses the site after the changes.
+
+        Return None if the changed model does not load or no longer contains the site.
+        """
         model = changed(self.model, changes) if changes else self.model
         optimized = self._load(model).graph
         if optimized is None:
@@ -52,7 +55,11 @@ class Experiment:
         return None if site is None else site not in inventory.missed(optimized)[self.pattern]
 
     def _site_in(self, inventory: Inventory) -> PatternSite | None:
-        """New nodes are named after the result. The last may follow the site, as a Transpose or a fence does."""
+        """Find this experiment's site in the inventory of a changed model, or return None if it is gone.
+
+        After an edit, a Transpose or a no-op that follows the site may produce `result`. The site is then recognized by
+        its new tensors, whose names are derived from `result`.
+        """
         for site in inventory.sites.get(self.pattern, ()):
             made = walk.outputs_of(site.nodes)
             if any(name == self.result or name.startswith(f"{self.result}/f") for name in made):
@@ -60,7 +67,10 @@ class Experiment:
         return None
 
     def fewest(self, hidden: Sequence[Change], visible: Sequence[Change]) -> list[Change] | None:
-        """The fewest of the `visible` changes that make the site fuse, beside the `hidden`. None if all do not."""
+        """Return a minimal subset of `visible` that makes the site fuse when applied together with all of `hidden`.
+
+        The list is empty if `hidden` is enough. Return None if the site does not fuse even with all the changes.
+        """
         if self.state(hidden):
             return []
         if not visible or not self.state([*hidden, *visible]):

@@ -1,4 +1,4 @@
-"""The counts of fused sites, and the errors for a required pattern."""
+"""Builds the report's fusion counts, and the errors for required patterns that were not fused."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,10 @@ from ortcheck.results import Finding, Kind, Level, Missed, PatternCount, Severit
 
 
 def patterns(inventory: Inventory, all_misses: Sequence[Miss], products: Mapping[str, Model]) -> list[PatternCount]:
-    """Return one entry for each pattern that the model holds. `products` are the tools' results, by their names."""
+    """Count how often each pattern occurs in the model, and how often ONNX Runtime and each offline tool fused it.
+
+    `products` maps the name of each offline tool to the model that it produced.
+    """
     fused_by_tool = {tool: inventory.count_fused(product) for tool, product in products.items()}
     found = []
     for pattern, sites in inventory.sites.items():
@@ -23,10 +26,11 @@ def patterns(inventory: Inventory, all_misses: Sequence[Miss], products: Mapping
 
 
 def errors(inventory: Inventory, misses: Sequence[Miss], level: Level) -> list[Finding]:
-    """Return an error for each reason why sites of a required pattern were missed."""
+    """Return one error for each group of unfused sites in `misses`."""
     found = []
     for miss in misses:
         name = miss.pattern.name
+        total = len(inventory.sites[miss.pattern])
         finding = Finding(
             Stage.FUSION,
             Severity.ERROR,
@@ -34,7 +38,7 @@ def errors(inventory: Inventory, misses: Sequence[Miss], level: Level) -> list[F
             level,
             culprits=[miss.optimizer] if miss.optimizer else [],
             nodes=_nodes(miss),
-            message=f"{name} is not fused at {len(miss.sites)} of {count(len(inventory.sites[miss.pattern]), 'site')}",
+            message=f"{name} is not fused in {len(miss.sites)} of {count(total, 'place')}",
             explanation=miss.reason,
         )
         found.append(finding)
@@ -42,4 +46,8 @@ def errors(inventory: Inventory, misses: Sequence[Miss], level: Level) -> list[F
 
 
 def _nodes(miss: Miss) -> list[str]:
-    return list(dict.fromkeys(label for site in miss.sites for label in site.labels))
+    """Return the names of the nodes of all the unfused sites, without duplicates."""
+    labels = []
+    for site in miss.sites:
+        labels += site.labels
+    return list(dict.fromkeys(labels))

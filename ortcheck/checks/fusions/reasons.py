@@ -1,4 +1,9 @@
-"""Finds out why sites were not fused. A reason counts only if the fusion is seen to fire without it."""
+"""Finds out by experiment why ONNX Runtime did not fuse some sites of a pattern.
+
+A reason is reported only if the site is seen to fuse once that obstacle is removed. Visible obstacles can be read from
+the graph, such as an unusual way to write the formula. Hidden ones must be guessed and tested: another optimizer, the
+element type or the opset. Sites that are built alike are of one kind, and only one site of each kind is tested.
+"""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,58 +25,67 @@ from ortcheck.variants import optimizers
 
 logger = logging.getLogger(__name__)
 
-_MAX_KINDS = 6  # of site that are looked into for one pattern, unless thoroughness is asked for
+# Each kind of site costs several model loads, so only the most common kinds of a pattern are tested by default.
+_MAX_KINDS = 6
 
-Offer = Callable[[PatternSite], Sequence[Change]]
-"""Makes one hypothesis for any site. What is seen of one site is then taken to hold for its likes."""
+Hypothesis = Callable[[PatternSite], Sequence[Change]]
+"""A guess at a hidden obstacle, as a function that returns the changes which remove it from a given site."""
 
 
 @dataclass(frozen=True)
 class Miss:
-    """The sites of one pattern that are not fused for one reason."""
+    """The sites of one pattern that are not fused for the same reason."""
 
     pattern: Pattern
     sites: list[PatternSite]
     reason: str
     optimizer: str | None = None
-    """The one that got there first."""
+    """The optimizer that rewrote the sites before they could be fused, if that is the reason."""
     repair: list[Change] = field(default_factory=list)
-    """Exact changes that were seen to make such a site fuse, for all of the sites."""
+    """Changes that keep the model's results and should make all these sites fuse. Tested on one site of each kind."""
 
 
 def explain_misses(
     runtime: Runtime, options: SessionOptions, inventory: Inventory, optimized: Model, thorough: Collection[Pattern]
 ) -> list[Miss]:
-    """Why the sites that are not fused in `optimized` are not. For the `thorough` patterns a cure is sought too."""
+    """Return the sites that are not fused in `optimized`, grouped by pattern and reason.
+
+    For the patterns in `thorough`, every kind of site is tested, and a rewrite that makes it fuse is searched for.
+    """
     missed = inventory.missed(optimized)
 
     def explain(pattern: Pattern) -> list[Miss]:
         investigation = _Investigation(runtime, options, inventory.graph, optimized, pattern in thorough)
         return investigation.explain(pattern, missed[pattern])
 
-    return [miss for misses in runtime.map(explain, missed) for miss in misses]
+    all_misses = []
+    for misses in runtime.map(explain, missed):
+        all_misses += misses
+    return all_misses
 
 
 @dataclass(frozen=True)
 class _Investigation:
-    """Explains the misses of one model on one runtime, under one set of options."""
+    """The experiments that explain one model's unfused sites, on one runtime with one set of session options."""
 
     runtime: Runtime
     options: SessionOptions
     graph: Graph
     optimized: Model
     is_thorough: bool
-    """Whether to look for a cure too, and to spend loads of the whole model where an excerpt does not do."""
+    """Whether to test every kind of site, search for a rewrite, and load the whole model if an excerpt fuses."""
 
     def explain(self, pattern: Pattern, missed: Sequence[PatternSite]) -> list[Miss]:
-        """One site of each kind is tried, and stands for the others."""
+        """Group a pattern's unfused sites by reason. One site of each kind is tested, and represents the others."""
         kinds: dict[object, list[PatternSite]] = {}
         for site in missed:
-            kinds.setdefault(None if pattern.advice else self._kind_of(pattern, site), []).append(site)
+            # A pattern with fixed advice, such as Attention, is not tested, so its sites form a single group.
+            kind = None if pattern.advice else self._kind_of(pattern, site)
+            kinds.setdefault(kind, []).append(site)
         by_reason: dict[object, Miss] = {}
         for number, sites in enumerate(sorted(kinds.values(), key=len, reverse=True)):
             is_tried = not pattern.advice and (self.is_thorough or number < _MAX_KINDS)
-            explained = self._tried(pattern, sites) if is_tried else None
+            explained = self._explain_by_experiment(pattern, sites) if is_tried else None
             key, miss = explained or (None, _unexplained(pattern, sites, pattern.advice))
             logger.debug("%s at %d sites like %s: %s", pattern.name, len(sites), sites[0].labels[0], miss.reason)
             if earlier := by_reason.get(key):
@@ -79,29 +93,37 @@ class _Investigation:
             by_reason[key] = miss
         return list(by_reason.values())
 
-    def _visible(self, pattern: Pattern, site: PatternSite) -> list[Change]:
-        """The changes that a look at the graph suggests. A new spelling comes last, as it covers up the others."""
+    def _visible_changes(self, pattern: Pattern, site: PatternSite) -> list[Change]:
+        """Return the changes that remove the obstacles which can be seen in the graph around a site.
+
+        The pattern's own rewrites come last, because rewriting the whole site would hide the other obstacles.
+        """
         own = list(pattern.changes(self.graph, site))
         return [*obstacles.in_the_graph(self.graph, site), *own]
 
     def _kind_of(self, pattern: Pattern, site: PatternSite) -> object:
-        makers = [self.graph.producer(name) for name in self.graph.variables(site.nodes[0])]
-        operators = tuple(node.op_type if node else "" for node in (*makers, *site.nodes))
-        return operators, tuple((change.key, change.done is None) for change in self._visible(pattern, site))
+        """Return a key that is equal for sites with the same operators, producers and visible obstacles."""
+        producers = [self.graph.producer(name) for name in self.graph.variables(site.nodes[0])]
+        operators = tuple(node.op_type if node else "" for node in (*producers, *site.nodes))
+        return operators, tuple((change.key, change.done is None) for change in self._visible_changes(pattern, site))
 
-    def _tried(self, pattern: Pattern, sites: list[PatternSite]) -> tuple[object, Miss] | None:
-        """The miss, and a key that is the same for the same reason."""
+    def _explain_by_experiment(self, pattern: Pattern, sites: list[PatternSite]) -> tuple[object, Miss] | None:
+        """Test the first of some similar sites to find out why they are not fused. Return None if no reason is found.
+
+        The result is a key that is equal for equal reasons, and the sites with their explanation.
+        """
         site = sites[0]
         experiment = self._experiment(pattern, site)
         if experiment is None and not self.is_thorough:
-            return None, _unexplained(pattern, sites, f"--require-fusion {pattern.name} looks further.")
+            return None, _unexplained(pattern, sites, f"Use --require-fusion {pattern.name} to search further.")
         if experiment is None:
             return None
         if self._is_switched_off(experiment):
             return "options", Miss(pattern, sites, f"The session options keep {site.labels[0]} from being fused.")
-        visible = self._visible(pattern, site)
+        visible = self._visible_changes(pattern, site)
         for hidden, optimizer in self._hypotheses(experiment, site):
-            if optimizer:  # it is proved guilty by switching it off; the fence that goes with it is for the cure
+            if optimizer:
+                # An optimizer is tested by disabling it. The no-op nodes in `hidden` are only for the repair.
                 without = experiment.options.without(self._names_of(optimizer))
                 needed = replace(experiment, options=without).fewest((), visible)
             else:
@@ -115,7 +137,10 @@ class _Investigation:
         return None
 
     def _experiment(self, pattern: Pattern, site: PatternSite) -> Experiment | None:
-        """The smallest model on which the miss shows."""
+        """Return an experiment on a model in which the site is still not fused, or None if there is no such model.
+
+        An excerpt around the site is tried first and then, in a thorough investigation, the whole model.
+        """
         piece = excerpt.around(self.graph, site, self.optimized)
         for model in (piece, self.graph.model if self.is_thorough else None):
             if model:
@@ -125,28 +150,29 @@ class _Investigation:
         return None
 
     def _is_switched_off(self, experiment: Experiment) -> bool:
+        """Return True if the site fuses with default session options, so that the user's options are the obstacle."""
         defaults = SessionOptions(Level.ALL)
         return experiment.options != defaults and bool(replace(experiment, options=defaults).state([]))
 
-    def _hypotheses(self, experiment: Experiment, site: PatternSite) -> Iterator[tuple[Offer, str | None]]:
-        """What else may stand in the way, beside what is visible, the likeliest first. Each with its optimizer."""
-        yield (lambda _: ()), None
+    def _hypotheses(self, experiment: Experiment, site: PatternSite) -> Iterator[tuple[Hypothesis, str | None]]:
+        """Yield guesses at a hidden obstacle, likeliest first, each with the optimizer that it suspects or None."""
+        yield (lambda _: ()), None  # nothing is hidden: the visible obstacles explain it
         if optimizers.can_switch_off(self.runtime):
-            for optimizer in self._suspects(experiment):
+            for optimizer in self._suspect_optimizers(experiment):
                 yield partial(self._optimizer_first, optimizer=optimizer), optimizer
         if any(obstacles.element_type(self.graph, site)):
             yield (lambda other: list(obstacles.element_type(self.graph, other))), None
         for change in obstacles.older_opsets(self.graph, site, self.runtime.version):
             yield partial(_for_any_site, change=change), None
 
-    def _suspects(self, experiment: Experiment) -> list[str]:
-        """The optimizers that changed the graph. Releases that do not say so have all tried."""
+    def _suspect_optimizers(self, experiment: Experiment) -> list[str]:
+        """List the optimizers that changed the graph, last first. List all if this release does not log which did."""
         outcome = experiment.outcome
         fired = outcome.fired if outcome.steps else optimizers.transformers(self.runtime, self.options.level)
         return [name for name in reversed(fired) if name not in optimizers.ALWAYS_ON]
 
     def _names_of(self, optimizer: str) -> list[str]:
-        """An optimizer that runs again at a higher level has a longer name there."""
+        """Return all names to disable for an optimizer, which has a longer name when it reruns at a higher level."""
         known = optimizers.transformers(self.runtime, self.options.level)
         return [optimizer, *(name for name in known if name.startswith(optimizer))]
 
@@ -154,20 +180,24 @@ class _Investigation:
         return [obstacles.optimizer_first(self.graph, site, optimizer)]
 
     def _repair(
-        self, experiment: Experiment, pattern: Pattern, sites: list[PatternSite], hidden: Offer
+        self, experiment: Experiment, pattern: Pattern, sites: list[PatternSite], hidden: Hypothesis
     ) -> list[Change]:
-        """The fewest exact changes that make the first site fuse, made for every site."""
+        """Find the fewest result-preserving changes that make the first site fuse, and return them for all sites.
+
+        The list is empty if there are no such changes.
+        """
         first = hidden(sites[0])
-        exact = [change for change in self._visible(pattern, sites[0]) if change.done]
+        exact = [change for change in self._visible_changes(pattern, sites[0]) if change.done]
         needed = experiment.fewest(first, exact) if all(change.done for change in first) else None
         if needed is None:
             return []
-        # A new spelling holds the weights as constants, so they could no longer be replaced.
+        # A rewritten site holds its weights as constants. An input that overrides one would silently have no effect,
+        # so such inputs are always removed.
         keys = {change.key for change in needed} | {obstacles.OVERRIDABLE}
         repair: list[Change] = []
         for site in sites:
             repair += hidden(site)
-            repair += [change for change in self._visible(pattern, site) if change.key in keys]
+            repair += [change for change in self._visible_changes(pattern, site) if change.key in keys]
         return repair
 
 
@@ -176,6 +206,7 @@ def _for_any_site(_site: PatternSite, change: Change) -> list[Change]:
 
 
 def _unexplained(pattern: Pattern, sites: list[PatternSite], advice: str | None) -> Miss:
+    """Return the entry for unfused sites whose reason was not found, with `advice` appended to its message."""
     node = (sites[0].essential or sites[0].nodes)[-1]
-    reason = f"The reason at {walk.label(node)} is not known."
+    reason = f"It is not known why {walk.label(node)} was not fused."
     return Miss(pattern, sites, f"{reason} {advice}" if advice else reason)

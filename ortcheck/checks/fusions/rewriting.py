@@ -1,4 +1,4 @@
-"""Builds the model in which the missed sites fuse."""
+"""Builds a rewritten model in which ONNX Runtime fuses the sites that it missed in the original."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -16,8 +16,11 @@ from ortcheck.rules.fusions import Pattern
 
 
 def remedies(task: Task, inventory: Inventory, misses: Sequence[Miss], options: SessionOptions) -> Iterator[Remedy]:
-    """Yield the model with every known cure, if it misses fewer sites under these options."""
-    repair = _distinct([change for miss in misses for change in miss.repair])
+    """Yield the model with all known rewrites applied, if fewer sites then remain unfused under `options`."""
+    changes = []
+    for miss in misses:
+        changes += miss.repair
+    repair = _distinct(changes)
     if not repair:
         return
     model = changed(inventory.graph.model, repair)
@@ -29,19 +32,23 @@ def remedies(task: Task, inventory: Inventory, misses: Sequence[Miss], options: 
     if sum(left.values()) < sum(len(miss.sites) for miss in misses):
         edits = [str(change.done) for change in repair]
         if task.model.proto.functions:
-            edits.append("expanded the calls of the model's functions")
+            edits.append("inlined the model's functions")
         yield Remedy(model, None, Fix(edits=edits), same_results(task), is_for_speed=True, notes=_notes(repair, left))
 
 
 def _notes(repair: Sequence[Change], left: Mapping[Pattern, int]) -> list[str]:
+    """Return notes on the rewritten model: whether it has lost inputs, and how many sites are `left` unfused."""
     notes = []
     if any(change.key == obstacles.OVERRIDABLE for change in repair):
-        notes.append("The rewritten model has fewer inputs: the weights that its edits name are constants now.")
+        notes.append("The rewritten model has fewer inputs: the weights named in its edits have become constants.")
     if unfused := [f"{count} {pattern.name}" for pattern, count in left.items() if count]:
         notes.append(f"Still not fused in the rewritten model: {', '.join(unfused)}.")
     return notes
 
 
 def _distinct(changes: Sequence[Change]) -> list[Change]:
-    """Two patterns may ask for one edit, as Gelu and BiasGelu do, and every site for one opset."""
+    """Return the changes without duplicates.
+
+    Two patterns may need the same edit, as Gelu and BiasGelu do, and many sites may need the same opset.
+    """
     return list({change.done: change for change in changes}.values())

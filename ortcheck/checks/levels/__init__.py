@@ -1,1 +1,1 @@
-"""Checks ONNX Runtime's optimization levels, or the session options that the user ships."""
+"""Checks ONNX Runtime's graph optimization levels, or the session options that the user ships."""

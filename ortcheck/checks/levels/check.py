@@ -1,4 +1,4 @@
-"""Runs each level against the unoptimized model, and proposes edits and session options for its faults."""
+"""Compares each optimization level with the unoptimized model, and proposes edits and session options as fixes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,13 +20,13 @@ from ortcheck.results import Finding, Fix, Severity, Stage
 from ortcheck.runtime.startup import require_provider
 
 _NO_BASELINE = (
-    "The optimizers could not be judged after a node at which the unoptimized run may be wrong, "
+    "The unoptimized model may be wrong at one of its nodes. The optimizers could not be judged after that node, "
     "so no fix is offered for them."
 )
 
 
 class LevelsCheck(Check):
-    """Does optimization change what the model computes?"""
+    """The check that graph optimization does not change what the model computes."""
 
     covers_conversions = True
 
@@ -50,34 +50,44 @@ class LevelsCheck(Check):
         return replace(result, coverage=result.coverage and replace(result.coverage, placement=placement))
 
 
-def _beyond_limits(earlier: Results) -> list[Finding]:
-    """List what other checks found wrong with the shipped options only. An optimizer is behind that."""
-    return [found for result in earlier.all for found in result.findings if found.stage is Stage.SESSION]
+def _earlier_session_findings(earlier: Results) -> list[Finding]:
+    """List the earlier checks' findings that occur only with the shipped options, and so come from an optimizer."""
+    session_findings = []
+    for result in earlier.all:
+        session_findings += [found for found in result.findings if found.stage is Stage.SESSION]
+    return session_findings
 
 
 def _search(task: Task, earlier: Results) -> CrossCheck:
+    """Find the faults of every level, and remove those in which the baseline is the wrong side."""
     task.progress("running each optimization level")
-    allows_trade_offs = not any(found.severity is Severity.ERROR for found in _beyond_limits(earlier))
+    # If the shipped options exceed the limit of `--expected` or `--reference`, a precision trade-off may be the cause.
+    allows_trade_offs = not any(found.severity is Severity.ERROR for found in _earlier_session_findings(earlier))
     policy = replace(task.policy, allows_trade_offs=allows_trade_offs)
     comparisons = task.comparison(task.as_shipped, task.samples).against_each(task.sessions)
     return cross_check(find_faults(comparisons, policy, task.progress, task.unrepeatable), earlier)
 
 
 def _with_folded_constants(task: Task, checked: CrossCheck, earlier: Results) -> CheckResult | None:
-    """Judge the levels again, against a baseline whose kernels get stored constants. That model is the remedy too."""
+    """Check the levels again on a copy of the model in which the inconsistent kernels' constant inputs are folded.
+
+    That copy is also the remedy. Return None if there is nothing to fold.
+    """
     model = folding.folded(task.runtime, task.model, task.samples[0], checked.operators_to_fold)
     if model is None:
         return None
     corrected = task.on(model)
     again = _search(corrected, earlier)
     result = _result(corrected, replace(again, findings=checked.findings), earlier, may_repair=False)
-    edit = f"stored the constant operands of {', '.join(sorted(checked.operators_to_fold))}"
-    edits = [edit, "expanded the calls of the model's functions"] if task.model.proto.functions else [edit]
+    edits = [f"folded the constant inputs of {', '.join(sorted(checked.operators_to_fold))} into initializers"]
+    if task.model.proto.functions:
+        edits.append("inlined the model's functions")
     remedy = Remedy(model, description=Fix(edits=edits), changes_results=True)
     return replace(result, corrected=corrected, remedies=lambda: [remedy])
 
 
 def _result(task: Task, checked: CrossCheck, earlier: Results, *, may_repair: bool) -> CheckResult:
+    """Build the check's result from a cross-checked search. If `may_repair`, also search for edits that fix it."""
     search = checked.search
     may_repair = may_repair and bool(search.errors) and not task.settings.no_fix
     plan, notes = None, []
@@ -98,17 +108,23 @@ def _result(task: Task, checked: CrossCheck, earlier: Results, *, may_repair: bo
         notes=[*findings.notes_on_task(task), *checked.notes, *notes, *result.notes],
         sound_options=search.repaired(search.comparison.candidate).options,
         has_blank_baseline=checked.has_blank_baseline,
-        explained=_beyond_limits(earlier) if has_fault else (),
+        explained=_earlier_session_findings(earlier) if has_fault else (),
     )
-    result = result if task.is_proof else _with_coverage(task, search, result)
+    if not task.is_proof:
+        result = _with_coverage(task, search, result)
     if not checked.is_baseline_unsound:
         return result
+    # Agreeing with a baseline that may be wrong does not show that a level is right.
     levels = {level: state for level, state in result.levels.items() if state != "ok"}
     return replace(result, levels=levels, notes=[*result.notes, _NO_BASELINE])
 
 
 def _plan(task: Task, search: Search) -> EditPlan:
-    """A user who gives `--session` asks about options, so the model is edited only if it has other edits already."""
+    """Search for the fewest edits of the model that remove the search's errors.
+
+    The plan is empty if there are no samples. It is also empty under `--session`, where the user is asking about
+    options, unless the model has other edits already.
+    """
     is_about_options = task.shipped is not None and task.model is task.subject.model
     if is_about_options or not search.comparison.samples:
         return EditPlan()
@@ -116,6 +132,7 @@ def _plan(task: Task, search: Search) -> EditPlan:
 
 
 def _remedies(task: Task, search: Search, plan: EditPlan) -> Iterator[Remedy]:
+    """Yield the edited model, if there is one, and then the session options that avoid the faults."""
     if plan.model:
         yield remedies.of_edits(task, search, plan)
     if search.comparison.samples:
@@ -123,8 +140,9 @@ def _remedies(task: Task, search: Search, plan: EditPlan) -> Iterator[Remedy]:
 
 
 def _with_coverage(task: Task, search: Search, result: CheckResult) -> CheckResult:
+    """Return the result with the report's state of each level and its summary of what was tested."""
     untested = []
-    with contextlib.suppress(UncheckedError):  # no verdict rests on it
+    with contextlib.suppress(UncheckedError):  # the verdict does not depend on the list of untested branches
         inlined = search.judgements[-1].baseline.graph or search.model
         untested = branches_not_taken(task.runtime, search.model, inlined, search.comparison.samples)
     return replace(result, levels=findings.level_states(search), coverage=coverage.of_search(search, untested))

@@ -1,4 +1,4 @@
-"""What a check tested, and what it did not."""
+"""Builds the report's summary of what the levels check tested and what it did not."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,17 +12,19 @@ from ortcheck.results import Coverage, Origin, SampleInfo
 from ortcheck.runtime.trial import Sample, Values
 from ortcheck.variants.optimizers import ALWAYS_ON
 
-_FLAT = 8 * EPS
+_MAX_FLAT_RANGE = 8 * EPS  # values this close together differ only by float32 rounding
 
 
 def of_search(search: Search, branches_not_taken: list[str]) -> Coverage:
-    """From the search of the optimization levels."""
-    reference = search.judgements[-1].baseline
-    samples = reference.accepted(search.comparison.samples)
+    """Summarize a search of the levels: the samples, the optimizers that fired, fusions and constant outputs."""
+    baseline = search.judgements[-1].baseline
+    samples = baseline.accepted(search.comparison.samples)
     outcomes = [judgement.candidate for judgement in search.judgements]
-    fired = [name for outcome in outcomes for name in outcome.fired if name not in ALWAYS_ON]
+    fired = []
+    for outcome in outcomes:
+        fired += [name for name in outcome.fired if name not in ALWAYS_ON]
     graphs = [outcome.graph for outcome in outcomes if outcome.graph]
-    usual_outputs = [reference.outputs(sample) or {} for sample in samples if sample.origin is not Origin.EDGE]
+    usual_outputs = [baseline.outputs(sample) or {} for sample in samples if sample.origin is not Origin.EDGE]
     return Coverage(
         samples=[_described(sample) for sample in samples],
         fired=list(dict.fromkeys(fired)),
@@ -38,17 +40,18 @@ def _described(sample: Sample) -> SampleInfo:
 
 
 def _shape(value: Any) -> list[int]:
-    """Of a sequence whose tensors differ in shape, only the length."""
+    """Return the shape of an input value. For a sequence of tensors with different shapes, return only its length."""
     if isinstance(value, list) and len({np.shape(item) for item in value}) > 1:
         return [len(value)]
     return list(np.shape(value))
 
 
 def _constant_outputs(runs: Sequence[Values]) -> list[str]:
-    """Those that are the same for every sample, or hold one value throughout."""
+    """Return the names of the outputs that are the same in every run, or are a uniform tensor in each run."""
     constant = []
     for name in runs[0] if runs else ():
-        first, *others = values = [run[name] for run in runs]
+        values = [run[name] for run in runs]
+        first, *others = values
         never_changes = bool(others) and not any(difference_of(first, other) for other in others)
         if never_changes or all(map(_is_flat, values)):
             constant.append(name)
@@ -56,6 +59,7 @@ def _constant_outputs(runs: Sequence[Values]) -> list[str]:
 
 
 def _is_flat(value: object) -> bool:
+    """Return True for a numeric tensor of several elements that are all nearly equal, or all NaN or infinite."""
     if not isinstance(value, np.ndarray) or value.size < 2 or value.dtype.kind not in "fiub":
         return False
-    return not np.isfinite(value).any() or float(value.max()) - float(value.min()) <= _FLAT
+    return not np.isfinite(value).any() or float(value.max()) - float(value.min()) <= _MAX_FLAT_RANGE

@@ -1,4 +1,4 @@
-"""The findings, notes and reasons that only the check of the levels gives."""
+"""The findings, notes and `unchecked` reasons that are specific to the levels check."""
 
 from collections.abc import Sequence
 
@@ -20,19 +20,25 @@ from ortcheck.variants import optimizers
 
 
 def notes_on_task(task: Task) -> list[str]:
-    """Point out fewer samples than usual, and a misspelt optimizer or config key, which ONNX Runtime ignores."""
+    """Return notes on unknown optimizer names and config keys, and on a reduced number of samples.
+
+    ONNX Runtime silently ignores an unknown name or key, so a misspelling would otherwise go unnoticed.
+    """
     notes = []
     if task.shipped:
         runtime = task.runtime
         notes += optimizers.notes_on_unknown(runtime, task.shipped.disabled)
         notes += config_keys.notes_on_unknown(dict(task.shipped.config), runtime.library, runtime.version)
     if task.sampling.is_thinned:
-        notes.append("This model is costly to run, so it got fewer samples; --samples gives it more.")
+        notes.append("This model is expensive to run, so it got fewer samples than usual. Use --samples for more.")
     return notes
 
 
 def of_narrow_provider(search: Search) -> list[Finding]:
-    """Report a provider that computes with fewer bits, if that visibly moves the outputs and no tolerance is given."""
+    """Return a list with one finding if the execution provider computes float32 in reduced precision, as TF32 does.
+
+    The list is empty if that does not visibly change the outputs, if the user gave a tolerance, or if there are errors.
+    """
     comparison = search.comparison
     candidate = comparison.candidate
     if candidate.is_on_cpu or comparison.tolerance or search.errors:
@@ -42,21 +48,27 @@ def of_narrow_provider(search: Search) -> list[Finding]:
         return []
     if not is_narrow(comparison.runtime, comparison.runtime.provider):
         return []
-    amount = "differs" if figure.error is None else f"is off by {figure.error:.2g} of its peak"
+    amount = "differs"
+    if figure.error is not None:
+        percent = float(f"{100 * figure.error:.2g}")
+        amount = f"has a max error of {percent:g}% of its largest value"
     finding = Finding(
         Stage.SESSION,
         Severity.ERROR if search.policy.strict else Severity.WARNING,
         Kind.PRECISION,
         candidate.level,
         message=f"{figure.output} {amount}",
-        explanation="It computes float32 with fewer bits, as TF32 and float16 do. Its options may switch that off.",
+        explanation=(
+            "This execution provider computes float32 with fewer bits, as TF32 and float16 do. "
+            "It may have a provider option that disables this."
+        ),
         provider=candidate.options.provider.name,
     )
     return [finding]
 
 
 def level_states(search: Search) -> dict[Level, str]:
-    """`ok`, `warning`, or the kind of the first error at each level."""
+    """Return the state of each optimization level: `ok`, `warning`, or the kind of its first error."""
     states = {}
     for candidate in search.candidates:
         at_level = [mismatch for mismatch in search.mismatches if mismatch.level is candidate.level]
@@ -65,41 +77,52 @@ def level_states(search: Search) -> dict[Level, str]:
             states[candidate.level] = errors[0].kind.value
         elif mismatches:
             states[candidate.level] = "warning"
-        elif search.comparison.samples:  # without one, a level that loads is not yet known to be right
+        elif search.comparison.samples:  # with no samples, a level that loads is not known to be right
             states[candidate.level] = "ok"
     return states
 
 
 def _errors_among(mismatches: Sequence[Mismatch], search: Search) -> list[Mismatch]:
+    """Return the mismatches that count as errors, leaving out those caused only by a tolerated trade-off."""
     if not search.errors:
         return []
     errors = list(filter(search.policy.is_error, mismatches))
-    if search.tolerated:  # some of them are only the trade-off
-        return [mismatch for mismatch in errors if any(mismatch.resembles(fault.mismatch) for fault in search.errors)]
-    return errors
+    if not search.tolerated:
+        return errors
+
+    def belongs_to_an_error(mismatch: Mismatch) -> bool:
+        return any(mismatch.resembles(fault.mismatch) for fault in search.errors)
+
+    return list(filter(belongs_to_an_error, errors))
 
 
 def why_no_evidence(sampling: Sampling, samples: Sequence[Sample]) -> str | None:
-    """That nothing differed says nothing without an ordinary sample, or where NaN was held against NaN."""
+    """Return why agreement on these samples would prove nothing, or None if the samples are usable.
+
+    They are unusable if none but edge-case samples ran, or if all float outputs hold only NaN and infinity.
+    """
     runs = [sampling.drawn.accepted[sample] for sample in samples if sample.origin is not Origin.EDGE]
     if not runs:
         return _why_no_sample(sampling.drawn, sampling.model)
-    arrays = [value for outputs in runs for value in outputs.values() if isinstance(value, np.ndarray)]
+    arrays = []
+    for outputs in runs:
+        arrays += [value for value in outputs.values() if isinstance(value, np.ndarray)]
     floats = [array for array in arrays if array.dtype.kind == "f" and array.size]
     if floats and not any(np.isfinite(array).any() for array in floats):
-        return "even unoptimized, every sample gives only NaN or infinity; give --inputs that do not."
+        return "even unoptimized, every sample gives only NaN or infinity; give --inputs that produce finite outputs."
     return None
 
 
 def _why_no_sample(drawn: Drawn, model: Model) -> str:
+    """Return the message for a model that ran on no ordinary sample, with the cause and what to do next."""
     if drawn.failure:
         return f"the model does not load ({drawn.failure.summary}); run ortcheck check on it."
     failure = next(iter(drawn.rejected.values()), None)
-    cause = failure.summary[:300] if failure else "it gave nothing to try"
+    cause = failure.summary[:300] if failure else "there were none to try"
     if failure and failure.kind is Kind.HANG:
         advice = "raise --timeout, or give --inputs"
     elif model.fixed_input_shapes is None:
         advice = "give --inputs, or sizes with --shape"
     else:
-        advice = "give --inputs with values that it takes"
+        advice = "give --inputs with values that it accepts"
     return f"the model accepted none of the samples ({cause}); {advice}."

@@ -1,4 +1,4 @@
-"""The two remedies for an optimizer's fault: edits of the model, and session options."""
+"""Builds the two kinds of remedy for an optimizer's fault: an edited model, and session options."""
 
 from ortcheck.checks.equivalence import same_results
 from ortcheck.checks.result import Remedy
@@ -14,11 +14,12 @@ from ortcheck.variants.session import Session
 
 
 def of_edits(task: Task, search: Search, plan: EditPlan) -> Remedy:
-    """Return the model with the planned edits."""
-    on_provider = frozenset(tag for fault in search.errors if fault.provider for tag in fault.nodes)
+    """Return the remedy that is the model with the planned edits. It must give the unoptimized original's results."""
+    on_provider = frozenset[int]().union(*(fault.nodes for fault in search.errors if fault.provider))
 
     def is_sound(sample: Sample) -> bool:
-        # A node that is hard for a provider may be too hard for the CPU on a new sample. A right fix differs there.
+        # A node that a provider gets wrong may be wrong on the CPU too, for a new sample. A correct fix differs from
+        # the baseline on such a sample, so the sample is left out.
         if not on_provider or sample in search.comparison.samples:
             return True
         return not is_wrong_on_cpu(task.runtime, on_provider, Case(search.model, (sample,)))
@@ -28,13 +29,19 @@ def of_edits(task: Task, search: Search, plan: EditPlan) -> Remedy:
 
 
 def of_options(search: Search) -> list[Remedy]:
-    """Return the options of the highest level at which leaving out the culprits is enough, if there is one."""
+    """Return session options that disable the culprits, at the highest optimization level at which that is enough.
+
+    The list has one remedy, or is empty if no level works.
+    """
     candidate = search.comparison.candidate
     assert isinstance(candidate, Session)
     comparison = search.comparison.with_samples(binding_samples(search))
     ascending = [Level.DISABLE, *comparison.runtime.levels]
-    # A lower level would bring back what is wrong with the baseline.
-    levels = [candidate.level] if search.excused else ascending[: ascending.index(candidate.level) + 1]
+    if search.excused:
+        # The baseline is or may be wrong somewhere, and a lower level would bring that error back.
+        levels = [candidate.level]
+    else:
+        levels = ascending[: ascending.index(candidate.level) + 1]
     for level in reversed(levels):
         repaired = search.repaired(candidate).at(level)
         mismatches = compare(comparison.against(without_faults(repaired, search.excused)), stop_early=True).mismatches

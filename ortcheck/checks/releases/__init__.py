@@ -1,1 +1,1 @@
-"""Compares one release of ONNX Runtime with the next."""
+"""Compares a model's results on one release of ONNX Runtime with its results on the next."""

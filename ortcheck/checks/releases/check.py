@@ -1,4 +1,7 @@
-"""Compares two releases on one model. Each has had its own check of the levels, so they meet unoptimized."""
+"""Compares a model's results on two releases of ONNX Runtime, and finds the nodes that differ.
+
+The findings come from the unoptimized runs, because the levels check has already covered each release's optimizers.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,37 +21,40 @@ from ortcheck.results import Finding, Level, Severity, Stage
 from ortcheck.runtime.runner import Runtime
 from ortcheck.variants.session import AsWritten, Outputs
 
-_MAX_SAMPLES = 3  # of those that differ; each takes a run of every node
-_TIMED_RUNS = 3
+_MAX_WORST_SAMPLES = 3  # tracing a differing sample is expensive: it runs every node separately
+_TIMED_RUNS = 3  # more runs would give a steadier time, but they are repeated for every release
 
 
 def compare_releases(task: Task, older: Runtime, newer: Runtime) -> CheckResult:
-    """Return a finding for each node that differs, in running order. Raises `UncheckedError` if that cannot be told.
+    """Compare the task's model on two releases, and return a finding for each node that differs, in graph order.
 
-    `task` supplies the model and the samples.
+    Raise `UncheckedError` if the comparison cannot be made, for example because no sample runs on both releases.
     """
     model, tolerance = task.model, for_optimizers(task.settings)
     samples = task.sampling.drawn.usual
     for runtime in (older, newer):
         samples = AsWritten(runtime, model).run(samples).accepted(samples)
     if not samples:
-        raise UncheckedError("no sample runs on both.")
+        raise UncheckedError("no sample runs on both releases.")
     unoptimized = compare(
         Comparison(Outputs(older, model), Outputs(newer, model), samples, tolerance or ShareOfPeak(MIN))
     )
     shipped = compare(replace(unoptimized.comparison, baseline=_shipped(task, older), candidate=_shipped(task, newer)))
     figure = largest_difference(older.version, [unoptimized, shipped])
-    if (
-        figure and shipped.mismatches
-    ):  # the limit is for the unoptimized runs; each release's levels had their own check
+    if figure and shipped.mismatches:
+        # The limit applies only to the unoptimized runs, and this figure includes the optimized ones.
         figure = replace(figure, limit=None)
 
-    suspicions = _worth_tracing(task, unoptimized.mismatches)
-    mismatches = next(filter(None, (differing_nodes(older, newer, model, one) for one in suspicions)), [])
-    if tolerance and not mismatches:
-        mismatches = suspicions[:1]
+    to_trace = _worth_tracing(task, unoptimized.mismatches)
+    mismatches: Sequence[Mismatch] = []
+    for output_mismatch in to_trace:
+        mismatches = differing_nodes(older, newer, model, output_mismatch)
+        if mismatches:
+            break
+    if tolerance and not mismatches:  # an output beyond the user's tolerance counts even if no single node differs
+        mismatches = to_trace[:1]
     differed = {mismatch.sample: str(mismatch) for mismatch in mismatches if mismatch.sample}
-    # A sample that one of the releases rejects is a finding of that release.
+    # A sample that one release rejects counts as agreeing here, because that release's own check reports it.
     agreed = [sample for sample in task.sampling.drawn.usual if sample not in differed]
     outputs = {sample: unoptimized.baseline.outputs(sample) or {} for sample in samples}
     return CheckResult(
@@ -59,21 +65,25 @@ def compare_releases(task: Task, older: Runtime, newer: Runtime) -> CheckResult:
 
 
 def _worth_tracing(task: Task, mismatches: Sequence[Mismatch]) -> list[Mismatch]:
-    """Pick the worst few, each of the user's samples, and the worst of each named size."""
+    """Select the mismatches to trace to a node: the largest few, all on given samples, and one per requested size."""
     ranked = sorted(mismatches, key=lambda found: -found.effect.size)
-    picked = ranked[:_MAX_SAMPLES] + [found for found in ranked if found.sample in task.sampling.given.samples]
+    picked = ranked[:_MAX_WORST_SAMPLES] + [found for found in ranked if found.sample in task.sampling.given.samples]
     for size in task.sampling.named_sizes:
         picked += [found for found in ranked if found.sample and size.is_in(found.sample)][:1]
     return list(dict.fromkeys(picked))
 
 
 def milliseconds(task: Task, runtime: Runtime) -> float | None:
-    """One run with the options that ship, on the same sample for every release."""
+    """Return the time of one run on `runtime` with the shipped options, or None if it cannot be measured.
+
+    Every release is timed on the same sample.
+    """
     samples = task.sampling.drawn.usual
     return timing.milliseconds(_shipped(task, runtime), samples[0], _TIMED_RUNS) if samples else None
 
 
 def _shipped(task: Task, runtime: Runtime) -> Outputs:
+    """Return the task's model with the session options that it would ship with on the given release."""
     on_runtime = replace(task, sampling=replace(task.sampling, runtime=runtime))
     return Outputs(runtime, task.model, on_runtime.as_shipped.options)
 
@@ -85,6 +95,6 @@ def _finding(task: Task, older: Runtime, mismatch: Mismatch) -> Finding:
         mismatch.kind,
         Level.DISABLE,
         nodes=list(tags.labels(task.model.proto, mismatch.nodes)),
-        message=f"Against {older.version}, {mismatch}",
+        message=f"Against ONNX Runtime {older.version}, {mismatch}",
         sample=mismatch.sample.name if mismatch.sample else None,
     )

@@ -1,1 +1,1 @@
-"""Checks the offline optimizers."""
+"""Checks offline optimizers, such as ONNX Runtime's transformer optimizer and onnxsim."""

@@ -1,4 +1,8 @@
-"""Checks an offline tool, by the same search as the optimization levels."""
+"""Checks the model that an offline tool produces, with the same fault search as for the optimization levels.
+
+A tool is either named with `--tool` or tried by default. To save time on a large model, the default tool is tried on a
+reduced model that keeps one copy of each repeated block.
+"""
 
 import contextlib
 import threading
@@ -29,15 +33,20 @@ from ortcheck.results import Fix, Kind, Origin, Stage
 from ortcheck.runtime import support
 from ortcheck.variants.tool import Tool, selected
 
-_MAX_GENERATED = 3  # samples for a digest; these have each kind of mask
+# The number of generated samples that the reduced model gets. The first three cover each kind of attention mask.
+_MAX_GENERATED = 3
 
 
 class _TimedOutError(UncheckedError):
-    """Under `--strict` it is no pass, or the verdict would depend on the machine's speed."""
+    """A timeout of the default tool.
+
+    It is normally only a note. Under `--strict` the verdict is `unchecked`, because otherwise a slow machine would pass
+    a model that a fast machine fails.
+    """
 
 
 class ToolCheck(Check):
-    """Does a tool's result give what the model gives? A tool that the user did not name only warns."""
+    """The check that an offline tool preserves the model's results. Faults of the default tool only warn."""
 
     converts = True
 
@@ -52,14 +61,14 @@ class ToolCheck(Check):
     def select(cls, task: Task) -> Sequence[Self]:
         tools = [tool for tool in selected(task.model, task.settings) if not tool.lowers_precision]
         for tool in tools:
-            tool.start(task.runtime)  # their imports take seconds, which the other checks can use
+            tool.start(task.runtime)  # importing a tool takes seconds, during which the other checks can run
         for tool in tools:
-            with contextlib.suppress(UncheckedError):  # that it cannot start is reported in its turn
+            with contextlib.suppress(UncheckedError):  # `run` reports a tool that cannot start
                 tool.check_settings(task.runtime, task.settings)
         return [cls(tool, is_named=bool(task.settings.tool)) for tool in tools]
 
     def prefetch(self, task: Task) -> None:
-        # A tool uses one core, and the levels leave that idle.
+        # A tool uses only one core, so it can run at the same time as the levels check.
         if not self.is_requested and task.sampling.drawn.accepted:
             self._search_default_tool(replace(task, progress=lambda _: None))
 
@@ -83,7 +92,7 @@ class ToolCheck(Check):
         return result
 
     def _search_default_tool(self, task: Task) -> Search:
-        """Search once for each model, whether `prefetch` or `run` comes first."""
+        """Return the default tool's fault search, cached by model so that `prefetch` and `run` share it."""
         with self._lock:
             if task.model not in self._searches:
                 try:
@@ -96,7 +105,7 @@ class ToolCheck(Check):
         return found
 
     def _search(self, task: Task) -> Search:
-        """Find the tool's faults. Raises `UncheckedError` where the tool cannot run, or its result cannot."""
+        """Search for the tool's faults. Raise `UncheckedError` if the tool or its output cannot run here."""
         tool = self._tool.for_model(task.runtime, task.model, task.samples, task.settings)
         comparison = task.comparison(tool, task.samples if self.is_requested else task.usual_samples)
         policy = replace(task.policy, only_warns=not self.is_requested)
@@ -105,12 +114,13 @@ class ToolCheck(Check):
 
         failure = comparison.run_candidate().failure
         if failure and isinstance(tool.product(), Model) and (lack := support.lack(failure)):
-            raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.summary}).")
-        if failure and failure.kind is Kind.HANG and not self.is_requested:  # that it is slow is no fault of the model
-            raise _TimedOutError(f"it gave {failure.summary}; raise --timeout.")
+            raise UncheckedError(f"this runtime lacks {lack} that the tool's output model needs ({failure.summary}).")
+        if failure and failure.kind is Kind.HANG and not self.is_requested:  # a slow tool is not the model's fault
+            raise _TimedOutError(f"the tool or its output model gave {failure.summary}; raise --timeout.")
         return find_faults([comparison], policy, task.progress, task.unrepeatable)
 
     def _result(self, task: Task, search: Search) -> CheckResult:
+        """Build the check's result from the fault search, with a summary of what the tool did."""
         tool = search.comparison.candidate
         assert isinstance(tool, Tool)
         is_whole = tool.model is task.model
@@ -120,10 +130,11 @@ class ToolCheck(Check):
             result = replace(result, remedies=partial(_remedies, task, search, tool))
         if search.faults and not tool.steps():
             note = (
-                f"This release of {tool.name()} has moved the internals that ortcheck uses, so no step could be named."
+                f"The faulty pass could not be named, because this release of {tool.name()} has changed "
+                "the internals that ortcheck relies on."
             )
             result = replace(result, notes=[note, *result.notes])
-        with contextlib.suppress(UncheckedError):  # the faults stand without it
+        with contextlib.suppress(UncheckedError):  # the faults are reported even without the summary
             run = replace(summary.of_run(tool, search, is_named=self.is_requested), is_on_whole_model=is_whole)
             product = tool.product() if is_whole else None
             result = replace(result, tool=run, product=product if isinstance(product, Model) else None)
@@ -133,15 +144,19 @@ class ToolCheck(Check):
 def _also_as_shipped(
     task: Task, result: CheckResult, stage: Stage, options: SessionOptions, earlier: Results
 ) -> CheckResult:
-    """The tool's result was judged with optimization off. Users will load it with optimization on."""
+    """Return `result` extended with the faults that ONNX Runtime's optimizers cause in the tool's output model.
+
+    So far that model has been run only with optimization disabled, but users will load it with optimization enabled.
+    """
     assert result.product
-    task.progress(f"running the result of {stage} as it will be shipped")
+    task.progress(f"running the output of {stage} with optimization enabled")
     checked = cross_check(faults.search_as_shipped(task, result.product, options), earlier)
     search = checked.search
     shipped = faults.result_as_shipped(task, search, stage)
+    baseline_findings = [replace(found, stage=stage) for found in checked.findings]
     return replace(
         result,
-        findings=[*shipped.findings, *(replace(found, stage=stage) for found in checked.findings), *result.findings],
+        findings=[*shipped.findings, *baseline_findings, *result.findings],
         reproducers=[*shipped.reproducers, *result.reproducers],
         judged=result.judged and result.judged.with_doubts(search.doubts),
         unchecked=result.unchecked or (None if search.errors else search.interruption),
@@ -149,35 +164,41 @@ def _also_as_shipped(
 
 
 def _remedies(task: Task, search: Search, tool: Tool) -> Iterator[Remedy]:
-    """Yield the tool's result without the faulty steps."""
+    """Yield the model that the tool produces with its faulty passes disabled, if the tool then succeeds."""
     repaired = search.repaired(tool)
     product = repaired.product()
     if not isinstance(product, Model):
         return
-    edits = [*(f"left out {step}" for step in sorted(repaired.skipped)), *(f"set {one}" for one in repaired.settings())]
+    edits = [f"left out {step}" for step in sorted(repaired.skipped)]
+    edits += [f"set {setting}" for setting in repaired.settings()]
     fusions = {"model": Diff(task.model, product).fusions()}
     description = Fix(tool=tool.name(), edits=edits, fusions=fusions, recipe=repaired.recipe())
     yield Remedy(product, description=description, requirement=same_results(task, search.harmless))
 
 
 def _search_distinct_blocks(task: Task, whole: Comparison, policy: Policy) -> Search | None:
-    """On one of each distinct site. None where the whole model must decide.
+    """Search for the tool's faults on a reduced model that keeps one copy of each repeated block.
 
-    So it must for an error, which needs a fix; for a failure that only the cut has; and for a fault under the user's
-    tolerance, which is for the model's own outputs.
+    Return None if the whole model must be searched instead. That is the case if:
+
+    - the model is not reduced, or the reduced model does not run on its samples;
+    - the reduced model differs under `--strict`, where the fault is an error and needs a fix for the whole model;
+    - it differs and the user gave a tolerance, which applies only to the whole model's outputs;
+    - it has a failure that the whole model does not have.
     """
     given = [sample for sample in whole.samples if sample.origin is Origin.GIVEN]
     generated = [sample for sample in whole.samples if sample.origin is not Origin.GIVEN]
-    digest = digest_of(task.runtime, whole.candidate.model, given + generated[:_MAX_GENERATED])
-    if digest is None:
+    reduced = digest_of(task.runtime, whole.candidate.model, given + generated[:_MAX_GENERATED])
+    if reduced is None:
         return None
-    comparison = replace(whole.on(digest.model).with_samples(digest.samples), tolerance=None)
+    comparison = replace(whole.on(reduced.model).with_samples(reduced.samples), tolerance=None)
     judgement = compare(comparison, stop_early=True)
-    if len(judgement.baseline.accepted(digest.samples)) < len(digest.samples):
+    if len(judgement.baseline.accepted(reduced.samples)) < len(reduced.samples):
         return None
     if judgement.agreement is not Agreement.SAME and (policy.strict or whole.tolerance):
         return None
-    if failure := next(filter(None, (mismatch.failure for mismatch in judgement.mismatches)), None):
+    failure = next((mismatch.failure for mismatch in judgement.mismatches if mismatch.failure), None)
+    if failure:
         of_whole = whole.run_candidate().failure
         if of_whole is None or of_whole.signature != failure.signature:
             return None
