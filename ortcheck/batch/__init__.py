@@ -1,1 +1,1 @@
-"""Many models on many runtimes, with one report."""
+"""Checks any number of models on any number of ONNX Runtime installations, and gathers one report."""

@@ -1,4 +1,4 @@
-"""Where jobs run: in this process, or on a Dask cluster that shares the files."""
+"""Runs jobs, either in this process or on a Dask cluster that shares this machine's files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,17 +12,17 @@ from ortcheck.results import Refusal, Result
 
 
 class Executor(Protocol):
-    """A place where jobs run."""
+    """A way to run a list of jobs, each of which checks one model on one runtime."""
 
     def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
-        """An answer for each job, in order."""
+        """Run the jobs, and return each one's result, or the reason why its input was refused, in order."""
 
 
 class Local:
-    """One job at a time: each keeps the cores busy with its own trials."""
+    """An executor that runs one job at a time in this process. Each job already uses several cores."""
 
     def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
-        """An answer for each job, in order. Of several jobs, each step says which it belongs to."""
+        """Run the jobs in order, and return their results. With several jobs, progress messages name the job."""
         if len(work) == 1:
             return [jobs.run(work[0], progress)]
         answers = []
@@ -38,12 +38,15 @@ def _prefixed(progress: ProgressCallback, prefix: str) -> ProgressCallback:
 
 @dataclass(frozen=True)
 class Dask:
-    """The jobs run on a cluster, whose scheduler hands the job of a lost worker to another."""
+    """An executor that runs jobs on a Dask cluster, whose scheduler reassigns the job of a lost worker."""
 
     address: str
 
     def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
-        """An answer for each job, in order."""
+        """Submit all jobs to the cluster, and return their results in order.
+
+        Raise `UsageError` if Dask is not installed, the scheduler does not answer, or the cluster lacks ortcheck.
+        """
         try:
             from distributed import Client, KilledWorker
         except ImportError:
@@ -61,15 +64,19 @@ class Dask:
                 try:
                     answer = future.result()
                 except KilledWorker:
-                    answer = jobs.unchecked(job, "every Dask worker that took it was lost; give them more memory.")
-                answers.append(replace(answer, model=str(job.model)))  # as the user named it
+                    reason = "every Dask worker that ran this check died; give the workers more memory."
+                    answer = jobs.unchecked(job, reason)
+                answers.append(replace(answer, model=str(job.model)))  # restore the path that the user gave
         return answers
 
 
 def _require_ortcheck(client: Any) -> None:
-    """The scheduler unpickles each job too. Asking takes only the standard library there."""
+    """Raise `UsageError` unless ortcheck is installed on the Dask scheduler and on every worker.
+
+    The scheduler needs it too, because it unpickles each job. The test itself uses only the standard library.
+    """
     found = {"scheduler": client.run_on_scheduler(find_spec, "ortcheck")}
     found |= {f"worker at {address}": spec for address, spec in client.run(find_spec, "ortcheck").items()}
     for place, spec in found.items():
         if spec is None:
-            raise UsageError(f"the Dask {place} has no ortcheck; install the same release on the whole cluster.")
+            raise UsageError(f"the Dask {place} lacks ortcheck; install the same version on the whole cluster.")

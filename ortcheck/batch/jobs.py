@@ -1,4 +1,4 @@
-"""One model on one runtime: the unit of work that goes to an executor."""
+"""Plans and runs jobs. A job checks one model on one ONNX Runtime installation."""
 
 import contextlib
 import os
@@ -22,21 +22,21 @@ if TYPE_CHECKING:
     from ortcheck.runtime.runner import Runtime
 
 ProgressCallback = Callable[[str], None]
-"""Is told of each step as it starts, in a few words."""
+"""A function that is called with a short description of each stage of the work as it starts."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """An interpreter, or a release to install; neither means our own interpreter."""
+    """The ONNX Runtime to test: that of a Python interpreter, a release to install, or by default ortcheck's own."""
 
     python: str | None = None
     release: str | None = None
     in_range: bool = False
     """Whether the release comes from a range, such as `1.17..latest`."""
     note: str | None = None
-    """Why that range may not be whole."""
+    """A note for the report if the range may be incomplete, as when the latest release could not be looked up."""
     failure: str | None = None
-    """Why `release`, which is then a range, could not be spelt out."""
+    """The reason why the range in `release` could not be expanded into single releases, if it could not."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,14 @@ class Job:
     target: Target
     settings: Settings
     root: Path
-    """Where the whole run's results are gathered."""
+    """The folder in which the results of the whole run are gathered."""
     subfolder: str = ""
+    """The folder for this job's files, relative to `root`."""
     model_folder: str = ""
-    """Where what holds for all of the model's runtimes goes."""
+    """The folder for files that all runtimes of this model share, relative to `root`."""
 
     def with_absolute_paths(self) -> "Job":
-        """The same job, for a process with another working directory."""
+        """Return this job with absolute paths, so that it can run in another working directory."""
         old = self.settings
         settings = replace(
             old,
@@ -73,21 +74,28 @@ def _absolute(source: Source) -> Source:
 
 
 def find_models(paths: Sequence[Path], results: Path | None) -> list[Path]:
-    """List the models that `paths` name, or hold if they are folders. `results` is the folder of `--out`."""
+    """Return the distinct model files in `paths`, searching folders recursively.
+
+    `results` is the `--out` folder, if any. Raise `UsageError` for a folder that contains no model.
+    """
     found = []
     for path in paths:
-        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where this says no
+        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir can raise where this returns False
             found.append(path)
         elif below := _models_below(path, results):
             found += below
         else:
-            raise UsageError(f"{path} holds no .onnx file; name a model, or a folder that has one.")
-    distinct = {os.path.abspath(path): path for path in found}  # noqa: PTH100 - links stay apart
+            raise UsageError(f"{path} contains no .onnx file; name a model, or a folder that has one.")
+    distinct = {os.path.abspath(path): path for path in found}  # noqa: PTH100 - symlinks stay distinct
     return list(distinct.values())
 
 
 def _models_below(top: Path, results: Path | None) -> list[Path]:
-    """Leave out the fixes and reproducers of earlier runs, unless `top` is their folder and was named to check them."""
+    """Return the .onnx files under the folder `top`, without the fixes and reproducers that earlier runs wrote.
+
+    If `top` is itself a results folder, its files are included, because the user asked for them. That does not apply if
+    it is also this run's `results` folder.
+    """
     models: set[Path] = set()
     written = set()
     for folder, files in folders.walk(top, skips=lambda name: name.endswith(earlier.SUFFIX)):
@@ -98,7 +106,7 @@ def _models_below(top: Path, results: Path | None) -> list[Path]:
 
 
 def targets(settings: Settings) -> list[Target]:
-    """The runtimes that the settings ask for, with each range of releases spelt out."""
+    """Return the runtimes that `--python` and `--ort` ask for, with ranges expanded, or else ortcheck's own."""
     found = [Target(python=python) for python in settings.python]
     for wanted in settings.ort:
         from ortcheck.runtime import releases
@@ -113,7 +121,7 @@ def targets(settings: Settings) -> list[Target]:
 
 
 def plan(models: dict[Path, Settings], root: Path) -> list[Job]:
-    """A job for each model and runtime. Where there are several of either, each has a subfolder of `root`."""
+    """Return a job for each model on each of its runtimes. If there are several, each gets a subfolder of `root`."""
     jobs = []
     for model, model_folder in zip(models, _model_folders(list(models)), strict=True):
         settings = models[model]
@@ -125,6 +133,7 @@ def plan(models: dict[Path, Settings], root: Path) -> list[Job]:
 
 
 def _model_folders(models: Sequence[Path]) -> list[str]:
+    """Return a results subfolder name for each model, made from its path. A single model needs none, and gets ""."""
     if len(models) == 1:
         return [""]
     common = os.path.commonpath([model.absolute().parent for model in models])
@@ -133,6 +142,7 @@ def _model_folders(models: Sequence[Path]) -> list[str]:
 
 
 def _runtime_folders(runtimes: Sequence[Target]) -> list[str]:
+    """Return a results subfolder name for each runtime. A single runtime needs none, and gets ""."""
     if len(runtimes) == 1:
         return [""]
     names = []
@@ -145,12 +155,12 @@ def _runtime_folders(runtimes: Sequence[Target]) -> list[str]:
 
 
 def _folder_names(names: Sequence[str]) -> list[str]:
-    """Safe names for folders, distinct also where case does not count."""
+    """Turn `names` into safe folder names that are distinct even on a case-insensitive file system."""
     taken = {record.REPORT, record.PAGE}
     folders = []
     for name in names:
         safe = re.sub(r"[^\w.-]+", "-", name).strip(".-")
-        folder = safe[-100:] or "model"
+        folder = safe[-100:] or "model"  # file systems limit the length of a name
         while folder.lower() in taken:
             folder += "_"
         taken.add(folder.lower())
@@ -160,7 +170,7 @@ def _folder_names(names: Sequence[str]) -> list[str]:
 
 @contextlib.contextmanager
 def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
-    """Starts a runtime, with its own scratch folder. A release is installed first, if need be."""
+    """Start the target's runtime with a scratch folder of its own, installing the release first if necessary."""
     if target.failure:
         raise UncheckedError(target.failure)
     python = target.python
@@ -175,7 +185,7 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
         scratch.folder("ortcheck-") as folder,
         contextlib.closing(trial_pool(python, settings.jobs)) as pool,
     ):
-        # Only now, so that the workers' imports run beside ours.
+        # Imported after the workers have started, so that their slow imports run in parallel with ours.
         from ortcheck.graph.load import is_utf8
         from ortcheck.runtime.runner import Runtime
 
@@ -187,9 +197,9 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
 
 
 def _provider(settings: Settings) -> Provider:
-    """That of `--provider`, else that of the `--session` file, else the CPU."""
+    """Return the execution provider from `--provider`, or else from the `--session` file, or else the CPU."""
     provider = Provider()
-    if settings.session:  # read in any case, so that a bad file is refused before the work
+    if settings.session:  # read even if --provider overrides it, so that a bad file is refused early
         provider = session_file.read(settings.session).options.provider
     if settings.provider:
         provider = Provider.parse(settings.provider)
@@ -197,7 +207,10 @@ def _provider(settings: Settings) -> Provider:
 
 
 def run(job: Job, progress: ProgressCallback = lambda _: None) -> Result | Refusal:
-    """Checks the job's model. It starts from an empty folder, so a job whose process was lost may run again."""
+    """Check the job's model, and return the result, or a `Refusal` if the user's input is invalid.
+
+    The job's folder is emptied first, so that a job whose process died can run again.
+    """
     folder = job.root / job.subfolder
     shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -218,5 +231,5 @@ def run(job: Job, progress: ProgressCallback = lambda _: None) -> Result | Refus
 
 
 def unchecked(job: Job, reason: str) -> Result:
-    """The result of a job that ended before its model was read."""
+    """Return the `unchecked` result for a job that could not finish, with `reason` as the explanation."""
     return Result(str(job.model), "", RuntimeInfo(job.target.release or "unknown"), Verdict.UNCHECKED, reason)

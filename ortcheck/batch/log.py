@@ -1,4 +1,4 @@
-"""The log of a run: its steps, and `--verbose`, which shows all that ortcheck logs on standard error."""
+"""Logs a run's progress, and implements `--verbose`, which prints ortcheck's whole log to standard error."""
 
 import contextlib
 import logging
@@ -16,14 +16,15 @@ from ortcheck.report.render.words import printable
 
 logger = logging.getLogger(__name__)
 _package_logger = logging.getLogger("ortcheck")
-_package_logger.addHandler(logging.NullHandler())  # or Python would print warnings that nobody asked for
+_package_logger.addHandler(logging.NullHandler())  # without a handler, Python prints warnings to standard error
 
 
 @contextlib.contextmanager
 def logged_run(models: Mapping[Path, Settings], progress: ProgressCallback) -> Iterator[ProgressCallback]:
-    """Logs the versions and the settings, and gives the function that the run announces each step to.
+    """Log the package versions and the settings, and yield the function that reports each stage of the run.
 
-    That function logs the step. It also passes it to `progress`, unless the log is shown, which a spinner would garble.
+    The yielded function logs its message. It also passes the message to `progress`, unless `--verbose` is on, because a
+    spinner would garble the log.
     """
     is_verbose = any(settings.verbose for settings in models.values())
 
@@ -44,7 +45,10 @@ def logged_run(models: Mapping[Path, Settings], progress: ProgressCallback) -> I
 
 
 class _Formatter(logging.Formatter):
-    """One line to a record, whatever a model's names hold: the seconds since the start, the module, the message."""
+    """A formatter that prints the elapsed seconds, the module and the message on one line.
+
+    Control characters, which names in a model may contain, are escaped.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +61,7 @@ class _Formatter(logging.Formatter):
 
 
 class _StandardError:
-    """Shows the log while any verbose call lasts. Calls in several threads share one handler."""
+    """A log handler for standard error that concurrent verbose runs share, attached while any of them lasts."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -66,6 +70,7 @@ class _StandardError:
 
     @contextlib.contextmanager
     def showing_log(self) -> Iterator[None]:
+        """Print ortcheck's log to standard error for the duration of the context."""
         with self._lock:
             if self._calls == 0:
                 self._undo.enter_context(_handler_attached())
@@ -84,6 +89,7 @@ _standard_error = _StandardError()
 
 @contextlib.contextmanager
 def _handler_attached() -> Iterator[None]:
+    """Send all of ortcheck's log records to standard error, and restore the logger's settings on exit."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())
     old_level = _package_logger.level
@@ -101,19 +107,20 @@ def _handler_attached() -> Iterator[None]:
 
 
 def _versions() -> str:
+    """Return one line with the versions of ortcheck, its main dependencies and Python, and the platform."""
     from importlib import metadata
 
     versions = []
     for package in ("ortcheck", "onnxruntime", "onnx", "numpy"):
         try:
             versions.append(f"{package} {metadata.version(package)}")
-        except metadata.PackageNotFoundError:  # as when the build is onnxruntime-gpu
+        except metadata.PackageNotFoundError:  # for example, if the installed package is onnxruntime-gpu
             versions.append(f"{package} unknown")
     return f"{', '.join(versions)}, Python {platform.python_version()} on {sys.platform} {platform.machine()}"
 
 
 def _described(settings: Settings) -> str:
-    """The settings that have a value, as `seed=0 jobs=4`."""
+    """Format the settings that have a value, as in `seed=0 jobs=4`."""
     parts = []
     for setting in fields(settings):
         value = getattr(settings, setting.name)

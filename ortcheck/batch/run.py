@@ -1,4 +1,4 @@
-"""A whole run: plan the jobs, execute them, and put the report in its folder."""
+"""Carries out a whole `ortcheck check` run: plans the jobs, executes them, and writes the report."""
 
 import contextlib
 import logging
@@ -32,20 +32,20 @@ class Destinations:
 
     @property
     def summaries(self) -> dict[str, Path]:
-        """The summary files to write, by their option."""
+        """The path of each summary file to write, by the command-line option that named it."""
         given = {"--junit": self.junit, "--markdown": self.markdown}
         return {option: path for option, path in given.items() if path}
 
 
 @dataclass(frozen=True)
 class Finished:
-    """A run's report, and what became of its files."""
+    """A run's report, and where its files were written or why they were not."""
 
     report: Report
     folder: Path | None = None
-    """Where the results were written, if they were."""
+    """The folder that the results were written to, or None if they were not written."""
     refusal: UsageError | None = None
-    """Why they could not be. The report has it as a note."""
+    """The error that prevented writing the results, if any. The report also has it as a note."""
 
 
 def check(
@@ -58,10 +58,12 @@ def check(
     export: ExportTerms | None = None,
     names: Mapping[str, str] | None = None,
 ) -> Finished:
-    """Checks every model in `paths` on every runtime, and writes the results.
+    """Check every model in `paths` on every requested runtime, write the results, and return the report.
 
-    A destination that the user named is tried before the work. Once there is a verdict, nothing withholds it.
-    `names` has, by its path, what to call a model that is in a file only for this run.
+    The results folder is written only if a fault was found or `--out` was given. Destinations that the user named are
+    tested before the work starts. If writing fails afterwards, the report is still returned, with a note.
+
+    `names` maps the path of a temporary model file to the name that the report should show for it.
     """
     names = names or {}
     projects = project.Projects()
@@ -74,9 +76,9 @@ def check(
 
     references = Counter(settings.reference for settings in models.values() if settings.reference)
     for model, settings in models.items():
-        models[model] = replace(
-            settings, is_one_of_several=bool(settings.reference and references[settings.reference] > 1)
-        )
+        # Models that share a reference are shown in one table, for which each is also timed.
+        shares_reference = bool(settings.reference and references[settings.reference] > 1)
+        models[model] = replace(settings, is_one_of_several=shares_reference)
         if settings.accept:
             _require_accepted_report(settings.accept, results_folder)
 
@@ -97,7 +99,7 @@ def check(
         summaries.require_room(to.summaries, results_folder, [job.subfolder for job in work], named)
         report = _gather(work, executor.run(work, step), step)
         report.notes.extend(projects.notes(models))
-        this_run = _as_run(report, models, names, named)
+        this_run = _describe_run(report, models, names, named)
         report = _renamed(report, names)
         _raise_if_only_refused(report)
         if to.out or report.exit_status == 1:
@@ -112,13 +114,17 @@ def check(
 
 
 def _require_accepted_report(path: Path, results_folder: Path) -> None:
-    """If the run wrote its findings there, the next one would accept them all."""
+    """Raise `UsageError` if the `--accept` file is not a readable report, or if this run would overwrite it.
+
+    Overwriting it would make the next run accept all of this run's findings.
+    """
     if writing.real(path) == writing.real(results_folder / record.REPORT):
         raise UsageError(f"--accept: this run would replace {path}; copy it elsewhere, and name the copy.")
     accepted.read(path)
 
 
 def _renamed(report: Report, names: Mapping[str, str]) -> Report:
+    """Return `report` with model paths replaced by their display names from `names`."""
     results = [replace(result, model=names.get(result.model, result.model)) for result in report.results]
     errors = []
     for refusal in report.errors:
@@ -128,38 +134,41 @@ def _renamed(report: Report, names: Mapping[str, str]) -> Report:
 
 
 def _raise_if_only_refused(report: Report) -> None:
-    """One cause that stopped every model is an error of usage, and needs no report."""
+    """Raise `UsageError` if no model was checked and all were refused for one reason, which needs no report."""
     causes = {refusal.message for refusal in report.errors}
     if not report.results and len(causes) == 1:
         raise UsageError(causes.pop())
 
 
-def _as_run(
+def _describe_run(
     report: Report, models: Mapping[Path, Settings], names: Mapping[str, str], named: Sequence[Path]
 ) -> CurrentRun:
+    """Describe what this run read, checked and tried to fix, which decides what earlier results it may replace."""
     checked = [(names.get(result.model, result.model), result.sha256) for result in report.results]
     unrepaired = {str(model) for model, settings in models.items() if settings.no_fix}
     failed = [result for result in report.results if result.verdict in (Verdict.FAULT, Verdict.BROKEN)]
-    return CurrentRun(
-        record.REPORT, named, checked, {result.sha256 for result in failed if result.model not in unrepaired}
-    )
+    repaired = {result.sha256 for result in failed if result.model not in unrepaired}
+    return CurrentRun(record.REPORT, named, checked, repaired)
 
 
 def _write_summaries(report: Report, to: Destinations) -> None:
+    """Write the `--junit` and `--markdown` files. If one cannot be written, add a note to `report` instead."""
     for option, path in to.summaries.items():
         try:
             summaries.write(report, option, path)
         except UsageError as error:
-            report.notes.insert(0, f"The file of {option} was not written: {error}")
+            report.notes.insert(0, f"The {option} file was not written: {error}")
 
 
 def _default_folder(paths: Sequence[Path], models: Iterable[Path], names: Mapping[str, str]) -> tuple[Path, list[str]]:
+    """Return the results folder to use without `--out`, and any notes about that choice."""
     is_one_file = len(paths) == 1 and not os.path.isdir(paths[0])  # noqa: PTH112 - Path.is_dir may raise
     by_name = [(names.get(str(model), str(model)), model) for model in models]
     return earlier.default_folder(paths[0].stem if is_one_file else "results", by_name)
 
 
 def _publish(report: Report, staged: Path, target: Path, run: CurrentRun) -> Finished:
+    """Move the staged results to the folder `target`. If that fails, return the report with a note and no files."""
     try:
         return Finished(folder.publish_report(report, staged, target, run), target)
     except UsageError as error:
@@ -170,7 +179,10 @@ def _publish(report: Report, staged: Path, target: Path, run: CurrentRun) -> Fin
 
 @contextlib.contextmanager
 def staging(parent: Path | None = None) -> Iterator[Path]:
-    """A folder to gather results in. Trouble with the disk, here or in a trial, becomes one line."""
+    """Yield a temporary folder in which results are gathered before they are moved to the results folder.
+
+    Any `OSError` inside the context, such as a full disk, is turned into a one-line `UsageError`.
+    """
     try:
         with scratch.folder(".ortcheck-", parent) as root:
             yield root / "results"
@@ -180,7 +192,7 @@ def staging(parent: Path | None = None) -> Iterator[Path]:
 
 
 def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: ProgressCallback) -> Report:
-    """One report from the answers of all jobs."""
+    """Combine the results of all jobs into one report, comparing each model's results across its runtimes."""
     report = Report([], notes=list(dict.fromkeys(job.target.note for job in work if job.target.note)))
     by_model: dict[Path, list[across.DoneJob]] = {}
     for job, answer in zip(work, answers, strict=True):

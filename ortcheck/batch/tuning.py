@@ -1,4 +1,4 @@
-"""A whole run of `ortcheck tune`."""
+"""Carries out a whole `ortcheck tune` run: starts the runtime, searches for options, and writes the results."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from ortcheck.tuning_results import Tuning
 def tune(
     model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.ProgressCallback
 ) -> tuple[Tuning, Path]:
-    """Tunes one model, and returns the outcome with the folder that it was written to."""
+    """Find the fastest correct session options for one model. Return the outcome and the folder that holds it."""
     settings = project.Projects().settings(model, options)
     with log.logged_run({model: settings}, progress) as step:
         return _tune(model, settings, out, step)
@@ -28,7 +28,7 @@ def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Prog
     if more:
         raise UsageError("tune works on one runtime; name one with --ort or --python.")
     destination, notes = (out, []) if out else earlier.default_folder(model.stem, [(str(model), model)])
-    # The project's `session` may be what the last tuning wrote, which this one is there to replace.
+    # The project's `session` file may be the output of the last tuning. This run must be allowed to replace it.
     this_run = earlier.CurrentRun(record.TUNING, [model, *replace(settings, session=None).files])
     folder.require_room(destination, (record.TUNING, SESSION), this_run)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:

@@ -1,9 +1,13 @@
-"""Compares each of a model's releases with the one before, and says which is right where a second opinion can tell."""
+"""Compares a model's results on each ONNX Runtime release with those on the release before it.
+
+Where two releases differ at a node, each release's own findings may show which one is wrong: a kernel that failed its
+cross-check, or outputs that do not match `--expected`. If nothing does, the newer release gets a finding.
+"""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from ortcheck.batch import jobs
@@ -15,16 +19,20 @@ from ortcheck.results import Finding, Origin, OutputDifference, Result, Severity
 
 
 class Upgrade(NamedTuple):
-    """What changes from one release to the next."""
+    """The differences in a model's results between one release and the next."""
 
     findings: Sequence[Finding] = ()
-    """One for each node that differs, in running order."""
+    """A finding for each node whose results differ, in execution order."""
     differences: Sequence[OutputDifference] = ()
     unchecked: str | None = None
+    """The reason why the two releases could not be compared, if they could not."""
 
 
 def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list[DoneJob], list[str]]:
-    """The same checks with what the comparisons add, and notes on who is right. A release must have run a sample."""
+    """Compare one model's results on consecutive releases, leaving out releases that ran no sample.
+
+    Return the jobs with the comparisons' findings and timings added, and notes that say which release is correct.
+    """
     results = {job.subfolder: result for job, result in checks}
     by_release = sorted(checks, key=lambda check: check.result.runtime.release)
     ran = [job for job, result in by_release if result.coverage.samples]
@@ -33,10 +41,11 @@ def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list
     upgrades, times = _measure(ran, progress)
     steps = list(zip(pairwise(ran), upgrades, strict=True))
 
-    # A release that only got a warning is checked again, with its neighbour as the second voice.
+    # If a release got only a warning about a kernel, and also differs from its neighbour there, check it again with
+    # that evidence, which can turn the warning into an error.
     for (older, newer), upgrade in steps:
         for job, other in ((older, newer), (newer, older)):
-            if disputed := _only_warned_of(upgrade.findings, results[job.subfolder], results[other.subfolder]):
+            if disputed := _disputed_nodes(upgrade.findings, results[job.subfolder], results[other.subfolder]):
                 again = jobs.run(replace(job, settings=replace(job.settings, disputed=disputed)), progress)
                 if isinstance(again, Result):
                     results[job.subfolder] = again
@@ -44,9 +53,12 @@ def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list
     notes = []
     for (older, newer), upgrade in steps:
         before, after = results[older.subfolder], results[newer.subfolder]
-        before, after = _located(upgrade, before, after), _located(upgrade, after, before)
+        before, after = (
+            _with_expected_mismatch_located(upgrade, before, after),
+            _with_expected_mismatch_located(upgrade, after, before),
+        )
         results[older.subfolder] = before
-        results[newer.subfolder] = _with(upgrade, before, after, newer)
+        results[newer.subfolder] = _with_upgrade(upgrade, before, after, newer)
         notes += _who_is_right(upgrade, before, after)
     timed = [DoneJob(job, replace(results[job.subfolder], milliseconds=times.get(job.subfolder))) for job, _ in checks]
     return timed, notes
@@ -55,7 +67,10 @@ def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list
 def _measure(
     oldest_first: Sequence[jobs.Job], progress: ProgressCallback
 ) -> tuple[list[Upgrade], dict[str, float | None]]:
-    """Return the upgrade to each release after the first, and the time of each release by its folder."""
+    """Run the model on each two consecutive releases, and compare them.
+
+    Return an `Upgrade` for each release after the first, and each release's run time in milliseconds by job subfolder.
+    """
     from ortcheck.checks.releases import check as releases
     from ortcheck.checks.task import Task
     from ortcheck.pipeline import verdict
@@ -63,15 +78,18 @@ def _measure(
     newest = oldest_first[-1]
     upgrades: list[Upgrade] = []
     times: dict[str, float | None] = {}
-    with jobs.opened(newest.target, newest.settings) as home:
-        task = Task.open(newest.model, home, newest.settings, home.folder)
+    with jobs.opened(newest.target, newest.settings) as newest_runtime:
+        # The newest runtime stays open throughout, because it owns the model and the samples.
+        task = Task.open(newest.model, newest_runtime, newest.settings, newest_runtime.folder)
         for pair in pairwise(oldest_first):
             try:
                 with contextlib.ExitStack() as stack:
-                    runtimes = [
-                        home if job is newest else stack.enter_context(jobs.opened(job.target, job.settings))
-                        for job in pair
-                    ]
+                    runtimes = []
+                    for job in pair:
+                        if job is newest:
+                            runtimes.append(newest_runtime)
+                        else:
+                            runtimes.append(stack.enter_context(jobs.opened(job.target, job.settings)))
                     progress(f"comparing onnxruntime {' with '.join(runtime.version for runtime in runtimes)}")
                     for job, runtime in zip(pair, runtimes, strict=True):
                         if job.subfolder not in times:
@@ -83,64 +101,82 @@ def _measure(
     return upgrades, times
 
 
-def _located(upgrade: Upgrade, result: Result, other: Result) -> Result:
-    """If only this release misses `--expected`, the nodes at which the two differ on those samples are its fault."""
+def _with_expected_mismatch_located(upgrade: Upgrade, result: Result, other: Result) -> Result:
+    """Return `result` with its `--expected` mismatches attributed to the nodes where it differs from `other`.
+
+    That is done only if the `other` release gives the expected outputs. Otherwise `result` is returned unchanged.
+    """
     is_compared = any(difference.against == "expected" for difference in other.differences)
-    if not is_compared or any(map(_is_unexpected, other.findings)):
+    if not is_compared or any(map(_is_expected_mismatch, other.findings)):
         return result
     given = {sample.name for sample in result.coverage.samples if sample.origin == Origin.GIVEN}
-    nodes = list(dict.fromkeys(node for found in upgrade.findings if found.sample in given for node in found.nodes))
+    nodes = _distinct_nodes(found for found in upgrade.findings if found.sample in given)
     explanation = f"onnxruntime {other.runtime.version} gives the expected outputs, and differs from this release here."
-    findings = [
-        replace(found, nodes=nodes, explanation=explanation) if nodes and _is_unexpected(found) else found
-        for found in result.findings
-    ]
+    findings = []
+    for found in result.findings:
+        if nodes and _is_expected_mismatch(found):
+            findings.append(replace(found, nodes=nodes, explanation=explanation))
+        else:
+            findings.append(found)
     return replace(result, findings=findings)
 
 
-def _is_unexpected(finding: Finding) -> bool:
+def _distinct_nodes(findings: Iterable[Finding]) -> list[str]:
+    """Return the nodes that the findings name, in order and without repeats."""
+    return list(dict.fromkeys(chain.from_iterable(found.nodes for found in findings)))
+
+
+def _is_expected_mismatch(finding: Finding) -> bool:
+    """Return True if the finding says that the model's outputs do not match `--expected`."""
     return finding.stage is Stage.MODEL and bool(finding.outputs)
 
 
 def _kernel_findings(result: Result, nodes: Sequence[str]) -> list[Finding]:
+    """Return the result's findings about the unoptimized model that involve any of `nodes`."""
     return [found for found in result.findings if found.stage is Stage.MODEL and set(nodes).intersection(found.nodes)]
 
 
-def _only_warned_of(differing: Sequence[Finding], result: Result, other: Result) -> frozenset[str]:
-    """The nodes where a release differs from their lowering, and so from another release that does not."""
+def _disputed_nodes(differing: Sequence[Finding], result: Result, other: Result) -> frozenset[str]:
+    """Return the nodes that differ between two releases, where `result` has only warnings and `other` has nothing.
+
+    Such a warning says that a kernel disagrees with the same operator written in simpler operators. The other release
+    is independent evidence that the kernel is wrong.
+    """
     disputed: set[str] = set()
     for finding in differing:
         own = _kernel_findings(result, finding.nodes)
-        if (
-            own
-            and all(found.severity is Severity.WARNING for found in own)
-            and not _kernel_findings(other, finding.nodes)
-        ):
+        has_only_warnings = bool(own) and all(found.severity is Severity.WARNING for found in own)
+        if has_only_warnings and not _kernel_findings(other, finding.nodes):
             disputed.update(finding.nodes)
     return frozenset(disputed)
 
 
 def _is_wrong_at(finding: Finding, result: Result) -> bool:
+    """Return True if the release's own check has an error, even an accepted one, at the finding's nodes."""
     return any(
         found.severity is Severity.ERROR or found.is_accepted for found in _kernel_findings(result, finding.nodes)
     )
 
 
-def _with(upgrade: Upgrade, older: Result, newer: Result, job: jobs.Job) -> Result:
-    """Add the figure to the later release's result, and a finding for the nodes where neither is known to be wrong."""
+def _with_upgrade(upgrade: Upgrade, older: Result, newer: Result, job: jobs.Job) -> Result:
+    """Return the newer release's result with the comparison added, and its verdict updated.
+
+    Nodes that differ where neither release is known to be wrong become one new finding.
+    """
     from ortcheck.pipeline import verdict
 
     findings, reason = list(newer.findings), newer.reason
     if upgrade.unchecked and not reason:
-        reason = f"it could not be compared with {older.runtime.version}: {upgrade.unchecked}"
+        reason = f"this release could not be compared with {older.runtime.version}: {upgrade.unchecked}"
     unsettled = [found for found in upgrade.findings if not (_is_wrong_at(found, older) or _is_wrong_at(found, newer))]
     if unsettled:
+        explanation = "It is not known which of the two releases is correct"
+        if job.settings.expected:
+            explanation += ", even with --expected."
+        else:
+            explanation += "; give --expected outputs to decide."
         finding = replace(
-            unsettled[0],
-            culprits=[newer.runtime.version],
-            nodes=list(dict.fromkeys(node for found in unsettled for node in found.nodes)),
-            explanation="No second opinion tells which of the two is right"
-            + (", and neither does --expected." if job.settings.expected else "; --expected would."),
+            unsettled[0], culprits=[newer.runtime.version], nodes=_distinct_nodes(unsettled), explanation=explanation
         )
         accept = job.settings.accept
         findings.append(accepted.read(accept).for_model(job.model).marked(finding) if accept else finding)
@@ -154,10 +190,10 @@ def _with(upgrade: Upgrade, older: Result, newer: Result, job: jobs.Job) -> Resu
 
 
 def _who_is_right(upgrade: Upgrade, older: Result, newer: Result) -> list[str]:
-    """A sentence on the first node at which just one of them is wrong, if there is one."""
+    """Return a note about the first differing node at which exactly one release is wrong, or an empty list."""
     for finding in upgrade.findings:
         right = [result for result in (older, newer) if not _is_wrong_at(finding, result)]
         if len(right) == 1:
             both = f"{older.runtime.version} and {newer.runtime.version}"
-            return [f"{newer.model}: {both} part at {finding.nodes[0]}, and {right[0].runtime.version} is right."]
+            return [f"{newer.model}: {both} diverge at {finding.nodes[0]}, and {right[0].runtime.version} is correct."]
     return []

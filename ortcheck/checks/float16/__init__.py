@@ -1,1 +1,1 @@
-"""What float16 does to a model, which nodes are at fault, and the mixed-precision model that cures it."""
+"""Checks a model in float16, finds the nodes that must stay in float32, and builds a mixed-precision fix."""

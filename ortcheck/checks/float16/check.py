@@ -1,4 +1,9 @@
-"""Checks a model in real float16: converted by `--tool float16`, or as it is if it was converted before."""
+"""Checks that a model gives correct results when it really computes in float16.
+
+ONNX Runtime's CPU provider computes most float16 nodes in float32, which hides overflow and rounding errors. This check
+therefore forces every float16 tensor to be rounded, and compares the outputs with a float32 run. A float32 model is
+converted first if `--tool float16` is given. A model that is float16 already is checked as it is.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +37,7 @@ from ortcheck.variants.variant import Variant
 
 
 class Float16Check(Check):
-    """Does the model still give its results when every float16 tensor is rounded?"""
+    """The check that a model's outputs stay correct when every float16 tensor is rounded, as on a GPU."""
 
     converts = True
 
@@ -64,23 +69,31 @@ class Float16Check(Check):
 
 @dataclass(frozen=True)
 class _RoundedCheck:
-    """One model, run with rounding forced and compared with its float32 form."""
+    """The comparison of one model, run with float16 rounding forced, with the same model in float32."""
 
     task: Task
     is_named: bool
+    """True if the user passed `--tool float16`."""
     conversion: Float16Conversion
     converter: Tool | None
-    """None for a model that is float16 already."""
+    """ONNX Runtime's float16 converter, or None for a model that is float16 already."""
     limit: float
+    """The largest loss (output error relative to the output's spread) that this model may have."""
     judgement: Judgement
 
     @classmethod
     def start(cls, task: Task, *, is_named: bool) -> "_RoundedCheck":
+        """Convert the model if it is float32, choose its loss limit, and compare it with the float32 run.
+
+        Raise `UncheckedError` if the comparison cannot be made on this runtime or with these samples.
+        """
         runtime, model, tolerance = task.runtime, task.model, given_in(task.settings)
-        # Edge samples are far too large or too small on purpose, so float16 fails on them in any model.
+        # Edge-case samples are far too large or too small on purpose, so any float16 model is wrong on them.
         samples = task.usual_samples
         if not samples:
-            raise UncheckedError("no ordinary sample ran.")
+            raise UncheckedError(
+                "the model ran none of the ordinary samples, and edge-case samples cannot test float16."
+            )
         require_rounding(runtime)
 
         converter = None if computes_in_half(model) else Float16.for_model(runtime, model, samples, task.settings)
@@ -91,16 +104,17 @@ class _RoundedCheck:
             conversion = Float16Conversion.of_float16(model, runtime, samples, tolerance)
             candidate = _rounded(Rounded(runtime, model))
         if conversion.judge.baseline.run(samples).accepted(samples) != samples:
-            raise UncheckedError("the model does not run with all its nodes in float32.")
+            raise UncheckedError("the model does not run with every node in float32, so there is no baseline.")
 
         limit = loss_limit.limit_for(conversion, conversion.judge.judge(candidate, samples))
         return cls(task, is_named, conversion, converter, limit, conversion.judge.judge(candidate, samples, limit))
 
     def result(self, shipped: SessionOptions) -> CheckResult:
+        """Turn the comparison into the check's result. `shipped` holds the session options that users will run."""
         judgement = self.judgement
-        figure = largest_difference(Stage.FLOAT16.value, [judgement])
+        difference = largest_difference(Stage.FLOAT16.value, [judgement])
         result = CheckResult(
-            judged=self._coverage(), differences=[figure] if figure else [], is_optional=not self.is_named
+            judged=self._coverage(), differences=[difference] if difference else [], is_optional=not self.is_named
         )
         if not judgement.mismatches:
             return self._passed(result, self.limit, shipped)
@@ -109,9 +123,11 @@ class _RoundedCheck:
         return self._failed(result)
 
     def _coverage(self, *more: Judgement) -> SampleCoverage:
+        """Return which samples agreed, differed or were inconclusive, in this comparison and in `more`."""
         return replace(SampleCoverage.of(self.judgement, *more), source=self.task.model)
 
     def _passed(self, result: CheckResult, limit: float, shipped: SessionOptions) -> CheckResult:
+        """Complete the result of a model that is within `limit`: add its error, headroom and converted file."""
         summary = findings.summary(
             headroom.along_the_model(self.conversion),
             was_converted=self.converter is not None,
@@ -121,7 +137,7 @@ class _RoundedCheck:
         )
         result = replace(result, tool=summary)
         product = self.converter.product() if self.converter else None
-        if not isinstance(product, Model):  # a file that is float16 already has had the check of the levels
+        if not isinstance(product, Model):  # the levels check has run an existing float16 file with optimization
             return result
         all_in_half = search.Kept([], is_minimal=True)
         result = replace(
@@ -134,7 +150,7 @@ class _RoundedCheck:
     def _also_as_shipped(
         self, result: CheckResult, product: Model, limit: float, shipped: SessionOptions
     ) -> CheckResult:
-        """Users will load the converted file with optimization on."""
+        """Run the converted model with optimization enabled, as users will, and add any errors to `result`."""
         candidate = Outputs(self.task.runtime, product, shipped)
         judgement = self.conversion.judge.judge(candidate, self.conversion.samples, limit)
         result = replace(result, judged=self._coverage(judgement))
@@ -147,9 +163,14 @@ class _RoundedCheck:
         return replace(result, findings=[*errors, *result.findings], reproducers=blamed.reproducers)
 
     def _failed(self, result: CheckResult) -> CheckResult:
-        """Find the causes and the nodes to keep in float32. Trouble from here on loses no fault."""
+        """Complete the result of a model that is wrong in float16: add the causes and a mixed-precision fix.
+
+        The mismatches are reported even if the search for their causes cannot finish.
+        """
         conversion, mismatches = self.conversion, self.judgement.mismatches
-        ranges, found, overflowing = [], list[Cause](), list[Mismatch]()
+        ranges = []
+        found: list[Cause] = []
+        overflowing: list[Mismatch] = []
         try:
             self.task.progress("searching for the nodes that must stay in float32")
             ranges = headroom.along_the_model(conversion)
@@ -159,12 +180,14 @@ class _RoundedCheck:
                 remedy = partial(remedies.mixed_precision, conversion, self.converter, kept, self.limit)
                 result = replace(result, remedies=remedy)
             else:
-                result = replace(result, notes=["No choice of float32 nodes was found to cure float16."])
+                note = "No fix was found: keeping nodes in float32 did not remove the float16 error."
+                result = replace(result, notes=[note])
         except UncheckedError as error:
-            result = replace(result, notes=[f"The search in float16 stopped early: {error}"])
+            result = replace(result, notes=[f"The search for nodes to keep in float32 stopped early: {error}"])
 
         if found and not any(cause.trouble is Trouble.OVERFLOW for cause in found):
             overflowing = []  # a tensor overflows, but another cause changes the outputs
+        # Without --tool float16 or --strict, only an overflow on the user's own samples is an error.
         is_error = self.is_named or self.task.settings.strict or bool(overflowing)
         severity = Severity.ERROR if is_error else Severity.WARNING
         summary = findings.summary(
@@ -175,28 +198,35 @@ class _RoundedCheck:
         )
 
     def _overflowing_on_given(self) -> list[Mismatch]:
-        """Return the mismatches on the user's samples, if a float16 tensor overflows on one of those."""
+        """Return the mismatches on the user's samples if a float16 tensor overflows on one of them, or else []."""
         wrong = [found for found in self.judgement.mismatches if found.sample and found.sample.origin is Origin.GIVEN]
-        if not wrong or self.is_named:  # with the option, every fault is an error anyway
+        if not wrong or self.is_named:  # with --tool float16, every fault is an error anyway
             return []
         on_given = replace(self.conversion, samples=[found.sample for found in wrong if found.sample])
         return wrong if any(found.peak > LARGEST for found in headroom.along_the_model(on_given)) else []
 
 
 def _converted(converter: Tool) -> Variant:
-    """The converter's result with rounding forced. If there is none that loads, a variant that fails as it does."""
+    """Return the converted model, set up to run with float16 rounding forced.
+
+    If conversion fails, or its result does not load, return a variant that reproduces the failure. Raise
+    `UncheckedError` if the result only needs a feature that this runtime lacks.
+    """
     product = converter.product()
     if not isinstance(product, Model):
         return converter
-    as_it_is = Outputs(converter.runtime, product)
-    failure = as_it_is.run(()).failure
+    unrounded = Outputs(converter.runtime, product)
+    failure = unrounded.run(()).failure
     if failure and (lack := support.lack(failure)):
-        raise UncheckedError(f"this runtime lacks {lack} for its result ({failure.summary}).")
-    return as_it_is if failure else _rounded(Rounded(converter.runtime, product))
+        raise UncheckedError(f"this runtime lacks {lack}, which the float16 model needs ({failure.summary}).")
+    return unrounded if failure else _rounded(Rounded(converter.runtime, product))
 
 
 def _rounded(candidate: Rounded) -> Rounded:
-    """The model itself loads, so it is not to blame if this does not."""
+    """Return `candidate`, or raise `UncheckedError` if it does not load with the added rounding nodes.
+
+    The model loads without those nodes, so the failure is not the model's fault.
+    """
     if failure := candidate.run(()).failure:
-        raise UncheckedError(f"rounding could not be forced ({failure.summary}).")
+        raise UncheckedError(f"the model does not load with the nodes that force float16 rounding ({failure.summary}).")
     return candidate

@@ -1,4 +1,4 @@
-"""How close a model's float16 tensors come to the limits."""
+"""Reports how close a model's float16 tensors come to overflowing."""
 
 from ortcheck.checks.float16.conversion import Float16Conversion
 from ortcheck.graph import half_limits
@@ -6,7 +6,10 @@ from ortcheck.results import TensorRange
 
 
 def along_the_model(conversion: Float16Conversion) -> list[TensorRange]:
-    """The inputs and computed tensors that are float16, in running order. Masks are infinite on purpose."""
+    """Return the range of each float16 input and computed tensor, in execution order.
+
+    Masks are left out, because their values are meant to be infinite.
+    """
     network = conversion.network
     names = [*network.model.index.inputs, *network.producer]
     found = []
@@ -18,20 +21,25 @@ def along_the_model(conversion: Float16Conversion) -> list[TensorRange]:
 
 
 def tightest(conversion: Float16Conversion, limit: float) -> TensorRange | None:
-    """In a model that is right: the largest tensor, but for those that are seen to overflow with no harm."""
+    """Return the float16 tensor that is closest to a harmful overflow, in a model that passed.
+
+    Constants are skipped. So is a tensor that can be made to overflow without the loss exceeding `limit`. Return None
+    if no tensor is left.
+    """
     network = conversion.network
-    fixed = network.model.index.constant
+    constants = network.model.index.constant
     fitting = [found for found in along_the_model(conversion) if found.peak <= half_limits.LARGEST]
-    forgiven = set()
+    # One test covers the same tensor in every repeated block.
+    harmless_roles = set()
     for found in sorted(fitting, key=lambda found: -found.peak):
-        maker = network.producer.get(found.tensor)
-        role = network.role(maker) if maker else found.tensor
-        if found.tensor in fixed or role in forgiven:
+        producer = network.producer.get(found.tensor)
+        role = network.role(producer) if producer else found.tensor
+        if found.tensor in constants or role in harmless_roles:
             continue
         if found.tensor not in conversion.near_the_limit:
             return found
         stressed = conversion.under_stress(conversion.keeping(()), only=found.tensor)
         if conversion.judge.judge(stressed, conversion.samples, limit).mismatches:
             return found
-        forgiven.add(role)
+        harmless_roles.add(role)
     return None

@@ -1,4 +1,4 @@
-"""Says whether a float16 model's outputs are as right as honest rounding leaves them."""
+"""Decides whether a float16 model's outputs differ from the float32 run by more than normal rounding error."""
 
 import math
 from collections.abc import Sequence
@@ -18,20 +18,24 @@ from ortcheck.variants.variant import Variant
 
 @dataclass(frozen=True)
 class Float16Judge:
-    """Compares candidates with the float32 run of a model."""
+    """A comparison of float16 models with one float32 baseline, which allows for near ties in decisions."""
 
     baseline: Variant
     ties: Ties
     tolerance: Tolerance | None
-    """The user's, which then decides alone."""
+    """The user's `--atol` and `--rtol`. If set, they replace the loss limit, and near ties are not excused."""
 
     @cached_property
     def measure(self) -> LossMeasure:
-        """How far a candidate is from the float32 run."""
+        """The metric for the loss: an output's error against the float32 run, relative to the output's spread."""
         return LossMeasure(self.baseline.runtime, self.baseline.model, is_half=True)
 
     def judge(self, candidate: Variant, samples: Sequence[Sample], limit: float = HALF_LIMIT) -> Judgement:
-        """A label that a tie changed is right. A sample on which a tie reaches other outputs is in doubt."""
+        """Compare `candidate` with the float32 run on `samples`, allowing each output a loss of up to `limit`.
+
+        A label that changed only because rounding flipped a near tie, as in an ArgMax, counts as correct. If such a
+        flip changes any other kind of output, the sample is inconclusive.
+        """
         comparison = Comparison(self.baseline, candidate, samples, self.tolerance or WithinLoss(self.measure, limit))
         judgement = compare(comparison)
         wrong = [found.sample for found in judgement.mismatches if found.sample and not found.failure]
@@ -39,6 +43,7 @@ class Float16Judge:
         if self.tolerance or not wrong or not isinstance(graph, Model):
             return judgement
 
+        # For each wrong sample, the outputs that depend on a flipped near tie.
         tied = {sample: self.ties.outputs_after(graph, sample, limit) for sample in wrong}
         if not any(tied.values()):
             return judgement
@@ -47,12 +52,15 @@ class Float16Judge:
         for sample in wrong:
             changed = [name for name in beyond(losses[sample], limit) if name in tied[sample] - labels]
             if changed:
-                doubts[sample] = f"float16 rounding tips a close decision, which changes {changed[0]}"
+                doubts[sample] = (
+                    f"float16 rounding flips a close decision, such as a near tie, and changes {changed[0]}"
+                )
         judgement = compare(replace(comparison, tolerance=WithinLoss(self.measure, limit, tied)))
-        return replace(judgement, agreed=[one for one in judgement.agreed if one not in doubts], doubts=doubts)
+        agreed = [sample for sample in judgement.agreed if sample not in doubts]
+        return replace(judgement, agreed=agreed, doubts=doubts)
 
     def worst_error(self, judgement: Judgement) -> float:
-        """Return the largest finite loss of any output, on the samples that are not in doubt."""
+        """Return the largest finite loss of any output in `judgement.usual_runs`, or 0 if there is none."""
         losses = self.measure.of(judgement.usual_runs)
         sizes = [loss.size for by_name in losses.values() for loss in by_name.values()]
         return float(max(filter(math.isfinite, sizes), default=0))

@@ -1,7 +1,8 @@
-"""Measures the largest and the smallest magnitude of every float tensor, in subgraphs too.
+"""Measures the largest and the smallest magnitude of every float tensor, including those in subgraphs.
 
-Nodes that are added to the model do the measuring, so that two numbers leave the runtime for each tensor, and not the
-tensor. A graph gathers its own in one vector, and a node with subgraphs passes theirs on as one more output.
+Nodes added to the model do the measuring, so that the runtime returns two numbers for each tensor instead of the whole
+tensor. Each graph concatenates its numbers into one vector. An If, Loop or Scan node passes on the vectors of its
+subgraphs as an extra output.
 """
 
 import math
@@ -22,37 +23,42 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 
 _FLOAT = np.dtype(np.float32)
-_MAX_ELEMENTS = 1 << 16  # of a constant whose smallest value is looked for; a weight matrix always has a tiny one
-_TINY = 1e-37
-_MASKING = 1e30  # from here on a value stands for infinity
+# The smallest value is looked for only in constants up to this size. A large weight matrix always has a tiny one.
+_MAX_ELEMENTS = 1 << 16
+_TINY = 1e-37  # added to a divisor to avoid 0/0; its inverse still fits into float32
+_MASKING = 1e30  # masks use values near the float32 limit in place of infinity
 
 
 @dataclass(frozen=True)
 class Range:
-    """The magnitudes in one tensor, over all samples. Zeros do not count."""
+    """The largest (`peak`) and smallest (`least`) nonzero absolute value in one tensor, over all samples."""
 
     peak: float
     least: float
 
     @property
     def is_mask(self) -> bool:
-        """Whether its peak is meant as an infinity."""
+        """True if the tensor's largest value is so large that it stands for infinity, as in an attention mask."""
         return self.peak >= _MASKING
 
 
 def measure(network: Network, wide: Model, runtime: Runtime, samples: Sequence[Sample]) -> dict[str, Range]:
-    """For each tensor that is not all zero. `wide` is the network with all its nodes in float32."""
+    """Run the model on `samples`, and return the range of each float tensor that is not all zero.
+
+    `wide` is the network's model with every node in float32. Raise `UncheckedError` if no sample runs.
+    """
     proto = walk.copy(wide.proto)
-    vector, names = _Gauge(network, walk.opset(proto)).add_to(proto.graph)
+    vector, names = _RangeProbe(network, walk.opset(proto)).add_to(proto.graph)
     proto.graph.ClearField("output")
     proto.graph.output.append(ValueInfoProto(name=vector))
     outcome = runtime.run_afresh(wide.derive(proto), samples)
     runs = [outputs[vector] for outputs in outcome.successes()]
     if not runs:
         failure = outcome.result(samples[0])
-        raise UncheckedError(f"the sizes of its tensors could not be measured ({getattr(failure, 'summary', '')}).")
+        raise UncheckedError(f"the tensors' value ranges could not be measured ({getattr(failure, 'summary', '')}).")
 
     ranges = _of_constants(network)
+    # Take the maximum over the samples, ignoring NaN, and drop the leading pair of zeros.
     _, *pairs = np.fmax.reduce(runs).reshape(-1, 2).tolist()
     for name, (peak, inverse_of_least) in zip(names, pairs, strict=True):
         if peak > 0:
@@ -61,6 +67,7 @@ def measure(network: Network, wide: Model, runtime: Runtime, samples: Sequence[S
 
 
 def _of_constants(network: Network) -> dict[str, Range]:
+    """Return the range of each float constant that is not empty or all zero."""
     ranges = {}
     for name, tensor in network.constants.items():
         if not network.type_of(name) or not math.prod(tensor.dims):
@@ -74,17 +81,22 @@ def _of_constants(network: Network) -> dict[str, Range]:
 
 
 @dataclass(frozen=True)
-class _Gauge:
-    """Adds the measuring nodes. For each tensor they give its peak, and the inverse of its least magnitude.
+class _RangeProbe:
+    """A builder of the nodes that compute two numbers for each tensor: max(|x|), and max(1/|x|) over nonzero x.
 
-    So both are maxima, and zeros can stand for a branch that was not taken. A vector starts with a pair of zeros.
+    Both numbers are maxima, so zeros can stand for a branch that was not taken or a loop that did not run. Each graph's
+    vector starts with a pair of zeros, so that it is never empty.
     """
 
     network: Network
     opset: int
 
     def add_to(self, graph: GraphProto) -> tuple[str, list[str]]:
-        """Returns the name of the graph's vector, and the tensors that it has a pair for."""
+        """Add the measuring nodes to `graph` and its subgraphs.
+
+        Return the name of the graph's vector, and the tensor name for each of its pairs after the leading zeros. An
+        empty name marks the leading zeros of a subgraph's vector.
+        """
         build = Builder(f"#range/{uuid.uuid4().hex}", self.opset)
         tensors: dict[str, str] = {}
         for tensor in (*(value.name for value in graph.input), *walk.outputs_of(graph.node)):
@@ -100,13 +112,18 @@ class _Gauge:
                 inner_parts.append(vector)
                 inner_names += measured
         names = list(reversed(tensors))  # so that each tensor is freed early; `probes.freeing_order` says why
-        parts = [part for name in names for part in _pair(build, tensors[name])]
+        parts: list[str] = []
+        for name in names:
+            parts.extend(_pair(build, tensors[name]))
         vector = build.add("Concat", build.floats([0, 0], _FLOAT), *parts, *inner_parts, axis=0)
         graph.node.extend(build.nodes)
         return vector, [*names, *inner_names]
 
     def _from_branches(self, node: NodeProto) -> tuple[str, list[str]]:
-        """Each branch gives its own pairs, and zeros for those of the other."""
+        """Measure both branches of an If node. Return its extra output, and the tensor name for each pair in it.
+
+        The branches' outputs must have one layout, so each branch fills in zeros for the tensors of the other.
+        """
         branches = list(walk.subgraphs(node))
         measured = [self.add_to(branch) for branch in branches]
         for branch, (own, _) in zip(branches, measured, strict=True):
@@ -117,10 +134,16 @@ class _Gauge:
             branch.output.append(helper.make_tensor_value_info(build.add("Concat", *parts, axis=0), SINGLE, None))
             branch.node.extend(build.nodes)
         node.output.append(f"{own}/taken")
-        return node.output[-1], [name for _, names in measured for name in ("", *names)]
+        all_names = []
+        for _, names in measured:
+            all_names += ["", *names]
+        return node.output[-1], all_names
 
     def _from_body(self, build: Builder, node: NodeProto) -> tuple[str, list[str]]:
-        """The vectors of all trips are stacked as a scan output, of which there may be none."""
+        """Measure the body of a Loop or Scan. Return the maxima over all iterations, and each pair's tensor name.
+
+        The vectors of the iterations are stacked as a scan output. A row of zeros is added, in case there are none.
+        """
         (body,) = walk.subgraphs(node)
         vector, names = self.add_to(body)
         length = 2 + 2 * len(names)
@@ -137,7 +160,10 @@ class _Gauge:
 
 
 def _pair(build: Builder, tensor: str) -> tuple[str, str]:
-    """Written with the oldest operators, so that it serves at any opset."""
+    """Add nodes that compute a tensor's max(|x|) and max(1/|x|) over nonzero x, and return their two outputs.
+
+    Only the oldest operators are used, so that the nodes are valid at any opset.
+    """
     zero = build.floats([0], _FLOAT)
     flat = build.add("Reshape", build.add("Cast", tensor, to=SINGLE), build.ints([-1]))
     magnitudes = build.add("Abs", build.add("Concat", flat, zero, axis=0))  # the tensor may be empty

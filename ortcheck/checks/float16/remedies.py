@@ -1,4 +1,4 @@
-"""The mixed-precision model that keeps some nodes in float32."""
+"""Proposes the mixed-precision model that keeps the faulty nodes in float32 as a fix."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -17,24 +17,26 @@ from ortcheck.variants.session import Outputs
 from ortcheck.variants.tool import Tool
 
 _NO_RECIPE = (
-    "ONNX Runtime's converter cannot write the fixed float16 model, so ortcheck did: run it again to remake it."
+    "ONNX Runtime's converter cannot write the fixed float16 model, so ortcheck wrote it. "
+    "To recreate the file, run ortcheck again."
 )
-_NOT_MINIMAL = "The search ran out of trials, so fewer float32 nodes may do."
+_NOT_MINIMAL = "The search reached its limit of model runs, so the fix may keep more nodes in float32 than it needs."
 
 
 def mixed_precision(
     conversion: Float16Conversion, converter: Tool | None, kept: Kept, limit: float
 ) -> Iterator[Remedy]:
-    """Yield the converter's form first, as the user can make that again, and then ortcheck's own.
+    """Yield the proposed fixes that keep the `kept` nodes in float32, the preferred one first.
 
-    `converter` is None for a model that is float16 already.
+    The first is written by ONNX Runtime's converter, because users can reproduce it. The second is written by ortcheck.
+    `converter` is None for a model that is float16 already, which gets only the second.
     """
     names = _block_list(conversion, converter, kept.nodes)
     notes = [] if kept.is_minimal else [_NOT_MINIMAL]
 
     def remedy(model: Model, recipe: str | None, notes: list[str]) -> Remedy:
         share = math.floor(1000 * _share_in_half(model)) / 1000  # rounded down, so that 100% means all
-        edit = f"kept {count(len(kept.nodes), 'node')} in float32, and {share:.1%} of the weights in float16"
+        edit = f"kept {count(len(kept.nodes), 'node')} in float32 ({share:.1%} of the weights are float16)"
         description = Fix(tool=Stage.FLOAT16.value, edits=[edit], recipe=recipe, node_block_list=names)
         return Remedy(model.in_order(), None, description, _within(conversion, limit), notes=notes)
 
@@ -46,7 +48,11 @@ def mixed_precision(
 
 
 def _within(conversion: Float16Conversion, limit: float) -> Requirement:
-    """The fix must stay near the float32 run: with rounding forced and headroom to spare, and as it will be shipped."""
+    """Return the test that a fixed model must pass: its loss against the float32 run may not exceed `limit`.
+
+    The model is run twice: with rounding forced and its nearly overflowing tensors made to overflow, and with the
+    session options that users will run.
+    """
 
     def compare_with_float32(fixed: Task, options: SessionOptions) -> SampleCoverage:
         candidates = [conversion.under_stress(fixed.model), Outputs(fixed.runtime, fixed.model, options)]
@@ -56,7 +62,7 @@ def _within(conversion: Float16Conversion, limit: float) -> Requirement:
 
 
 def _share_in_half(model: Model) -> float:
-    """Return the share of the float weights that are float16."""
+    """Return the fraction of the model's float weight elements that are stored in float16."""
     counts = {SINGLE: 0, HALF: 0}
     for tensor in walk.all_tensors(model.proto):
         if tensor.data_type in counts:
@@ -65,7 +71,11 @@ def _share_in_half(model: Model) -> float:
 
 
 def _block_list(conversion: Float16Conversion, converter: Tool | None, kept: Collection[NodeKey]) -> list[str]:
-    """List the kept nodes, with the nodes that were never to be float16 and the constants that only float32 reads."""
+    """Return the `node_block_list` that makes ONNX Runtime's converter leave the `kept` nodes in float32.
+
+    The list also names the nodes that were never going to be float16, and the Constant nodes that only listed nodes
+    read.
+    """
     network = conversion.network
     blocked = set(kept)
     if converter:
@@ -73,7 +83,7 @@ def _block_list(conversion: Float16Conversion, converter: Tool | None, kept: Col
     names = []
     for node in walk.with_inner(network.model.index.nodes):
         key = key_of(node)
-        is_their_constant = key in network.constants and blocked.issuperset(network.readers.get(key) or [key])
-        if key in blocked or (is_their_constant and network.type_of(key) == SINGLE):
+        is_blocked_constant = key in network.constants and blocked.issuperset(network.readers.get(key) or [key])
+        if key in blocked or (is_blocked_constant and network.type_of(key) == SINGLE):
             names.append(walk.label(node))
     return names

@@ -1,4 +1,8 @@
-"""Finds the decisions, such as an ArgMax or a threshold, that honest rounding tipped the other way."""
+"""Finds near ties: decisions, such as an ArgMax or a threshold, that normal rounding error flipped.
+
+A decision is a node that turns float values into a discrete result. A changed result counts as a near tie if the node's
+inputs are correct and only a few elements changed. Such a change is not a float16 fault.
+"""
 
 from collections.abc import Iterable
 
@@ -12,14 +16,15 @@ from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
-_BY_RANK = frozenset({"NonMaxSuppression", "TopK"})  # one swap shifts all that follow, so their share means nothing
+# In a ranked result, one swap shifts all later entries, so the fraction of changed entries says nothing.
+_BY_RANK = frozenset({"NonMaxSuppression", "TopK"})
 _DECIDING = _BY_RANK | frozenset(
     "ArgMax ArgMin Cast Ceil Floor Greater GreaterOrEqual Hardmax Less LessOrEqual Round Sign".split()
 )
 
 
 class Ties:
-    """A decision is a tie if its operands are right, and few of its results changed."""
+    """A detector of the decision nodes, such as ArgMax, whose result changed only through float16 rounding."""
 
     def __init__(self, network: Network, baseline: Model, runtime: Runtime) -> None:
         self._network = network
@@ -29,7 +34,10 @@ class Ties:
         self._decisions = [node for node in index.nodes if self._decides(node)]
 
     def outputs_after(self, candidate: Model, sample: Sample, limit: float) -> frozenset[str]:
-        """The outputs that a tie reaches on this sample. `limit` is the error that an operand may have."""
+        """Return the model outputs that depend on a near tie that `candidate` decides differently on `sample`.
+
+        `limit` is the relative error up to which a decision's inputs count as correct.
+        """
         if not self._decisions:
             return frozenset()
         want, got = (self._watch(model, sample) for model in (self._baseline, candidate))
@@ -41,14 +49,20 @@ class Ties:
         return frozenset(reached.intersection(index.outputs))
 
     def _decides(self, node: NodeProto) -> bool:
+        """Return True if the node computes a discrete result from floats that depend on the model's inputs."""
         if node.op_type not in _DECIDING or (node.op_type == "Cast" and self._network.type_of(node.output[0])):
             return False
         return not self._network.model.index.value_dependent.isdisjoint(self._operands(node))
 
     def _operands(self, node: NodeProto) -> list[str]:
+        """Return the node's float inputs that are not constants."""
         return [name for name in node.input if self._network.type_of(name) and name not in self._network.constants]
 
     def _is_tie(self, node: NodeProto, want: Values, got: Values, limit: float) -> bool:
+        """Return True if the node is a decision whose inputs are within `limit`, but whose result changed a little.
+
+        `want` holds the baseline's tensors, and `got` the candidate's.
+        """
         result = node.output[-1]
         names = [*self._operands(node), result]
         if node.op_type not in _DECIDING or not all(name in want and name in got for name in names):
@@ -62,8 +76,10 @@ class Ties:
         return bool(np.count_nonzero(want[result] != got[result]) <= max(GROSS * want[result].size, 1))
 
     def _watch(self, model: Model, sample: Sample) -> Values:
-        """The operands and results of the decisions, all as float32."""
-        watched = [name for node in self._decisions for name in (*self._operands(node), node.output[-1])]
+        """Run `model` on `sample`, and return the inputs and results of all decision nodes, cast to float32."""
+        watched = []
+        for node in self._decisions:
+            watched += [*self._operands(node), node.output[-1]]
         present = _present(model, watched)
         proto = walk.copy(model.proto)
         proto.graph.node.extend(helper.make_node("Cast", [name], [f"{name}#watched"], to=SINGLE) for name in present)
@@ -72,4 +88,5 @@ class Ties:
 
 
 def _present(model: Model, names: Iterable[str]) -> list[str]:
+    """Return the distinct `names` that are inputs or computed tensors of the model's main graph."""
     return [name for name in dict.fromkeys(names) if name in model.index.producer or name in model.index.inputs]

@@ -1,1 +1,5 @@
-"""Compares a converted file with the reference that it was made from, finds where they part, and grafts a fix."""
+"""Compares a converted model with its `--reference` file, locates where they diverge, and builds a fix.
+
+The "converted" model is the file under test, and the "reference" is the file that it was made from. The fix replaces
+the wrong parts of the converted model with the reference's nodes.
+"""

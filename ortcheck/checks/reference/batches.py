@@ -1,7 +1,12 @@
-"""Compares a model that takes any batch with a reference that is fixed at a batch of 1, which is run row by row."""
+"""Compares a model that has a dynamic batch size with a reference whose batch size is fixed at 1.
 
-from collections.abc import Mapping, Sequence
+A batch is split into single rows. The reference runs each row, and its outputs are concatenated and compared with the
+converted model's outputs for the whole batch.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,33 +26,39 @@ from ortcheck.variants.recorded import Recorded
 from ortcheck.variants.session import AsWritten
 from ortcheck.variants.variant import Variant
 
-_STACKED_ROWS = 3
-_TENSORS_PER_PROBE = 32
-_SHARE_OF_EFFECT = 0.1  # a tensor that moves by less than this share of what the output does is not the cause
+_STACKED_ROWS = 3  # the size of a batch that is made from single samples
+_TENSORS_PER_PROBE = 32  # more tensors in one run need fewer runs, but more memory
+_SHARE_OF_EFFECT = 0.1  # a tensor that changes by less than this fraction of the output's error is not the cause
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A sample of several rows, and each row as a sample of its own."""
+    """A sample with a batch size above 1, together with each of its rows as a separate sample."""
 
     sample: Sample
     rows: Sequence[Sample]
 
 
+def all_rows(batches: Iterable[Batch]) -> list[Sample]:
+    """Return the single rows of all the batches, in order."""
+    return list(chain.from_iterable(batch.rows for batch in batches))
+
+
 def split(runtime: Runtime, reference: Bridge, samples: Sequence[Sample]) -> list[Batch]:
-    """Return the samples of several rows whose single rows the reference runs."""
+    """Split each sample with a batch size above 1 into rows, and return the batches whose rows the reference runs."""
     found = []
     for sample in samples:
         axes = {name: axis for name, axis in reference.batch_axes.items() if name in sample.values}
         count = max((sample.values[name].shape[axis] for name, axis in axes.items()), default=0)
         if count > 1:
             found.append(Batch(sample, [_row(sample, axes, count, row) for row in range(count)]))
-    rows = [row for batch in found for row in batch.rows]
+    rows = all_rows(found)
     accepted = set(runtime.run(reference.model, rows).accepted(rows)) if rows else set()
     return [batch for batch in found if accepted.issuperset(batch.rows)]
 
 
 def _row(sample: Sample, axes: Mapping[str, int], count: int, row: int) -> Sample:
+    """Return one row of a sample with batch size `count`, as a sample with batch size 1."""
     values = dict(sample.values)
     for name, axis in axes.items():
         if values[name].shape[axis] == count:  # another input may be broadcast to every row
@@ -56,26 +67,36 @@ def _row(sample: Sample, axes: Mapping[str, int], count: int, row: int) -> Sampl
 
 
 def stack(runtime: Runtime, reference: Bridge, converted: Model, samples: Sequence[Sample]) -> list[Batch]:
-    """Make a batch of samples that the reference runs, for a model whose own samples have sizes that it refuses."""
+    """Concatenate a few samples that the reference runs into one batch, and return it as a list of one.
+
+    This covers batches when the reference rejects the sizes of the converted model's own samples. The list is empty if
+    no batch can be made, or if either model rejects it.
+    """
     axes = reference.batch_axes
     if not axes or not samples:
         return []
     first = samples[0].values
-    alike = [one for one in samples if all(np.shape(one.values[name]) == np.shape(first[name]) for name in axes)]
-    parts = alike[:_STACKED_ROWS]
-    stacked = {name: np.concatenate([one.values[name] for one in parts], axis) for name, axis in axes.items()}
+    same_shape = []
+    for sample in samples:
+        if all(np.shape(sample.values[name]) == np.shape(first[name]) for name in axes):
+            same_shape.append(sample)
+    parts = same_shape[:_STACKED_ROWS]
+    stacked = {}
+    for name, axis in axes.items():
+        stacked[name] = np.concatenate([part.values[name] for part in parts], axis)
     sample = Sample(f"a batch of {len(parts)}", {**first, **stacked})
     return split(runtime, reference, AsWritten(runtime, converted).run([sample]).accepted([sample]))
 
 
 def row_by_row(variant: Variant, converted: Model, batches: Sequence[Batch]) -> tuple[Recorded, dict[Sample, str]]:
-    """Run a variant on the rows, and join its outputs as the converted model has them.
+    """Run `variant` on each row of the batches, and concatenate its outputs to match those of `converted`.
 
-    An output that cannot be joined is left out, and its batch is returned as a doubt too.
+    Return the recorded outputs for each batch, and the inconclusive batches with the reason for each. A batch is
+    inconclusive if one of its outputs cannot be concatenated; that output is left out.
     """
     if not batches:
         return Recorded(variant.runtime, variant.model), {}
-    runs = variant.run([row for batch in batches for row in batch.rows])
+    runs = variant.run(all_rows(batches))
     actual = AsWritten(variant.runtime, converted).run([batch.sample for batch in batches])
     index = converted.index
     outputs, doubts = {}, {}
@@ -83,9 +104,14 @@ def row_by_row(variant: Variant, converted: Model, batches: Sequence[Batch]) -> 
         rows = [runs.outputs(row) or {} for row in batch.rows]
         whole = actual.outputs(batch.sample) or {}
         names = [name for name in index.outputs if name in index.value_dependent]
-        joined = {name: _joined(converted, name, [row.get(name) for row in rows], whole.get(name)) for name in names}
+        joined = {}
+        for name in names:
+            joined[name] = _joined(converted, name, [row.get(name) for row in rows], whole.get(name))
         if missing := [name for name, value in joined.items() if value is None]:
-            doubts[batch.sample] = f"the reference takes one row at a time, and the rows of {missing[0]} do not join"
+            doubts[batch.sample] = (
+                f"the reference only runs a batch size of 1, and its values of {missing[0]} "
+                "cannot be concatenated into a batch"
+            )
         outputs[batch.sample] = {name: value for name, value in joined.items() if value is not None}
     return Recorded(variant.runtime, variant.model, outputs=outputs), doubts
 
@@ -93,13 +119,19 @@ def row_by_row(variant: Variant, converted: Model, batches: Sequence[Batch]) -> 
 def against_rows(
     comparison: Comparison, converted: Model, batches: Sequence[Batch]
 ) -> tuple[Comparison, dict[Sample, str]]:
-    """Turn a comparison into that of the whole batches with the reference's rows. Also return the doubts."""
+    """Return `comparison` changed to compare whole batches with the reference's concatenated row outputs.
+
+    The second result holds the inconclusive batches, with the reason for each.
+    """
     recorded, doubts = row_by_row(comparison.baseline, converted, batches)
     return replace(comparison, baseline=recorded, samples=list(recorded.outputs)), doubts
 
 
 def _joined(converted: Model, name: str, rows: Sequence[Any], whole: Any) -> Any:
-    """Join the rows of an output. None if it is not known how."""
+    """Combine the per-row values of one output into a batch, or return None if it is not known how.
+
+    `whole` is the converted model's value of that output for the whole batch.
+    """
     joined = _along_batch_axis(converted, name, rows, whole)
     # A detector lists the boxes of all images together, often with each image's index, which is 0 in every row.
     if converted.index.is_sized_by_values(name) and difference_of(joined, whole).size > VISIBLE:
@@ -108,45 +140,59 @@ def _joined(converted: Model, name: str, rows: Sequence[Any], whole: Any) -> Any
 
 
 def _along_batch_axis(converted: Model, name: str, rows: Sequence[Any], whole: Any) -> Any:
+    """Concatenate the per-row values of one output along its batch axis, or return None if that fails."""
     if all(isinstance(row, list) and len(row) == 1 for row in rows):  # one item for each row, as ZipMap gives
-        return [row[0] for row in rows] if not isinstance(whole, list) or len(whole) == len(rows) else None
+        if isinstance(whole, list) and len(whole) != len(rows):
+            return None
+        return [row[0] for row in rows]
     if not all(isinstance(row, np.ndarray) for row in rows):
         return None
     shape = rows[0].shape
     if isinstance(whole, np.ndarray) and whole.ndim == len(shape):
         grown = [axis for axis, size in enumerate(shape) if whole.shape[axis] != size]
         if not grown and not any(difference_of(rows[0], row) for row in rows):
-            return rows[0]  # it does not follow the batch at all
+            return rows[0]  # the output does not depend on the batch
     else:
         grown = []
-    # A wrong model may have lost its batch, so what it declares counts too.
+    # A faulty model may have lost its batch axis, so its declared shape is consulted too.
     declared = shapes.dims(converted.types.get(name)) or []
     dynamic = [axis for axis, (dim, size) in enumerate(zip(declared, shape, strict=False)) if size == 1 != dim]
-    axis = next(iter([axis for axis in grown if shape[axis] == 1] or grown or dynamic), None)
+    grown_from_one = [axis for axis in grown if shape[axis] == 1]
+    likely_axes = grown_from_one or grown or dynamic
+    if not likely_axes:
+        return None
     try:
-        return None if axis is None else np.concatenate(rows, axis)
+        return np.concatenate(rows, likely_axes[0])
     except ValueError:  # the rows differ in another size too
         return None
 
 
 def locate(files: Files, batch: Batch, mismatch: Mismatch) -> Divergence:
-    """Find the first node whose result for the first row depends on the other rows."""
+    """Find the first node whose result for the first row of `batch` depends on the other rows.
+
+    If no such node is found, the returned divergence has no location.
+    """
     model, index = files.converted, files.converted.index
-    names = [name for i in index.working for name in index.nodes[i].output if name in index.value_dependent]
-    least = _SHARE_OF_EFFECT * min(mismatch.effect.size, 1)
+    names: list[str] = []
+    for i in index.working:
+        names.extend(name for name in index.nodes[i].output if name in index.value_dependent)
+    min_change = _SHARE_OF_EFFECT * min(mismatch.effect.size, 1)
     for start in range(0, len(names), _TENSORS_PER_PROBE):
-        some = names[start : start + _TENSORS_PER_PROBE]
-        values = files.runtime.probe(model, [batch.sample, batch.rows[0]], some)
+        chunk = names[start : start + _TENSORS_PER_PROBE]
+        values = files.runtime.probe(model, [batch.sample, batch.rows[0]], chunk)
         whole, alone = values.get(batch.sample, {}), values.get(batch.rows[0], {})
-        for name in some:
-            if _change_of_first_row(alone, whole, name, len(batch.rows)) > least:
+        for name in chunk:
+            if _change_of_first_row(alone, whole, name, len(batch.rows)) > min_change:
                 pairing = Pairing.of_equals(*files.sides(batch.rows[0]))
                 return Divergence(mismatch, pairing, failing.next_pairs(pairing, index.producer[name]))
     return Divergence(mismatch)
 
 
 def _change_of_first_row(alone: Values, whole: Values, name: str, rows: int) -> float:
-    """Return how far a tensor's first row moves in a batch, or 0 if that row cannot be picked out."""
+    """Return how much a tensor's first row differs between running alone and running in a batch of `rows` rows.
+
+    Return 0 if that row cannot be identified in the batched tensor.
+    """
     one, many = alone.get(name), whole.get(name)
     if not (isinstance(one, np.ndarray) and isinstance(many, np.ndarray) and one.ndim == many.ndim and one.size):
         return 0
@@ -156,6 +202,6 @@ def _change_of_first_row(alone: Values, whole: Values, name: str, rows: int) -> 
     axis = grown[0]
     if len(grown) > 1 or many.shape[axis] != rows * one.shape[axis]:
         return 0
-    # The batch may have been merged into another axis, before it or after it.
+    # The batch axis may have been merged with another axis. The first row is then either one block or strided.
     picks = np.arange(one.shape[axis])
     return min(difference_of(one, np.take(many, places, axis)).size for places in (picks, rows * picks))

@@ -1,4 +1,8 @@
-"""Checks a model against `--reference`, the file that it was converted from."""
+"""Checks a model against the `--reference` file that it was converted from.
+
+The reference is first given the model's inputs and outputs. Files of the same precision are then compared by
+`check_exact`, and quantized or float16 files by `check_lossy`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,13 +26,14 @@ from ortcheck.runtime.trial import Failure, Sample
 
 
 class ReferenceCheck(Check):
-    """Does the model give what the file that it was made from gives?"""
+    """The check that a model gives the same outputs as the file that it was converted from."""
 
     name = "--reference"
 
     def __init__(self, reference: Model, model: Model) -> None:
         self._reference = reference
-        self._bridges = {model: bridge(reference, model)}  # it refuses files that cannot be paired, before the work
+        # Pair the inputs and outputs here, so that incompatible files are refused before any check runs.
+        self._bridges = {model: bridge(reference, model)}
         self._pairs_by_value: dict[str, str] | None = None
 
     @classmethod
@@ -54,17 +59,20 @@ class ReferenceCheck(Check):
         check = check_lossy if quantizers.is_lossy(files.reference, files.converted) else check_exact
         result = check(task, files, batched)
 
-        if guessed:  # a fix could swap them
-            note = f"No fix is offered, as it is not known which of the reference's outputs {', '.join(guessed)} are."
-            result = replace(result, remedies=tuple, notes=[*result.notes, f"{note} Give them the reference's names."])
+        if guessed:  # a fix based on a wrong guess would swap these outputs
+            note = (
+                f"No fix is offered, because {', '.join(guessed)} could not be matched with the reference's outputs. "
+                "Give the outputs the same names in both files."
+            )
+            result = replace(result, remedies=tuple, notes=[*result.notes, note])
 
-        every_row = files.with_samples([*files.samples, *(row for batch in batched for row in batch.rows)])
+        every_row = files.with_samples([*files.samples, *batches.all_rows(batched)])
         overflows = findings.of_divergences(narrowing.overflows(every_row, reference.uncast), Severity.ERROR)
         rejected = {}
         for sample in task.sampling.drawn.usual:
             failure = outcome.runs.get(sample)
             if isinstance(failure, Failure) and not any(batch.sample is sample for batch in batched):
-                rejected[sample] = f"the reference does not run it ({failure.summary})"
+                rejected[sample] = f"the reference fails on this sample ({failure.summary})"
         return replace(
             result,
             findings=[*overflows, *result.findings],
@@ -74,12 +82,13 @@ class ReferenceCheck(Check):
 
 
 def _samples(task: Task, reference: Bridge) -> tuple[list[Sample], list[batches.Batch]]:
-    """Return the samples to give the reference whole, and the batches that it takes only row by row.
+    """Return the samples to run on the reference as they are, and the batches that it must run row by row.
 
-    These are the model's own samples, unless the reference takes none: then the reference says what to generate.
+    Normally these are the converted model's samples. If the reference accepts none of them, new samples are generated
+    from the reference's own inputs.
     """
     sampling, runtime = task.sampling, task.runtime
-    # Those that the model rejects count too, since the reference may take them.
+    # Include the samples that the converted model rejects: if the reference runs them, that is a mismatch.
     samples = list(dict.fromkeys([*sampling.given.samples, *sampling.drawn.accepted, *sampling.drawn.rejected]))
     outcome = runtime.run(reference.model, samples)
     if outcome.failure:
@@ -87,24 +96,29 @@ def _samples(task: Task, reference: Bridge) -> tuple[list[Sample], list[batches.
     batched = batches.split(runtime, reference, sampling.drawn.usual)
     usual = [sample for sample in outcome.accepted(samples) if sample.origin is not Origin.EDGE]
 
-    has_none = not (usual or batched or (sampling.given.samples and not sampling.drawn.failure))
-    lacks_new = task.is_proof and not batched and all(sample.origin is Origin.GIVEN for sample in usual)
-    if has_none or lacks_new:
-        # The reference may refuse a named size. The verdict then says so.
-        own = replace(sampling, model=reference.model, settings=replace(task.settings, dim={}, shape={}))
-        more = [*(own.drawn.accepted if has_none else ()), *(own.unseen(task.proof_round) if task.is_proof else ())]
+    # A fix is verified on samples that it was not built from, so that needs generated ones too.
+    has_no_samples = not (usual or batched or (sampling.given.samples and not sampling.drawn.failure))
+    needs_new_samples = task.is_proof and not batched and all(sample.origin is Origin.GIVEN for sample in usual)
+    if has_no_samples or needs_new_samples:
+        # Ignore --dim and --shape, which the reference may reject. The verdict then says that they were not tested.
+        reference_sampling = replace(sampling, model=reference.model, settings=replace(task.settings, dim={}, shape={}))
+        more: list[Sample] = []
+        if has_no_samples:
+            more.extend(reference_sampling.drawn.accepted)
+        if task.is_proof:
+            more.extend(reference_sampling.unseen(task.proof_round))
         samples = list(dict.fromkeys([*samples, *more]))
-        usual = [
-            one for one in runtime.run(reference.model, samples).accepted(samples) if one.origin is not Origin.EDGE
-        ]
+        accepted = runtime.run(reference.model, samples).accepted(samples)
+        usual = [sample for sample in accepted if sample.origin is not Origin.EDGE]
     if not batched and not sampling.given.samples:
         batched = batches.stack(runtime, reference, task.model, usual)
     return samples, batched
 
 
 def _why_none_runs(task: Task, reference: Bridge, samples: Sequence[Sample]) -> str:
+    """Return the clause that tells the user why the reference ran no usable sample."""
     for sample in task.sampling.given.samples:
         failure = task.runtime.run(reference.model, samples).result(sample)
         if isinstance(failure, Failure):
-            return f"the reference does not run {sample.name} ({failure.summary})."
+            return f"the reference fails on {sample.name} ({failure.summary})."
     return "the reference accepted none of the samples; give --inputs."

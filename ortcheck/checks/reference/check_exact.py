@@ -1,4 +1,4 @@
-"""The check against a reference of the same precision."""
+"""Compares a model with a reference of the same precision, where only rounding noise may differ."""
 
 import contextlib
 from collections.abc import Sequence
@@ -21,18 +21,22 @@ from ortcheck.variants.session import Outputs
 
 
 def check_exact(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResult:
-    """Compare the two files, and locate where they diverge. What only edge samples show is a warning."""
+    """Compare the two files, locate the regions where they diverge, and propose a fix.
+
+    A mismatch that occurs only on edge-case samples is a warning, unless `--strict` is set.
+    """
+    # Mismatched outputs are only suspected at first. Tracing them shows whether rounding noise explains them.
     by_outputs = files.by_outputs()
     on_batches, doubts = batches.against_rows(by_outputs.comparison, files.converted, batched)
     judgements = [by_outputs, compare(on_batches)]
     suspicions = {found.sample: found for found in judgements[1].mismatches}
     suspect = [batch for batch in batched if batch.sample in suspicions]
 
-    # If the rows of a batch are wrong by themselves, the regions show where.
-    binding = [sample for sample in files.samples if sample.origin is not Origin.EDGE or task.settings.strict]
+    # Trace the rows of suspected batches too: if they are wrong by themselves, the batch size is not the cause.
+    decisive = [sample for sample in files.samples if sample.origin is not Origin.EDGE or task.settings.strict]
     if by_outputs.mismatches or suspect:
-        task.progress("finding where it parts from the reference")
-    traced = exact.trace(files.with_samples([*binding, *(row for batch in suspect for row in batch.rows)]))
+        task.progress("finding where it diverges from the reference")
+    traced = exact.trace(files.with_samples([*decisive, *batches.all_rows(suspect)]))
     doubts |= traced.doubts
     for batch in suspect:
         if doubt := next(filter(None, map(traced.doubts.get, batch.rows)), None):
@@ -46,16 +50,22 @@ def check_exact(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     if differs_on_edges and not (errors or task.settings.strict or task.is_proof):
         warnings = findings.of_divergences(exact.first_on_edge_samples(files), Severity.WARNING)
 
-    outputs = {sample: one.baseline.outputs(sample) or {} for one in judgements for sample in one.comparison.samples}
-    suspected = {found.sample: str(found) for one in judgements for found in one.mismatches if found.sample}
-    differed = suspected if errors else {}  # without an error, rounding has explained each suspicion
-    agreed = [sample for sample in (*binding, *on_batches.samples) if sample not in differed]
-    figure = largest_difference("reference", judgements)
+    outputs = {}
+    suspected = {}
+    for judgement in judgements:
+        for sample in judgement.comparison.samples:
+            outputs[sample] = judgement.baseline.outputs(sample) or {}
+        for mismatch in judgement.mismatches:
+            if mismatch.sample:
+                suspected[mismatch.sample] = str(mismatch)
+    differed = suspected if errors else {}  # without an error, rounding noise has explained every mismatch
+    agreed = [sample for sample in (*decisive, *on_batches.samples) if sample not in differed]
+    largest = largest_difference("reference", judgements)
     remedies = [findings.replace_regions(traced.repaired, traced.divergences)] if errors and traced.repaired else []
     return CheckResult(
         findings=[*errors, *warnings],
         judged=SampleCoverage(agreed, differed, outputs=outputs).with_doubts(doubts),
-        differences=[figure] if figure else [],
+        differences=[largest] if largest else [],
         remedies=lambda: remedies,
         notes=traced.notes,
     )
@@ -64,15 +74,19 @@ def check_exact(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
 def _traced_in_batches(
     files: Files, suspect: Sequence[Batch], suspicions: dict[Sample | None, Mismatch], doubts: dict[Sample, str]
 ) -> exact.Traced:
-    """Each row is right alone. So look for a row that depends on its batch by more than rounding. Adds to `doubts`."""
+    """Locate a node that makes a row depend on the rest of its batch, given that each row is correct by itself.
+
+    The result is empty if rounding noise explains the difference. Inconclusive batches are added to `doubts`.
+    """
     wrong = list(suspect)
     if not files.tolerance:
         model = Outputs(files.runtime, files.converted)
         rows, _ = batches.row_by_row(model, files.converted, suspect)
-        # The judge measures the noise of its first variant, which must be the one that can be run.
-        complete = {
-            sample: {**(model.run([sample]).outputs(sample) or {}), **rows.outputs[sample]} for sample in rows.outputs
-        }
+        # `compare` measures the rounding noise of the baseline, so the runnable model must take that role.
+        complete = {}
+        for sample, joined in rows.outputs.items():
+            whole = model.run([sample]).outputs(sample) or {}
+            complete[sample] = {**whole, **joined}  # an output that could not be concatenated is compared with itself
         judgement = compare(Comparison(model, replace(rows, outputs=complete), list(complete)))
         doubts |= judgement.doubts
         wrong = [batch for batch in suspect if batch.sample not in (*judgement.agreed, *judgement.doubts)]
@@ -80,10 +94,7 @@ def _traced_in_batches(
         return exact.Traced()
     divergence = replace(batches.locate(files, wrong[0], suspicions[wrong[0].sample]), is_only_in_batches=True)
     repaired = None
-    with contextlib.suppress(UncheckedError):  # the finding stands without a fix
-        repaired = (
-            with_reference_nodes(divergence.pairing, divergence.ends)
-            if divergence.pairing and divergence.ends
-            else None
-        )
+    with contextlib.suppress(UncheckedError):  # the finding is reported even without a fix
+        if divergence.pairing and divergence.ends:
+            repaired = with_reference_nodes(divergence.pairing, divergence.ends)
     return exact.Traced([divergence], repaired)

@@ -1,9 +1,15 @@
-"""Finds where a file parts from its reference, if it is meant to give the same results."""
+"""Locates the regions where a model diverges from a reference that should give the same results.
+
+Tensors that mean the same in both files are paired. A region is the set of nodes that compute one paired tensor, its
+"end", from earlier paired tensors. Each region is compared with the reference's, allowing for rounding noise. A wrong
+region is reported only if it must be replaced for the outputs to be correct.
+"""
 
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ortcheck.checks.reference import failing
 from ortcheck.checks.reference.files import Divergence, Files
@@ -21,61 +27,68 @@ from ortcheck.variants.session import AsWritten
 
 logger = logging.getLogger(__name__)
 
-_MAX_ROUNDS = 12
-_CANCELLING = (2, 3, 4)  # regions in a row
-_MAX_STRETCHES = 24
-_MARGIN_ON_REST = 4  # times the error that is left with every wrong region replaced
+_MAX_ROUNDS = 12  # bounds the time spent on a model with many separate faults
+_CANCELLING_RUN_LENGTHS = (2, 3, 4)  # how many consecutive regions are tested for differences that cancel
+_MAX_CANCELLING_RUNS = 24  # each test runs the model
+# Replacing some regions is as good as replacing all of them if it leaves at most this many times as much error.
+_MARGIN_ON_REMAINING_ERROR = 4
 
 
 @dataclass(frozen=True)
 class Traced:
-    """What came of following the differences to their sources."""
+    """The result of tracing mismatched outputs back to the regions that cause them."""
 
     divergences: list[Divergence] = field(default_factory=list)
-    """One for each region."""
+    """One entry for each wrong region."""
     repaired: Model | None = None
-    """The converted model with those regions replaced, if it then agrees with the reference."""
+    """The converted model with the wrong regions replaced, or None if that did not make it match the reference."""
     doubts: dict[Sample, str] = field(default_factory=dict)
-    """The samples on which it cannot be told whether they agree, with the reason."""
+    """The samples on which the comparison is inconclusive, with the reason for each."""
     notes: list[str] = field(default_factory=list)
 
 
 def trace(files: Files) -> Traced:
-    """Find the regions that explain one sample, graft the reference's in, and look again."""
+    """Find all regions in which the converted model diverges from the reference, and build the repaired model.
+
+    Each round finds the regions that explain one sample, replaces them with the reference's nodes, and compares again.
+    """
     divergences: list[Divergence] = []
     try:
         for _ in range(_MAX_ROUNDS):
             found, doubts = _next_divergences(files)
             if not found:
                 return Traced(divergences, files.converted, doubts)
-            if (
-                divergences
-                and found[0].mismatch.failure
-                and found[0].mismatch.failure == divergences[-1].mismatch.failure
-            ):
-                break
+            failure = found[0].mismatch.failure
+            if divergences and failure and failure == divergences[-1].mismatch.failure:
+                break  # replacing the last region did not help
             divergences += found
             if found[0].pairing is None:
                 break
-            files = files.on(
-                with_reference_nodes(found[0].pairing, [end for divergence in found for end in divergence.ends])
-            )
+            ends = list(chain.from_iterable(divergence.ends for divergence in found))
+            files = files.on(with_reference_nodes(found[0].pairing, ends))
     except UncheckedError as error:
         if not divergences:
             raise
-        return Traced(divergences, notes=[f"The search in the reference stopped early: {error}"])
+        return Traced(divergences, notes=[f"The comparison with the reference stopped early: {error}"])
     return Traced(divergences)
 
 
 def first_on_edge_samples(files: Files) -> list[Divergence]:
-    """For files that agree on the other samples. It is for a warning, so one round will do."""
+    """Return the regions that make one edge-case sample wrong, for files that agree on all other samples.
+
+    The result is only used for a warning, so further regions are not searched for. It is empty if the search fails.
+    """
     with contextlib.suppress(UncheckedError):
         return _next_divergences(files, on_edge_samples=True)[0]
     return []
 
 
 def _next_divergences(files: Files, *, on_edge_samples: bool = False) -> tuple[list[Divergence], dict[Sample, str]]:
-    """Return the wrong regions of the worst sample that has any, which share one pairing. Or else the doubts."""
+    """Find the wrong regions of the worst sample that has any.
+
+    Return those regions, which share one pairing, and an empty dict. If there are none, return an empty list and the
+    inconclusive samples with their reasons.
+    """
     suspicions = files.by_outputs().mismatches
     if on_edge_samples:
         suspicions = [mismatch for mismatch in suspicions if mismatch.is_on_edge_sample]
@@ -85,9 +98,10 @@ def _next_divergences(files: Files, *, on_edge_samples: bool = False) -> tuple[l
     if not suspicions:
         return [], {}
 
-    # The less a sample is spoilt, the more tensors pair by their values.
+    # Pair the tensors on the sample with the smallest error, where most of them still have equal values.
     errors = {mismatch.sample: mismatch.effect.size for mismatch in suspicions if mismatch.sample}
-    pairing = Pairing.of_equals(*files.sides(min(files.samples, key=lambda sample: errors.get(sample, 0))))
+    best_sample = min(files.samples, key=lambda sample: errors.get(sample, 0))
+    pairing = Pairing.of_equals(*files.sides(best_sample))
     regions = _PairedRegions.of(files, pairing.with_guesses(files.converted.index.outputs))
     samples = sorted(errors, key=lambda sample: -errors[sample])
     doubts: dict[Sample, str] = {}
@@ -105,22 +119,22 @@ def _next_divergences(files: Files, *, on_edge_samples: bool = False) -> tuple[l
 
 
 @dataclass(frozen=True)
-class _Wrong:
-    """The pairs that the judge upheld, and the wrong regions between them."""
+class _WrongRegions:
+    """The wrong regions on one sample, by end tensor, and the tensor pairs that the region comparison confirmed."""
 
     pairing: Pairing
     by_end: dict[str, Mismatch]
 
     @property
     def size(self) -> int:
-        """The nodes in those regions, in both files."""
+        """The number of nodes in the wrong regions, counted over both files."""
         models = self.pairing.aligned, self.pairing.converted.model
         return sum(len(self.pairing.nodes(model, self.by_end)) for model in models)
 
 
 @dataclass(frozen=True)
 class _PairedRegions:
-    """Judges the regions between the paired tensors, as for an optimization level."""
+    """A region-by-region comparison of the two files, made the same way as for an optimization level."""
 
     files: Files
     pairing: Pairing
@@ -128,24 +142,31 @@ class _PairedRegions:
 
     @classmethod
     def of(cls, files: Files, pairing: Pairing) -> "_PairedRegions":
+        """Set up the comparison of the regions between the tensors that `pairing` pairs."""
         logger.debug("%d tensors are paired", len(pairing.pairs))
         variants = AsWritten(files.runtime, pairing.aligned), AsWritten(files.runtime, files.converted)
         return cls(files, pairing, Comparison(*variants, (), files.tolerance))
 
     def judge(self, samples: Sequence[Sample]) -> Judgement:
+        """Compare the regions on `samples`, stopping after the first sample with a visible mismatch."""
         return compare(self.comparison.with_samples(samples), stop_early=True)
 
-    def wrong(self, sample: Sample) -> _Wrong:
+    def wrong(self, sample: Sample) -> _WrongRegions:
+        """Return the regions that are wrong on `sample`, and the pairing without the guesses that proved false."""
         mismatches = self.judge([sample]).mismatches
         results = self.comparison.memo.results.get((self.pairing.aligned, self.files.converted, sample))
         if not (results and results.wrong):
-            return _Wrong(self.pairing, {})
+            return _WrongRegions(self.pairing, {})
         dropped = self.pairing.pairs.keys() - results.regions.cuts - self.files.converted.index.inputs.keys()
-        return _Wrong(self.pairing.without(dropped), {mismatch.tensor: mismatch for mismatch in mismatches})
+        return _WrongRegions(self.pairing.without(dropped), {mismatch.tensor: mismatch for mismatch in mismatches})
 
 
 def _explain(regions: _PairedRegions, equals: Pairing, sample: Sample) -> list[Divergence]:
-    """The wrong regions that matter on a sample that the judge rejects. Empty if its outputs are right after all."""
+    """Return the wrong regions that affect the outputs on a sample that failed the region comparison.
+
+    The list is empty if the outputs turn out to be correct. `equals` pairs only tensors with equal values, and is the
+    fallback if the guessed pairs in `regions` locate nothing.
+    """
     files = regions.files
     wrong = regions.wrong(sample)
     if not wrong.by_end:  # the guesses may have kept the regions from running
@@ -153,19 +174,20 @@ def _explain(regions: _PairedRegions, equals: Pairing, sample: Sample) -> list[D
     if not wrong.by_end:
         return [Divergence(regions.judge([sample]).mismatches[0])]
 
-    # After a faint fault, tensors pair as equal again, so its region is wide and has had no guesses yet.
+    # After a small error, later tensors pair as equal again. The wrong region is then large, and no pairs have been
+    # guessed inside it yet.
     wrong = _narrower(files, sample, wrong, wrong.pairing.with_guesses(wrong.by_end, never=regions.pairing.pairs))
-    # Where layers change their input but little, near values are a poor guide.
+    # Where layers barely change their input, similar values pair the wrong tensors. Try names and positions only.
     wrong = _narrower(files, sample, wrong, wrong.pairing.with_guesses(wrong.by_end, by_values=False))
 
     ends = list(wrong.by_end)
-    with contextlib.suppress(UncheckedError):  # nodes that cannot be grafted are wrong all the same
+    with contextlib.suppress(UncheckedError):  # regions that cannot be replaced are still reported
         ends = _needed(files.with_samples([sample]), wrong.pairing, ends)
     return [Divergence(wrong.by_end[end], wrong.pairing, [end]) for end in ends]
 
 
-def _narrower(files: Files, sample: Sample, known: _Wrong, finer: Pairing) -> _Wrong:
-    """What a finer pairing shows, if that blames fewer nodes."""
+def _narrower(files: Files, sample: Sample, known: _WrongRegions, finer: Pairing) -> _WrongRegions:
+    """Return the wrong regions under the `finer` pairing if they have fewer nodes than `known`, or else `known`."""
     if finer.pairs == known.pairing.pairs:
         return known
     found = _PairedRegions.of(files, finer).wrong(sample)
@@ -173,21 +195,24 @@ def _narrower(files: Files, sample: Sample, known: _Wrong, finer: Pairing) -> _W
 
 
 def _needed(files: Files, pairing: Pairing, ends: list[str]) -> list[str]:
-    """The fewest regions that bring the outputs as near as all of them do.
+    """Return the fewest `ends` whose regions must be replaced to correct the outputs as well as replacing all does.
 
-    The others differ to no effect, as scores do that are shifted before a Softmax, or come from a wrong guess.
+    The other regions come from a wrongly guessed pair, or differ without effect, like scores that are shifted before a
+    Softmax.
     """
 
     def judgement_with(replacements: Collection[str]) -> Judgement:
         return files.on(with_reference_nodes(pairing, replacements)).by_outputs()
 
-    rest = judgement_with(ends).worst_output_error()
-    if rest > VISIBLE and not files.tolerance:
+    remaining_error = judgement_with(ends).worst_output_error()
+    if remaining_error > VISIBLE and not files.tolerance:
         return ends
 
     def is_enough(replacements: Collection[str]) -> bool:
         judgement = judgement_with(replacements)
-        is_as_near = not files.tolerance and judgement.worst_output_error() <= _MARGIN_ON_REST * rest
+        is_as_near = (
+            not files.tolerance and judgement.worst_output_error() <= _MARGIN_ON_REMAINING_ERROR * remaining_error
+        )
         return is_as_near or not judgement.mismatches
 
     if is_enough([]):
@@ -200,10 +225,18 @@ def _needed(files: Files, pairing: Pairing, ends: list[str]) -> list[str]:
 
 
 def _without_cancelling(ends: list[str], is_enough: Callable[[list[str]], bool]) -> list[str]:
-    """One layer may permute channels, and the next put them back. Such regions can only be dropped together."""
-    stretches = [ends[start : start + size] for size in _CANCELLING for start in range(len(ends) - size + 1)]
-    for stretch in stretches[:_MAX_STRETCHES]:
-        rest = [end for end in ends if end not in stretch]
-        if len(rest) == len(ends) - len(stretch) and is_enough(rest):
+    """Return `ends` without any runs of consecutive regions whose differences cancel each other.
+
+    One layer may permute channels and the next undo that, so these regions can only be dropped together. `is_enough`
+    says whether replacing a list of regions corrects the outputs.
+    """
+    runs = []
+    for length in _CANCELLING_RUN_LENGTHS:
+        for start in range(len(ends) - length + 1):
+            runs.append(ends[start : start + length])
+    for run in runs[:_MAX_CANCELLING_RUNS]:
+        rest = [end for end in ends if end not in run]
+        # Skip a run that overlaps one that was dropped already.
+        if len(rest) == len(ends) - len(run) and is_enough(rest):
             ends = rest
     return ends

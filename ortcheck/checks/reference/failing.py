@@ -1,4 +1,4 @@
-"""Finds the region at fault in a converted file that does not load, or does not run a sample."""
+"""Locates the faulty region in a converted model that does not load, or that fails on a sample."""
 
 from ortcheck.checks.reference import fingerprints
 from ortcheck.checks.reference.files import Divergence, Files
@@ -11,7 +11,11 @@ from ortcheck.results import Origin
 
 
 def locate(files: Files, mismatch: Mismatch) -> Divergence:
-    """From the last tensors that are right, through the first node that fails, to the next likely pair."""
+    """Return the region of the converted model that causes the failure in `mismatch`.
+
+    The region runs from the last tensors that match the reference, through the first node that fails, to the next
+    tensors that can be paired. If it cannot be found, the returned divergence has no location.
+    """
     runtime, model, sample = files.runtime, files.converted, mismatch.sample
     index = model.index
     if sample is None or not index.working:
@@ -24,7 +28,8 @@ def locate(files: Files, mismatch: Mismatch) -> Divergence:
     position = index.working[length - 1]
     equals = _equals(files, mismatch, _head(model, length - 1) if length > 1 else None)
 
-    # What fails is often a node after the one that is wrong, so no guess may part the two.
+    # The node that fails often comes after the one that is wrong. Guess no pairs before it, so that both are in one
+    # region.
     before = walk.outputs_of(index.nodes[i] for i in index.ancestors(index.reads[position]))
     pairing = equals.with_guesses(index.outputs, never=set(before))
     ends = next_pairs(pairing, position)
@@ -32,7 +37,11 @@ def locate(files: Files, mismatch: Mismatch) -> Divergence:
 
 
 def _equals(files: Files, mismatch: Mismatch, head: Model | None) -> Pairing:
-    """`head` is the part that runs. An edge sample's tensors may be empty, so there an ordinary sample serves."""
+    """Pair the tensors that have equal values in the reference and in `head`, the part of the model that runs.
+
+    If the failure is on an edge-case sample, whose tensors may be empty, the whole models are paired on an ordinary
+    sample instead.
+    """
     runtime, sample = files.runtime, mismatch.sample
     assert sample
     usual = [other for other in files.by_outputs().candidate.accepted(files.samples) if other.origin is not Origin.EDGE]
@@ -44,15 +53,20 @@ def _equals(files: Files, mismatch: Mismatch, head: Model | None) -> Pairing:
 
 
 def _head(model: Model, length: int) -> Model:
-    """The first working nodes. They need no inner values to run."""
+    """Return the model cut down to its first `length` non-constant nodes. It runs on the original inputs."""
     nodes = model.index.working[:length]
-    read = {name for i in nodes for name in model.index.reads[i]}
+    read: set[str] = set()
+    for i in nodes:
+        read.update(model.index.reads[i])
     results = walk.outputs_of(model.index.nodes[i] for i in nodes)
     return cut.exposing(model, [name for name in results if name not in read])
 
 
 def next_pairs(pairing: Pairing, position: int) -> list[str]:
-    """The paired tensors whose regions hold a node of the converted model."""
+    """Return the first paired tensors downstream of the converted model's node at index `position`.
+
+    They are the ends of the regions that contain the node.
+    """
     index = pairing.converted.model.index
     ends: list[str] = []
     inside = {position}

@@ -1,8 +1,9 @@
-"""The findings of the comparison with `--reference`, its ranking of layers, and its remedies."""
+"""Builds the findings, the ranking of layers and the proposed fixes for the comparison with `--reference`."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from ortcheck.checks.reference import names, quantizers
 from ortcheck.checks.reference.files import Divergence
@@ -15,45 +16,54 @@ from ortcheck.report import sketch
 from ortcheck.report.render.words import count, some
 from ortcheck.results import Drawing, Finding, Fix, Kind, LayerDamage, Level, Severity, Stage
 
-_MAX_NAMED = 3
+_MAX_NAMED = 3  # the number of nodes or layers that a message lists
 
 
 def of_divergences(divergences: Sequence[Divergence], severity: Severity) -> list[Finding]:
-    """Return the findings. Regions that are built alike in both files share one."""
-    alike: dict[object, list[Divergence]] = {}
+    """Return the findings for `divergences`. Regions with the same operators and kind of mismatch share one."""
+    groups: dict[object, list[Divergence]] = {}
     for divergence in divergences:
-        alike.setdefault((divergence.mismatch.kind, _operators(divergence)), []).append(divergence)
-    return [_finding(severity, sites) for sites in alike.values()]
+        groups.setdefault((divergence.mismatch.kind, _operators(divergence)), []).append(divergence)
+    return [_finding(severity, sites) for sites in groups.values()]
 
 
 def of_loss(divergence: Divergence, severity: Severity, ranked: Sequence[LayerDamage]) -> Finding:
-    """Return the finding for a lossy file that is beyond its limit."""
+    """Return the finding for a quantized or float16 model whose loss exceeds its limit, naming the worst layers."""
     finding = _finding(severity, [divergence])
     if divergence.mismatch.kind is not Kind.VALUES:
         return finding
-    # A layer is known by its name in the reference. Where no few layers are to blame, the worst stand for the loss.
-    theirs = finding.reference_nodes or [node for layer in ranked[:_MAX_NAMED] for node in layer.nodes]
+    # Users know a layer by its name in the reference. If no small set of layers is at fault, name the worst ones.
+    theirs = finding.reference_nodes or list(chain.from_iterable(layer.nodes for layer in ranked[:_MAX_NAMED]))
     finding = replace(finding, reference_nodes=theirs)
     nodes = list(dict.fromkeys([*theirs, *finding.nodes]))
     return replace(finding, nodes=nodes, message=_loss(divergence), explanation=_ranking(ranked, severity))
 
 
 def _operators(divergence: Divergence) -> object:
-    return tuple(tuple(node.op_type for node in side) for side in divergence.nodes())
+    """Return the operator types in a divergence's regions, for both files, as a key for grouping."""
+    ours, theirs = divergence.nodes()
+    return tuple(node.op_type for node in ours), tuple(node.op_type for node in theirs)
 
 
 def _finding(severity: Severity, sites: Sequence[Divergence]) -> Finding:
+    """Build one finding for several similar divergences. The message and drawings describe the first."""
     first = sites[0]
     mismatch = first.mismatch
-    ours, theirs = ([label for site in sites for label in _labels(site, side)] for side in (0, 1))
-    nodes, message, explanation = [*ours, *theirs], str(mismatch), None
+    ours, theirs = [], []
+    for site in sites:
+        ours += _labels(site, 0)
+        theirs += _labels(site, 1)
+    nodes = [*ours, *theirs]
+    explanation = None
     if theirs:
-        here, there = (some(_labels(first, side), _MAX_NAMED) or "nothing" for side in (0, 1))
-        explanation = f"Your file has {here} where the reference has {there}."
+        in_model = some(_labels(first, 0), _MAX_NAMED) or "nothing"
+        in_reference = some(_labels(first, 1), _MAX_NAMED) or "nothing"
+        explanation = f"Your file has {in_model} where the reference has {in_reference}."
         if len(sites) > 1:
-            explanation += f" That is the first of {len(sites)} alike sites."
+            explanation += f" This is the first of {len(sites)} similar places."
+    message = str(mismatch)
     if first.is_only_in_batches:
-        message += ", though each row alone is right"
+        message += ", although each row of the batch is correct when run alone"
     return Finding(
         Stage.REFERENCE,
         severity,
@@ -69,22 +79,26 @@ def _finding(severity: Severity, sites: Sequence[Divergence]) -> Finding:
 
 
 def _labels(divergence: Divergence, side: int) -> list[str]:
+    """Return the node names of a divergence in the converted model (`side` 0) or in the reference (`side` 1)."""
+    # The nodes that `quantizers.with_float_views` added are not in the user's file.
     labels = map(walk.label, divergence.nodes()[side])
     return [label for label in labels if not quantizers.is_view(label)]
 
 
 def _loss(divergence: Divergence) -> str:
+    """Return the message for a quantized or float16 output that exceeds its limit."""
     mismatch = divergence.mismatch
     if mismatch.effect.loss == math.inf and not mismatch.effect.structural:
-        return f"{mismatch}, by NaN or infinity"
-    return str(mismatch) if mismatch.description else f"{mismatch}, which is beyond your tolerance"
+        return f"{mismatch}, because of NaN or infinite values"
+    return str(mismatch) if mismatch.description else f"{mismatch}, which exceeds your tolerance"
 
 
 def _ranking(ranked: Sequence[LayerDamage], severity: Severity) -> str | None:
-    worst = [f"{layer.name} {_damage(layer)}" for layer in ranked[:_MAX_NAMED]]
-    sentences = [f"Damage by layer: {', '.join(worst)}."] if worst else []
+    """Return the explanation that names the worst layers and, for a warning, asks for real inputs; or None."""
+    worst = [f"{layer.name} ({_damage(layer)})" for layer in ranked[:_MAX_NAMED]]
+    sentences = [f"Relative output error if only one layer is converted: {', '.join(worst)}."] if worst else []
     if severity is Severity.WARNING:
-        sentences.append("Invented samples may overstate it; give real --inputs.")
+        sentences.append("Generated inputs may overstate the error; give real --inputs.")
     return " ".join(sentences) or None
 
 
@@ -93,35 +107,46 @@ def _damage(layer: LayerDamage) -> str:
 
 
 def layers(along_the_model: Sequence[Layer], divergence: Divergence) -> list[LayerDamage]:
-    """Rank the layers, the worst first. `parting` holds those that must be put back."""
+    """Return the report's ranking of layers, sorted by the loss that each causes, worst first.
+
+    The layers whose ends are in `divergence` are marked as those that the fix restores from the reference.
+    """
     ranked = []
     for place, layer in sorted(enumerate(along_the_model), key=lambda item: -item[1].damage):
         site = replace(divergence, ends=layer.ends)
         nodes = site.nodes()[1]
-        weighty = [node for node in nodes if node.op_type in quantizers.WITH_WEIGHTS]
-        name = next(map(walk.label, weighty or nodes), layer.ends[-1])
+        # Name the layer after its MatMul, Conv or similar node, if it has one.
+        with_weights = [node for node in nodes if node.op_type in quantizers.WITH_WEIGHTS]
+        name = next(map(walk.label, with_weights or nodes), layer.ends[-1])
         damage = float(f"{layer.damage:.3g}") if math.isfinite(layer.damage) else None
         ranked.append(LayerDamage(name, _labels(site, 1), damage, layer.ends[0] in divergence.ends, place))
     return ranked
 
 
 def replace_regions(model: Model, divergences: Sequence[Divergence]) -> Remedy:
-    """Describe the model that has the reference's nodes in place of these regions."""
-    sites = [_labels(divergence, 1) or list(divergence.ends) for divergence in divergences]
-    edits = [f"put back the reference's {some(labels, 1)}" for labels in sites]
+    """Return the proposed fix for `model`, in which the reference's nodes have replaced the diverging regions."""
+    edits = []
+    for divergence in divergences:
+        labels = _labels(divergence, 1) or list(divergence.ends)
+        # No "and 5 more" here: a list of edits may itself be shortened.
+        if len(labels) > 1:
+            edits.append(f"restored {len(labels)} nodes from the reference (starting at {labels[0]})")
+        else:
+            edits.append(f"restored {some(labels, 1)} from the reference")
     return Remedy(model, description=Fix(edits=edits), changes_results=True)
 
 
 def restored_layers(model: Model, ranked: Sequence[LayerDamage]) -> Remedy:
-    """Describe the lossy model whose worst layers are as the reference has them."""
+    """Return the proposed fix for `model`, in which the worst layers have been restored from the reference."""
     restored = [layer.name for layer in ranked if layer.is_guilty]
-    edit = f"put {len(restored)} of {count(len(ranked), 'layer')} back as in the reference: {some(restored, 2)}"
+    edit = f"restored {len(restored)} of {count(len(ranked), 'layer')} from the reference ({some(restored, 2)})"
     return Remedy(model, description=Fix(edits=[edit]), changes_results=True)
 
 
 def _drawings(pairing: Pairing, ends: Sequence[str]) -> list[Drawing]:
+    """Draw the regions that end at `ends` twice: as the reference has them, and as the converted model has them."""
     their_shapes = {name: found.shape for name, found in pairing.reference.prints.items()}
-    their_shapes |= {name: their_shapes[twin] for name, twin in pairing.pairs.items() if twin in their_shapes}
+    their_shapes |= {name: their_shapes[partner] for name, partner in pairing.pairs.items() if partner in their_shapes}
     our_shapes = {name: found.shape for name, found in pairing.converted.prints.items()}
 
     def draw(title: str, model: Model, role: str, real: dict[str, tuple[int, ...]]) -> Drawing:
@@ -130,8 +155,10 @@ def _drawings(pairing: Pairing, ends: Sequence[str]) -> list[Drawing]:
         return sketch.draw(title, model, sketch.window(model, nodes), dict.fromkeys(nodes, role), sizes)
 
     theirs = draw("In the reference", pairing.aligned, "original", their_shapes)
-    boxes = [
-        box if box.operator else replace(box, name=names.unmarked(pairing.pairs.get(box.name, box.name)))
-        for box in theirs.boxes
-    ]
+    boxes = []
+    for box in theirs.boxes:
+        if box.operator:
+            boxes.append(box)
+        else:  # a tensor, which is shown under its name in the reference file
+            boxes.append(replace(box, name=names.unmarked(pairing.pairs.get(box.name, box.name))))
     return [replace(theirs, boxes=boxes), draw("In your file", pairing.converted.model, "guilty", our_shapes)]

@@ -1,4 +1,7 @@
-"""Keeps the two files' tensors apart. A name that they share says nothing until their values bear it out."""
+"""Prefixes the reference's tensor names, so that they cannot clash with those of the converted model.
+
+Two tensors with the same name in both files need not mean the same, so a shared name must not pair them by itself.
+"""
 
 from collections.abc import Callable
 
@@ -10,17 +13,17 @@ _PREFIX = "reference#"
 
 
 def marked(name: str) -> str:
-    """What a tensor of the reference is called while the two files are compared."""
+    """Return the prefixed name that a tensor of the reference has during the comparison."""
     return _PREFIX + name
 
 
 def unmarked(name: str) -> str:
-    """What it is called in its file."""
+    """Return a tensor's name as it is in the reference file, without the prefix that `marked` adds."""
     return name.removeprefix(_PREFIX)
 
 
 def rename_all(proto: ModelProto, new_name: Callable[[str], str]) -> None:
-    """Rename every tensor, in a model in which each name means one tensor."""
+    """Rename every tensor of `proto` in place, including in subgraphs. Tensor names must be unique in the model."""
     for graph in walk.graphs(proto):
         for node in graph.node:
             node.input[:] = [name and new_name(name) for name in node.input]

@@ -1,4 +1,8 @@
-"""An output that is cast for the comparison can overflow just as the converted file's does, and so seem to agree."""
+"""Detects an output whose type in the converted model is too narrow for the reference's values.
+
+The reference's output is cast to that type for the comparison. It then overflows in the same way as the converted
+model's, so the two would seem to agree.
+"""
 
 from collections.abc import Mapping
 
@@ -11,7 +15,10 @@ from ortcheck.results import Kind, Origin
 
 
 def overflows(files: Files, uncast: Mapping[str, str]) -> list[Divergence]:
-    """One for the first output whose type cannot hold the reference's values. `uncast` is that of the `Bridge`."""
+    """Return a divergence for the first output whose type cannot hold the reference's values, or an empty list.
+
+    `uncast` maps each output that is cast for the comparison to the tensor before the Cast.
+    """
     if not uncast:
         return []
     samples = [sample for sample in files.samples if sample.origin is not Origin.EDGE]
@@ -21,6 +28,7 @@ def overflows(files: Files, uncast: Mapping[str, str]) -> list[Divergence]:
             lost = difference_of(wide, narrow.astype(wide.dtype))
             if lost.flips or lost.overall > GROSS:
                 peak = np.abs(wide[np.isfinite(wide)]).max()
-                effect = Difference(Kind.DTYPE, f"is {narrow.dtype}, which cannot hold the reference's {peak:.3g}")
+                text = f"is {narrow.dtype}, which cannot hold the reference's values of up to {peak:.3g}"
+                effect = Difference(Kind.DTYPE, text)
                 return [Divergence(Mismatch(Kind.DTYPE, sample, tensor=output, output=output, effect=effect))]
     return []

@@ -1,4 +1,4 @@
-"""Tells a file that is lossy on purpose, and finds the float tensors between its quantized layers."""
+"""Detects whether a model was quantized or converted to float16, and exposes float tensors between its layers."""
 
 import math
 from collections import Counter
@@ -14,22 +14,29 @@ from ortcheck.variants.tools.float16 import computes_in_half
 WITH_WEIGHTS = frozenset({"Conv", "ConvTranspose", "Gather", "Gemm", "LSTM", "MatMul"})
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _FULL_WIDTH = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
-_QUANTIZED = ("Quantiz", "quantiz", "QLinear", "Integer", "NBits", "Bnb4", "QGemm", "QAttention")  # parts of operators
+# An operator works on quantized tensors if its name contains one of these.
+_QUANTIZED = ("Quantiz", "quantiz", "QLinear", "Integer", "NBits", "Bnb4", "QGemm", "QAttention")
 _WITH_SCALES_ELSEWHERE = frozenset({"ConvInteger", "MatMulInteger", "MatMulNBits"})
-_FOLDED_AWAY = 0.1  # the share of narrow weights that a simplifier may add or remove
+_FOLDED_AWAY = 0.1  # the fraction of 16-bit or quantized weights that a simplifier may add or remove
 _VIEW = "#float"
 
 
 def is_lossy(reference: Model, converted: Model) -> bool:
-    """Whether they differ in precision. A simplified copy of a quantized reference does not."""
+    """Return True if the two models differ in precision or in how they are quantized.
+
+    A simplified copy of a quantized reference does not count as different.
+    """
     theirs, ours = _narrow_parts(reference), _narrow_parts(converted)
     if any(not math.isclose(ours[kind], theirs[kind], rel_tol=_FOLDED_AWAY) for kind in ours | theirs):
         return True
-    return is_quantized(converted) and not _steps(converted) <= _steps(reference)
+    return is_quantized(converted) and not _quantization_signature(converted) <= _quantization_signature(reference)
 
 
-def _steps(model: Model) -> set[float]:
-    """Return what tells one quantization from another: the quantizers' scales, and the magnitude of each weight."""
+def _quantization_signature(model: Model) -> set[float]:
+    """Return numbers that identify a model's quantization: its scales, and each integer weight's absolute sum.
+
+    The sum is used for operators such as MatMulInteger, whose scales are not read here.
+    """
     found = set()
     for node in walk.all_nodes(model.scopes.proto):
         if node.op_type.startswith(("QuantizeLinear", "DequantizeLinear", "QLinear")):
@@ -42,12 +49,16 @@ def _steps(model: Model) -> set[float]:
 
 
 def is_quantized(model: Model) -> bool:
-    """Whether it has any operator for quantized tensors."""
-    return any(part in operator for operator in model.operators for part in _QUANTIZED)
+    """Return True if the model has any operator that works on quantized tensors."""
+    return any(map(_is_quantized_operator, model.operators))
+
+
+def _is_quantized_operator(op_type: str) -> bool:
+    return any(part in op_type for part in _QUANTIZED)
 
 
 def _narrow_parts(model: Model) -> Counter[str]:
-    """How many weights are float16 or quantized, and whether anything is computed so."""
+    """Count the model's 16-bit and quantized weight elements, and flag whether it computes in either form."""
     has_quantizers = is_quantized(model)
     parts = Counter({"in float16": int(computes_in_half(model)), "quantizes": int(has_quantizers)})
     for tensor in walk.all_tensors(model.proto):
@@ -59,25 +70,31 @@ def _narrow_parts(model: Model) -> Counter[str]:
 
 
 def dequantized_forms(model: Model) -> dict[str, list[str]]:
-    """For each tensor that is only read to be quantized, what comes back out.
+    """Return the DequantizeLinear outputs that belong to each tensor that is only read to be quantized.
 
-    Only those are like the reference's tensor: a quantizer often does the work of a Relu that was removed.
+    Only the dequantized values resemble the reference's tensor, because QuantizeLinear often does the clipping of a
+    Relu that was removed.
     """
     index = model.index
     found = {}
     for name, readers in index.consumers.items():
         nodes = [index.nodes[i] for i in readers if index.nodes[i].op_type != "Shape"]
         if name in index.value_dependent and all(node.op_type == "QuantizeLinear" for node in nodes):
-            after = [index.nodes[i] for node in nodes for i in index.consumers.get(node.output[0], ())]
+            after: list[NodeProto] = []
+            for node in nodes:
+                after.extend(index.nodes[i] for i in index.consumers.get(node.output[0], ()))
             if results := [node.output[0] for node in after if node.op_type == "DequantizeLinear"]:
                 found[name] = results
     return found
 
 
 def with_float_views(model: Model) -> Model:
-    """QLinearConv and its kin hand integers to each other. Give each a float form, by a detour that loses nothing.
+    """Return the model with a float "view" of each integer tensor that a QLinear operator or QGemm reads.
 
-    QLinearConv -> q -> QLinearConv   becomes   QLinearConv -> q -> Dequantize -> q#float -> Quantize -> QLinearConv
+    Those operators pass integers to each other, which cannot be compared with the reference's float tensors. The added
+    DequantizeLinear and QuantizeLinear change no value:
+
+        QLinearConv -> q -> QLinearConv   becomes   QLinearConv -> q -> Dequantize -> q#float -> Quantize -> QLinearConv
     """
     proto = walk.copy(model.proto)
     detours: dict[str, list[NodeProto]] = {}
@@ -101,19 +118,19 @@ def with_float_views(model: Model) -> Model:
 
 
 def without_float_views(model: Model) -> Model:
-    """Undo `with_float_views`, wherever no graft has taken over from it."""
+    """Remove the nodes that `with_float_views` added, except those that connect to the reference's nodes."""
     index = model.index
     shortcuts = {}
     for node in index.nodes:
         if node.op_type == "QuantizeLinear" and is_view(node.input[0]):
-            maker = index.nodes[index.producer[node.input[0]]]
-            if maker.name == node.input[0]:
-                shortcuts[node.output[0]] = maker.input[0]
+            producer = index.nodes[index.producer[node.input[0]]]
+            if producer.name == node.input[0]:  # still the added DequantizeLinear, which is named after its output
+                shortcuts[node.output[0]] = producer.input[0]
     proto = walk.copy(model.proto)
     walk.rename(proto.graph.node, shortcuts)
     return without_unused(model.derive(proto))
 
 
 def is_view(name: str) -> bool:
-    """Whether a tensor or a node is part of a detour, and not in the user's file."""
+    """Return True if the named tensor or node was added by `with_float_views`, and so is not in the user's file."""
     return _VIEW in name

@@ -1,4 +1,4 @@
-"""Puts regions of the reference into the converted model, in place of its own."""
+"""Replaces regions of the converted model with the corresponding nodes of the reference."""
 
 from collections.abc import Collection, Mapping
 
@@ -14,10 +14,11 @@ _PREFIX = "reference/"
 
 
 def with_reference_nodes(pairing: Pairing, ends: Collection[str], stand_ins: Mapping[str, str] | None = None) -> Model:
-    """The converted model, with these paired tensors computed as the reference does.
+    """Return the converted model with the paired tensors `ends` computed by the reference's nodes.
 
-    Where the graft reads a tensor that has a stand-in, it reads that instead. Between two grafted regions nothing is
-    cast or rounded. Raises `UncheckedError` if the nodes have no form in the converted model's opset.
+    `stand_ins` maps a tensor to another that the inserted nodes should read in its place. Nothing is cast or rounded
+    between two replaced regions. Raise `UncheckedError` if the reference's nodes cannot be converted to the model's
+    opset.
     """
     model = pairing.converted.model
     if not ends:
@@ -42,6 +43,7 @@ def with_reference_nodes(pairing: Pairing, ends: Collection[str], stand_ins: Map
         node.name = node.name and prefix + node.name
 
     proto = walk.copy(model.proto)
+    # Rename the outputs of the replaced nodes. Nothing reads them then, so `without_unused` removes those nodes.
     for node in proto.graph.node:
         node.output[:] = [f"{prefix}replaced/{name}" if name in ends else name for name in node.output]
     _merge(proto, piece, casts)
@@ -49,6 +51,7 @@ def with_reference_nodes(pairing: Pairing, ends: Collection[str], stand_ins: Map
 
 
 def _piece(pairing: Pairing, ends: Collection[str]) -> ModelProto:
+    """Extract the reference's regions that end at `ends` as a model of their own."""
     aligned = pairing.aligned
     nodes = pairing.nodes(aligned, ends)
     sources, _ = cut.boundary(aligned, nodes)
@@ -57,7 +60,10 @@ def _piece(pairing: Pairing, ends: Collection[str]) -> ModelProto:
 
 
 def _declared(pairing: Pairing, name: str) -> ValueInfoProto:
-    """onnx's version converter needs types, and for some operators ranks."""
+    """Return the declaration of an input of the extracted regions, with its element type and rank if known.
+
+    onnx's version converter needs the types, and for some operators the ranks.
+    """
     if found := pairing.reference.prints.get(pairing.pairs[name]):
         element = helper.np_dtype_to_tensor_dtype(found.dtype)
         return helper.make_tensor_value_info(name, element, [None] * len(found.shape))
@@ -65,6 +71,7 @@ def _declared(pairing: Pairing, name: str) -> ValueInfoProto:
 
 
 def _at_opset(piece: ModelProto, opset: int) -> ModelProto:
+    """Return `piece` in a form that is valid at `opset`, or raise `UncheckedError` if onnx cannot convert it."""
     own = walk.opset(piece)
     operators = {node.op_type for node in walk.all_nodes(piece) if node.domain in walk.STANDARD_DOMAINS}
     if own == opset or all(_version(operator, own) == _version(operator, opset) for operator in operators):
@@ -72,15 +79,16 @@ def _at_opset(piece: ModelProto, opset: int) -> ModelProto:
     try:
         return version_converter.convert_version(piece, opset)
     except (RuntimeError, version_converter.ConvertError):
-        raise UncheckedError(f"the reference's nodes cannot be taken from opset {own} to {opset}.") from None
+        raise UncheckedError(f"the reference's nodes cannot be converted from opset {own} to {opset}.") from None
 
 
 def _version(operator: str, opset: int) -> int | None:
+    """Return the version of the operator's schema that applies at `opset`, or None if there is none."""
     return defs.get_schema(operator, opset).since_version if defs.has(operator, opset) else None
 
 
 def _unused_prefix(model: Model) -> str:
-    """The model may have grafts already."""
+    """Return a prefix for inserted names that the model does not use yet, as an earlier replacement may have."""
     taken = [*model.index.producer, *model.index.initializers, *(node.name for node in model.index.nodes)]
     prefix = _PREFIX
     while any(name.startswith(prefix) for name in taken):
@@ -89,17 +97,21 @@ def _unused_prefix(model: Model) -> str:
 
 
 def _inner_name(prefix: str, name: str) -> str:
-    """A paired tensor and an unpaired one may have had the same name."""
+    """Return the name that a tensor inside the inserted nodes gets in the fixed model.
+
+    Unpaired tensors get an extra `inner/`, because a paired and an unpaired tensor may have had the same name.
+    """
     own = names.unmarked(name)
     return prefix + name if own == name else f"{prefix}inner/{own}"
 
 
 def _merge(proto: ModelProto, piece: ModelProto, casts: list[NodeProto]) -> None:
+    """Add the nodes, initializers and opset imports of `piece`, and the `casts`, to `proto` in place."""
     graph = proto.graph
     graph.node.extend([*piece.graph.node, *casts])
     graph.initializer.extend(piece.graph.initializer)
     graph.sparse_initializer.extend(piece.graph.sparse_initializer)
-    graph.ClearField("value_info")  # they were inferred from the nodes that go
+    graph.ClearField("value_info")  # it was inferred from the nodes that are being replaced
     proto.ir_version = max(proto.ir_version, piece.ir_version)
     imported = {entry.domain for entry in proto.opset_import}.union(walk.STANDARD_DOMAINS)
     needed = {node.domain for node in walk.all_nodes(piece)} - imported
