@@ -1,1 +1,4 @@
-"""From a `Comparison` to a `Judgement`: start at `comparison.py` and `judge.py`. `docs/judge.md` has the method."""
+"""Decides whether a candidate run of a model gives the same results as a baseline run.
+
+Start at `comparison.py` for the types and at `judge.py` for the algorithm. `docs/judge.md` describes the method.
+"""

@@ -1,4 +1,8 @@
-"""The one question, a `Comparison`, and its answer, a `Judgement`."""
+"""Defines a `Comparison` of two ways to run a model, and its result, a `Judgement`.
+
+The baseline is the run that is taken as correct, normally the unoptimized model on the CPU. The candidate is the run
+under test.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,53 +24,53 @@ from ortcheck.variants.variant import Variant
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """Does the candidate give what the reference gives, on these samples?
+    """A request to check that the candidate gives the same results as the baseline on some samples.
 
-    Derive a related comparison with the methods here: it then shares what has been measured.
+    Build related comparisons with the methods of this class, so that they share the cache of measurements.
     """
 
     baseline: Variant
     candidate: Variant
     samples: Sequence[Sample]
-    """Those that the reference does not accept are passed over."""
+    """The input sets to compare on. A sample on which the baseline fails is ignored."""
     tolerance: Tolerance | None = None
-    """With one, outputs decide. Without, each rewritten region is held against its own noise."""
+    """A limit on the outputs' error. If None, each rewritten graph region is compared with its own rounding noise."""
     timeout: float | None = None
-    """For the candidate's trials, in place of the runtime's."""
+    """A time limit in seconds for running the candidate. If None, the runtime's own limit applies."""
     memo: Memo = field(default_factory=Memo)
 
     @property
     def runtime(self) -> Runtime:
-        """The one that runs the reference, and the judge's own trials."""
+        """The runtime that runs the baseline, and any extra models that judging the comparison needs."""
         return self.baseline.runtime
 
     def against(self, candidate: Variant) -> "Comparison":
-        """With another candidate."""
+        """Return a copy of this comparison with a different candidate."""
         return replace(self, candidate=candidate)
 
     def against_each(self, candidates: Iterable[Variant]) -> list["Comparison"]:
-        """One for each candidate, as `compare_all` and `find_faults` take them."""
+        """Return a copy of this comparison for each candidate, to pass to `compare_all` or `find_faults`."""
         return [self.against(candidate) for candidate in candidates]
 
     def with_samples(self, samples: Iterable[Sample]) -> "Comparison":
-        """On other samples."""
+        """Return a copy of this comparison that uses different samples."""
         return replace(self, samples=tuple(samples))
 
     def on(self, model: Model) -> "Comparison":
-        """The same question about another model, such as a piece of this one."""
+        """Return a copy in which baseline and candidate both run another model, such as a cut-down version."""
         return replace(self, baseline=self.baseline.on(model), candidate=self.candidate.on(model))
 
     def run_baseline(self) -> Outcome:
-        """The reference's run alone, with nothing judged."""
+        """Run the baseline on the samples and return its outcome, without comparing anything."""
         return self.baseline.run(self.samples)
 
     def run_candidate(self) -> Outcome:
-        """The candidate's run alone, with nothing judged."""
+        """Run the candidate on the samples and return its outcome, without comparing anything."""
         return self.candidate.run(self.samples, self.timeout)
 
 
 class Agreement(StrEnum):
-    """How a candidate stands to its reference."""
+    """The overall result of comparing a candidate with its baseline."""
 
     SAME = "same"
     DIFFERENT = "different"
@@ -75,27 +79,27 @@ class Agreement(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Judgement:
-    """The answer to a comparison, with the two runs that it rests on."""
+    """The result of a comparison, with the outcomes of the baseline and candidate runs that it is based on."""
 
     comparison: Comparison
     baseline: Outcome
     candidate: Outcome
     agreed: list[Sample]
-    """The samples that were judged, and found right."""
+    """The samples on which the candidate was found to be correct."""
     mismatches: list[Mismatch]
-    """Where and by how much they differ."""
+    """The wrong results and failures of the candidate, each with its location and size."""
     doubts: dict[Sample, str]
-    """The samples that are neither right nor wrong, each with the reason."""
+    """The samples whose result is inconclusive, each with the reason."""
     skipped: list[Sample]
-    """The samples that were not judged, as the candidate does not load or the judge stopped early."""
+    """The samples that were not judged, because the candidate does not load or the comparison stopped early."""
     measurements: list[Measurement]
-    """Of each rewritten region, on the first sample whose regions were judged."""
+    """The error of each rewritten graph region, on the first sample for which regions were measured."""
     is_by_outputs_alone: bool = False
-    """Whether regions were wanted, and a graph could not be saved or its regions could not be run apart."""
+    """Whether only outputs could be compared, because a graph was not saved or its regions did not run separately."""
 
     @property
     def agreement(self) -> Agreement:
-        """Sum up the samples. A mismatch outweighs any doubt."""
+        """The overall result across all samples. Any mismatch makes it `DIFFERENT`, even if others are inconclusive."""
         if self.mismatches:
             return Agreement.DIFFERENT
         doubt = evidence.decisive_doubt(self.doubts, self.baseline.accepted(self.comparison.samples))
@@ -103,7 +107,7 @@ class Judgement:
 
     @property
     def usual_runs(self) -> Runs:
-        """The outputs of both variants, on the samples that both ran and that are neither edge samples nor in doubt."""
+        """The outputs of baseline and candidate per sample, without failed, edge-case and inconclusive samples."""
         runs = {}
         for sample in self.comparison.samples:
             want, got = self.baseline.outputs(sample), self.candidate.outputs(sample)
@@ -112,12 +116,18 @@ class Judgement:
         return runs
 
     def outputs_beyond_tolerance(self) -> set[str]:
-        """Return the outputs that the comparison's tolerance rejects on any of `usual_runs`."""
+        """Return the names of the outputs that exceed the tolerance in `usual_runs`. Empty without a tolerance."""
         tolerance = self.comparison.tolerance
-        return set[str]().union(*tolerance.rejected(self.usual_runs).values()) if tolerance else set()
+        if not tolerance:
+            return set()
+        return set[str]().union(*tolerance.rejected(self.usual_runs).values())
 
     def worst_output_error(self) -> float:
-        """As a share of that output's peak, over the samples that both variants ran. Infinite if there is none."""
+        """Return the max error of any output on any sample, relative to that output's largest absolute value.
+
+        The result is infinite if no sample ran on both sides, or if a shape, a type or an exactly compared element
+        differs.
+        """
         errors = []
         for sample in self.comparison.samples:
             want, got = self.baseline.outputs(sample), self.candidate.outputs(sample)
@@ -127,5 +137,5 @@ class Judgement:
 
 
 def mismatches_of(judgements: Iterable[Judgement]) -> list[Mismatch]:
-    """Those of several candidates, in order."""
+    """Return the mismatches of all the judgements as one list, in order."""
     return [mismatch for judgement in judgements for mismatch in judgement.mismatches]

@@ -1,4 +1,8 @@
-"""Compares the unoptimized outputs with those of the source framework: `--expected`, and the export helper's."""
+"""Compares a model's outputs with those recorded from its source framework.
+
+The recorded outputs come from `--expected` or from the PyTorch export helper. They are the baseline here, and the ONNX
+model is the candidate.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,12 +37,17 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class FrameworkTolerance(Tolerance):
-    """The framework usually ran in float32, so an output that is computed in less may have the loss of that."""
+    """The default tolerance against a framework's outputs, which depends on the precision of each ONNX output.
+
+    The framework usually ran in float32. So an output that the model computes in float16 or with quantization may have
+    the loss that is normal for that precision. Any other output may have a relative error of `VISIBLE`.
+    """
 
     runtime: Runtime
     model: Model
 
     def rejected(self, runs: Runs) -> dict[Sample, dict[str, str]]:
+        # Apply the float32 limit to every output, then accept the low-precision outputs whose loss is normal.
         found = ShareOfPeak(VISIBLE).rejected(runs)
         losses: dict[float, Losses] = {}
         for sample, names in found.items():
@@ -56,22 +65,25 @@ class FrameworkTolerance(Tolerance):
         return found
 
     def limit(self, sample: Sample, output: str) -> float:
-        """Return the limit of one output, on the branches that this sample takes."""
+        """Return the error limit of one output, considering only the If branches that the sample takes."""
         return limit_of(take_all_branches(self.runtime, self.model, sample), output)
 
     def measure(self, limit: float) -> LossMeasure:
-        """Return the measure that a limit of a lossy output is meant in."""
+        """Return the loss measure, for float16 or for quantization, that goes with a value returned by `limit`."""
         return LossMeasure(self.runtime, self.model, is_half=limit == HALF_LIMIT)
 
 
 def limit_of(model: Model, output: str) -> float:
-    """Return how far an output may be from an exact result: as a loss or, in float32, as a share of its peak."""
+    """Return how far an output may be from the exact result, given the precision that it is computed in.
+
+    For a float16 or quantized output this is a loss. Otherwise it is a max error relative to the largest value.
+    """
     return _LIMITS.get(precision.of_output(model, output), VISIBLE)
 
 
 @dataclass(frozen=True)
 class _InExpectedTypes(Variant):
-    """The model's outputs, widened wherever their type cannot hold the expected values."""
+    """A run of the model whose outputs are cast to a wider type wherever theirs cannot hold the expected values."""
 
     expected: Mapping[Sample, Values] = field(default_factory=dict, compare=False)
 
@@ -88,20 +100,24 @@ class _InExpectedTypes(Variant):
 
 
 def first_mismatch(sampling: Sampling) -> Mismatch | None:
-    """None if every sample that runs gives what is expected of it."""
+    """Return the first mismatch between the unoptimized model and the expected outputs, or None if there is none."""
     asked = comparison(sampling)
     return next(iter(compare(asked).mismatches), None) if asked else None
 
 
 def is_met_by(sampling: Sampling, model: Model) -> bool:
-    """Whether an edited form of the model runs the user's samples, and gives what is expected."""
+    """Return True if `model`, an edited copy, runs every sample that has expected outputs and reproduces them."""
     if model is not sampling.model:
         sampling = replace(sampling, model=model, settings=replace(sampling.settings, samples=None))
-    return all(sample in sampling.drawn.accepted for sample in sampling.given.expected) and not first_mismatch(sampling)
+    runs_all = all(sample in sampling.drawn.accepted for sample in sampling.given.expected)
+    return runs_all and not first_mismatch(sampling)
 
 
 def comparison(sampling: Sampling, options: SessionOptions = UNOPTIMIZED) -> Comparison | None:
-    """Build the comparison of the model under these options. None if nothing is expected of any sample that runs."""
+    """Build the comparison of the model, run with `options`, against the expected outputs.
+
+    The result is None if no sample that runs has expected outputs.
+    """
     export = sampling.settings.export
     actual = sampling.drawn.accepted
     expected = {}
@@ -122,7 +138,11 @@ def comparison(sampling: Sampling, options: SessionOptions = UNOPTIMIZED) -> Com
 
 
 def _fitted(want: Any, got: Any, *, exact_shape: bool) -> Any:
-    """Return the expected value with the model's batch axis, and in the model's type if that loses nothing."""
+    """Convert an expected value to the shape and type of the model's output `got`, so that the two can be compared.
+
+    The batch axis is adjusted unless `exact_shape` is set. If casting to the model's type would change a value, the
+    result has a type that is wide enough for both.
+    """
     if not exact_shape:
         want = fit_expected(want, got)
     if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
@@ -134,7 +154,7 @@ def _fitted(want: Any, got: Any, *, exact_shape: bool) -> Any:
     if got.dtype.kind == "O":
         return cast
     if got.dtype.kind == "f":
-        # A mask's huge values stand for infinity in any type.
+        # Huge mask values mean infinity, so it does not matter if the cast changes them.
         want = np.where(np.abs(want.astype(np.float64)) >= SENTINEL, cast, want)
     if np.array_equal(cast, want, equal_nan=got.dtype.kind == "f"):
         return cast
@@ -142,7 +162,7 @@ def _fitted(want: Any, got: Any, *, exact_shape: bool) -> Any:
 
 
 def _widened(got: Any, want: Any) -> Any:
-    """Return the model's value in the type that `_fitted` gave the expected one."""
+    """Cast the model's output `got` to the type of the expected `want`, if that type is the same kind but wider."""
     if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
         return list(map(_widened, got, want))
     if _are_comparable(want, got) and want.dtype.kind == got.dtype.kind and np.can_cast(got.dtype, want.dtype):
@@ -151,6 +171,9 @@ def _widened(got: Any, want: Any) -> Any:
 
 
 def _are_comparable(want: Any, got: Any) -> bool:
-    """Integers where the framework gives floats may be the export's fault, so those stay a difference in type."""
+    """Return True if both values are arrays, and the expected one may be cast to the type of the model's output.
+
+    Integers where the framework gives floats may be an export bug, so they remain a type mismatch.
+    """
     are_arrays = isinstance(want, np.ndarray) and isinstance(got, np.ndarray)
     return are_arrays and got.dtype.kind in (want.dtype.kind, "O", "f")

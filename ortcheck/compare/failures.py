@@ -1,4 +1,4 @@
-"""Finds the user's nodes behind the one that an error message names."""
+"""Maps the node that an ONNX Runtime error message names to nodes of the user's model."""
 
 from ortcheck.compare.regions.split import Regions
 from ortcheck.graph import tags
@@ -7,7 +7,11 @@ from ortcheck.runtime.trial import Failure
 
 
 def nodes_behind(failure: Failure, model: Model, baseline: Model | None, candidate: Model | None) -> frozenset[int]:
-    """The tags of that node or, if an optimizer made it, of the region that it is in. The last two are saved graphs."""
+    """Return the tags of the user's nodes at which a failure happened, or an empty set if they are not known.
+
+    If an optimizer created the failing node, the result is the nodes that the optimizer replaced. Finding those needs
+    `baseline` and `candidate`, the unoptimized and optimized graphs that ONNX Runtime saved.
+    """
     if not failure.node:
         return frozenset()
     own = tags.within(node for node in model.index.nodes if node.name == failure.node)
@@ -16,10 +20,12 @@ def nodes_behind(failure: Failure, model: Model, baseline: Model | None, candida
     regions = Regions(baseline, candidate)
     index = candidate.index
     pending = [i for i, node in enumerate(index.nodes) if node.name == failure.node][:1]
-    while pending:  # downstream, to the first tensor that both graphs have
+    while pending:  # walk downstream to the first tensor that both graphs compute
         results = index.nodes[pending.pop()].output
-        found = frozenset[int]().union(*(regions.tags(name, model) for name in results if name in regions.cuts))
+        shared = [name for name in results if name in regions.cuts]
+        found = frozenset[int]().union(*(regions.tags(name, model) for name in shared))
         if found:
             return found
-        pending += [i for name in results for i in index.consumers.get(name, ())]
+        for name in results:
+            pending.extend(index.consumers.get(name, ()))
     return frozenset()

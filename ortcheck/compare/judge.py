@@ -1,14 +1,24 @@
-"""Answers a comparison. For each sample: the outputs first, then the regions, then an account of what still differs."""
+"""Runs a comparison and decides, for each sample, whether the candidate is correct.
+
+No fixed tolerance on outputs separates faults from rounding. A correct speech model can differ by half its norm between
+optimization levels, while a weight that is wrong by 1% can change a classifier's output by only 1e-6. So each sample
+goes through up to three stages:
+
+    1. Compare the outputs. A failure is a mismatch, and nearly equal outputs are correct.
+    2. Compare each region of the graph that the optimizer rewrote with that region's own rounding noise (`regions/`).
+    3. If every region is correct, check that their rounding errors explain the outputs' difference (`by_output.py`).
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 from ortcheck.compare import evidence, failures
 from ortcheck.compare.by_output import OutputJudge, UnexplainedOutputs
 from ortcheck.compare.comparison import Comparison, Judgement
-from ortcheck.compare.metrics.difference import VISIBLE, Difference, compare_outputs, worst_of, worst_output
+from ortcheck.compare.metrics.difference import VISIBLE, Difference, compare_outputs, percent, worst_of, worst_output
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.regions.judge import RegionJudge, RegionResults
 from ortcheck.compare.regions.measurement import Measurement
@@ -21,21 +31,25 @@ from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
 
 logger = logging.getLogger(__name__)
 
-_BATCH_SIZE = 4  # samples judged side by side; fixed, so that the report does not depend on --jobs
+# How many samples are judged in parallel. It is fixed, so that the report does not depend on --jobs.
+_BATCH_SIZE = 4
 
 
 def compare(comparison: Comparison, *, stop_early: bool = False) -> Judgement:
-    """Run both variants, and judge every sample.
+    """Run the baseline and the candidate, and return the judgement of every sample.
 
-    With `stop_early`, the samples after the first visible mismatch are left in `Judgement.skipped`.
+    With `stop_early`, the samples after the first mismatch that visibly changes an output go to `Judgement.skipped`.
     """
     return compare_all([comparison], stop_early=stop_early)[0]
 
 
 def compare_all(comparisons: Sequence[Comparison], *, stop_early: bool = False) -> list[Judgement]:
-    """Judge comparisons that differ only in their candidate. They fetch the reference's inner values once."""
+    """Return a judgement for each of several comparisons that differ only in their candidate.
+
+    This is faster than separate calls of `compare`, because the baseline's intermediate tensors are fetched once.
+    """
     *others, last = comparisons
-    # The last goes first: as the highest level it takes longest, and may stand in for the others.
+    # Start the last candidate first. It has the highest level, so it takes longest, and the others may reuse its run.
     trials: list[Callable[[], Outcome]] = [last.run_candidate, last.run_baseline]
     trials += [other.run_candidate for other in others]
     last_outcome, baseline, *outcomes = last.runtime.map(lambda trial: trial(), trials)
@@ -51,22 +65,26 @@ def compare_all(comparisons: Sequence[Comparison], *, stop_early: bool = False) 
 
 
 def why_untested(judgement: Judgement) -> str | None:
-    """Set if a rewritten region got nothing to work on from any ordinary or given sample. It may take trials."""
+    """Return a reason if the samples never exercised some rewritten graph region, or None if they were sufficient.
+
+    A region is not exercised if it only sees empty tensors, NaN or a constant. Edge-case samples do not count. This may
+    run more trials.
+    """
     judge = _judge_for(judgement.comparison, judgement.baseline)
     return judge.why_untested(judgement.candidate)
 
 
 @dataclass(eq=False)
 class _CandidateRun:
-    """One candidate's outcome, and what has been found of it so far."""
+    """One candidate's outcome, with the mismatches and inconclusive samples found in it so far."""
 
     comparison: Comparison
     outcome: Outcome
     mismatches: dict[Sample, list[Mismatch]] = field(default_factory=dict)
-    """For each sample that is settled. One that is right has an empty list."""
+    """The mismatches of each sample that has been decided. A correct sample has an empty list."""
     doubts: dict[Sample, str] = field(default_factory=dict)
     rejected: dict[Sample, dict[str, str]] = field(default_factory=dict)
-    """With a tolerance, the outputs that are beyond it."""
+    """For each sample, the outputs that exceed the comparison's tolerance. Empty if there is no tolerance."""
 
     def is_settled(self, sample: Sample) -> bool:
         return sample in self.mismatches
@@ -76,11 +94,13 @@ class _CandidateRun:
 
     @property
     def is_visibly_wrong(self) -> bool:
-        return any(mismatch.effect.size > VISIBLE for found in self.mismatches.values() for mismatch in found)
+        """Whether any mismatch found so far changes an output by more than `VISIBLE`."""
+        found = chain.from_iterable(self.mismatches.values())
+        return any(mismatch.effect.size > VISIBLE for mismatch in found)
 
 
 class _Judge:
-    """Judges candidates against one run of a reference."""
+    """The judge of any number of CPU candidates against one run of the baseline."""
 
     def __init__(self, comparison: Comparison, baseline: Outcome) -> None:
         self._runtime = comparison.runtime
@@ -91,21 +111,25 @@ class _Judge:
         self._samples = baseline.accepted(comparison.samples)
 
     def examine(self, runs: Sequence[_CandidateRun], *, stop_early: bool) -> None:
-        """Settle each sample of each run."""
+        """Decide each sample for each candidate that loaded, and record the results in `runs`."""
         loaded = [run for run in runs if not run.outcome.failure]
         for run in loaded:
             self._settle_by_outputs(run)
         pending = [sample for sample in self._samples if not all(run.is_settled(sample) for run in loaded)]
-        first, rest = pending[:1], pending[1:]  # a visible fault on the first sample spares the others
+        # The first sample is a batch of its own, so that `stop_early` can skip all the others.
+        first, rest = pending[:1], pending[1:]
         for batch in [first, *_batches_of(rest, _BATCH_SIZE)]:
-            self._settle_batch(batch, [run for run in loaded if not (stop_early and run.is_visibly_wrong)])
+            continuing = [run for run in loaded if not (stop_early and run.is_visibly_wrong)]
+            self._settle_batch(batch, continuing)
 
     def judgement(self, run: _CandidateRun) -> Judgement:
-        """Gather what `examine` found of one run."""
+        """Build the judgement of one candidate from the results that `examine` recorded."""
         if run.outcome.failure:
             mismatches = [self._failed(run, run.outcome.failure, next(iter(self._samples), None))]
         else:
-            mismatches = [mismatch for sample in self._samples for mismatch in run.mismatches.get(sample, ())]
+            mismatches = []
+            for sample in self._samples:
+                mismatches.extend(run.mismatches.get(sample, ()))
         doubts = {sample: run.doubts[sample] for sample in self._samples if sample in run.doubts}
         judged = filter(None, (self._region_results(run.outcome, sample) for sample in self._samples))
         measurements = next((results.measurements for results in judged), [])
@@ -123,23 +147,26 @@ class _Judge:
         )
 
     def why_untested(self, outcome: Outcome) -> str | None:
-        """Regions are judged on one sample after another, until they have had something to work on."""
+        """Measure regions sample by sample until all are exercised, and return a reason if they never are."""
         samples = [sample for sample in outcome.accepted(self._samples) if sample.origin is not Origin.EDGE]
         tested = evidence.Tested(samples, [self._want(sample) for sample in samples])
         for sample in samples:
             self._judge_regions(sample, [outcome])
             results = self._region_results(outcome, sample)
             if results is None:
-                return evidence.why_no_evidence(
-                    self._model, {other: self._want(other) for other in samples}, self._model
-                )
+                # The regions cannot be measured, so at least the outputs must vary.
+                outputs = {other: self._want(other) for other in samples}
+                return evidence.why_no_evidence(self._model, outputs, self._model)
             tested.add(results.measurements)
             if tested.why_too_little() is None:
                 break
         return tested.why_too_little()
 
     def _lacks_regions(self, run: _CandidateRun) -> bool:
-        """Without a tolerance, they are judged on the first sample at least."""
+        """Return True if the candidate's graph regions should have been measured, but were not on any sample.
+
+        For a CPU candidate without a tolerance, measuring them is attempted on at least the first sample.
+        """
         ran = run.outcome.accepted(self._samples)
         if self._tolerance or not ran or not run.comparison.candidate.is_on_cpu:
             return False
@@ -150,19 +177,20 @@ class _Judge:
         return precision.readers_of_cast_constants(self._model)
 
     def _want(self, sample: Sample) -> Values:
+        """Return the baseline's outputs for a sample."""
         return self._baseline.outputs(sample) or {}
 
     def _settle_by_outputs(self, run: _CandidateRun) -> None:
-        """Settle what needs no look at the regions: a failure is wrong, and outputs that are close enough are right.
+        """Decide the samples that need no look inside the graph: failures, and samples with nearly equal outputs.
 
-        Without a tolerance the first sample stays open in any case, to show the faults that move no output.
+        Without a tolerance the first sample is always left undecided, so that measuring its regions can find faults
+        that change no output.
         """
         ran = run.outcome.accepted(self._samples)
         first_that_ran = ran[:1]
         if self._tolerance:
-            run.rejected = self._tolerance.rejected(
-                {one: (self._want(one), run.outcome.outputs(one) or {}) for one in ran}
-            )
+            outputs = {sample: (self._want(sample), run.outcome.outputs(sample) or {}) for sample in ran}
+            run.rejected = self._tolerance.rejected(outputs)
         for sample in self._samples:
             got = run.outcome.result(sample)
             if isinstance(got, Failure):
@@ -176,28 +204,32 @@ class _Judge:
                     run.mark_right(sample)
 
     def _beyond_tolerance(self, run: _CandidateRun, sample: Sample) -> Mismatch:
+        """Build the mismatch for the worst of the outputs that exceed the tolerance on a sample."""
         want, got, rejected = self._want(sample), run.outcome.outputs(sample) or {}, run.rejected[sample]
         # A tolerance that describes the outputs lists the worst first.
         first, description = next(iter(rejected.items()))
-        differences = compare_outputs({name: want[name] for name in ([first] if description else rejected)}, got)
+        names = [first] if description else list(rejected)
+        differences = compare_outputs({name: want[name] for name in names}, got)
         return replace(_at_output(run, sample, differences), description=description)
 
     def _settle_batch(self, samples: list[Sample], runs: list[_CandidateRun]) -> None:
+        """Measure the graph regions of each sample in parallel, and decide the sample for each undecided run."""
+
         def settle(sample: Sample) -> None:
             open_runs = [run for run in runs if not run.is_settled(sample)]
             try:
                 self._judge_regions(sample, [run.outcome for run in open_runs])
                 for run in open_runs:
                     run.mismatches[sample] = self._mismatches(run, sample)
-            except UncheckedError as error:  # what other samples showed must not be lost with this one
+            except UncheckedError as error:  # keep the results of the other samples
                 for run in open_runs:
                     run.doubts[sample] = str(error).rstrip(".")
 
         self._runtime.map(settle, samples)
 
     def _judge_regions(self, sample: Sample, outcomes: Iterable[Outcome]) -> None:
-        """Measure the rewritten regions of these outcomes on one sample, and keep the results in the memo."""
-        # The graph that ran, not the file: ONNX Runtime inlines functions and widens float16 at every level.
+        """Measure the rewritten regions of each outcome's graph on one sample, and cache the results."""
+        # Use the graph that ran and not the file: ONNX Runtime inlines functions and widens float16 at every level.
         baseline = self._baseline.graph
         if baseline is None:
             return
@@ -220,12 +252,13 @@ class _Judge:
             self._memo.results[baseline, graph, sample] = judge.judge(regions[graph], reshaped=bool(effect.structural))
 
     def _region_results(self, outcome: Outcome, sample: Sample) -> RegionResults | None:
+        """Return the cached region measurements of a candidate on a sample, or None if there are none."""
         if not (self._baseline.graph and outcome.graph):
             return None
         return self._memo.results.get((self._baseline.graph, outcome.graph, sample))
 
     def _mismatches(self, run: _CandidateRun, sample: Sample) -> list[Mismatch]:
-        """Decide a sample whose regions have been measured. If it cannot be decided, add a doubt to `run`."""
+        """Return the mismatches of a sample whose regions have been measured. Record in `run` if it is inconclusive."""
         want = self._want(sample)
         got = run.outcome.outputs(sample) or {}
         results = self._region_results(run.outcome, sample)
@@ -239,6 +272,7 @@ class _Judge:
         return _by_estimate(run, sample, judge.estimate(got, run.outcome.graph, results))
 
     def _at_regions(self, at_output: Mismatch, results: RegionResults, wrong: Sequence[Measurement]) -> list[Mismatch]:
+        """Return a copy of the output's mismatch for each wrong region, with that region's nodes and error added."""
         is_shape_explained = at_output.effect.structural and any(region.error.structural for region in wrong)
         found = []
         for region in wrong:
@@ -251,6 +285,7 @@ class _Judge:
         return found
 
     def _failed(self, run: _CandidateRun, failure: Failure, sample: Sample | None) -> Mismatch:
+        """Build the mismatch for a failure of the candidate to load or run."""
         return Mismatch(
             failure.kind,
             sample,
@@ -262,10 +297,10 @@ class _Judge:
 
 
 class _JudgeOnProvider(_Judge):
-    """For candidates on another provider, whose saved graphs do not run on the CPU."""
+    """The judge of candidates on an execution provider other than the CPU, whose saved graphs do not run on the CPU."""
 
     def _judge_regions(self, sample: Sample, outcomes: Iterable[Outcome]) -> None:
-        """They are run only where the outputs give cause."""
+        """Do nothing. `ProviderJudge` runs the regions later, and only if the outputs differ enough."""
 
     def _region_results(self, outcome: Outcome, sample: Sample) -> RegionResults | None:
         return None
@@ -289,7 +324,10 @@ def _judge_for(comparison: Comparison, baseline: Outcome) -> _Judge:
 
 
 def _by_estimate(run: _CandidateRun, sample: Sample, estimate: UnexplainedOutputs) -> list[Mismatch]:
-    """If the sample cannot be decided, this adds a doubt to `run`."""
+    """Return a mismatch for the worst output that rounding does not explain, or an empty list if there is none.
+
+    If the sample is inconclusive, the reason is recorded in `run`.
+    """
     if estimate.unexplained:
         return [_at_output(run, sample, estimate.unexplained)]
     if estimate.doubts:
@@ -298,6 +336,7 @@ def _by_estimate(run: _CandidateRun, sample: Sample, estimate: UnexplainedOutput
 
 
 def _at_output(run: _CandidateRun, sample: Sample, differences: dict[str, Difference]) -> Mismatch:
+    """Build a mismatch that is located at the output with the worst of the `differences`."""
     output, effect = worst_of(differences)
     level = run.comparison.candidate.level
     return Mismatch(effect.kind, sample, level, tensor=output, error=effect, output=output, effect=effect)
@@ -308,17 +347,17 @@ def _batches_of(samples: list[Sample], size: int) -> list[list[Sample]]:
 
 
 def _log(judgement: Judgement) -> None:
-    """One line: what was compared, the answer, and the figures that it rests on."""
+    """Log one debug line with what was compared, the result, and the measurements behind it."""
     comparison = judgement.comparison
     details = [f"samples: {len(comparison.samples)}", f"rewritten regions: {len(judgement.measurements)}"]
     if judgement.measurements:
         worst = max(judgement.measurements, key=lambda found: found.error.peak / found.noise)
         ratio = worst.error.peak / worst.noise
-        details.append(f"the worst, {worst.tensor}, has {ratio:.2g} times its noise, where float32 may have {MARGIN}")
-    details.append(f"outputs are off by at most {judgement.worst_output_error():.2g} of their peak")
+        details.append(f"worst region: {worst.tensor}, at {ratio:.2g} times its noise (the float32 limit is {MARGIN})")
+    details.append(f"outputs: max error {percent(judgement.worst_output_error())} of the largest value")
     for mismatch in judgement.mismatches[:1]:
         details.append(f"on {mismatch.sample.name if mismatch.sample else 'loading'}: {mismatch}")
-    details += [f"doubt on {sample.name}: {reason}" for sample, reason in judgement.doubts.items()]
+    details += [f"inconclusive on {sample.name}: {reason}" for sample, reason in judgement.doubts.items()]
     logger.debug(
         "%s: %s of %s, against %s of %s (%s)",
         judgement.agreement.upper(),

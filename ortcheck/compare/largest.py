@@ -1,4 +1,4 @@
-"""The figure that a report gives for a comparison, whether it passed or not."""
+"""Computes the largest output difference of a comparison, which the report shows whether or not it passed."""
 
 import math
 from collections.abc import Sequence
@@ -13,22 +13,28 @@ from ortcheck.results import OutputDifference
 
 
 def largest_difference(against: str, judgements: Sequence[Judgement]) -> OutputDifference | None:
-    """Return the worst difference of these candidates, or None if none ran. Edge samples and doubts are left out."""
+    """Return the report's figures for the output that differs most in any judgement, or None if no candidate ran.
+
+    Edge-case and inconclusive samples are left out. `against` names the comparison in the report.
+    """
     tolerance = judgements[0].comparison.tolerance
     runs = {judgement: judgement.usual_runs for judgement in judgements}
     found = []
-    for want, got in (pair for by_sample in runs.values() for pair in by_sample.values()):
-        differences = compare_outputs(want, got)
-        found += [(name, differences[name]) for name in scores.read_by_users(differences)]
+    for by_sample in runs.values():
+        for want, got in by_sample.values():
+            differences = compare_outputs(want, got)
+            found += [(name, differences[name]) for name in scores.read_by_users(differences)]
     if not found:
         return None
 
-    # `--atol` and `--rtol` give huge values no peak of their own.
     def error_of(difference: Difference) -> float:
-        return difference.overall if isinstance(tolerance, AllClose) and difference.size < math.inf else difference.size
+        # `--atol` and `--rtol` do not put huge values on a separate scale, so the figure beside them must not either.
+        if isinstance(tolerance, AllClose) and difference.size < math.inf:
+            return difference.overall
+        return difference.size
 
     loss = _worst_loss(judgements)
-    if loss and loss[1].size:  # the figures are those of the output that is nearest to its limit
+    if loss and loss[1].size:  # with a limit on the loss, report the output that has the largest loss
         found = [item for item in found if item[0] == loss[0]]
     output, worst = max(found, key=lambda item: error_of(item[1]))
     agreements = [scores.agreement(one.comparison.candidate.model, pairs.values()) for one, pairs in runs.items()]
@@ -47,6 +53,7 @@ def largest_difference(against: str, judgements: Sequence[Judgement]) -> OutputD
 
 
 def _worst_loss(judgements: Sequence[Judgement]) -> tuple[str, Loss] | None:
+    """Return the name and loss of the output with the largest loss, or None if no comparison limits the loss."""
     found = []
     for judgement in judgements:
         if isinstance(tolerance := judgement.comparison.tolerance, WithinLoss):
@@ -55,7 +62,10 @@ def _worst_loss(judgements: Sequence[Judgement]) -> tuple[str, Loss] | None:
 
 
 def _as_share(tolerance: AllClose, difference: Difference) -> float | None:
-    """What it allows at the output's peak."""
+    """Return the error that `--atol` and `--rtol` allow at an output's largest value, as a fraction of that value.
+
+    The result is None if the output has no numeric error, from which that value would be recovered.
+    """
     if not difference.overall:
         return None
     peak = difference.absolute / difference.overall
@@ -63,4 +73,5 @@ def _as_share(tolerance: AllClose, difference: Difference) -> float | None:
 
 
 def _rounded(value: float) -> float | None:
+    """Round to three significant digits. Return None for NaN and infinity, which JSON cannot hold."""
     return float(f"{value:.3g}") if math.isfinite(value) else None

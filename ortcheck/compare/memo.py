@@ -1,4 +1,4 @@
-"""What has been measured, so that related comparisons do not measure it again."""
+"""Caches measurements, so that related comparisons do not repeat them."""
 
 from dataclasses import dataclass, field
 
@@ -13,19 +13,23 @@ from ortcheck.runtime.trial import Sample
 
 @dataclass
 class Memo:
-    """The keys are saved graphs, the reference's first. A runtime makes equal ones the same object."""
+    """The cache that related comparisons share.
+
+    The models in the keys are graphs that ONNX Runtime saved, with the baseline's first. They can be keys because a
+    `Runtime` returns the same object for equal graphs.
+    """
 
     regions: dict[tuple[Model, Model], Regions] = field(default_factory=dict)
     results: dict[tuple[Model, Model, Sample], RegionResults | None] = field(default_factory=dict)
-    """None where the regions cannot be run apart."""
+    """The region measurements of a pair of graphs on a sample. None if the regions cannot be run separately."""
     measurements: dict[tuple[Model, Sample], dict[bytes, Measurement]] = field(default_factory=dict)
-    """By the digest of a rewrite, which several levels may share."""
+    """The measurement of each rewritten region by its hash, since several levels often make the same rewrite."""
     output_judges: dict[tuple[Model, Sample], OutputJudge] = field(default_factory=dict)
     provider_judges: dict[tuple[Model, Sample], ProviderJudge] = field(default_factory=dict)
-    """By the reference's own model, as a provider's regions are cut from that."""
+    """The judges for other execution providers, keyed by the original model because their regions are cut from it."""
 
     def regions_of(self, baseline: Model, candidate: Model) -> Regions:
-        """Splitting a large graph takes a while."""
+        """Return the two graphs split into matching regions. The split is cached, as it is slow for a large graph."""
         if (baseline, candidate) not in self.regions:
             self.regions[baseline, candidate] = Regions(baseline, candidate)
         return self.regions[baseline, candidate]

@@ -1,48 +1,51 @@
-"""One way in which a candidate differs from its reference."""
+"""Defines `Mismatch`, a wrong result or a failure that a candidate showed on one sample."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ortcheck.compare.metrics.difference import VISIBLE, Difference
+from ortcheck.compare.metrics.difference import VISIBLE, Difference, percent
 from ortcheck.results import Kind, Level, Origin
 from ortcheck.runtime.trial import Failure, Sample
 
 
 @dataclass(frozen=True, eq=False)
 class Mismatch:
-    """What was seen on one sample: a failure, a wrong region, or a wrong output. It does not yet say who did it."""
+    """A failure, a wrong graph region or a wrong output that was seen on one sample, with its cause not yet known."""
 
     kind: Kind
     sample: Sample | None
-    """None if the model does not load and no sample is known."""
+    """The inputs on which the mismatch was seen. None if the model does not load and no sample is known."""
     level: Level = Level.DISABLE
-    """The candidate's."""
+    """The graph optimization level of the candidate."""
     failure: Failure | None = None
     is_before_run: bool = False
-    """Whether the failure comes in optimizing or loading, so that `sample` has no part in it."""
+    """Whether the failure happened while optimizing or loading the model, and so does not depend on `sample`."""
     nodes: frozenset[int] = frozenset()
-    """The tags of the nodes where it shows, as far as that is known."""
+    """The tags of the nodes at which the mismatch appears. Empty if they are not known."""
     tensor: str = ""
-    """Where the wrong region ends."""
+    """The name of the tensor that the wrong graph region computes, or of the wrong output if no region is known."""
     error: Difference = field(default_factory=Difference)
-    """How far off `tensor` is."""
+    """The difference between the candidate's and the baseline's value of `tensor`."""
     noise: float = 0
-    """The relative error that rounding explains there."""
+    """The relative error in `tensor` that normal rounding explains."""
     output: str = ""
-    """The output that moves most."""
+    """The name of the model output that differs most."""
     effect: Difference = field(default_factory=Difference)
-    """How far off `output` is."""
+    """The difference between the candidate's and the baseline's value of `output`."""
     description: str = ""
-    """The same in words, where a tolerance measures it in a way of its own."""
+    """Text that replaces `effect` in messages, set by a tolerance that has its own measure of error."""
 
     @property
     def is_on_edge_sample(self) -> bool:
-        """Then it is only a warning, unless the user is strict."""
+        """Whether the mismatch was seen on an edge-case sample, which makes it a warning unless `--strict` is given."""
         return self.sample is not None and self.sample.origin is Origin.EDGE
 
     def resembles(self, other: "Mismatch") -> bool:
-        """Whether this is the same fault, perhaps seen in a model that was cut down."""
+        """Return True if both mismatches may come from the same fault, even if one was seen in a cut-down model.
+
+        Two failures must have the same signature. Two wrong results must share a node, if the nodes of both are known.
+        """
         if self.failure and other.failure:
             return self.failure.signature == other.failure.signature
         if self.failure or other.failure:
@@ -52,22 +55,26 @@ class Mismatch:
         return True
 
     def recurs_as(self, other: "Mismatch") -> bool:
-        """Stricter than `resembles`: on the same sample, and if a failure then with the very same message."""
+        """Return True if `other` resembles this mismatch, is on the same sample, and has exactly the same failure."""
         return other.sample is self.sample and other.failure == self.failure and self.resembles(other)
 
     def is_among(self, harmless: Iterable["Mismatch"]) -> bool:
-        """Whether it resembles one that moved no output. One that visibly does is not excused by that."""
+        """Return True if this mismatch barely changes the outputs and resembles one of the `harmless` mismatches.
+
+        A mismatch is harmless if it changed no output. Resembling one does not excuse an output error above `VISIBLE`.
+        """
         return self.effect.size <= VISIBLE and any(map(self.resembles, harmless))
 
     def __str__(self) -> str:
         if self.failure:
             return self.failure.summary
+        # Start with the output's name: `config/accepted.py` recognizes a known finding by its first word.
         if self.description:
             return f"{self.output} {self.description}"
         rounding = ""
         if self.noise and self.error.size < math.inf:
-            rounding = f"; rounding explains {self.noise:.1g}"
+            rounding = f"; normal rounding error is about {percent(self.noise, digits=1)}"
         if self.tensor == self.output or self.effect.structural:
             return f"{self.output} {self.effect}{rounding}"
-        effect = f"{self.output} {self.effect}" if self.effect else "No output moves on this sample"
-        return f"{effect}. At the site, {self.tensor} {self.error}{rounding}"
+        effect = f"{self.output} {self.effect}" if self.effect else "No output changes on this sample"
+        return f"{effect}. Where the error arises, {self.tensor} {self.error}{rounding}"

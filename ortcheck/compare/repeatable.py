@@ -1,10 +1,13 @@
-"""Tests whether an unoptimized run can serve as a reference. One that does not repeat blames no optimizer.
+"""Tests whether the unoptimized model gives the same results on every run.
 
-Some kernels leave memory unwritten. What lies there is the same in each run, until an optimizer moves the buffers.
-So the second run gets memory that is filled with other bytes.
+If it does not, it cannot be a baseline and no optimizer can be blamed. Some kernels leave part of their output
+uninitialized. That memory holds the same bytes in each run until an optimizer moves the buffers, which makes the
+optimizer look faulty. So the second run uses memory that was filled with different bytes.
 """
 
 from collections.abc import Mapping, Sequence
+
+from onnx import NodeProto
 
 from ortcheck.compare.metrics.difference import worst_output
 from ortcheck.graph import cut, walk
@@ -12,28 +15,39 @@ from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
 
-_MAX_EXPOSED = 200  # tensors at one time
+# The most intermediate tensors to expose as outputs in one run, since all of them must be kept in memory.
+_MAX_EXPOSED = 200
 
 
 def unrepeated(first: Mapping[Sample, Values], again: Outcome) -> list[Sample]:
-    """The samples on which `again` does not give what the first run gave."""
+    """Return the samples for which the second run, `again`, failed or gave different outputs than the `first`."""
     tried = [sample for sample in first if again.failure or sample in again.runs]
     return [sample for sample in tried if worst_output(first[sample], again.outputs(sample) or {})[1]]
 
 
 def repeats_inside(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> bool:
-    """Whether a model computes the same in other memory: in its outputs and, unless it is large, in every tensor.
+    """Return True if a model gives the same results when it runs again in memory filled with different bytes.
 
-    A threshold or an ArgMax can give the same for two kinds of stray bytes, and something else for a third.
+    Intermediate tensors are compared too, unless the model is large. A threshold or an ArgMax can give the same output
+    for two kinds of uninitialized bytes, and a different output for a third.
     """
     index = model.index
     names = list(index.outputs)
     if len(index.working) <= _MAX_EXPOSED:
-        names += [name for i in index.working for name in index.nodes[i].output if index.consumers.get(name)]
+        names += _consumed_outputs(model, [index.nodes[i] for i in index.working])
     return _repeats(runtime, cut.exposing(model, list(dict.fromkeys(names))), samples)
 
 
+def _consumed_outputs(model: Model, nodes: Sequence[NodeProto]) -> list[str]:
+    """Return the outputs of the nodes that some node of the model reads."""
+    names: list[str] = []
+    for node in nodes:
+        names.extend(name for name in node.output if model.index.consumers.get(name))
+    return names
+
+
 def _repeats(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> bool:
+    """Return True if the model's outputs are the same in normal memory and in memory filled with different bytes."""
     first, again = runtime.map(
         lambda is_dirty: runtime.run_afresh(model, samples, dirty_memory=is_dirty), [False, True]
     )
@@ -42,18 +56,25 @@ def _repeats(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> bool:
 
 
 def why_not(runtime: Runtime, model: Model, sample: Sample) -> str:
-    """For a model that does not repeat, return a clause that names the first node to differ."""
-    where = "".join(f" from {label} on" for label in first_unrepeated(runtime, model, sample))
-    return f"unoptimized runs do not repeat{where}, as when a kernel leaves memory unwritten or draws random numbers"
+    """Return a clause for the user that says the model's results vary between runs, and at which node that starts."""
+    where = "".join(f" (starting at {label})" for label in first_unrepeated(runtime, model, sample))
+    return (
+        f"the results of the unoptimized model do not repeat from run to run{where}, "
+        "which happens when a kernel leaves memory uninitialized or draws random numbers"
+    )
 
 
 def first_unrepeated(runtime: Runtime, model: Model, sample: Sample) -> list[str]:
-    """Return the name of the first node that does not repeat, in a list that is empty for a model without nodes."""
+    """Find by bisection the first node whose results vary between runs, and return its name in a one-item list.
+
+    The list is empty for a model without nodes.
+    """
     nodes = model.index.nodes
-    right, wrong = 0, len(nodes)  # how many of the first nodes are known to repeat, and not to
+    # The first `right` nodes are known to be repeatable, and the first `wrong` nodes are known not to be.
+    right, wrong = 0, len(nodes)
     while wrong - right > 1:
         middle = (right + wrong) // 2
-        ends = [name for node in nodes[:middle] for name in node.output if model.index.consumers.get(name)]
+        ends = _consumed_outputs(model, nodes[:middle])
         if len(ends) > _MAX_EXPOSED:
             _, ends = cut.boundary(model, range(middle))
         if not ends or _repeats(runtime, cut.exposing(model, ends), [sample]):

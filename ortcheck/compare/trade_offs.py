@@ -1,4 +1,8 @@
-"""Tells a trade-off, which gives up a little accuracy on purpose, from one that goes too far."""
+"""Decides whether a speed-for-accuracy trade-off loses too much accuracy.
+
+Some ONNX Runtime defaults give up accuracy on purpose, such as rounding the activations of a 4-bit MatMul. A small loss
+from such a default is only a warning. A loss beyond the limits in this module is a fault.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,29 +16,40 @@ from ortcheck.results import Origin
 from ortcheck.runtime.trial import Outcome, Sample, Values
 
 Limit = Callable[[Loss, Loss, Difference, Difference], bool]
-"""Whether an output is too far off, given its loss and its difference, each with and then without the trade-off."""
+"""A test of whether an output's error is too large.
+
+Its arguments are the loss with the trade-off, the loss without it, the difference with it, and the difference without
+it. Each test below also requires twice the error without the trade-off, so that other rounding is not blamed on it.
+"""
 
 
 def is_gross(loss: Loss, remaining: Loss, *_: Difference) -> bool:
-    """For what a setting trades: a loss of over a tenth, or any new NaN."""
+    """Return True if the loss exceeds `GROSS` and twice the `remaining` loss that is there without the trade-off.
+
+    This is the limit for a trade-off that a session config entry controls. A new NaN is an infinite loss.
+    """
     return loss.size > max(GROSS, 2 * remaining.size)
 
 
 def is_visible(loss: Loss, remaining: Loss, error: Difference, remaining_error: Difference) -> bool:
-    """For what a lossy optimizer trades, which should be about one step of a quantizer."""
+    """Return True if the error is too large for a lossy optimizer, which should cost about one quantization step.
+
+    The max error must exceed `VISIBLE_IF_QUANTIZED` and twice the error without the optimizer. Labels and large losses
+    are decided by `is_gross`.
+    """
     if error.is_discrete or loss.size > GROSS:
         return is_gross(loss, remaining)
     return error.peak > max(VISIBLE_IF_QUANTIZED, 2 * remaining_error.peak)
 
 
 def is_slight(error: Difference) -> bool:
-    """Return True if one sample's error may be that of such an optimizer."""
+    """Return True if an error is small enough to be the intended loss of a lossy optimizer."""
     return error.loss <= GROSS and (error.is_discrete or error.peak <= VISIBLE_IF_QUANTIZED)
 
 
 @dataclass(frozen=True)
 class TradeOff:
-    """Three runs of the same samples: unoptimized, with the trade-off, and optimized without it."""
+    """Three runs of the same samples: unoptimized, optimized with the trade-off, and optimized without it."""
 
     measure: LossMeasure
     baseline: Outcome
@@ -42,18 +57,20 @@ class TradeOff:
     precise: Outcome
 
     def goes_too_far(self, samples: Sequence[Sample], limit: Limit) -> Sample | None:
-        """Return a sample on which the trade-off itself, and not other rounding, moves an output beyond the limit.
+        """Return a sample on which the trade-off moves an output beyond the limit, or None if the loss is acceptable.
 
-        One sample of the user's is enough. Of invented ones it takes most, as noise saturates more than real data.
+        One sample that the user gave is enough. Generated samples count only if more than half of them exceed the
+        limit, because random inputs saturate a quantized model more than real data does.
         """
         usual = [sample for sample in self.baseline.accepted(samples) if sample.origin is not Origin.EDGE]
-        runs = [self._runs(outcome, usual) for outcome in (self.lossy, self.precise)]
-        losses = [self.measure.of(one) for one in runs]
+        lossy_runs, precise_runs = self._runs(self.lossy, usual), self._runs(self.precise, usual)
+        lossy_losses, precise_losses = self.measure.of(lossy_runs), self.measure.of(precise_runs)
         too_far = []
         for sample in usual:
-            for name in losses[0][sample]:
-                errors = [self._error(name, *one[sample]) for one in runs]
-                if limit(losses[0][sample][name], losses[1][sample].get(name, Loss()), *errors):
+            for name, loss in lossy_losses[sample].items():
+                error = self._error(name, *lossy_runs[sample])
+                remaining_error = self._error(name, *precise_runs[sample])
+                if limit(loss, precise_losses[sample].get(name, Loss()), error, remaining_error):
                     too_far.append(sample)
                     break
         if given := [sample for sample in too_far if sample.origin is Origin.GIVEN]:
@@ -62,6 +79,7 @@ class TradeOff:
         return too_far[0] if 2 * len(too_far) > len(generated) else None
 
     def _runs(self, outcome: Outcome, samples: Sequence[Sample]) -> Runs:
+        """Pair the baseline's outputs with those of `outcome` for each sample."""
         return {sample: (self.baseline.outputs(sample) or {}, outcome.outputs(sample) or {}) for sample in samples}
 
     @cached_property
@@ -69,5 +87,6 @@ class TradeOff:
         return label_outputs(self.measure.model)
 
     def _error(self, name: str, want: Values, got: Values) -> Difference:
+        """Return the difference in one output, marked as discrete if the output holds labels in any type."""
         error = difference_of(want[name], got.get(name))
         return replace(error, is_discrete=True) if name in self._labels else error

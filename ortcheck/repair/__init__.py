@@ -1,1 +1,1 @@
-"""From faults to fixes: edits, the search for the fewest, and the one proof. Start at `repair.py`."""
+"""Finds edits to a model that avoid its faults, and checks that a fix makes nothing worse. Start at `fewest.py`."""

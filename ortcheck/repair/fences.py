@@ -1,10 +1,10 @@
-"""Fences: edits that keep a value exactly as it is, and that an optimizer does not see through.
+"""Builds fences: no-op nodes that leave a tensor's value unchanged, but that optimizers do not remove or match.
 
-A fence on one edge stops a fusion at that site alone, with no knowledge of why the fusion is wrong.
+A fence on one edge of the graph prevents a fusion at that place only, without needing to know why the fusion is wrong.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
@@ -14,42 +14,45 @@ from ortcheck.graph.build import Builder
 from ortcheck.graph.model import Model
 
 PREFIX = "ortcheck_fence"
-_FIRST_WITH_SEQUENCES = 11  # the opset
-_RANK_OF_OUTPUTS = 3  # after every input edge, which ranks by its 0 to 2 ends that are not suspects
+_FIRST_OPSET_WITH_SEQUENCES = 11
+# Fences on graph outputs are tried last. An input edge has rank 0 to 2: the number of its ends that are not suspects.
+_RANK_OF_OUTPUTS = 3
 
 
 class FenceKind(StrEnum):
-    """The ways to build a fence, the cheapest first. `RESHAPE` and `SQUEEZE` copy nothing."""
+    """The ways to build a no-op fence, in the order in which they are tried. `RESHAPE` and `SQUEEZE` copy no data."""
 
     RESHAPE = "reshape"
     SEQUENCE = "sequence"
     SQUEEZE = "squeeze"
     OPAQUE = "opaque"
-    """A sequence that also hides the shape."""
+    """A sequence fence that also hides the tensor's shape from shape inference."""
 
 
 _IN_WORDS = {
-    FenceKind.RESHAPE: "a no-op Reshape",
-    FenceKind.SEQUENCE: "a no-op sequence",
-    FenceKind.SQUEEZE: "a no-op Unsqueeze and Squeeze",
-    FenceKind.OPAQUE: "a no-op sequence that hides the shape",
+    FenceKind.RESHAPE: "Reshape",
+    FenceKind.SEQUENCE: "SequenceConstruct and SequenceAt",
+    FenceKind.SQUEEZE: "Unsqueeze and Squeeze",
+    FenceKind.OPAQUE: "a sequence that hides the shape",
 }
 
 
 @dataclass(frozen=True)
 class Fence:
-    """A fence on one input or output, number `slot`, of the node with this tag."""
+    """An edit that inserts no-op nodes at input or output number `slot` of the node with the given tag."""
 
     tag: int
     slot: int
     kind: FenceKind
     is_output: bool = False
-    """Whether it stands on an output of the node, and not on an input."""
+    """Whether the fence goes on an output of the node instead of an input."""
     annotated: bool = True
-    """Without an annotation, fusions further on lose the shapes that they need."""
+    """Whether to declare the new tensor's type and shape. Without that, later fusions lose the shapes they need."""
+    culprits: tuple[str, ...] = field(default=(), compare=False)
+    """The optimizers that the fence is meant to stop. They are used only in its description."""
 
     def apply(self, proto: ModelProto, typed: Sequence[Model]) -> None:
-        """Insert the fence, unless `proto` is a piece that lacks the node."""
+        """Insert the fence into `proto` in place. Do nothing if `proto` is a cut-down model without the node."""
         place = tags.find(proto, self.tag)
         if place is None:
             return
@@ -71,7 +74,7 @@ class Fence:
                 body.value_info.append(helper.make_value_info(name, best))
 
     def _unused_name(self, body: walk.Body) -> str:
-        """A model that was repaired before may have a fence at this very place."""
+        """Return an unused name for the fence. A model that was fixed before may already have a fence here."""
         side = "out" if self.is_output else ""
         name = f"{PREFIX}_{self.tag}_{side}{self.slot}"
         while any(node.name.startswith(f"{name}/") for node in body.node):
@@ -79,30 +82,37 @@ class Fence:
         return name
 
     def _known_types(self, name: str, typed: Sequence[Model], *, is_in_main_graph: bool) -> list[TypeProto]:
-        """What each form of the model knows of the tensor that the node calls `name`."""
+        """Return the types that the model and its optimized graphs have for the tensor that the node calls `name`."""
         if is_in_main_graph:
             return [known for model in typed if (known := model.type_of(name))]
         if not typed:
             return []
         original, *optimized = typed
         found = [original.scopes.type_seen_from(self.tag, name)]
-        # The node may be gone from an optimized form, which leaves only the name to go by.
+        # An optimized graph may have lost the node, so the tensor can be looked up there only if its name is unique.
         if optimized and not original.proto.functions and walk.meanings(original.proto)[name] == 1:
             found += [model.type_of(name) for model in optimized]
         return [known for known in found if known]
 
     def describe(self, original: Model) -> str:
-        """What was done, for the user."""
+        """Return a phrase that tells the user where the no-op was inserted and why."""
         (label,) = tags.labels(original.proto, frozenset([self.tag]))
-        side = "output" if self.is_output else "input"
-        return f"added a fence ({_IN_WORDS[self.kind]}) on {side} {self.slot} of {label}"
+        position, side = ("after", "output") if self.is_output else ("before", "input")
+        action = f"inserted a no-op {position} {label} ({_IN_WORDS[self.kind]} on {side} {self.slot})"
+        if not self.culprits:
+            return action
+        if len(self.culprits) == 1:
+            return f"{action}, so that {self.culprits[0]} skips it"
+        return f"{action}, to avoid the fault in {' + '.join(self.culprits)}"
 
 
 def _known_sizes(known: TypeProto) -> int:
+    """Return the number of dimensions that have a fixed size in a tensor type."""
     return sum(dim.HasField("dim_value") for dim in known.tensor_type.shape.dim)
 
 
 def _nodes(kind: FenceKind, source: str, result: str, build: Builder) -> list[NodeProto]:
+    """Return the nodes of a fence that passes the tensor `source` on unchanged under the name `result`."""
     if kind == FenceKind.RESHAPE:
         build.add("Reshape", source, build.add("Shape", source))
     elif kind == FenceKind.SQUEEZE:
@@ -117,8 +127,15 @@ def _nodes(kind: FenceKind, source: str, result: str, build: Builder) -> list[No
 
 
 def _uses(model: Model) -> list[tuple[int, NodeProto]]:
-    """Each of the user's nodes with its tag, once for each place where it runs, under names that no scope shares."""
-    tagged = {tag: node for node in walk.all_nodes(model.proto) if (tag := tags.of(node)) is not None}
+    """Return (tag, node) for each of the user's nodes, with a node in a function listed once for each call.
+
+    The nodes' tensor names are unique across all subgraphs and functions.
+    """
+    tagged = {}
+    for node in walk.all_nodes(model.proto):
+        tag = tags.of(node)
+        if tag is not None:
+            tagged[tag] = node
     found = []
     for tag, node in tagged.items():
         found += [(tag, use) for use in model.scopes.uses(node)]
@@ -126,7 +143,10 @@ def _uses(model: Model) -> list[tuple[int, NodeProto]]:
 
 
 def edges(model: Model, suspects: frozenset[int]) -> list[Fence]:
-    """A fence for each edge of a small model, from the inside of the suspect nodes outwards."""
+    """Return a possible fence for each edge of a small model, with the edges between `suspects` nodes first.
+
+    Edges that touch one suspect come next, then the other node inputs, and graph outputs last.
+    """
     nodes = _uses(model)
     producer: dict[str, int] = {}
     for tag, node in nodes:
@@ -139,8 +159,8 @@ def edges(model: Model, suspects: frozenset[int]) -> list[Fence]:
         for slot, name in enumerate(node.input):
             if name:
                 fence = Fence(tag, slot, FenceKind.RESHAPE)
-                correct_ends = sum(end not in suspects for end in (tag, producer.get(name)))
-                ranked[fence] = min(correct_ends, ranked.get(fence, correct_ends))
+                rank = sum(end not in suspects for end in (tag, producer.get(name)))
+                ranked[fence] = min(rank, ranked.get(fence, rank))
         for slot, name in enumerate(node.output):
             if name in results:
                 ranked[Fence(tag, slot, FenceKind.RESHAPE, is_output=True)] = _RANK_OF_OUTPUTS
@@ -148,19 +168,19 @@ def edges(model: Model, suspects: frozenset[int]) -> list[Fence]:
 
 
 def variants(model: Model, fences: list[Fence]) -> Iterator[list[Fence]]:
-    """The same fences in each kind that the model's opset allows, and then without annotations."""
+    """Yield the list of fences once in each kind that the model's opset allows, first with and then without shapes."""
     kinds = list(FenceKind)
-    if walk.opset(model.proto) < _FIRST_WITH_SEQUENCES:
+    if walk.opset(model.proto) < _FIRST_OPSET_WITH_SEQUENCES:
         kinds = [FenceKind.RESHAPE, FenceKind.SQUEEZE]
     for annotated in (True, False):
         for kind in kinds:
             if annotated and kind is FenceKind.OPAQUE:
-                continue  # an annotation would give the shape away
+                continue  # an annotation would reveal the shape that this kind is meant to hide
             yield [replace(fence, kind=kind, annotated=annotated) for fence in fences]
 
 
 def twins(model: Model, fence: Fence) -> list[Fence]:
-    """The same fence at each other node with the same operators around it."""
+    """Return a copy of the fence for each other node whose own and neighbouring operator types are the same."""
     producer: dict[str, str] = {}
     readers: dict[str, set[str]] = {}
     for node in walk.all_nodes(model.scopes.proto):

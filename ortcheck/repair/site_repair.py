@@ -1,8 +1,8 @@
-"""Finds the edits that cure one fault, on its small model, where a trial is cheap."""
+"""Finds the edits that fix one fault, by trying them on its small reproducer model, where trials are cheap."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import compress
+from dataclasses import dataclass, replace
+from itertools import chain, compress
 
 from ortcheck.compare.judge import compare
 from ortcheck.compare.metrics.difference import worst_output
@@ -16,39 +16,47 @@ from ortcheck.repair.lowered import lowerings_at
 from ortcheck.rules import Evidence, Rule
 from ortcheck.variants.variant import Variant
 
+# The most edges on which to try a fence. Each edge costs a trial for every kind of fence.
 _MAX_EDGES = 80
 
 
 @dataclass(frozen=True)
 class SiteRepairSearch:
-    """Tries edits on a fault's case. They name their place by tag, so what works there carries over to the whole."""
+    """The search for edits that fix one fault's reproducer, which is a small model with its sample.
+
+    Edits identify nodes by tag, so those that work on the reproducer can be applied to the whole model.
+    """
 
     fault: Fault
     oracle: Oracle
     highest: Variant
-    """A cure must hold at the highest level too."""
+    """The candidate at the highest optimization level, at which the edits must work too."""
 
     def is_repaired_by(self, rule: Rule) -> bool:
-        """Whether the rule has sites in the case, and rewriting them all cures it."""
+        """Return True if the rule matches the reproducer, and rewriting all of its matches fixes the fault."""
         case = self.fault.case
         sites = rule.pattern(case.model, Evidence(self.oracle.runtime, case.samples))
         rewrites = [Rewrite(rule, site) for site in sites]
         return bool(rewrites) and self._repairs(rewrites)
 
     def lowerings(self, whole: Case) -> list[Edit]:
-        """Of the fault's nodes, at all its sites in the `whole` model. Empty if they do not cure it."""
+        """Return edits that rewrite the fault's nodes with simpler operators, or an empty list if that is no fix.
+
+        The edits cover every place where the fault occurs in the `whole` model.
+        """
         edits: list[Edit] = list(lowerings_at(self.oracle.runtime, self.fault.nodes, [whole, self.fault.case]))
         return edits if edits and self._repairs(edits) else []
 
     def fences(self) -> list[Edit]:
-        """One fence if that is enough, or else a minimal set. Empty if no fences cure it."""
+        """Return one no-op fence that fixes the fault, or else a minimal set of fences. Empty if no fences fix it."""
         model = self.fault.case.model
         edges = fences.edges(model, self.fault.nodes)[:_MAX_EDGES]
+        edges = [replace(fence, culprits=self.fault.culprits) for fence in edges]
         by_kind = list(fences.variants(model, edges))
-        if single := self._single([fence for same_kind in by_kind for fence in same_kind]):
+        if single := self._single(list(chain.from_iterable(by_kind))):
             return [single]
         for same_kind in by_kind:
-            # Fences on constants can take away what an operator needs, so the inner edges are tried alone too.
+            # A fence can hide a constant that an operator needs, so also try only the edges nearest to the fault.
             inner_half = same_kind[: len(same_kind) // 2]
             for group in (same_kind, inner_half):
                 if self._repairs(group):
@@ -56,6 +64,7 @@ class SiteRepairSearch:
         return []
 
     def _single(self, options: Sequence[Edit]) -> Edit | None:
+        """Return the first of the edits that fixes the fault by itself, or None if none does."""
         runtime = self.oracle.runtime
         for start in range(0, len(options), runtime.jobs):
             batch = options[start : start + runtime.jobs]
@@ -69,7 +78,10 @@ class SiteRepairSearch:
         return Case(edited(self.fault.case.model, edits), self.fault.case.samples)
 
     def _has_effect(self, edits: Sequence[Edit]) -> bool:
-        """Whether the edited case runs to another result. Most fences change nothing, which needs no judge to see."""
+        """Return True if the edited reproducer runs, and gives a different result than the faulty run.
+
+        Most fences change nothing, and this test rules them out more cheaply than a full comparison.
+        """
         (sample,) = self.fault.case.samples
         before = self.oracle.run(self.fault.case).outputs(sample)
         after = self.oracle.run(self._edited(edits)).outputs(sample)
@@ -78,6 +90,10 @@ class SiteRepairSearch:
         return not before or bool(worst_output(before, after)[1])
 
     def _repairs(self, edits: Sequence[Edit]) -> bool:
+        """Return True if the edited reproducer matches the original's baseline at the faulty and the highest level.
+
+        The edited model must also run with optimization disabled.
+        """
         if not self._has_effect(edits):
             return False
         repaired = self._edited(edits)

@@ -1,4 +1,4 @@
-"""How fast a fix runs, beside what it replaces."""
+"""Measures the latency of fixes and of the original model."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,11 +8,16 @@ from ortcheck.results import Level
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.variant import Variant
 
+# The fastest of this many runs is reported, which discards warm-up and interruptions at little cost.
 _TIMED_RUNS = 7
 
 
 def of_fixes(original: Variant, fixes: Mapping[str, Variant], sample: Sample) -> dict[str, float]:
-    """Return the milliseconds of each fix, and of the original: as `default`, or as `unoptimized` where that fails."""
+    """Return the latency in milliseconds of each fix and of the original model, by name.
+
+    The original is listed as `default`, or as `unoptimized` if it only runs with optimization disabled. Anything that
+    fails to run is left out.
+    """
     options = SessionOptions(original.level, provider=original.options.provider)
     if original.run([sample]).outputs(sample):
         variants = {"default": replace(original, options=options)}
@@ -24,7 +29,7 @@ def of_fixes(original: Variant, fixes: Mapping[str, Variant], sample: Sample) ->
 
 
 def milliseconds(variant: Variant, sample: Sample, runs: int = _TIMED_RUNS) -> float | None:
-    """The best of a few runs; None if the model does not run."""
+    """Return the time in milliseconds of the fastest of several runs of a sample, or None if the model does not run."""
     repeats = [Sample(sample.name, sample.values) for _ in range(runs)]
     seconds = variant.runtime.run_afresh(variant.model, repeats, variant.options).seconds
     return round(1000 * min(seconds.values()), 3) if seconds else None

@@ -1,1 +1,1 @@
-"""Measure how far two results are apart, and define the limits that they are held to."""
+"""Measures the difference between two results, and defines the limits on that difference."""

@@ -1,4 +1,4 @@
-"""Counts the labels that a lossy model changes, be they its outputs or the top classes of its scores."""
+"""Counts the labels that a quantized or float16 model changes, in label outputs or as top classes of scores."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,15 +9,19 @@ from ortcheck.compare.metrics import labels
 from ortcheck.graph.walk import Array
 from ortcheck.runtime.trial import Sample
 
-_MIN_LABELS_ALONE = 100  # the share of fewer varies too much by chance to be held to the limit by itself
-_LUCK = 4  # times the limit, for such a sample
+# Among fewer labels, the fraction that changes varies too much by chance to be compared with the limit on its own.
+_MIN_LABELS_ALONE = 100
+# A sample with fewer labels than that fails on its own only at this many times the limit.
+_SMALL_SAMPLE_FACTOR = 4
+# A class needs this many labels before it can count as lost, since a few can all change by chance.
 _MIN_CLASS_SIZE = 8
-_CLASS_IS_LOST = 0.75  # the share of its labels that changed
+# A class counts as lost, however rare it is, if more than this fraction of its labels changed.
+_LOST_CLASS_SHARE = 0.75
 
 
 @dataclass(frozen=True)
 class Labels:
-    """One sample's labels."""
+    """The baseline's and the candidate's labels for one sample, with a mask of the labels that were near ties."""
 
     want: Array
     got: Array
@@ -25,14 +29,15 @@ class Labels:
 
     @property
     def is_changed(self) -> Array:
-        """A near tie is no change."""
+        """A mask of the labels that differ and were not near ties."""
         return np.asarray((self.want != self.got) & ~self.is_tie)
 
 
 def shares(by_sample: Mapping[Sample, Labels], pool: Sequence[Array], noun: str) -> dict[Sample, tuple[float, str]]:
-    """Return the share that changed, in figures and in words, for each sample in which any did.
+    """Return the fraction of labels that changed and a description of it, for each sample in which any changed.
 
-    `pool` has the exact labels of all samples. The background does not count, as it can be nearly all of a mask.
+    `pool` holds the baseline's labels of all samples, and `noun` is what the description calls them. Unchanged
+    background labels are not counted, since they can be nearly all of a segmentation mask.
     """
     background = labels.background(pool)
     changed, counted = {}, {}
@@ -48,7 +53,8 @@ def shares(by_sample: Mapping[Sample, Labels], pool: Sequence[Array], noun: str)
     for sample in filter(changed.__getitem__, by_sample):
         share = changed[sample] / counted[sample]
         if counted[sample] < _MIN_LABELS_ALONE:
-            share = max(overall, share / _LUCK if counted[sample] > _LUCK else 0)
+            discounted = share / _SMALL_SAMPLE_FACTOR if counted[sample] > _SMALL_SAMPLE_FACTOR else 0
+            share = max(overall, discounted)
         found[sample] = share, f"changes in {share:.0%} of {which}"
         for label, lost_share in lost.items():
             if lost_share > found[sample][0] and (by_sample[sample].want == label).any():
@@ -57,13 +63,18 @@ def shares(by_sample: Mapping[Sample, Labels], pool: Sequence[Array], noun: str)
 
 
 def _lost_classes(samples: Sequence[Labels]) -> dict[object, float]:
-    """Find the classes that nearly vanish. A rare one would hide among the labels of the others."""
+    """Return the classes that lose most of their labels, each with the fraction lost.
+
+    The loss of a rare class would not be noticeable in the fraction of all labels that changed.
+    """
     wanted = np.concatenate([one.want.ravel() for one in samples])
     sizes = dict(zip(*np.unique(wanted, return_counts=True), strict=True))
     changed = np.unique(np.concatenate([one.want[one.is_changed] for one in samples]), return_counts=True)
-    found = {
-        label: count / sizes[label]
-        for label, count in zip(*changed, strict=True)
-        if sizes.get(label, 0) >= _MIN_CLASS_SIZE
-    }
-    return {label: float(share) for label, share in found.items() if share > _CLASS_IS_LOST}
+    lost: dict[object, float] = {}
+    for label, count in zip(*changed, strict=True):
+        if sizes.get(label, 0) < _MIN_CLASS_SIZE:
+            continue
+        share = count / sizes[label]
+        if share > _LOST_CLASS_SHARE:
+            lost[label] = float(share)
+    return lost

@@ -1,4 +1,9 @@
-"""Measures how far one value is from another."""
+"""Measures how far a candidate's value is from the baseline's.
+
+Throughout this package, `want` is the baseline's value and `got` is the candidate's. Labels are values that are only
+equal or unequal: booleans, strings, and 32-bit or 64-bit integers such as class ids. A flip is an element that must
+match exactly and does not.
+"""
 
 import math
 from collections.abc import Iterable
@@ -15,39 +20,43 @@ from ortcheck.runtime.trial import Values
 
 EPS = float(np.finfo(np.float32).eps)
 EPS_16 = float(np.finfo(np.float16).eps)
-VISIBLE, VISIBLE_IF_QUANTIZED = 1e-3, 0.03
-"""An error of this share of an output's peak is visible to any comparison."""
+VISIBLE = 1e-3
+"""The max error, relative to a tensor's largest value, that an ordinary comparison of float32 outputs would notice."""
+VISIBLE_IF_QUANTIZED = 0.03
+"""The counterpart of `VISIBLE` for a quantized tensor, where rounding alone moves elements by whole steps."""
 GROSS = 0.1
-"""A loss beyond this is no trade-off, and no mere noise. Healthy quantized models reach 0.03."""
+"""The loss above which an error is too large to be a trade-off or noise. Correct quantized models reach 0.03."""
 QUANTIZERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
-SENTINEL = 1e30  # masks use such values for minus infinity
+SENTINEL = 1e30
+"""The magnitude from which a float is treated like infinity, because masks use such values in its place."""
 
 
 @dataclass(frozen=True)
 class Difference:
-    """How a value departs from its reference. It is false if they are equal."""
+    """Several measures of how a value differs from the baseline's. The object is falsy if the values are equal."""
 
     kind: Kind = Kind.VALUES
-    """Or `shape` or `dtype`, and then `structural` says how."""
+    """The aspect that differs: the values, the shape or the data type."""
     structural: str = ""
+    """A description of the difference in shape or type, such as "has shape [2] instead of [3]". Empty if none."""
     l2: float = 0
-    """The norm of the error, relative to that of the reference."""
+    """The relative L2 error: the norm of the error divided by the norm of the baseline."""
     peak: float = 0
-    """The largest error, relative to the peak of the reference. Huge values have a peak of their own: see `scales`."""
+    """The max error relative to the baseline's largest value, with huge values scaled separately (see `scales`)."""
     overall: float = 0
-    """The largest error, relative to the very largest value. This is what a simple comparison sees."""
+    """The max error relative to the baseline's largest value, with no separate scale for huge values."""
     absolute: float = 0
-    """The largest error itself."""
+    """The max absolute error."""
     scale: float = 0
-    """The peak of the reference, huge values aside."""
+    """The baseline's largest absolute value, not counting huge values that have a separate scale."""
     flips: int = 0
-    """Elements that must match exactly and do not: integers, booleans, strings, NaN and infinity."""
+    """The number of elements that must match exactly and do not: integers, booleans, strings, NaN and infinity."""
     visibly_off: int = 0
-    """The flips, and the elements whose error is visible to any comparison."""
+    """The number of elements that are flips or have a relative error above `VISIBLE`."""
     share: float = 0
-    """The share of the elements that are flips."""
+    """The fraction of all elements that are flips."""
     is_discrete: bool = False
-    """Whether the elements are labels, between which there is no near or far."""
+    """Whether the elements are labels, for which only equality matters and not distance."""
     is_integer: bool = False
 
     def __bool__(self) -> bool:
@@ -55,12 +64,15 @@ class Difference:
 
     @property
     def size(self) -> float:
-        """The error as one number, for a comparison in which no element may flip."""
+        """The max relative error, or infinity if the shape, the type or any exactly compared element differs."""
         return math.inf if self.structural or self.flips else self.peak
 
     @property
     def loss(self) -> float:
-        """The error as one number, for a comparison in which some accuracy is given up."""
+        """The error for a comparison that allows some loss: relative L2 error, or the fraction of labels that changed.
+
+        It is infinite if the shape or type differs, or if NaN or infinity appears on one side only.
+        """
         if self.is_discrete:
             return self.share
         is_new_nan = self.flips and not self.is_integer
@@ -73,34 +85,48 @@ class Difference:
             which = "" if self.is_discrete or self.is_integer else " (NaN, infinite or huge)"
             return f"differs in {self.flips} element{'s' * (self.flips > 1)}{which}"
         if self.overall < self.peak:
-            return f"is off by {self.peak:.2g} of its peak, huge values aside"
-        return f"is off by {self.peak:.2g} of its peak"
+            return f"differs (max error {percent(self.peak)} of the largest value, not counting huge values)"
+        return f"differs (max error {percent(self.peak)} of the largest value)"
+
+
+def percent(fraction: float, digits: int = 2) -> str:
+    """Format a fraction as a percentage with `digits` significant digits, such as "57%" or "0.0012%"."""
+    value = float(f"{100 * fraction:.{digits}g}")
+    if 1e-6 <= value < 1e6:  # outside this range, an exponent is easier to read than the zeros
+        return f"{np.format_float_positional(value, trim='-')}%"
+    return f"{value:g}%"
 
 
 def is_discrete(dtype: np.dtype[Any]) -> bool:
-    """Booleans, strings and ids. Integers of up to 16 bits are taken for amounts: pixels, sound, quantized values."""
+    """Return True if a data type holds labels: booleans, strings, or integers wider than 16 bits.
+
+    Narrower integers are treated as amounts, such as pixels, audio samples or quantized values.
+    """
     if dtype.kind in "iu":
         return dtype.itemsize > 2
     return dtype.kind != "f"
 
 
 def is_flat(value: object) -> bool:
-    """Return True for a tensor of several numbers that are all the same."""
+    """Return True if a value is a tensor of two or more elements that are all equal."""
     if not isinstance(value, np.ndarray) or value.size < 2:
         return False
     return bool(value.flat[0] == value.flat[-1] and (value == value.flat[0]).all())
 
 
 def difference_of(want: Any, got: Any, least_scale: float = 0) -> Difference:
-    """`least_scale` stands in for the peak of a reference that is all zero."""
+    """Return how the candidate's value `got` differs from the baseline's `want`, for tensors, sequences and maps.
+
+    If `want` is all zeros, the error is taken relative to `least_scale`.
+    """
     if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
         want, got = _map_values(want, got)
     if isinstance(want, list) and isinstance(got, list):
         if len(want) != len(got):
-            return Difference(Kind.SHAPE, f"has {len(got)} items instead of {len(want)}")
+            return Difference(Kind.SHAPE, f"has length {len(got)} instead of {len(want)}")
         return worst(map(difference_of, want, got))
     if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
-        return Difference() if want is got else Difference(Kind.DTYPE, "is missing, or another kind of value")
+        return Difference() if want is got else Difference(Kind.DTYPE, "is missing or has a different type")
     if want.shape != got.shape:
         return Difference(Kind.SHAPE, f"has shape {shapes.text(got.shape)} instead of {shapes.text(want.shape)}")
     if want.dtype != got.dtype:
@@ -114,10 +140,12 @@ def difference_of(want: Any, got: Any, least_scale: float = 0) -> Difference:
 
 
 def _map_values(want: dict[Any, Any], got: dict[Any, Any]) -> tuple[Array, Array]:
+    """Return the values of two maps with equal keys as two arrays in the same order."""
     return np.array(list(want.values())), np.array([got[key] for key in want])
 
 
 def _compare_exactly(want: Array, got: Array) -> Difference:
+    """Compare flat arrays that are not floats by counting unequal elements. Integers also get a distance."""
     is_integer = want.dtype.kind in "iu"
     distance = _distance(want.astype(np.float64), got.astype(np.float64), 0) if is_integer else Difference()
     flips = int(np.count_nonzero(want != got))
@@ -132,6 +160,7 @@ def _compare_exactly(want: Array, got: Array) -> Difference:
 
 
 def _compare_floats(want: Array, got: Array, least_scale: float) -> Difference:
+    """Compare flat float arrays. NaN, infinity and huge mask values must match, and the rest get a distance."""
     # Single precision is several times faster, and exact enough unless its squares would leave its range.
     if want.dtype == np.float32 and 1e-9 < _peak(want) < 1e9 and _peak(got) < 1e9:
         return _distance(want, got, least_scale)
@@ -144,7 +173,7 @@ def _compare_floats(want: Array, got: Array, least_scale: float) -> Difference:
 
 
 def _distance(want: Array, got: Array, least_scale: float) -> Difference:
-    """Between flat arrays of finite floats: the worst of any tier."""
+    """Return the errors between flat arrays of finite floats, taking the worst over all magnitude tiers."""
     if not want.size:
         return Difference()
     errors = got - want
@@ -166,7 +195,7 @@ def _distance(want: Array, got: Array, least_scale: float) -> Difference:
 
 
 def _peak(array: Array) -> float:
-    """NaN if the array holds one."""
+    """Return the largest absolute value of an array: 0 if it is empty, and NaN if it contains NaN."""
     return max(abs(float(array.max())), abs(float(array.min()))) if array.size else 0
 
 
@@ -175,14 +204,14 @@ def _norm(array: Array) -> float:
 
 
 def _norm_at_scale(array: Array, scale: float) -> float:
-    """The norm that the array would have if its peak were `scale`."""
+    """Return the L2 norm that the array would have if rescaled so that its largest absolute value is `scale`."""
     if norm := _norm(array):
         return norm * scale / _peak(array)
     return scale * math.sqrt(array.size)
 
 
 def worst(differences: Iterable[Difference]) -> Difference:
-    """A changed shape or type if there is one, and else the most of each measure."""
+    """Combine differences into one: the first shape or type difference if any, or else the maximum of each measure."""
     found = [difference for difference in differences if difference]
     if not found:
         return Difference()
@@ -200,12 +229,12 @@ def worst(differences: Iterable[Difference]) -> Difference:
 
 
 def compare_outputs(want: Values, got: Values) -> dict[str, Difference]:
-    """A difference for each output of the reference."""
+    """Return the difference for each of the baseline's outputs, by name."""
     return {name: difference_of(value, got.get(name)) for name, value in want.items()}
 
 
 def worst_of(differences: dict[str, Difference]) -> tuple[str, Difference]:
-    """The name and the difference that matter most."""
+    """Return the name and difference of the worst entry. A shape or type difference ranks above any other."""
 
     def rank(item: tuple[str, Difference]) -> tuple[bool, float]:
         return bool(item[1].structural), item[1].size
@@ -214,12 +243,15 @@ def worst_of(differences: dict[str, Difference]) -> tuple[str, Difference]:
 
 
 def worst_output(want: Values, got: Values) -> tuple[str, Difference]:
-    """The output that differs most, and how."""
+    """Compare two sets of outputs, and return the name and difference of the output that differs most."""
     return worst_of(compare_outputs(want, got))
 
 
 def close(want: Any, got: Any, atol: float, rtol: float) -> bool:
-    """As `numpy.allclose`. But labels must be equal, and `rtol` is for floats alone: ids may be large and adjacent."""
+    """Return True if two values are within `atol` and `rtol` of each other, as in `numpy.allclose`.
+
+    Labels must be equal. `rtol` applies only to floats, because different integers can be large and adjacent.
+    """
     if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
         return all(close(a, b, atol, rtol) for a, b in zip(want, got, strict=True))
     difference = difference_of(want, got)

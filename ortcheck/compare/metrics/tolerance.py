@@ -1,4 +1,4 @@
-"""Limits on outputs, which take the place of measured noise."""
+"""Defines tolerances: fixed limits on the outputs' error, which a comparison can use instead of measured noise."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -10,18 +10,19 @@ from ortcheck.config.settings import Settings
 from ortcheck.runtime.trial import Sample, Values
 
 Runs = Mapping[Sample, tuple[Values, Values]]
-"""For each sample, the outputs of the reference and of the candidate."""
+"""The baseline's outputs and the candidate's outputs, in that order, for each sample."""
 
 
 class Tolerance(ABC):
-    """Says how far the outputs may be from the reference's."""
+    """A rule for how far the candidate's outputs may be from the baseline's."""
 
     @abstractmethod
     def rejected(self, runs: Runs) -> dict[Sample, dict[str, str]]:
-        """Return the outputs of each sample that are too far off. Each may come with words that say how."""
+        """Return the outputs that exceed the tolerance for each sample, mapped to a description that may be empty."""
 
 
-def _unless(runs: Runs, accepts: Callable[[Any, Any], bool]) -> dict[Sample, dict[str, str]]:
+def _rejected_unless(runs: Runs, accepts: Callable[[Any, Any], bool]) -> dict[Sample, dict[str, str]]:
+    """Return, for each sample, the outputs for which `accepts(want, got)` is false, with empty descriptions."""
     found = {}
     for sample, (want, got) in runs.items():
         found[sample] = {name: "" for name in want if not accepts(want[name], got.get(name))}
@@ -30,37 +31,38 @@ def _unless(runs: Runs, accepts: Callable[[Any, Any], bool]) -> dict[Sample, dic
 
 @dataclass(frozen=True)
 class AllClose(Tolerance):
-    """The user's `--atol` and `--rtol`."""
+    """The tolerance that the user set with `--atol` and `--rtol`."""
 
     atol: float
     rtol: float
 
     def rejected(self, runs: Runs) -> dict[Sample, dict[str, str]]:
-        return _unless(runs, lambda want, got: close(want, got, self.atol, self.rtol))
+        return _rejected_unless(runs, lambda want, got: close(want, got, self.atol, self.rtol))
 
 
 @dataclass(frozen=True)
 class ShareOfPeak(Tolerance):
-    """No element may be off by more than this, and no label may change."""
+    """A limit on the max error as a fraction of each output's largest value. Integers and labels must be equal."""
 
     share: float
 
     def rejected(self, runs: Runs) -> dict[Sample, dict[str, str]]:
-        return _unless(runs, lambda want, got: difference_of(want, got).size <= self.share)
+        return _rejected_unless(runs, lambda want, got: difference_of(want, got).size <= self.share)
 
 
 @dataclass(frozen=True)
 class WithMargins(Tolerance):
-    """A tolerance that is wider for some outputs of some samples."""
+    """A tolerance that accepts what `usual` accepts, and also an extra absolute error in certain outputs."""
 
     usual: Tolerance
     margins: Mapping[str, Mapping[str, float]]
-    """Absolute distances, by the name of the sample and then of the output."""
+    """The absolute error that is allowed, by sample name and then by output name."""
 
     def rejected(self, runs: Runs) -> dict[Sample, dict[str, str]]:
         found = {}
         for sample, names in self.usual.rejected(runs).items():
-            (want, got), margins = runs[sample], self.margins.get(sample.name, {})
+            want, got = runs[sample]
+            margins = self.margins.get(sample.name, {})
             found[sample] = {
                 name: how
                 for name, how in names.items()
@@ -70,12 +72,16 @@ class WithMargins(Tolerance):
 
 
 def given_in(settings: Settings) -> AllClose | None:
-    """None if the user gave no tolerance."""
+    """Return the tolerance set by `--atol` and `--rtol`, or None if the user gave neither."""
     if settings.atol is None and settings.rtol is None:
         return None
     return AllClose(settings.atol or 0, settings.rtol or 0)
 
 
 def for_optimizers(settings: Settings) -> AllClose | None:
-    """A tolerance beside `--expected` or `--reference` is meant for those, and must not excuse an optimizer."""
+    """Return the user's tolerance for comparing optimized with unoptimized runs, or None if none applies.
+
+    A tolerance that is given together with `--expected` or `--reference` is meant for that comparison only. It must not
+    hide an optimizer's fault.
+    """
     return None if settings.expected or settings.reference else given_in(settings)

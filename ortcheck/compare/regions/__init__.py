@@ -1,1 +1,1 @@
-"""Compare two graphs region by region, so that a fault is measured where it arises."""
+"""Compares two graphs region by region, so that an error is measured where it arises."""

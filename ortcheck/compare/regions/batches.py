@@ -1,4 +1,4 @@
-"""Groups regions so that the tensors which are held at one time fit in memory."""
+"""Groups graph regions into batches, so that the tensors needed for each batch fit in memory."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -12,13 +12,19 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 
 MAX_ELEMENTS = 1 << 28
-_MAX_PER_SECOND = 2e9  # elements that one thread can compute; real models stay under half of it
+"""The number of tensor elements at which a batch is closed: 1 GiB of float32."""
+# An upper bound on the elements that one thread computes per second; real models stay under half of it. It shows from
+# the run time alone that a fast model's tensors fit, without measuring them.
+_MAX_PER_SECOND = 2e9
 
 
 def sizes_if_too_large(
     runtime: Runtime, model: Model, sample: Sample, names: Collection[str], seconds: float
 ) -> dict[str, int]:
-    """The elements of each tensor; or nothing, if they fit together. `seconds` is how long the model takes to run."""
+    """Return the element count of each named tensor if they do not all fit in memory, or an empty dict if they do.
+
+    `seconds` is the time that one run of the model takes.
+    """
     if not names or seconds * _MAX_PER_SECOND < MAX_ELEMENTS:
         return {}
     sizes = _inferred_sizes(model, sample, names)
@@ -29,22 +35,22 @@ def sizes_if_too_large(
 
 
 def split(regions: Regions, targets: list[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    """The targets in batches. Without `sizes` they are one batch."""
+    """Yield the `targets` in batches of about `MAX_ELEMENTS` needed elements, or as one batch if `sizes` is empty."""
     batch: list[str] = []
-    held: set[str] = set()
+    needed: set[str] = set()
     for target in targets:
         batch.append(target)
         if sizes:
-            held |= regions.needs([target])
-        if sum(sizes.get(name, 0) for name in held) > MAX_ELEMENTS:
+            needed |= regions.needs([target])
+        if sum(sizes.get(name, 0) for name in needed) > MAX_ELEMENTS:
             yield batch
-            batch, held = [], set()
+            batch, needed = [], set()
     if batch:
         yield batch
 
 
 def _inferred_sizes(model: Model, sample: Sample, names: Collection[str]) -> dict[str, int]:
-    """What is known without a run, once the inputs have the sample's sizes."""
+    """Return the element counts that shape inference finds for the named tensors, given the sample's input shapes."""
     proto = walk.copy(model.proto)
     proto.graph.ClearField("value_info")
     for declared in proto.graph.input:

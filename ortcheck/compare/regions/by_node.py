@@ -1,6 +1,6 @@
-"""Holds two releases against each other node by node, each node on the older one's own values.
+"""Compares two ONNX Runtime releases node by node, feeding each node the values that the older release computed.
 
-Outputs alone cannot tell: rounding moves those of a healthy speech model by half their norm.
+Comparing outputs is not enough, because rounding alone moves those of a correct speech model by half their norm.
 """
 
 from collections.abc import Iterator
@@ -21,15 +21,23 @@ from ortcheck.runtime.trial import Sample, Values
 from ortcheck.variants.session import Outputs
 
 MIN = VISIBLE / 10
-"""Of a tensor's peak. Releases approximate functions in other ways, and a long transform adds that up to 1e-5."""
+"""The smallest max error, relative to a tensor's largest value, that counts as a difference between releases.
+
+Releases approximate functions differently, and in a long transform that adds up to 1e-5.
+"""
 
 
 def differing_nodes(older: Runtime, newer: Runtime, model: Model, seen: Mismatch) -> list[Mismatch]:
-    """Those that differ by more than their noise, on the sample of `seen`, in running order."""
+    """Return a mismatch for each node whose result differs between the releases by more than its rounding noise.
+
+    The nodes run on the sample of the mismatch `seen`, and the result is in execution order. Raises `UncheckedError` if
+    the nodes cannot be compared separately.
+    """
     sample = seen.sample
     assert sample
     seconds = older.run(model.source or model, [sample]).seconds.get(sample, 0)
     flat = take_all_branches(older, model.inlined, sample)
+    # Splitting a graph against itself makes each node a region.
     regions = Regions(flat, flat)
     regions = regions.without(name for name in regions.cuts if _is_no_tensor(flat, name))
     targets = [name for name in walk.outputs_of(flat.index.nodes) if name in regions.cuts]
@@ -39,18 +47,23 @@ def differing_nodes(older: Runtime, newer: Runtime, model: Model, seen: Mismatch
     for batch in batches.split(regions, targets, sizes):
         values = older.probe(flat, [sample], regions.needs(batch)).get(sample)
         if values is None:
-            raise UncheckedError("its inner tensors could not be read.")
+            raise UncheckedError("the model's intermediate tensors could not be read.")
         for mismatch in _in_batch(older, newer, regions, batch, values):
             found.append(replace(seen, nodes=mismatch.nodes, tensor=mismatch.tensor, error=mismatch.error))
     return found
 
 
 def _is_no_tensor(model: Model, name: str) -> bool:
+    """Return True if a value is known to be something other than a tensor, such as a sequence or a map."""
     known = model.types.get(name)
     return known is not None and known.WhichOneof("value") not in (None, "tensor_type")
 
 
 def _in_batch(older: Runtime, newer: Runtime, regions: Regions, batch: list[str], values: Values) -> Iterator[Mismatch]:
+    """Yield the mismatches between the releases for the nodes that compute the tensors in `batch`.
+
+    All nodes first run together in one trial. Only those that differ are then compared alone with their noise.
+    """
     model = regions.baseline
     inner = regions.needs(batch).difference(model.index.inputs, model.index.outputs)
     if unusable := {name for name in inner if not can_cut(values.get(name))}:
@@ -59,7 +72,7 @@ def _in_batch(older: Runtime, newer: Runtime, regions: Regions, batch: list[str]
     feed = Sample("", feeds(side_by_side, values))
     results = newer.run_afresh(side_by_side, [feed]).outputs(feed)
     if results is None:
-        raise UncheckedError("its nodes do not run apart from each other.")
+        raise UncheckedError("the model's nodes could not be run separately.")
 
     working = set(model.index.working)
     for name in batch:

@@ -1,4 +1,4 @@
-"""What was measured at the end of one region."""
+"""Defines `Measurement`, the record of one graph region's error on one sample."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from ortcheck.graph.walk import Array
 
 
 class Activity(IntEnum):
-    """What a sample gave a region to work on, from the least to the most."""
+    """The kind of data that a region processed on a sample, ordered from the least to the most informative."""
 
     EMPTY = auto()
     NAN = auto()
     FLAT = auto()
-    """One value throughout, such as the zeros behind a Relu that never opens."""
+    """Each float input was one repeated value, such as the zeros after a Relu that is never active."""
     VARIED = auto()
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """The error of one rewritten region on one sample. It holds no tensor, so it is cheap to keep."""
+    """The error of one rewritten graph region on one sample. It holds no tensor data, so it is cheap to keep."""
 
     tensor: str
     error: Difference
@@ -31,31 +31,33 @@ class Measurement:
     is_wrong: bool = False
     activity: Activity = Activity.VARIED
     dtype: np.dtype[Any] | None = None
-    """None for a sequence or a map."""
+    """The element type of the region's result, or None for a sequence or a map."""
     has_negatives: bool = True
     moves_zeros: bool = False
-    """Whether the candidate has another number where the reference has an exact zero."""
+    """Whether the candidate has a nonzero value anywhere that the baseline has an exact zero."""
 
 
 def describe(tensor: str, error: Difference, result: Any, got: Any, sources: Iterable[Any]) -> Measurement:
-    """A measurement that is not yet held against noise. `got` is the candidate's form of `result`.
+    """Build a region's measurement before its rounding noise is known. Only a shape or type change is marked as wrong.
 
-    `sources` are those of the region's inputs that a sample's values can change.
+    `result` is the baseline's value of the tensor, and `got` is the candidate's. `sources` are the values of the
+    region's inputs that depend on the sample's values.
     """
     is_array = isinstance(result, np.ndarray)
-    is_disturbed = bool(error) and not error.structural and _is_float(result)
+    has_float_error = bool(error) and not error.structural and _is_float(result)
     return Measurement(
         tensor,
         error,
         is_wrong=bool(error.structural),
         activity=_activity(result, list(sources)),
         dtype=result.dtype if is_array else None,
-        has_negatives=not is_disturbed or not result.min() >= 0,
-        moves_zeros=is_disturbed and bool(np.any((result == 0) & (got != 0))),
+        has_negatives=not has_float_error or not result.min() >= 0,
+        moves_zeros=has_float_error and bool(np.any((result == 0) & (got != 0))),
     )
 
 
 def _activity(result: Any, operands: list[Any]) -> Activity:
+    """Classify the data that a region processed, from its result and the values of its inputs."""
     if any(map(_is_empty, operands)) and _is_empty(result):
         return Activity.EMPTY
     sources = [operand for operand in operands if _is_float(operand)]

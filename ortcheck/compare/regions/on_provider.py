@@ -1,6 +1,10 @@
-"""Judges a run on another provider against the CPU's. There every node has another kernel, so every region is run.
+"""Judges a run on another execution provider against the unoptimized run on the CPU.
 
-A provider may approximate. So a region that is beyond its noise is a fault only if it alone moves an output plainly.
+Every node has a different kernel there, so every graph region is measured. The regions are cut from the model file,
+because a provider's saved graph runs nowhere else and a provider that compiles saves none.
+
+A provider is allowed to approximate. So a region whose error exceeds its rounding noise is faulty only if that error
+alone moves a model output beyond the limit: `VISIBLE` in float32, and `PLAIN_IF_NARROW` in lower precision.
 """
 
 from dataclasses import dataclass, field, replace
@@ -25,14 +29,17 @@ from ortcheck.runtime.trial import Outcome, Sample, Values
 from ortcheck.variants.variant import Variant
 
 PLAIN_IF_NARROW = VISIBLE_IF_QUANTIZED
-"""Of an output's peak, where the model or the provider computes in less than float32. Otherwise it is `VISIBLE`."""
-_FAINTER = 10  # how many times less a grossly wrong region need move an output, as it is no approximation
-_MAX_SUSPECTS = 64  # each takes a run of the model on the CPU
+"""The limit on an output's max relative error if the model or the provider computes in less than float32."""
+# Regions are examined once an output's error exceeds its limit divided by this. A region with an error above `GROSS` is
+# not an approximation, so it is already faulty if it moves an output that far.
+_LIMIT_DIVISOR = 10
+# The most regions to test for their effect on the outputs. Each test takes a run of the whole model on the CPU.
+_MAX_SUSPECTS = 64
 
 
 @dataclass(frozen=True)
 class ProviderFaults:
-    """The regions that are at fault, in running order. Without any, what is left to say of the outputs."""
+    """The regions that a provider computes wrongly, in execution order, or else the outputs that remain unexplained."""
 
     regions: RegionResults | None = None
     wrong: list[Measurement] = field(default_factory=list)
@@ -40,7 +47,7 @@ class ProviderFaults:
 
 
 class ProviderJudge:
-    """Judges what candidates give on one sample, against the `reference` outcome of `model` on the CPU."""
+    """The judge of candidates on another execution provider, against the CPU's `baseline` outcome on one sample."""
 
     def __init__(self, runtime: Runtime, model: Model, sample: Sample, baseline: Outcome) -> None:
         self._runtime = runtime
@@ -52,13 +59,13 @@ class ProviderJudge:
         self._precision_of = cache(lambda output: precision.of_output(self._flat, output))
 
     def estimate(self, candidate: Variant, outcome: Outcome) -> ProviderFaults:
-        """`outcome` is that of the candidate."""
+        """Return the faulty regions or unexplained outputs in `outcome`, which is the result of running `candidate`."""
         got = outcome.outputs(self._sample) or {}
         for known, estimate in self._estimates:
-            if known is got:  # the runtime gives the same outputs for the same trial
+            if known is got:  # the runtime returns the same object for a cached trial
                 return estimate
         errors = compare_outputs(self._want, got)
-        if all(error.size <= VISIBLE / _FAINTER for error in errors.values()):
+        if all(error.size <= VISIBLE / _LIMIT_DIVISOR for error in errors.values()):
             return ProviderFaults()
         estimate = self._estimate(candidate, outcome, errors)
         self._estimates.append((got, estimate))
@@ -66,12 +73,13 @@ class ProviderJudge:
 
     @cached_property
     def _flat(self) -> Model:
+        """The model with its functions inlined and each If replaced by the branch that the sample takes."""
         return take_all_branches(self._runtime, self._model.inlined, self._sample)
 
     def _estimate(self, candidate: Variant, outcome: Outcome, errors: dict[str, Difference]) -> ProviderFaults:
         is_narrow = narrow.is_narrow(self._runtime, self._runtime.provider)
         limits = {name: self._limit(name, is_narrow=is_narrow) for name in errors}
-        if all(error.size <= limits[name] / _FAINTER for name, error in errors.items()):
+        if all(error.size <= limits[name] / _LIMIT_DIVISOR for name, error in errors.items()):
             return ProviderFaults()
 
         regions = self._regions(candidate)
@@ -79,53 +87,56 @@ class ProviderJudge:
         judge.prepare([regions])
         results = judge.judge(regions, reshaped=True)
         if results and (node := self._first_random_node(results)):
-            return ProviderFaults(
-                outputs=UnexplainedOutputs(doubts=[f"the provider draws other random numbers in {node}"])
-            )
+            reason = f"the provider generates different random numbers than the CPU for {node}"
+            return ProviderFaults(outputs=UnexplainedOutputs(doubts=[reason]))
 
         outputs = OutputJudge(self._runtime, self._model, self._sample, self._want, floors=limits)
         suspects = _suspects(results) if results else []
-        is_guilty = partial(self._is_faulty, judge.wrong_results, outputs, limits)
-        wrong = [
-            found for found, faulty in zip(suspects, self._runtime.map(is_guilty, suspects), strict=True) if faulty
-        ]
+        is_faulty = partial(self._is_faulty, judge.wrong_results, outputs, limits)
+        are_faulty = self._runtime.map(is_faulty, suspects)
+        wrong = [suspect for suspect, faulty in zip(suspects, are_faulty, strict=True) if faulty]
         if wrong:
             return ProviderFaults(results, wrong)
 
+        # No single region is faulty, but the outputs may still be beyond both their limit and their noise.
         got = outcome.outputs(self._sample) or {}
-        plain = _beyond(errors, limits)
-        estimate = outputs.by_own_noise(got, plain) if plain else UnexplainedOutputs()
+        too_large = _beyond(errors, limits)
+        estimate = outputs.by_own_noise(got, too_large) if too_large else UnexplainedOutputs()
         if results and estimate.doubts and not estimate.unexplained:
-            # Any rounding moves these outputs far. If the regions' own is enough for that, nothing is hidden.
-            upstream = outputs.by_rounding_upstream(got, plain, results)
+            # Any rounding moves these outputs far. Accept them if the regions' measured errors explain the difference.
+            upstream = outputs.by_rounding_upstream(got, too_large, results)
             if not (upstream.unexplained or upstream.doubts):
                 estimate = UnexplainedOutputs()
         return ProviderFaults(results, outputs=estimate)
 
     def _limit(self, output: str, *, is_narrow: bool) -> float:
+        """Return the max relative error allowed in an output. `is_narrow` says the provider uses less than float32."""
         if is_narrow or self._precision_of(output) is not Precision.SINGLE:
             return PLAIN_IF_NARROW
         return VISIBLE
 
     def _regions(self, candidate: Variant) -> Regions:
-        """Each node is a region. But nodes that an optimizer makes one of stay together, to be fused there too."""
-        theirs = self._flat
+        """Split the model into one region per node, except that nodes which an optimizer fuses stay together.
+
+        That way they are fused again when the region runs on the provider.
+        """
+        candidate_model = self._flat
         if candidate.model is not self._model:
-            theirs = take_all_branches(self._runtime, candidate.model.inlined, self._sample)
-        regions = EveryRegion(self._flat, theirs)
+            candidate_model = take_all_branches(self._runtime, candidate.model.inlined, self._sample)
+        regions = EveryRegion(self._flat, candidate_model)
         if candidate.level is Level.DISABLE:
             return regions
-        # The CPU's optimizers tell too: a provider that changes the layout renames tensors, and one that compiles saves
-        # no graph. The CPU's own layout comes after `extended`.
+        # Also look at what the CPU's optimizers fuse, because a provider that changes the layout renames tensors, and
+        # one that compiles saves no graph. Stop at `extended`, since higher levels add the CPU's own layout changes.
         on_cpu = replace(candidate.options, provider=Provider())
         if on_cpu.level is not Level.BASIC:
             on_cpu = replace(on_cpu, level=Level.EXTENDED)
-        return regions.without(
-            self._fused_away(candidate.model, candidate.options) | self._fused_away(candidate.model, on_cpu)
-        )
+        fused_on_provider = self._fused_away(candidate.model, candidate.options)
+        fused_on_cpu = self._fused_away(candidate.model, on_cpu)
+        return regions.without(fused_on_provider | fused_on_cpu)
 
     def _fused_away(self, model: Model, options: SessionOptions) -> set[str]:
-        """The tensors that the graph has with optimization off, and not with these options."""
+        """Return the tensors that disappear from the graph when it is optimized with `options`."""
         after = self._runtime.run(model, (), options, save=True).graph
         if after is None:
             return set()
@@ -133,6 +144,7 @@ class ProviderJudge:
         return set(before.index.producer).difference(after.index.producer) if before else set()
 
     def _first_random_node(self, results: RegionResults) -> str | None:
+        """Return the output tensor of the first wrong region that contains a random operator, or None if none does."""
         nodes = self._flat.index.nodes
         for wrong in results.wrong:
             if any(tags.is_random(nodes[i]) for i in results.regions.nodes(self._flat, [wrong.tensor])):
@@ -140,7 +152,10 @@ class ProviderJudge:
         return None
 
     def _is_faulty(self, results: Values, outputs: OutputJudge, limits: dict[str, float], suspect: Measurement) -> bool:
-        """Put the provider's result for this one region into the CPU's run, and see how far the outputs move."""
+        """Return True if the provider's result for one region, substituted into the CPU's run, makes an output wrong.
+
+        A result that cannot be substituted, or that makes the run fail, also counts as faulty.
+        """
         result = results[suspect.tensor]
         if suspect.error.structural or not can_cut(result):
             return True
@@ -151,13 +166,13 @@ class ProviderJudge:
             return True
         errors = compare_outputs(self._want, got)
         if suspect.error.loss > GROSS:
-            return any(error.size > limits[name] / _FAINTER for name, error in errors.items())
-        plain = _beyond(errors, limits)
-        return bool(plain and outputs.by_own_noise(got, plain).unexplained)
+            return any(error.size > limits[name] / _LIMIT_DIVISOR for name, error in errors.items())
+        too_large = _beyond(errors, limits)
+        return bool(too_large and outputs.by_own_noise(got, too_large).unexplained)
 
 
 class _RegionsOnProvider(RegionJudge):
-    """Runs the regions with the candidate's options, and keeps the results of those that are beyond their noise."""
+    """A region judge that runs regions on the provider, and keeps the result tensors of the wrong regions."""
 
     def __init__(
         self, runtime: Runtime, model: Model, sample: Sample, seconds: float, options: SessionOptions, is_narrow: bool
@@ -166,8 +181,8 @@ class _RegionsOnProvider(RegionJudge):
         self._is_narrow = is_narrow
         self.wrong_results: dict[str, Any] = {}
 
-    def _weigh(self, regions: Regions, results: Values) -> dict[str, Measurement]:
-        measurements = super()._weigh(regions, results)
+    def _compare_with_noise(self, regions: Regions, results: Values) -> dict[str, Measurement]:
+        measurements = super()._compare_with_noise(regions, results)
         self.wrong_results |= {name: results[name] for name, found in measurements.items() if found.is_wrong}
         return measurements
 
@@ -175,16 +190,17 @@ class _RegionsOnProvider(RegionJudge):
         return self._is_narrow or super()._computes_in_half(regions, target)
 
     def _perhaps_renamed(self, results: RegionResults, *, reshaped: bool) -> set[str]:
-        """Both sides are cut from the file, so each name keeps its meaning."""
+        """Return an empty set. Both sides are cut from the model file, so no optimizer has reused a name."""
         return set()
 
 
 def _suspects(results: RegionResults) -> list[Measurement]:
-    """The worst of the regions that are beyond their noise, in running order."""
-    clear = [found for found in results.wrong if found.error.size > VISIBLE / _FAINTER]
+    """Return up to `_MAX_SUSPECTS` regions with the largest errors beyond their noise, in execution order."""
+    clear = [found for found in results.wrong if found.error.size > VISIBLE / _LIMIT_DIVISOR]
     worst = sorted(clear, key=lambda found: -found.error.size)[:_MAX_SUSPECTS]
     return [found for found in clear if found in worst]
 
 
 def _beyond(errors: dict[str, Difference], limits: dict[str, float]) -> dict[str, Difference]:
+    """Return the entries of `errors` that exceed the limit of their output."""
     return {name: error for name, error in errors.items() if error.size > limits[name]}

@@ -1,13 +1,15 @@
-"""Splits two forms of a graph into pairs of regions that compute the same tensor from the same tensors.
+"""Splits two versions of a graph into pairs of regions that compute the same tensor from the same tensors.
 
-    reference:  x -> [MatMul] -> a -> [Add] -> h -> [Tanh] -> y
+    baseline:   x -> [MatMul] -> a -> [Add] -> h -> [Tanh] -> y
     candidate:  x -> [Gemm] -----------------> h -> [Tanh] -> y
 
-Here `h` and `y` are cuts. The region of `h` was rewritten, and that of `y` was not.
+A cut is a tensor that both graphs compute under the same name, such as `h` and `y`. The region of a cut is the nodes
+that compute it from earlier cuts. Here the region of `h` was rewritten, and the region of `y` was not.
 """
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -21,65 +23,81 @@ MOVING = frozenset(
     """Clip Concat DepthToSpace Expand Flatten Gather Identity MaxPool Pad Relu Reshape Resize Slice SpaceToDepth
     Split Squeeze Tile Transpose Unsqueeze Where""".split()
 )
-"""Operators that a quantizer may be moved across."""
+"""Operators that mostly move or select values, so that an optimizer may move a quantizer across them."""
 
 
 class Regions:
-    """A cut is a tensor that both graphs compute under one name. Its region is what computes it from earlier cuts.
+    """A baseline graph and a candidate graph, split into regions at the tensors (cuts) that both compute.
 
-    Methods with a `side` take either of the two graphs, and `targets` are the cuts at which regions end.
+    In the methods, `side` is either of the two graphs, and `targets` names regions by the cut that each computes.
     """
 
     def __init__(self, baseline: Model, candidate: Model, joined: frozenset[str] = frozenset()) -> None:
         self.baseline = baseline
         self.candidate = candidate
         self._joined = joined
-        ours, theirs = baseline.index, candidate.index
-        live = ours.ancestors(ours.outputs)
-        computed = [name for i in ours.working if i in live for name in ours.nodes[i].output]
-        shared = {name for name in computed if name in theirs.producer and name not in theirs.constant}
+        baseline_index, candidate_index = baseline.index, candidate.index
+        live = baseline_index.ancestors(baseline_index.outputs)
+        computed: list[str] = []
+        for i in baseline_index.working:
+            if i in live:
+                computed.extend(baseline_index.nodes[i].output)
+        shared = {
+            name for name in computed if name in candidate_index.producer and name not in candidate_index.constant
+        }
         inner = shared - joined - _before_quantizers(baseline)
-        outputs = set(ours.outputs) - set(ours.inputs)
+        outputs = set(baseline_index.outputs) - set(baseline_index.inputs)
         self.cuts = inner | outputs
-        self._in_order = [name for name in dict.fromkeys([*computed, *ours.outputs]) if name in self.cuts]
+        self._in_order = [name for name in dict.fromkeys([*computed, *baseline_index.outputs]) if name in self.cuts]
 
     def without(self, names: Iterable[str]) -> "Regions":
-        """Each of these inner cuts is joined to the regions after it."""
+        """Return a coarser split that does not cut at the named tensors, so their regions merge into the next ones."""
         return type(self)(self.baseline, self.candidate, self._joined.union(names))
 
     @cached_property
     def changed(self) -> dict[str, bytes]:
-        """The cuts whose regions were rewritten, in order, each with a digest of that rewrite."""
+        """The output tensors of the regions that differ between the graphs, in execution order, each with a hash.
+
+        Equal rewrites have equal hashes.
+        """
         digests = diff.rewritten(self.baseline, self.candidate, self.cuts)
         return {name: digests[name] for name in self._in_order if name in digests}
 
     def nodes(self, side: Model, targets: Iterable[str]) -> set[int]:
-        """The positions of the nodes in these regions."""
+        """Return the positions in `side` of the nodes in the regions that compute `targets`."""
         return side.index.ancestors(targets, stop=self.cuts)
 
     def sources(self, side: Model, targets: Iterable[str]) -> list[str]:
-        """The cuts and inputs that these regions start from."""
+        """Return the names of the cut tensors and graph inputs that the regions of `targets` read in `side`."""
         index = side.index
-        read = (name for i in sorted(self.nodes(side, targets)) for name in index.reads[i])
+        read = chain.from_iterable(index.reads[i] for i in sorted(self.nodes(side, targets)))
         starts = (name for name in read if name in self.cuts or name in index.inputs)
         return [name for name in dict.fromkeys(starts) if name not in index.constant]
 
     def needs(self, targets: Collection[str]) -> set[str]:
-        """The reference values that judging these regions takes."""
+        """Return the names of the tensors needed to judge the regions of `targets`: their inputs and results."""
         return {*targets, *self.sources(self.baseline, targets), *self.sources(self.candidate, targets)}
 
     def tags(self, target: str, model: Model) -> frozenset[int]:
-        """The nodes of the user's `model` that lie in a region: by their tags, or else by their outputs."""
+        """Return the tags of the nodes of the user's `model` that belong to the region that computes `target`.
+
+        A node is recognized by the tag that it kept in the saved graph, or by the name of its output.
+        """
         nodes = [self.baseline.index.nodes[i] for i in self.nodes(self.baseline, [target])]
-        results = [name for node in nodes for name in node.output]
+        results = chain.from_iterable(node.output for node in nodes)
         index = model.index
         same_result = [index.nodes[index.producer[name]] for name in results if name in index.producer]
         return tags.within([*nodes, *same_result])
 
     def apart(self, side: Model, targets: Collection[str], values: Values) -> Model:
-        """A model that runs these regions side by side, each on given values and not on another's results."""
+        """Build one model that runs the regions of `targets` independently, each on tensors that are fed as inputs.
+
+        No region reads another's result, so errors do not carry over. `values` supplies the types of the new inputs,
+        and each output is named by `result_name`.
+        """
         index = side.index
         inputs = [index.inputs.get(name) or _declare(name, values[name]) for name in self.sources(side, targets)]
+        # The optimizer may have folded a whole region into a constant. An Identity then provides its result.
         folded = [name for name in targets if name in index.constant]
         proto = cut.extract(side, self.nodes(side, targets), inputs, [ValueInfoProto(name=name) for name in folded])
         graph = proto.graph
@@ -95,37 +113,46 @@ class Regions:
 
 
 class EveryRegion(Regions):
-    """For a candidate that has other kernels than the reference, so that no region is known to be the same."""
+    """A split in which every region counts as changed, for a candidate whose kernels differ from the baseline's."""
 
     @cached_property
     def changed(self) -> dict[str, bytes]:
-        """All the cuts. A digest says where its region starts."""
+        """The output tensors of all regions in execution order, each with a key made of its name and its inputs."""
         return {name: repr((name, self.sources(self.baseline, [name]))).encode() for name in self._in_order}
 
 
 def _declare(name: str, value: Any) -> ValueInfoProto:
-    """ONNX Runtime's inference takes a list of sizes of unknown length for an empty one, and refuses the node."""
+    """Declare a graph input for a value, with a fixed shape only if the value may be a list of sizes.
+
+    ONNX Runtime's shape inference treats a list of sizes of unknown length as empty, and then rejects the node.
+    """
     is_list_of_sizes = can_cut(value) and value.dtype == np.int64 and value.ndim <= 1
     return shapes.declare(name, value, value.shape if is_list_of_sizes else None)
 
 
 def result_name(name: str) -> str:
-    """What a region's result is called in the model of `Regions.apart`, where its own name may be an input."""
+    """Return the name of a region's output in the model built by `Regions.apart`.
+
+    The tensor's own name cannot be used, because it may also be the input of another region.
+    """
     return f"{name}#result"
 
 
 def feeds(model: Model, values: Values) -> Values:
-    """Those of the values that the model takes."""
+    """Return the entries of `values` that are inputs of the model."""
     return {value.name: values[value.name] for value in model.proto.graph.input if value.name in values}
 
 
 def can_cut(value: object) -> TypeGuard[walk.Array]:
-    """Only a tensor that numpy can hold can be fed to a region."""
+    """Return True if the graph can be cut at a value, which requires a tensor that numpy can hold."""
     return isinstance(value, np.ndarray)
 
 
 def _before_quantizers(model: Model) -> set[str]:
-    """Tensors that only go on to be quantized. An optimizer may round them early, so they are judged afterwards."""
+    """Return the tensors that only lead to a QuantizeLinear, directly or through operators that move values.
+
+    An optimizer may round such a tensor early, so the graphs are compared after the quantizer instead.
+    """
     found: set[str] = set()
     if "QuantizeLinear" not in model.operators:
         return found
@@ -136,7 +163,8 @@ def _before_quantizers(model: Model) -> set[str]:
     index = model.index
     for node in reversed(index.nodes):
         for name in node.output:
-            readers = [index.nodes[i] for i in index.consumers.get(name, ()) if index.nodes[i].op_type != "Shape"]
+            consumers = (index.nodes[i] for i in index.consumers.get(name, ()))
+            readers = [consumer for consumer in consumers if consumer.op_type != "Shape"]
             if readers and name not in index.outputs and all(map(leads_to_quantizer, readers)):
                 found.add(name)
     return found

@@ -1,1 +1,1 @@
-"""Estimate the rounding error that a correct result may have."""
+"""Estimates how much rounding error a correct result may have."""

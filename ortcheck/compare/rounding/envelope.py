@@ -1,6 +1,7 @@
-"""Holds each element's error against how far noise moves that very element.
+"""Compares the error of each element with how far rounding noise moves that same element.
 
-Figures for a whole tensor let a few noisy elements, such as the rows of constant padding in a norm, excuse the rest.
+With only figures for the whole tensor, a few noisy elements would hide errors in all the others. Rows of constant
+padding in a normalization are an example.
 """
 
 from collections.abc import Sequence
@@ -12,14 +13,20 @@ from ortcheck.compare.metrics.difference import Difference
 from ortcheck.graph.walk import Array
 
 FAINT = 1e-4
-"""Of the peak. Below it the approximations inside a kernel, which no disturbance of its inputs shows, may differ."""
-_BY_LUCK = 2  # elements
+"""The relative error below which an element is not examined.
+
+Kernels may use different approximations at this level, and perturbing their inputs does not reveal that.
+"""
+# This many unexplained elements are accepted in any tensor, since a few random draws can miss them by chance.
+_ALWAYS_ALLOWED_ELEMENTS = 2
 
 
 def is_inside(want: Any, got: Any, error: Difference, runs: Sequence[Any], margin: float, spare: float) -> bool:
-    """Whether noise explains the elements that are off, but for a `spare` share that few draws leave to luck.
+    """Return True if nearly every element of `got` is within `margin` times the distance that noise moves it.
 
-    `runs` are the reference's disturbed results, and `error` is that of `got`. Sequences and maps are not looked into.
+    `runs` are the baseline's results under perturbation, and `error` is the difference between `want` and `got`. A
+    fraction `spare` of the differing elements may stay unexplained, because there are only a few runs. The result is
+    always True for sequences, maps, and differences in shape or type.
     """
     if not isinstance(want, np.ndarray) or error.structural:
         return True
@@ -34,11 +41,11 @@ def is_inside(want: Any, got: Any, error: Difference, runs: Sequence[Any], margi
     else:
         is_off = errors > 0
     unexplained = np.count_nonzero(is_off & (errors > margin * moved))
-    return bool(unexplained <= _BY_LUCK + spare * np.count_nonzero(is_off))
+    return bool(unexplained <= _ALWAYS_ALLOWED_ELEMENTS + spare * np.count_nonzero(is_off))
 
 
 def _distances(want: Array, got: Array) -> Array:
-    """For each element. Between integers or labels that differ it is 1, and to or from NaN it is infinite."""
+    """Return each element's absolute difference: 1 for unequal non-floats, and infinity if only one side is NaN."""
     if want.dtype.kind != "f":
         return np.asarray(want != got, np.float64)
     is_same = (want == got) | (np.isnan(want) & np.isnan(got))

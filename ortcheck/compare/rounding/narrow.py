@@ -1,4 +1,4 @@
-"""Measures whether a provider computes float32 products with fewer bits, as with TF32, float16 or bfloat16."""
+"""Detects whether an execution provider computes float32 MatMul and Conv in TF32, float16 or bfloat16."""
 
 import numpy as np
 from onnx import numpy_helper, parser
@@ -17,11 +17,17 @@ products (float[1,64,16,64] x) => (float[1,64,16,64] m, float[1,64,16,64] c) { m
 _RANDOM = np.random.default_rng(0)
 _SAMPLE = Sample("", {"x": _RANDOM.standard_normal((1, 64, 16, 64), np.float32)})
 _WEIGHT = _RANDOM.standard_normal((64, 64), np.float32)
-_NARROW = 2e-5  # of the peak; float32 gives 3e-7 here, and eleven bits give 3e-4
+# The max relative error that separates the two cases. On this model float32 gives 3e-7, and the 11 significant bits of
+# TF32 or float16 give 3e-4.
+_NARROW = 2e-5
 
 
 def is_narrow(runtime: Runtime, provider: Provider) -> bool:
-    """The runtime remembers the two trials, so asking again is free."""
+    """Return True if the provider computes a float32 MatMul or Conv with reduced precision.
+
+    A small test model runs on the CPU and on the provider. The runtime caches both runs, so calling this again is
+    cheap.
+    """
     proto = parser.parse_model(_PRODUCTS)
     for name, value in {"w": _WEIGHT, "k": _WEIGHT.reshape(64, 64, 1, 1)}.items():
         proto.graph.initializer.append(numpy_helper.from_array(value, name))

@@ -1,6 +1,10 @@
-"""Tells where a model computes in less than float32. Only what a tensor is computed from counts for it."""
+"""Finds where a model computes in less than float32 precision.
+
+The precision of a tensor depends only on the nodes that it is computed from, and not on the rest of the model.
+"""
 
 from enum import Enum, auto
+from itertools import chain
 
 import numpy as np
 from onnx import NodeProto, TensorProto
@@ -17,7 +21,7 @@ _QUANTIZED_OPERANDS = frozenset({"DequantizeLinear", "MatMulNBits", "MatMulInteg
 
 
 class Precision(Enum):
-    """The narrowest arithmetic on the way to a tensor."""
+    """The lowest precision that is used in computing a tensor."""
 
     SINGLE = auto()
     HALF = auto()
@@ -26,13 +30,16 @@ class Precision(Enum):
 
 
 def of_output(model: Model, output: str) -> Precision:
-    """To leave out a branch that is not taken, pass a model without it."""
+    """Return the lowest precision that is used in computing an output.
+
+    Both branches of an If count. To ignore the branch that is not taken, pass a model without it.
+    """
     part = cut.exposing(model, [output])
     if part.operators & QUANTIZERS:
         return Precision.QUANTIZED
     if part.operators & _QUANTIZED_OPERANDS:
         return Precision.QUANTIZED_WEIGHTS
-    read = {name for names in part.index.reads for name in names}
+    read = set(chain.from_iterable(part.index.reads))
     input_types = (shapes.element(value.type) for name, value in part.index.inputs.items() if name in read)
     takes_halves = any(declared.tensor_type.elem_type == TensorProto.FLOAT16 for declared in input_types)
     if takes_halves or has_halves(part) or any(map(_is_cast_to_half, walk.all_nodes(part.proto))):
@@ -41,14 +48,15 @@ def of_output(model: Model, output: str) -> Precision:
 
 
 def has_halves(model: Model) -> bool:
-    """Whether the model stores any constant in float16."""
+    """Return True if the model stores any constant in float16."""
     return any(tensor.data_type == TensorProto.FLOAT16 for tensor in walk.all_tensors(model.proto))
 
 
 def readers_of_cast_constants(model: Model) -> frozenset[int]:
-    """The tags of the nodes that read a constant which was cast to float16.
+    """Return the tags of the nodes that read a constant which the model casts to float16.
 
-    Unoptimized, ONNX Runtime skips such a cast, and constant folding then carries it out. So only the file shows it.
+    ONNX Runtime skips such a cast when optimization is disabled, but constant folding carries it out. So the cast must
+    be looked for in the model file, and not in a saved graph.
     """
     if not any(map(_is_cast_to_half, walk.all_nodes(model.proto))):
         return frozenset()
@@ -68,7 +76,7 @@ def readers_of_cast_constants(model: Model) -> frozenset[int]:
 
 
 def has_half_operands(regions: Regions, target: str, values: Values, cast_readers: frozenset[int]) -> bool:
-    """Whether either form of a region starts or ends in float16, or reads a constant that was cast to it."""
+    """Return True if a region has a float16 input or result in either graph, or reads a constant cast to float16."""
     for side in (regions.baseline, regions.candidate):
         ends = [target, *regions.sources(side, [target])]
         if any(getattr(values.get(name), "dtype", None) == np.float16 for name in ends):
@@ -79,12 +87,13 @@ def has_half_operands(regions: Regions, target: str, values: Values, cast_reader
 
 
 def casts_to_half(runtime: Runtime, regions: Regions, side: Model, target: str, values: Values) -> bool:
-    """Whether one form of a region rounds a computed tensor to float16, on these values."""
+    """Return True if the region of `target` in the graph `side` casts a non-constant tensor to float16 on `values`."""
     nodes = side.index.contents(regions.nodes(side, [target]))
     casts = {node.output[0] for node in nodes if _is_cast_to_half(node) and node.output[0] not in side.index.constant}
     if not casts or not any(node.op_type in ("Loop", "Scan") for node in nodes):
         return bool(casts)
-    # The branches in a loop cannot be opened one by one. But a Cast that does not run can be spoilt to no effect.
+    # A Cast inside a loop may be in a branch that never runs. To find out, negate the Cast's input and see whether
+    # the region's result changes.
     region = regions.apart(side, [target], values)
     sample = Sample("", feeds(region, values))
     want, got = (runtime.run_afresh(one, [sample]).outputs(sample) for one in (region, _negating(region, casts)))
@@ -92,7 +101,7 @@ def casts_to_half(runtime: Runtime, regions: Regions, side: Model, target: str, 
 
 
 def _negating(model: Model, casts: set[str]) -> Model:
-    """With a Neg before each Cast that has one of these outputs."""
+    """Return a copy of the model with a Neg inserted before each Cast to float16 whose output is named in `casts`."""
     proto = walk.copy(model.proto)
     for body in list(walk.bodies(proto)):
         for position in reversed(range(len(body.node))):

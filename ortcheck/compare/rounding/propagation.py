@@ -1,6 +1,7 @@
-"""Builds models that show how far the rounding measured in its regions can move its outputs.
+"""Builds models that show how the rounding errors measured in graph regions propagate to the outputs.
 
-Each rounded tensor gets a random error of the size that was measured there, and the graph carries that to the outputs.
+Each region's result gets a random error of the size that was measured there, and the rest of the graph carries that
+error to the outputs.
 """
 
 from collections.abc import Iterable
@@ -16,16 +17,20 @@ from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Values
 
 DIRECTION = "#direction"
-"""The added input: 1 or -1. Whatever is near a tie crosses it in one of the two."""
+"""The name of an added input, 1 or -1, that sets the errors' sign. A value near a tie crosses it with one of them."""
 
 
 def can_disturb(measurement: Measurement) -> bool:
-    """Labels have no small error, and sequences no arithmetic."""
+    """Return True if a region has a numeric error that can be imitated. Labels, sequences and maps do not."""
     return measurement.dtype is not None and not is_discrete(measurement.dtype) and measurement.error.peak > 0
 
 
 def with_rounding(model: Model, measurements: Iterable[Measurement], boost: int) -> Model:
-    """Faint errors are made `boost` times as large, since the real ones may have been unluckier than one draw."""
+    """Return a copy of the model that adds a random error of the measured size to each measured tensor.
+
+    Errors below `VISIBLE` are multiplied by `boost`, up to that level, since the real errors may have combined less
+    favourably than one random draw. The copy has the extra input `DIRECTION`.
+    """
     by_tensor = {measurement.tensor: measurement for measurement in measurements if can_disturb(measurement)}
     proto = walk.copy(model.proto)
     graph = proto.graph
@@ -41,7 +46,7 @@ def with_rounding(model: Model, measurements: Iterable[Measurement], boost: int)
 
 
 def with_values(model: Model, values: Values) -> Model:
-    """These tensors become inputs, so that the graph goes on from values that were computed elsewhere."""
+    """Return a copy of the model in which the tensors named in `values` are graph inputs, so that they can be fed."""
     proto = walk.copy(model.proto)
     graph = proto.graph
     for node in graph.node:
@@ -53,7 +58,11 @@ def with_values(model: Model, values: Values) -> Model:
 
 
 def _disturbance(measurement: Measurement, exact: str, boost: int, seed: int) -> list[NodeProto]:
-    """exact * (1 + error) + error * scale * uniform(0, 1), with an error of either sign."""
+    """Return nodes that compute the measured tensor from its `exact` value with a random error added.
+
+    For floats the formula is `exact * (1 + error) + error * scale * uniform(0, 1)`, where `error` has the sign of
+    `DIRECTION`. Integers get only the second term, and are rounded and clipped to their type.
+    """
     assert measurement.dtype is not None
     build = Builder(f"{measurement.tensor}#rounding", 0)
     measured = measurement.error.peak
@@ -72,14 +81,14 @@ def _disturbance(measurement: Measurement, exact: str, boost: int, seed: int) ->
         build.add("Cast", clipped, to=element_type)
         return build.ending_in(measurement.tensor)
 
-    if not measurement.moves_zeros:  # then they were not rounded, and what follows may hang on them
+    if not measurement.moves_zeros:  # the candidate kept exact zeros, and later nodes may depend on that
         is_nonzero = build.add("Greater", build.add("Abs", as_float), _number(build, 0))
         offset = build.add("Mul", offset, build.add("Cast", is_nonzero, to=TensorProto.FLOAT))
     # A product keeps the sign of a zero, and so does subtracting a positive zero.
     factor = build.add("Cast", build.add("Add", _number(build, 1), error), to=element_type)
     negated_offset = build.add("Cast", build.add("Sub", _number(build, 0), offset), to=element_type)
     moved = build.add("Sub", build.add("Mul", exact, factor), negated_offset)
-    if not measurement.has_negatives:
+    if not measurement.has_negatives:  # the injected error must not make such a tensor negative
         build.add("Abs", moved)
     return build.ending_in(measurement.tensor)
 

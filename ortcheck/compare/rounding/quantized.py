@@ -1,7 +1,7 @@
-"""Judges regions that round to integers, where a healthy rewrite may move a value by a whole step.
+"""Judges graph regions that contain quantizers, where a correct rewrite may change a value by a whole step.
 
-The reference runs with the input of each quantizer pushed up and down by part of a step. A healthy result lies within
-what those runs span.
+The baseline's region runs again with the input of each quantizer pushed, that is shifted, up and down by a fraction of
+a quantization step. A correct result lies within the range that those runs span.
 """
 
 from collections.abc import Collection
@@ -21,37 +21,44 @@ from ortcheck.graph.walk import Array
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
-_PUSH = "#push"  # the added input
-# How far the inputs of the quantizers are pushed, in steps.
+# The name of the added graph input that holds the push, in steps.
+_PUSH = "#push"
+# The sizes of the pushes, in quantization steps. The smallest only changes values that are almost exactly on a tie.
 _TIE, _QUARTER, _HALF, _WHOLE = 0.01, 0.25, 0.5, 1.0
+# After a single quantizer, the share of elements that may differ without being on a tie.
 _SHARE_BEYOND_TIES = 0.002
-# One tie early in a chain moves many elements at its end.
+# In a chain of quantizers, one early tie changes many elements at the end. So this share of the elements, or this
+# number if it is more, may lie outside the range that ties explain.
 _SHARE_IN_A_CHAIN = 0.01
 _ELEMENTS_IN_A_CHAIN = 100
+# The most quantizers for which that test applies. In a longer chain, ties spread to too many elements.
 _LONGEST_EXACT_CHAIN = 4
-_APPROXIMATED = frozenset({"Softmax"})  # its integer kernel sums a rounded table, so any value may be one step off
+# The integer kernel of Softmax sums a table of rounded values, so any element may differ by one step.
+_APPROXIMATED = frozenset({"Softmax"})
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
 _EXACT_IN_INTEGERS = (MOVING - {"Resize"}) | _PRODUCTS | {"QuantizeLinear", "DequantizeLinear"}
 
 
 @dataclass(frozen=True)
 class _Span:
-    """One region's result: the reference's, the candidate's, and the reference's under each push, both ways."""
+    """One region's result in the baseline, in the candidate, and in the baseline with each push applied up and down."""
 
     want: Array
     got: Array
     pushed: dict[float, list[Array]]
 
     def moved_by(self, push: float) -> Difference:
+        """Return how far a push of this size, in the worse direction, moves the baseline's result."""
         return worst(difference_of(self.want, run) for run in self.pushed[push])
 
     def share_outside(self, push: float) -> float:
-        """The share of the candidate's elements that lie outside what this push spans."""
+        """Return the fraction of the candidate's elements outside the range that a push of this size spans."""
         runs = [self.want, *self.pushed[push]]
-        if is_discrete(self.got.dtype):  # no label lies between two others
+        if is_discrete(self.got.dtype):  # labels have no order, so they must equal one of the runs
             return 1 - float(np.mean(np.any([run == self.got for run in runs], axis=0)))
         low, high = np.minimum.reduce(runs), np.maximum.reduce(runs)
         if self.got.dtype.kind == "f" and self.got.dtype != np.float16:
+            # Dequantized values also have normal float rounding error.
             slack = MARGIN * np.finfo(self.got.dtype).eps * np.abs(self.want)
             low, high = low - slack, high + slack
         is_between = (low <= self.got) & (self.got <= high)
@@ -59,13 +66,16 @@ class _Span:
         return 1 - float(np.mean(is_between | are_both_nan))
 
     def unsettled_labels(self) -> int:
-        """How many elements a push of up to half a step changes."""
-        runs = [run for push in (_TIE, _QUARTER, _HALF) for run in self.pushed[push]]
+        """Return the number of elements that a push of up to half a step changes."""
+        runs = [*self.pushed[_TIE], *self.pushed[_QUARTER], *self.pushed[_HALF]]
         return int(np.count_nonzero(np.any([run != self.want for run in runs], axis=0)))
 
 
 def quantizers(regions: Regions, target: str) -> list[NodeProto]:
-    """Those whose input the region computes. One that reads a cut sees the same values in both graphs."""
+    """Return the quantizer nodes in the baseline's region of `target` whose input is computed inside that region.
+
+    A quantizer that directly reads an input of the region sees the same values in both graphs, so it is left out.
+    """
     index = regions.baseline.index
     nodes = index.contents(regions.nodes(regions.baseline, [target]))
     starts = {*regions.cuts, *index.inputs, *index.constant}
@@ -73,10 +83,13 @@ def quantizers(regions: Regions, target: str) -> list[NodeProto]:
 
 
 def judge(runtime: Runtime, regions: Regions, values: Values, results: Values) -> dict[str, float]:
-    """The regions of `results` that are wrong, each with the relative error that rounding could explain."""
+    """Return the regions whose error quantization does not explain, each with the relative error that it could explain.
+
+    `results` holds the candidate's result of each region, and `values` holds the baseline's tensors.
+    """
     at_ties = _run_pushed(runtime, regions, results, values, [_TIE])
     spans = {name: _Span(values[name], results[name], at_ties[name]) for name in results}
-    # Most regions differ in no more than their ties.
+    # Most regions differ only at ties, and need no runs with larger pushes.
     doubtful = [name for name, span in spans.items() if not span.pushed[_TIE] or span.share_outside(_TIE) > 0]
     if not doubtful:
         return {}
@@ -90,16 +103,20 @@ def judge(runtime: Runtime, regions: Regions, values: Values, results: Values) -
 
 
 def _is_wrong(span: _Span, regions: Regions, target: str) -> bool:
-    """`docs/judge.md` lists these limits."""
+    """Return True if the candidate's result differs by more than rounding at the region's quantizers can explain."""
     error = difference_of(span.want, span.got)
+    # The pushes only estimate the rounding, so the limits below allow 2 or 4 times as much. More would hide faults.
     if error.is_discrete and error.flips > 2 * span.unsettled_labels():
         return True
     if _ends_in_one_quantizer(regions, target):
+        # Rounding adds half a step to each push. So the result is wrong if an element is over 1.5 steps from the
+        # unrounded baseline, or if too many are over 0.51 steps from it and at least one is over 0.75.
         is_broad = span.share_outside(_QUARTER) > 0 and span.share_outside(_TIE) > _SHARE_BEYOND_TIES
         nodes = (regions.baseline.index.nodes[i] for i in regions.nodes(regions.baseline, [target]))
         is_approximated = any(node.op_type in _APPROXIMATED for node in nodes)
         return (is_broad and not is_approximated) or span.share_outside(_WHOLE) > 0
 
+    # With several quantizers, elements cannot be judged one by one, so compare the size of the error instead.
     is_broad = error.l2 > 2 * span.moved_by(_QUARTER).l2 and error.peak > 1.01 * span.moved_by(_HALF).peak
     by_whole_step = span.moved_by(_WHOLE)
     has_new_nan = span.want.dtype.kind == "f" and error.flips > 4 * by_whole_step.flips
@@ -112,7 +129,10 @@ def _is_wrong(span: _Span, regions: Regions, target: str) -> bool:
 
 
 def _ends_in_one_quantizer(regions: Regions, target: str) -> bool:
-    """Then each element of the result is one rounded value, and can be judged alone."""
+    """Return True if the region has a single quantizer, followed only by dequantizing or moving values.
+
+    Each element of the result is then one rounded value, and can be judged by itself.
+    """
     index = regions.baseline.index
     found = quantizers(regions, target)
     if len(found) != 1 or _dequantizer_before(index, found[0]):
@@ -124,11 +144,17 @@ def _ends_in_one_quantizer(regions: Regions, target: str) -> bool:
 
 
 def _is_short_and_exact(regions: Regions, target: str) -> bool:
-    """A few products of quantized operands, which integer kernels compute exactly but for rare ties."""
+    """Return True if the region is a short chain of MatMul, Gemm or Conv nodes on quantized operands.
+
+    Integer kernels compute such a chain exactly, except at rare ties.
+    """
     index = regions.baseline.index
     found = quantizers(regions, target)
     nodes = [index.nodes[i] for i in regions.nodes(regions.baseline, [target])]
-    operands = [name for node in nodes if node.op_type in _PRODUCTS for name in node.input]
+    operands: list[str] = []
+    for node in nodes:
+        if node.op_type in _PRODUCTS:
+            operands.extend(node.input)
     return (
         len(found) <= _LONGEST_EXACT_CHAIN
         and all(node.op_type in _EXACT_IN_INTEGERS for node in nodes)
@@ -138,7 +164,10 @@ def _is_short_and_exact(regions: Regions, target: str) -> bool:
 
 
 def _dequantizer_before(index: Index, quantizer: NodeProto) -> NodeProto | None:
-    """The DequantizeLinear right before a quantizer. ONNX Runtime merges the two roundings."""
+    """Return the DequantizeLinear that directly feeds a quantizer, or None if there is none.
+
+    ONNX Runtime merges the two roundings of such a pair.
+    """
     if quantizer.input[0] not in index.producer:
         return None
     before = index.nodes[index.producer[quantizer.input[0]]]
@@ -148,8 +177,13 @@ def _dequantizer_before(index: Index, quantizer: NodeProto) -> NodeProto | None:
 def _run_pushed(
     runtime: Runtime, regions: Regions, targets: Collection[str], values: Values, pushes: list[float]
 ) -> dict[str, dict[float, list[Array]]]:
-    """For each region and push, the reference's results with that push up and down."""
-    pushed_tensors = {node.input[0] for name in targets for node in quantizers(regions, name)}
+    """Run the baseline's regions with each push up and down, and return the results by region and then by push.
+
+    A run that fails or changes the result's shape is left out.
+    """
+    pushed_tensors: set[str] = set()
+    for name in targets:
+        pushed_tensors.update(node.input[0] for node in quantizers(regions, name))
     model = _with_push(regions.apart(regions.baseline, targets, values), pushed_tensors)
     inputs = feeds(model, values)
     push_of = {}
@@ -168,7 +202,10 @@ def _run_pushed(
 
 
 def _with_push(model: Model, tensors: Collection[str]) -> Model:
-    """The quantizers that read one of these tensors get `_PUSH` steps added to their input."""
+    """Return a copy of the model in which each quantizer that reads one of `tensors` has its input shifted.
+
+    The shift, in quantization steps, is the new graph input `_PUSH`.
+    """
     constants = walk.constants(model.proto)
     proto = walk.copy(model.proto)
     proto.graph.input.append(helper.make_tensor_value_info(_PUSH, TensorProto.FLOAT, []))
@@ -186,9 +223,10 @@ def _with_push(model: Model, tensors: Collection[str]) -> Model:
 
 
 def _add_push(build: Builder, quantizer: NodeProto, dequantizer: NodeProto | None, element_type: int) -> str:
-    """The name of the quantizer's input plus `_PUSH` times the largest step."""
+    """Add nodes that shift a quantizer's input by `_PUSH` times the largest scale, and return the result's name."""
     source = quantizer.input[0]
     if quantizer.op_type == "DynamicQuantizeLinear":
+        # The scale is computed at run time, so get it from a second copy of the quantizer.
         twin = build.add(quantizer.op_type, source)
         build.nodes[-1].output.extend([f"{twin}.scale", f"{twin}.zero"])
         scales = [f"{twin}.scale"]
