@@ -1,1 +1,4 @@
-"""What the user asks for, and the files that they keep it in. Every later release must read those files."""
+"""Defines the user's settings, and reads the files that store them.
+
+Users keep these files, so every later release must still be able to read them.
+"""

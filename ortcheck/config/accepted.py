@@ -1,4 +1,4 @@
-"""The findings of an earlier `report.json`, which `--accept` lets pass."""
+"""Implements `--accept`, which turns the errors listed in an earlier `report.json` into accepted warnings."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from ortcheck.results import IN_MEMORY, Finding, Severity
 
 @dataclass(frozen=True)
 class _Known:
-    """What makes two findings the same. Their sizes and samples may differ."""
+    """The fields that identify an error of the earlier report. The error's magnitude and sample are not compared."""
 
     stage: str
     kind: str
@@ -21,9 +21,10 @@ class _Known:
     nodes: frozenset[str]
     outputs: frozenset[str]
     subject: str
-    """The first word of the message. It stands in where a finding has neither nodes nor outputs."""
+    """The first word of the message, which is compared only if a finding has neither nodes nor outputs."""
 
     def covers(self, finding: Finding) -> bool:
+        """Return True if the finding is this known error, with no additional node, output or culprit."""
         if (self.stage, self.kind, self.provider) != (finding.stage, finding.kind, finding.provider):
             return False
         if not (finding.nodes or finding.outputs) and self.subject != _subject(finding.message):
@@ -34,12 +35,12 @@ class _Known:
 
 @dataclass(frozen=True)
 class Accepted:
-    """The known errors of one model."""
+    """The errors of one model that the user has accepted."""
 
     known: Sequence[_Known] = ()
 
     def marked(self, finding: Finding) -> Finding:
-        """Return a known error as an accepted warning, and any other finding as it is."""
+        """Return the finding as an accepted warning if it is a known error, and otherwise return it unchanged."""
         if finding.severity is Severity.ERROR and any(known.covers(finding) for known in self.known):
             return replace(finding, severity=Severity.WARNING, is_accepted=True)
         return finding
@@ -47,28 +48,40 @@ class Accepted:
 
 @dataclass(frozen=True)
 class EarlierReport:
-    """The known errors of each model of a report."""
+    """The errors in an earlier `report.json`, by model path."""
 
     by_model: Mapping[str, list[_Known]] = field(default_factory=dict)
 
     def for_model(self, path: Path) -> Accepted:
-        """Pick the report's only model, as a new export may have a new name, or else the most similar path."""
+        """Return the accepted errors for the model at `path`.
+
+        A report of a single model applies to any model, because a new export may have a new name. Otherwise the entry
+        whose path shares the most trailing components is used. Nothing is accepted if no entry matches, or if several
+        match equally well.
+        """
         if len(self.by_model) == 1:
             return Accepted(*self.by_model.values())
 
         def shared_parts(stored: str) -> int:
-            ours, theirs = path.absolute().parts[::-1], PurePosixPath(stored.replace("\\", "/")).parts[::-1]
+            """Count the trailing path components that `stored` has in common with `path`."""
+            ours = path.absolute().parts[::-1]
+            theirs = PurePosixPath(stored.replace("\\", "/")).parts[::-1]
             pairs = list(zip(ours, theirs, strict=False))
             return next((count for count, (one, other) in enumerate(pairs) if one != other), len(pairs))
 
-        counts = {stored.removesuffix(IN_MEMORY): stored for stored in self.by_model}
-        best = max(map(shared_parts, counts), default=0)
-        nearest = [stored for name, stored in counts.items() if shared_parts(name) == best]
-        return Accepted(self.by_model[nearest[0]]) if best and len(nearest) == 1 else Accepted()
+        keys_by_path = {stored.removesuffix(IN_MEMORY): stored for stored in self.by_model}
+        best = max(map(shared_parts, keys_by_path), default=0)
+        nearest = [stored for name, stored in keys_by_path.items() if shared_parts(name) == best]
+        if best and len(nearest) == 1:
+            return Accepted(self.by_model[nearest[0]])
+        return Accepted()
 
 
 def read(path: Path) -> EarlierReport:
-    """Read a report's errors. A warning that has since become an error is no known error, so warnings are left out."""
+    """Read the errors and already accepted findings of a `report.json`. Raise `UsageError` if it is unreadable.
+
+    Other warnings are left out, so that a warning which has since become an error still fails the check.
+    """
     by_model: dict[str, list[_Known]] = {}
     try:
         for result in json.loads(path.read_bytes())["results"]:
@@ -77,9 +90,9 @@ def read(path: Path) -> EarlierReport:
                 if found["severity"] == Severity.ERROR or found.get("is_accepted"):
                     known.append(_known(found))
     except OSError as error:
-        raise UsageError(f"--accept: cannot read {path}: {error.strerror}; name a report.json.") from None
+        raise UsageError(f"--accept: cannot read {path}: {error.strerror}; give the path of a report.json.") from None
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
-        raise UsageError(f"--accept: {path} is not a report of ortcheck; name a report.json.") from None
+        raise UsageError(f"--accept: {path} is not an ortcheck report; give the path of a report.json.") from None
     return EarlierReport(by_model)
 
 
@@ -88,7 +101,9 @@ def _subject(message: str) -> str:
 
 
 def _known(found: Mapping[str, Any]) -> _Known:
+    """Extract the identifying fields from a finding as stored in `report.json`."""
     subject = _subject(found["message"])
-    outputs = found.get("outputs", [subject])  # a message about wrong values starts with the worst output
+    # A report may lack "outputs". Its messages about wrong values then start with the name of the worst output.
+    outputs = found.get("outputs", [subject])
     culprits, nodes = frozenset(found["culprits"]), frozenset(found["nodes"])
     return _Known(found["stage"], found["kind"], culprits, found.get("provider"), nodes, frozenset(outputs), subject)

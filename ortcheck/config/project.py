@@ -1,4 +1,8 @@
-"""Reads `[tool.ortcheck]` from the `pyproject.toml` of the working directory, and from that of each model."""
+"""Reads the `[tool.ortcheck]` settings from `pyproject.toml`.
+
+Two files can apply to a model: the nearest at or above the working directory, and the nearest above the model. Each has
+a common table, and optional tables for the models that match a path pattern.
+"""
 
 import os
 import re
@@ -20,7 +24,7 @@ _KEYS = [name.replace("_", "-") for name in option_names()]
 
 @dataclass(frozen=True)
 class Project:
-    """The settings that a `pyproject.toml` stores: for all models, and for those that match a pattern."""
+    """The settings in one `pyproject.toml`: the common settings, and those for models that match a pattern."""
 
     file: Path
     common: dict[str, Any] = field(default_factory=dict)
@@ -28,15 +32,18 @@ class Project:
 
     @property
     def folder(self) -> Path:
-        """Paths and patterns start here."""
+        """The folder that relative paths and patterns start from."""
         return self.file.parent
 
     def layers(self, model: Path) -> list[dict[str, Any]]:
-        """Return the tables that apply to a model, the weakest first."""
+        """Return the tables of settings that apply to a model, from lowest to highest priority."""
         return [self.common, *(table for pattern, table in self.by_pattern.items() if self._matches(pattern, model))]
 
     def unmatched_patterns(self, models: Collection[Path]) -> list[str]:
-        """The patterns that match no file at all. A mistyped one would weaken a gate unnoticed."""
+        """List the model patterns that match neither one of `models` nor any file on disk.
+
+        The settings under a mistyped pattern would be ignored, which could make a CI check less strict unnoticed.
+        """
         unmatched = []
         for pattern in self.by_pattern:
             files = chain(models, self._files_near(pattern))
@@ -45,7 +52,7 @@ class Project:
         return unmatched
 
     def _files_near(self, pattern: str) -> Iterator[Path]:
-        """The files below the last folder that the pattern names without a wildcard."""
+        """Yield all files below the deepest folder that the pattern names before its first wildcard."""
         before_wildcard = re.split(r"[*?[]", pattern)[0]
         start = before_wildcard.rpartition("/")[0]
         for folder, subfolders, files in os.walk(self.folder / start):
@@ -59,31 +66,35 @@ class Project:
 
 
 class Projects:
-    """The project of the working directory, and those that the models lie in."""
+    """The `pyproject.toml` files of a run: that of the working directory, and those found above the models."""
 
     def __init__(self) -> None:
         try:
             here = Path.cwd()
         except OSError:
-            raise UsageError("the working directory no longer exists; change to another.") from None
+            raise UsageError("the working directory no longer exists; change to another directory.") from None
         self._by_file: dict[Path, Project | None] = {}
         self._notes: list[str] = []
         self._own = self._nearest(here, is_own=True)
 
     @property
     def files(self) -> list[Path]:
-        """The files that were read."""
+        """The `pyproject.toml` files that have been read."""
         return list(self._by_file)
 
     def settings(self, model: Path, options: Mapping[str, Any]) -> Settings:
-        """Merge the settings of the working directory's project, of the model's, and the caller's. The later win."""
+        """Build the settings for one model from `pyproject.toml` files and the caller's options.
+
+        The caller's options override the model's project, which overrides the working directory's project.
+        """
         given = interpret(options)
         stored = _merged(self._own.layers(model) if self._own else [])
-        around = self._nearest(Path(os.path.abspath(model)).parent)  # noqa: PTH100 - a link belongs to where it lies
-        if around and around is not self._own:
-            theirs = _merged(around.layers(model))
-            _refuse_programs(around, _merged([theirs, dict.fromkeys(given, ())]))
-            stored = _merged([stored, theirs])
+        model_project = self._nearest(Path(os.path.abspath(model)).parent)  # noqa: PTH100 - a link belongs to where it lies
+        if model_project and model_project is not self._own:
+            model_settings = _merged(model_project.layers(model))
+            # Options that the caller overrides are blanked, as the project's values for them are never used.
+            _refuse_programs(model_project, _merged([model_settings, dict.fromkeys(given, ())]))
+            stored = _merged([stored, model_settings])
 
         merged = _merged([stored, given])
         if stored.get("expected") and "inputs" in given and "expected" not in given:
@@ -94,7 +105,7 @@ class Projects:
         return Settings(**merged)
 
     def notes(self, models: Collection[Path]) -> list[str]:
-        """Name the settings that apply to nothing, as those would weaken a gate unnoticed."""
+        """Return notes for the user about settings that have no effect: misspelled tables and unmatched patterns."""
         notes = list(self._notes)
         for project in filter(None, self._by_file.values()):
             for pattern in project.unmatched_patterns(models):
@@ -105,9 +116,13 @@ class Projects:
         return notes
 
     def _nearest(self, start: Path, *, is_own: bool = False) -> Project | None:
-        """Find the first file with `[tool.ortcheck]`, from a folder upwards."""
+        """Return the settings of the nearest `pyproject.toml` with `[tool.ortcheck]` at or above `start`, or None.
+
+        `is_own` says that `start` is the working directory.
+        """
         for path in filter(os.path.isfile, (folder / FILE for folder in (start, *start.parents))):
-            # Only the working directory's own file must be sound if it has nothing to do with ortcheck.
+            # The working directory's nearest file is always parsed. Other files are parsed only if they mention
+            # ortcheck, so that a syntax error in an unrelated project does not stop the run.
             if path not in self._by_file and (is_own or _mentions_ortcheck(path)):
                 self._by_file[path] = self._read(path)
             if project := self._by_file.get(path):
@@ -116,10 +131,10 @@ class Projects:
         return None
 
     def _read(self, path: Path) -> Project | None:
+        """Read a `pyproject.toml` and note any misspelled tables. Return None if it has no `[tool.ortcheck]`."""
         document = _load(path)
-        self._notes += [
-            f"{path} has [{name}], which is not read; write [tool.ortcheck]." for name in _near_misses(document)
-        ]
+        for name in _misspelled_tables(document):
+            self._notes.append(f"{path} has [{name}], which is not read; write [tool.ortcheck].")
         tools = document.get("tool", {})
         try:
             return _project(tools["ortcheck"], path) if "ortcheck" in tools else None
@@ -128,6 +143,7 @@ class Projects:
 
 
 def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge tables of settings into one, with later tables overriding earlier tables."""
     merged: dict[str, Any] = {}
     for layer in layers:
         if "python" in layer or "ort" in layer:  # either replaces all earlier runtimes
@@ -139,7 +155,10 @@ def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _refuse_programs(project: Project, settings: Mapping[str, Any]) -> None:
-    """A folder that was downloaded with a model must not choose the code that ortcheck runs."""
+    """Raise `UsageError` if a model's project sets `python` or `custom-ops`, both of which name code to run.
+
+    A folder that was downloaded with a model must not be able to choose the code that ortcheck runs.
+    """
     for name in ("python", "custom_ops"):
         if settings.get(name):
             key = name.replace("_", "-")
@@ -160,10 +179,11 @@ def _absolute(source: Source) -> object:
     return os.path.realpath(source) if isinstance(source, Path) else source
 
 
-def _near_misses(document: Mapping[str, Any]) -> list[str]:
-    """Tables that were likely meant for ortcheck. A gate would run without their settings, unnoticed."""
+def _misspelled_tables(document: Mapping[str, Any]) -> list[str]:
+    """List the tables whose names look like a misspelling of `tool.ortcheck`, and would be silently ignored."""
 
     def is_near(name: str) -> bool:
+        # The cutoff allows about one wrong, missing or extra letter.
         return bool(get_close_matches(name.lower(), ["ortcheck"], cutoff=0.85))
 
     names = list(filter(is_near, document))
@@ -174,6 +194,7 @@ def _near_misses(document: Mapping[str, Any]) -> list[str]:
 
 
 def _load(path: Path) -> dict[str, Any]:
+    """Parse a `pyproject.toml`, or raise `UsageError` if it is unreadable or its `tool` entry is not a table."""
     try:
         document = tomllib.loads(path.read_text("utf-8-sig"))
     except RecursionError:
@@ -181,13 +202,13 @@ def _load(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}; it must be valid TOML in UTF-8.") from None
     if not isinstance(document.get("tool", {}), dict):
-        # Not ignored: `tool = "none"` is likely a setting of ours above its heading, and others may be there too.
+        # `tool = "none"` is probably an ortcheck setting written above its table heading, and others may be there too.
         raise UsageError(f"{path}: tool must be a table; put ortcheck's settings below the line [tool.ortcheck].")
     return document
 
 
 def _project(value: Any, path: Path) -> Project:
-    """From the value of `[tool.ortcheck]` in the file at `path`."""
+    """Build a `Project` from the value of `[tool.ortcheck]` in the file at `path`."""
     table = dict(_table(value, "tool.ortcheck"))
     model_tables = _table(table.pop("models", {}), "tool.ortcheck.models")
     common = _read(table, path, [*_KEYS, "models"])
@@ -207,6 +228,7 @@ def _table(value: Any, name: str) -> dict[str, Any]:
 
 
 def _read(table: Mapping[str, Any], path: Path, keys: list[str]) -> dict[str, Any]:
+    """Convert one table of the file at `path` into `Settings` fields. Raise `UsageError` for a key not in `keys`."""
     for key in table:
         if key not in keys:
             raise UsageError(f"[tool.ortcheck] has no setting {key!r}; {suggest(key, keys)}")

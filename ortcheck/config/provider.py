@@ -1,4 +1,4 @@
-"""An execution provider, as the user names it."""
+"""Parses and describes the execution provider that the user selects with `--provider`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,8 @@ from ortcheck.results import CPU
 
 _SUFFIX = "ExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
-_CPU_NODES_OPTIONS = {WEBGPU: "forceCpuNodeNames"}  # each takes one name to a line
+# For each provider that has one, the option that keeps nodes on the CPU. Its value is one node name per line.
+_CPU_NODES_OPTIONS = {WEBGPU: "forceCpuNodeNames"}
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,14 @@ class Provider:
     name: str = CPU
     options: dict[str, str] = field(default_factory=dict)
     plugin: str | None = field(default=None, compare=False)
-    """The module that has its library, unless it is built in."""
+    """The Python module that supplies the provider's library, or None for a built-in provider."""
 
     def __hash__(self) -> int:
         return hash((self.name, *sorted(self.options.items())))
 
     @classmethod
     def parse(cls, text: str) -> "Provider":
-        """From `NAME[:KEY=VALUE,...]`. A value may hold commas, as a list of devices does."""
+        """Parse `NAME[:KEY=VALUE,...]` into a provider. A value may contain commas, as a list of devices does."""
         name, _, rest = text.partition(":")
         parts = rest.split(",") if rest else []
         options: dict[str, str] = {}
@@ -41,15 +42,19 @@ class Provider:
         return cls(name.strip(), options)
 
     def spelt(self, known: Sequence[str], plugins: Mapping[str, str]) -> "Provider":
-        """With the name in full: `cuda` is `CUDAExecutionProvider`. `plugins` has the module of each that is one."""
+        """Return the provider with its full name, such as `CUDAExecutionProvider` for `cuda`, and its plugin module.
+
+        `known` lists full provider names, and `plugins` maps the name of each plugin provider to its module. Raises
+        `UsageError` if the name is unknown.
+        """
         full_names = {short_name(name).lower(): name for name in (*known, WEBGPU, *plugins)}
         wanted = self.name.lower().replace(_SUFFIX.lower(), "")
         if wanted not in full_names:
-            raise UsageError(f"--provider: there is no {self.name!r}; {suggest(wanted, full_names)}")
+            raise UsageError(f"--provider: there is no execution provider {self.name!r}; {suggest(wanted, full_names)}")
         return Provider(full_names[wanted], self.options, plugins.get(full_names[wanted]))
 
     def require(self, built_in: Sequence[str]) -> None:
-        """Raises `UncheckedError` unless the runtime has this provider."""
+        """Raise `UncheckedError` unless this provider is a plugin or is among the runtime's `built_in` providers."""
         if self.plugin or self.name in built_in:
             return
         advice = "test a build that has it with --python"
@@ -58,13 +63,13 @@ class Provider:
         raise UncheckedError(f"this runtime has no {self.name}; {advice}.")
 
     def advice_on(self, error: str) -> str:
-        """A sentence to add if it does not start with this error, or nothing."""
+        """Return a sentence of advice to append to the provider's startup error, or "" if there is no advice."""
         if self.name == WEBGPU and ("no device" in error or "adapter" in error):
             return " Without a GPU it needs a software Vulkan driver; see docs/providers.md."
         return ""
 
     def with_nodes_on_cpu(self, names: Iterable[str]) -> "Provider | None":
-        """The same provider, told to leave these nodes to the CPU too. None if it has no option for that."""
+        """Return a copy whose options also keep the named nodes on the CPU, or None if there is no such option."""
         key = _CPU_NODES_OPTIONS.get(self.name)
         if key is None:
             return None
@@ -72,10 +77,10 @@ class Provider:
 
     @property
     def nodes_on_cpu(self) -> list[str]:
-        """Those that its options leave to the CPU."""
+        """The names of the nodes that the provider's options keep on the CPU."""
         return self.options.get(_CPU_NODES_OPTIONS.get(self.name, ""), "").splitlines()
 
 
 def short_name(provider: str) -> str:
-    """`CUDA` for `CUDAExecutionProvider`."""
+    """Return a provider's name without its suffix, such as `CUDA` for `CUDAExecutionProvider`."""
     return provider.replace(_SUFFIX, "")

@@ -1,4 +1,4 @@
-"""Reads and writes `session.json`."""
+"""Reads and writes `session.json`, the file that stores verified session options for a model."""
 
 import json
 from collections.abc import Mapping
@@ -26,16 +26,16 @@ _FIELD_DEFAULTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class SessionFile:
-    """Session options, with what they were proved on."""
+    """The contents of a `session.json`: session options, and the runtime and model that they were verified on."""
 
     options: SessionOptions = DEFAULTS
     runtime: str | None = None
     """The version of ONNX Runtime."""
     sha256: str | None = None
-    """Of the model."""
+    """The SHA-256 hash of the model."""
 
     def write(self, path: Path) -> None:
-        """A field without a value is left out."""
+        """Write the session options to `path` as JSON, omitting fields that are None."""
         options = self.options
         fields = {
             "schema": SCHEMA,
@@ -54,23 +54,26 @@ class SessionFile:
 
 
 def read(path: Path) -> SessionFile:
-    """Raises `UsageError` with the file's name and the cause."""
+    """Read a `session.json`. Raise `UsageError`, naming the file and the cause, if it is unreadable or invalid."""
     try:
         return parse(json.loads(path.read_bytes()))
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}; name a session.json that ortcheck wrote.") from None
+        raise UsageError(f"cannot read {path}: {error.strerror}; give a session.json that ortcheck wrote.") from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     except RecursionError:
-        raise UsageError(f"{path} is nested too deeply; name a session.json that ortcheck wrote.") from None
+        raise UsageError(f"{path} is nested too deeply; give a session.json that ortcheck wrote.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON ({error}); correct it.") from None
 
 
 def parse(stored: Any) -> SessionFile:
-    """Strictly, because ONNX Runtime itself silently ignores what it does not understand."""
+    """Build a `SessionFile` from parsed JSON. Raise `UsageError` for an unknown field or an invalid value.
+
+    Validation is strict because ONNX Runtime silently ignores options that it does not understand.
+    """
     if not isinstance(stored, Mapping):
-        raise UsageError("session options must be one JSON object; name a session.json that ortcheck wrote.")
+        raise UsageError("session options must be one JSON object; give a session.json that ortcheck wrote.")
     fields = {**_FIELD_DEFAULTS, **stored}
     _check_schema(fields["schema"])
     for key in stored:
@@ -91,7 +94,7 @@ def parse(stored: Any) -> SessionFile:
 
 
 def _level_named(name: object) -> object:
-    """ONNX Runtime's own names are taken too, as `ORT_ENABLE_BASIC` for `basic`."""
+    """Translate ONNX Runtime's name for a level, such as `ORT_ENABLE_BASIC`, to `basic`. Keep any other value."""
     if not isinstance(name, str):
         return name
     short = name.lower().removeprefix("ort_").removeprefix("enable_").replace("disable_all", "disable")
@@ -99,14 +102,16 @@ def _level_named(name: object) -> object:
 
 
 def _check_schema(schema: object) -> None:
+    """Raise `UsageError` unless the file's schema version is the version that this release reads."""
     if schema == SCHEMA:
         return
     is_newer = isinstance(schema, int) and schema > SCHEMA
     advice = "upgrade ortcheck" if is_newer else f"write the number {SCHEMA}"
-    raise UsageError(f"schema {schema!r} is not one that this release reads; {advice}.")
+    raise UsageError(f"schema {schema!r} is not supported by this release of ortcheck; {advice}.")
 
 
 def _check_types(fields: Mapping[str, Any]) -> None:
+    """Raise `UsageError` if a field of `session.json` has the wrong type."""
     names = fields["disabled_optimizers"]
     threads = fields["intra_op_threads"]
     requirements = {

@@ -1,4 +1,4 @@
-"""The options of an ONNX Runtime session, in the one form that every step passes around."""
+"""Defines ONNX Runtime session options as an immutable value that the rest of ortcheck passes around."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from ortcheck.results import Level
 
 @dataclass(frozen=True)
 class SessionOptions:
-    """By default those of the reference: no optimization, one thread, the CPU."""
+    """The options of an ONNX Runtime session. The defaults are the baseline's: unoptimized, one thread, CPU."""
 
     level: Level = Level.DISABLE
     disabled: frozenset[str] = frozenset()
@@ -18,22 +18,22 @@ class SessionOptions:
     config: frozenset[tuple[str, str]] = frozenset()
     """Session config entries, as pairs of key and value."""
     threads: int = 1
-    """0 leaves the number to ONNX Runtime."""
+    """The number of intra-op threads. 0 lets ONNX Runtime choose."""
     provider: Provider = field(default_factory=Provider)
 
     def without(self, optimizers: Iterable[str]) -> "SessionOptions":
-        """The same, with these optimizers switched off too."""
+        """Return a copy with these optimizers disabled, in addition to those that already are."""
         return replace(self, disabled=self.disabled.union(optimizers))
 
     def with_entry(self, key: str, value: str | None) -> "SessionOptions":
-        """The same, with one config entry set, or with None removed."""
+        """Return a copy with one session config entry set to `value`, or removed if `value` is None."""
         entries = {(old_key, old_value) for old_key, old_value in self.config if old_key != key}
         if value is not None:
             entries.add((key, value))
         return replace(self, config=frozenset(entries))
 
     def as_request(self) -> dict[str, Any]:
-        """As plain data, which a worker opens a session from."""
+        """Return the options as plain data, from which a worker process creates the session."""
         return {
             "level": self.level.value,
             "disabled": sorted(self.disabled),
@@ -45,4 +45,4 @@ class SessionOptions:
 
 UNOPTIMIZED = SessionOptions()
 DEFAULTS = SessionOptions(Level.ALL, threads=0)
-"""What ONNX Runtime does when it is given no options."""
+"""The options that ONNX Runtime uses when it is given none."""

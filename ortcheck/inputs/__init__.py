@@ -1,1 +1,1 @@
-"""Reads the user's samples, or invents some from the graph."""
+"""Provides the samples of a check: reads the user's inputs, or generates inputs from the graph."""

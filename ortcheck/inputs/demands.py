@@ -1,4 +1,8 @@
-"""What each operator demands of the sizes of its inputs."""
+"""Lists the constraints that each operator puts on the sizes of its inputs.
+
+A demand is one such constraint between two sizes. For example, MatMul demands that the last axis of its first input
+equal the inner axis of its second input.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +15,9 @@ from ortcheck.graph import walk
 from ortcheck.graph.walk import Array
 
 Shape = Sequence[int | None]
-"""None stands for a size that is not known."""
+"""The shape of a tensor, with None for each size that is not known."""
 OperandAxis = tuple[int, int]
-"""One of a node's inputs, and one of its axes."""
+"""The index of one of a node's inputs, and an axis of that input."""
 
 _BROADCASTING = frozenset(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual LayerNormalization Less "
@@ -22,35 +26,35 @@ _BROADCASTING = frozenset(
 
 
 class Relation(Enum):
-    """How the two sizes of a demand must relate."""
+    """The way in which the two sizes of a demand must be related."""
 
     EQUAL = auto()
     BROADCAST = auto()
-    """Equal, or one of the two is 1."""
+    """The sizes are equal, or one of them is 1."""
     LOOKUP = auto()
-    """The first counts the rows that are read, and the second those that there are."""
+    """The left size (the rows that the indices need) is at most the right size (the rows of the table)."""
     SLICE = auto()
-    """Like a lookup, but too long a slice is cut short and only fails later."""
+    """The same bound as `LOOKUP`, but for a Slice, which truncates its result so that only a later node fails."""
 
 
 @dataclass(frozen=True)
 class Demand:
-    """Two sizes that must fit each other."""
+    """Two sizes that an operator requires to be compatible."""
 
     relation: Relation
     left: int | None
     right: int | None
     place: OperandAxis | None = None
-    """Where the right one is, if it is the size of an axis."""
+    """The node input and axis that the right size comes from, or None if that is not recorded."""
 
     @property
     def is_bound(self) -> bool:
-        """Whether the right size is only an upper bound on the left one."""
+        """Whether the right size is only an upper bound on the left size."""
         return self.relation in (Relation.LOOKUP, Relation.SLICE)
 
     @property
     def is_met(self) -> bool:
-        """Whether the sizes fit. A size that is not known fits any other."""
+        """Whether the two sizes are compatible. An unknown size is compatible with any other size."""
         if self.left is None or self.right is None:
             return True
         if self.is_bound:
@@ -62,41 +66,41 @@ class Demand:
 
 @dataclass(frozen=True)
 class Operands:
-    """A node, with what is known of each of its inputs."""
+    """A node, with the shape and value of each of its inputs where they are known."""
 
     node: NodeProto
     shapes: Sequence[Shape | None]
     values: Sequence[Array | None]
 
     def shape(self, slot: int) -> Shape:
-        """The shape of an input. Empty if its rank is not known."""
+        """Return the shape of the input at index `slot`. It is empty if the input is absent or its rank is unknown."""
         if slot >= len(self.shapes):
             return ()
         return self.shapes[slot] or ()
 
     def size(self, slot: int, axis: int) -> int | None:
-        """The size of an axis of an input, if it is known."""
+        """Return the size of an axis of the input at index `slot`, or None if the size is unknown."""
         shape = self.shape(slot)
         return shape[axis] if -len(shape) <= axis < len(shape) else None
 
     def value(self, slot: int) -> Array | None:
-        """The value of an input, if it is known."""
+        """Return the value of the input at index `slot`, or None if the value is unknown."""
         return self.values[slot] if slot < len(self.values) else None
 
     def integers(self, slot: int) -> list[int]:
-        """The value of an input as a flat list. Empty if it is not known."""
+        """Return the value of the input at index `slot` as a flat list of integers, which is empty if unknown."""
         value = self.value(slot)
         return [] if value is None else [int(number) for number in value.flat]
 
     def pair(self, left: OperandAxis, right: OperandAxis, relation: Relation = Relation.EQUAL) -> Demand:
-        """The demand that two axes fit each other."""
+        """Build the demand that two axes of the node's inputs have the given relation."""
         return Demand(relation, self.size(*left), self.size(*right), right)
 
 
 def of(operands: Operands) -> Iterator[Demand]:
-    """What a node demands of its inputs.
+    """Yield the constraints that a node puts on the sizes of its inputs.
 
-    The order depends on ranks alone, so that the demands of two samples can be held side by side.
+    Their order depends only on the ranks of the inputs, so the demands of two samples can be matched by position.
     """
     operator = operands.node.op_type
     if operator in _BROADCASTING:
@@ -106,7 +110,7 @@ def of(operands: Operands) -> Iterator[Demand]:
 
 
 def _broadcast(operands: Operands, skipped: int = 0) -> Iterator[Demand]:
-    """Every two inputs must broadcast, except on the last `skipped` axes."""
+    """Yield the demands that every pair of inputs can be broadcast together, ignoring the last `skipped` axes."""
     for right in range(len(operands.shapes)):
         for left in range(right):
             rank = min(len(operands.shape(left)), len(operands.shape(right)))
@@ -138,6 +142,7 @@ def _gemm(operands: Operands) -> Iterator[Demand]:
 
 
 def _einsum(operands: Operands) -> Iterator[Demand]:
+    """Yield the demands that all axes with the same letter in an Einsum equation can be broadcast together."""
     equation = walk.attribute(operands.node, "equation", b"").decode(errors="replace")
     terms = equation.replace(" ", "").split("->")[0].split(",")
     first: dict[str, OperandAxis] = {}
@@ -156,17 +161,19 @@ def _conv(operands: Operands) -> Iterator[Demand]:
 
 
 def _per_channel(operands: Operands) -> Iterator[Demand]:
+    """Yield the demand that the first axis of input 1 (the weights or scale) equals the channels of input 0."""
     yield operands.pair((1, 0), (0, 1))
 
 
 def _recurrent(operands: Operands) -> Iterator[Demand]:
+    """Yield the demands of an RNN, GRU or LSTM on its input size, batch size, directions and hidden size."""
     batch = 1 - walk.attribute(operands.node, "layout", 0)
     yield operands.pair((1, 2), (0, 2))
-    for place in ((4, 0), (5, batch), (6, batch)):  # the lengths and the two states
+    for place in ((4, 0), (5, batch), (6, batch)):  # sequence_lens, initial_h and initial_c
         yield operands.pair((0, batch), place)
     for state in (5, 6):
         yield operands.pair((1, 0), (state, 1 - batch))  # the directions
-        yield operands.pair((2, 2), (state, 2))
+        yield operands.pair((2, 2), (state, 2))  # the hidden size
 
 
 def _same_batch(operands: Operands) -> Iterator[Demand]:
@@ -180,6 +187,7 @@ def _expand(operands: Operands) -> Iterator[Demand]:
 
 
 def _reshape(operands: Operands) -> Iterator[Demand]:
+    """Yield the demand that a Reshape keeps the number of elements, if its target is known and has no -1."""
     target: list[int | None] = list(operands.integers(1))
     if not walk.attribute(operands.node, "allowzero", 0):
         target = [operands.size(0, axis) if size == 0 else size for axis, size in enumerate(target)]
@@ -188,6 +196,7 @@ def _reshape(operands: Operands) -> Iterator[Demand]:
 
 
 def _gather(operands: Operands) -> Iterator[Demand]:
+    """Yield the demand that the gathered axis is long enough for every index, if the indices are known."""
     if (ids := operands.value(1)) is not None and ids.size:
         needed = max(int(ids.max()) + 1, -int(ids.min()))
         yield Demand(Relation.LOOKUP, needed, operands.size(0, walk.attribute(operands.node, "axis", 0)))
@@ -212,6 +221,7 @@ def _gather_nd(operands: Operands) -> Iterator[Demand]:
 
 
 def _slice(operands: Operands) -> Iterator[Demand]:
+    """Yield the demands that each sliced axis is long enough for the slice not to be truncated."""
     starts = operands.integers(1)
     ends = operands.integers(2)
     axes = operands.integers(3) or range(len(starts))
@@ -221,7 +231,7 @@ def _slice(operands: Operands) -> Iterator[Demand]:
 
 
 def elements(shape: Shape) -> int | None:
-    """How many a tensor of this shape has, if that is known."""
+    """Return the number of elements in a tensor of this shape, or None if any size is unknown."""
     known = [size for size in shape if size is not None]
     return math.prod(known) if len(known) == len(shape) else None
 

@@ -1,4 +1,7 @@
-"""Works out what each input means from how the graph uses it."""
+"""Infers what each model input is for, such as token ids or a mask, from how the graph uses it.
+
+The role decides which values are generated for the input. The input's name is used as a further hint.
+"""
 
 import math
 import re
@@ -14,20 +17,21 @@ from ortcheck.inputs.usage import REARRANGING, SMALL, Usage
 
 
 class Purpose(Enum):
-    """What an input is for, which decides the values that suit it."""
+    """The kind of information that a model input holds, which decides the values that suit it."""
 
     DATA = auto()
     IDS = auto()
-    """Rows of a table, such as tokens."""
+    """Indices into a table, such as token ids."""
     POSITIONS = auto()
     MASK = auto()
     LENGTH = auto()
     """The unpadded length of each row of another input."""
     CHOICE = auto()
-    """A switch or a count, with a few values that matter."""
+    """A switch or a count, for which only a few values matter."""
     SHAPE = auto()
+    """The target shape of a Reshape."""
     SETTING = auto()
-    """A factor near 1, such as a speed or a temperature."""
+    """A scale factor near 1, such as a speed or a temperature."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,13 @@ class Role:
 
     purpose: Purpose
     limit: int | None = None
-    """Ids and positions stay below it."""
+    """The exclusive upper bound on ids or positions, if it is known."""
     choices: tuple[object, ...] = ()
-    """The values of a switch, or the keys that the input is looked up in."""
+    """The values to try for a switch, or the keys of the label encoders that consume the input."""
 
     @property
     def is_vocabulary(self) -> bool:
-        """Whether it holds ids into a table whose size the model fixes, as the tokens of a text are."""
+        """Whether the input holds ids into a table of fixed size with more than two rows, as token ids do."""
         return self.purpose is Purpose.IDS and (self.limit or 0) > _ROWS_OF_UNKNOWN_TABLE
 
     def __str__(self) -> str:
@@ -54,9 +58,10 @@ class Role:
         return text
 
 
+# The operators that typically lie between an attention mask and its Softmax.
 _MASKING = REARRANGING | {"Add", "And", "Equal", "Mul", "Not", "Sub", "Where"}
 _COMPARING = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-# For each operator that looks rows up: which input holds the ids, and which their table.
+# For each lookup operator, a map from the index of an input with ids to the index of the input with their table.
 _LOOKUPS = {
     "Gather": {1: 0},
     "GatherBlockQuantized": {1: 0},
@@ -64,15 +69,16 @@ _LOOKUPS = {
     "ScatterElements": {1: 0},
     "EmbedLayerNormalization": {0: 2, 1: 4},
 }
-_ROWS_OF_UNKNOWN_TABLE = 2
-_MAX_ELEMENTS_OF_SETTING = 4
-_MASKING_FACTOR = -1000  # as in (1 - mask) * -10000
-_READ_AS_LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
+_ROWS_OF_UNKNOWN_TABLE = 2  # a table of unknown size gets only the ids 0 and 1
+_MAX_ELEMENTS_OF_SETTING = 4  # enough for the scales of a 4-D Resize
+_MASKING_FACTOR = -1000  # a factor at or below this marks an additive mask, as in (1 - mask) * -10000
+_READ_AS_LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}  # operator and input index
 COUNTS = (3, 2, 1, 5)
+"""The values to try for an integer scalar with no other role, such as the trip count of a Loop."""
 
 
 def role_of(usage: Usage, name: str) -> Role:
-    """What an input means, judged by its type, its name and the nodes that read it."""
+    """Infer the role of a model input from its type, its name and the nodes that consume it."""
     declared = usage.model.index.inputs[name].type
     if not declared.HasField("tensor_type"):
         return Role(Purpose.DATA)
@@ -80,7 +86,7 @@ def role_of(usage: Usage, name: str) -> Role:
     if dtype_kind == "O":
         return Role(Purpose.DATA, choices=_vocabulary(usage, name))
 
-    # What is not declared counts as a matrix of many elements.
+    # An input of unknown rank is treated as a matrix, and a dynamic axis as a long one.
     dims = shapes.dims(declared)
     if dims is None:
         dims = [None, None]
@@ -103,7 +109,10 @@ def role_of(usage: Usage, name: str) -> Role:
 
 
 def _is_mask(usage: Usage, name: str, dtype_kind: str, rank: int) -> bool:
-    """The name decides only where the graph does not, as for an image and its mask that go into one Concat."""
+    """Return True if the model input is a mask, judging by how the graph uses it and otherwise by its name.
+
+    The name is needed where the graph treats both alike, as when an image and its mask go into one Concat.
+    """
     if dtype_kind in "iu" and max(_table_sizes(usage, name), default=0) > _ROWS_OF_UNKNOWN_TABLE:
         return False
     if dtype_kind == "f":
@@ -117,13 +126,17 @@ def _is_mask(usage: Usage, name: str, dtype_kind: str, rank: int) -> bool:
 
 
 def _mixes_features(usage: Usage, node: NodeProto, slot: int) -> bool:
-    """Return True for a layer with stored weights. A Conv of one channel may just as well smooth or shrink a mask."""
+    """Return True if input `slot` of the node is the data input of a Conv, Gemm or MatMul with constant weights.
+
+    A Conv with one input channel does not count, because it may just smooth or downsample a mask.
+    """
     if slot or node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[1] not in usage.model.index.constant:
         return False
     return node.op_type != "Conv" or usage.dims(node.input[1])[1:2] != [1]
 
 
 def _integer_role(usage: Usage, name: str, rank: int, size: int) -> Role:
+    """Infer the role of an integer input that has the given rank and number of elements."""
     uses = {(node.op_type, slot) for node, slot in usage.uses(name)}
     limit = min(_table_sizes(usage, name), default=None)
     if re.search(r"position|^pos(_|$)", name.lower()):
@@ -132,17 +145,17 @@ def _integer_role(usage: Usage, name: str, rank: int, size: int) -> Role:
         return Role(Purpose.IDS, limit)
     if ("Reshape", 1) in uses:
         return Role(Purpose.SHAPE)
-    if rank <= 1 and (uses & _READ_AS_LENGTHS or "len" in name.lower() or _bounds_a_range(usage, name)):
+    if rank <= 1 and (uses & _READ_AS_LENGTHS or "len" in name.lower() or _is_compared_with_range(usage, name)):
         return Role(Purpose.LENGTH)
     if rank >= 2 and any(node.op_type == "Softmax" for node, _ in usage.uses(name, _MASKING)):
         return Role(Purpose.MASK)
-    if size == 1:  # a count, such as the trips of a Loop
+    if size == 1:  # a count, such as the trip count of a Loop
         return Role(Purpose.CHOICE, choices=COUNTS)
     return Role(Purpose.DATA, choices=_vocabulary(usage, name))
 
 
 def _table_sizes(usage: Usage, name: str) -> Iterator[int]:
-    """The number of rows or classes in each table that the input indexes."""
+    """Yield the number of rows of each table that the input indexes, and the depth of each one-hot encoding of it."""
     for node, slot in usage.uses(name):
         if slot in _LOOKUPS.get(node.op_type, ()):
             table = node.input[_LOOKUPS[node.op_type][slot]]
@@ -161,14 +174,17 @@ def _table_sizes(usage: Usage, name: str) -> Iterator[int]:
 
 
 def _comparisons(usage: Usage, name: str) -> Iterator[tuple[str, str]]:
-    """The operator and the other operand of each comparison that the input goes into."""
+    """Yield the operator type and the other operand's name for each comparison node that consumes the input."""
     for node, slot in usage.uses(name):
         if node.op_type in _COMPARING:
             yield node.op_type, node.input[1 - slot]
 
 
 def _choices(usage: Usage, name: str, dtype_kind: str) -> tuple[object, ...]:
-    """Values on each side of the comparisons that a scalar goes into."""
+    """Return values for a scalar input that make each of its comparisons with a constant both true and false.
+
+    A boolean input gets True and False. For other types, the result is empty if there is no such comparison.
+    """
     if dtype_kind == "b":
         return True, False
     found: list[float] = []
@@ -176,20 +192,20 @@ def _choices(usage: Usage, name: str, dtype_kind: str) -> tuple[object, ...]:
         other = usage.value(operand)
         if other is None or other.size != 1 or other.dtype.kind not in "iuf":
             continue
-        pivot = other.item()
+        threshold = other.item()
         if operator == "Equal":
-            # Half, because such a switch is mostly a sample rate.
-            unequal = pivot // 2 if pivot >= 2 else 1 - pivot
-            found += [pivot, unequal]
+            # Such a switch is usually a sample rate, so half the value is a plausible alternative.
+            unequal = threshold // 2 if threshold >= 2 else 1 - threshold
+            found += [threshold, unequal]
         else:
-            found += [pivot + 1, pivot, pivot - 1, pivot + 3]
+            found += [threshold + 1, threshold, threshold - 1, threshold + 3]
     if dtype_kind == "u":
         found = [value for value in found if value >= 0]
     return tuple(dict.fromkeys(found))
 
 
 def _vocabulary(usage: Usage, name: str) -> tuple[object, ...]:
-    """The keys that label encoders look the input up in."""
+    """Return the keys of the LabelEncoder and similar nodes that consume the input, or an empty tuple."""
     keys = []
     for node, _ in usage.uses(name):
         for attribute in ("keys_strings", "cats_strings", "keys_int64s"):
@@ -197,8 +213,8 @@ def _vocabulary(usage: Usage, name: str) -> tuple[object, ...]:
     return tuple(key.decode(errors="replace") if isinstance(key, bytes) else key for key in keys)
 
 
-def _bounds_a_range(usage: Usage, name: str) -> bool:
-    """Whether the input is compared with a Range, which is how a mask is made of lengths."""
+def _is_compared_with_range(usage: Usage, name: str) -> bool:
+    """Return True if the input is compared with the output of a Range, which is how lengths become a mask."""
     for _, operand in _comparisons(usage, name):
         producer = usage.producer(operand)
         while producer and producer.op_type in REARRANGING:
@@ -209,6 +225,7 @@ def _bounds_a_range(usage: Usage, name: str) -> bool:
 
 
 def _is_setting(usage: Usage, name: str, size: int) -> bool:
+    """Return True if a small float input is a scale factor or similar, judging by its consumers or its name."""
     uses = {(node.op_type, slot) for node, slot in usage.uses(name)}
     if uses & {("Resize", 2), ("Upsample", 1), ("Range", 2), ("QuantizeLinear", 1)}:
         return True

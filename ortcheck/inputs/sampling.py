@@ -1,4 +1,4 @@
-"""Gathers the samples of a check: the user's, invented ones, or both."""
+"""Collects the samples of a check: the user's samples, generated samples, or both."""
 
 import contextlib
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ from ortcheck.results import Kind, Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
-_MAX_SHUFFLED = 2
-_MAX_RESIZED = 8  # different shapes among the samples, from which one of a named size is made
+_MAX_SHUFFLED = 2  # the user's samples that get a shuffled copy for verifying a fix; each adds a run
+_MAX_RESIZED = 8  # distinct shapes of existing samples that are resized to reach a `--dim` or `--shape` size
 
 
 @dataclass
 class Sampling:
-    """The samples of one check. Each sort is made and run when it is first asked for."""
+    """The samples of one check. Each kind of sample is created and run when it is first requested."""
 
     model: Model
     runtime: Runtime
@@ -35,25 +35,29 @@ class Sampling:
 
     @cached_property
     def named_sizes(self) -> list[NamedSize]:
-        """The sizes of `--dim` and `--shape`."""
+        """The sizes that the user requested with `--dim` and `--shape`."""
         if self.settings.shape or self.settings.dim:
-            _ = self.generator  # it refuses names that the model lacks
+            _ = self.generator  # creating it raises UsageError for a name that the model lacks
         return named_sizes.of(self.model, self.settings)
 
     @cached_property
     def generator(self) -> Generator:
-        """Invents samples for the model."""
+        """The generator of samples for this model."""
         return Generator(self.model, self.runtime, self.settings)
 
     @cached_property
     def masks(self) -> list[str]:
-        """The inputs that are masks."""
+        """The names of the model inputs that are masks."""
         usage = Usage(self.model)
         return [name for name in self.model.index.inputs if role_of(usage, name).purpose is Purpose.MASK]
 
     @cached_property
     def drawn(self) -> Drawn:
-        """The user's samples, generated ones if there are none or `--samples` asks for more, and each named size."""
+        """The main samples of the check, with the unoptimized model's result on each.
+
+        These are the user's samples, generated samples if the user gave none or set `--samples`, and a sample for each
+        `--dim` or `--shape` size that the others do not cover.
+        """
         sizes = self.named_sizes
         drawn = Drawn()
         if self.given.samples:
@@ -67,13 +71,18 @@ class Sampling:
         return drawn
 
     def _try_size(self, drawn: Drawn, size: NamedSize) -> None:
-        """Add samples of a size that none has yet, or record that the model does not take that size."""
-        # The user's own values may reach what generated ones do not. Without them, any sample that runs will do.
+        """Add samples of the requested size to `drawn`, or record in `drawn.failed_sizes` that the model rejects it.
+
+        Both generated samples and resized copies of accepted samples are tried. The size is not recorded as failed if
+        the sample itself may be invalid.
+        """
+        # Prefer to resize the user's samples, whose values may reveal faults that generated values do not.
         given = [sample for sample in drawn.usual if sample.origin is Origin.GIVEN]
         working = given or drawn.usual or self._at_any_size[1]
-        like = (
-            shapes.named_sizes(self.model.index.inputs, named_sizes.by_shape(working)[0][0].values) if working else {}
-        )
+        like = {}
+        if working:
+            template = named_sizes.by_shape(working)[0][0]
+            like = shapes.named_sizes(self.model.index.inputs, template.values)
         generated = list(filter(size.is_in, self.generator.with_sizes(size.option, size.by_name, like)))
         found = self._accepted(generated[:1])
         if found and not given:
@@ -81,7 +90,9 @@ class Sampling:
             return
 
         groups = named_sizes.by_shape(working)[:_MAX_RESIZED]
-        resized = [sample for group in groups for sample in size.resize(group, self.model)]
+        resized = []
+        for group in groups:
+            resized += size.resize(group, self.model)
         found = self._first_accepted(resized) | found
         drawn.add(found or self._first_accepted(generated[1:]))
         if not resized or any(map(size.is_in, drawn.usual)):
@@ -91,23 +102,28 @@ class Sampling:
         failure = drawn.rejected.get(resized[0])
         if failure is None or failure.kind is Kind.HANG or failure.is_out_of_memory:
             return
-        # Another input may have to change with the resized ones, in a way that only the generator knows.
+        # A dynamic input that was not resized may have to change too. The failure then counts only if generated
+        # samples, which size all inputs together, failed at this size and run at other sizes.
         is_valid_sample = size.covers_dynamic_inputs(self.model) or bool(generated and self._at_any_size[1])
         if is_valid_sample and not self.generator.may_fail_by_values(failure):
             drawn.failed_sizes[size.option] = resized[0]
 
     @cached_property
     def _at_any_size(self) -> tuple[Generator, list[Sample]]:
-        """A generator that is free to choose every size, and those of its samples that run."""
+        """A generator that ignores `--dim` and `--shape`, and its ordinary samples that the model accepts."""
         generator = Generator(self.model, self.runtime, replace(self.settings, dim={}, shape={}))
         return generator, generator.draw().usual
 
     def _first_accepted(self, samples: Sequence[Sample]) -> dict[Sample, Values]:
-        """The first one mostly runs, so it is tried alone."""
+        """Return the first sample that the model accepts, with its outputs, or an empty dict if it accepts none.
+
+        The first sample usually runs, so it is tried alone before the others.
+        """
         accepted = self._accepted(samples[:1]) or self._accepted(samples[1:])
         return dict(islice(accepted.items(), 1))
 
     def _accepted(self, samples: Sequence[Sample]) -> dict[Sample, Values]:
+        """Run the samples on the unoptimized model, and return the accepted samples with their outputs."""
         attempt = Drawn()
         if samples:
             attempt.attempt(self.model, self.runtime, samples)
@@ -115,37 +131,48 @@ class Sampling:
 
     @cached_property
     def survey(self) -> Survey:
-        """Empty, unless the model rejected a sample that it might have been expected to take."""
+        """The `other_sizes` survey if the model loads but rejects a given or ordinary sample, or else an empty one."""
         if self.drawn.failure or all(sample.origin == Origin.EDGE for sample in self.drawn.rejected):
             return Survey()
         return self.other_sizes
 
     @cached_property
     def other_sizes(self) -> Survey:
-        """Samples in which each dynamic axis takes several sizes in turn."""
+        """Samples that vary one dynamic axis at a time, with their results. Empty if none can be generated."""
         try:
-            if self.drawn.failed_sizes and not self.drawn.usual:  # there is no sample of the named size to vary
+            if self.drawn.failed_sizes and not self.drawn.usual:  # no sample runs at the requested size
                 return self._at_any_size[0].survey()
             return self.generator.survey()
         except UncheckedError:
             return Survey()
 
     def for_equivalent(self, model: Model, more: Sequence[Sample]) -> "Sampling":
-        """Return these samples and some more, for a model that is meant to give the same results."""
+        """Return a `Sampling` for another model that should give the same results as this model.
+
+        The accepted samples and the samples in `more` are run on the other model. A sample of `more` that it rejects is
+        dropped, unless the original model accepted that sample.
+        """
         sampling = replace(self, model=model)
         drawn = Drawn(rejected=dict(self.drawn.rejected), failed_sizes=self.drawn.failed_sizes)
         attempt = Drawn()
         attempt.attempt(model, self.runtime, list(dict.fromkeys([*self.drawn.accepted, *more])))
         drawn.add(attempt.accepted)
         drawn.failure = attempt.failure
-        drawn.rejected |= {sample: why for sample, why in attempt.rejected.items() if sample in self.drawn.accepted}
+        for sample, failure in attempt.rejected.items():
+            if sample in self.drawn.accepted:
+                drawn.rejected[sample] = failure
+        # Assigning to the cached properties keeps them from being computed again for the other model.
         sampling.drawn, sampling.survey = drawn, self.survey
-        with contextlib.suppress(UncheckedError):  # there are models for which nothing can be generated
+        with contextlib.suppress(UncheckedError):  # inputs cannot be generated for every model
             sampling.generator = self.generator
         return sampling
 
     def for_changed(self, model: Model, stream: int) -> "Sampling":
-        """Return what the same command would draw for a model with other results, and its unseen samples."""
+        """Return a `Sampling` for another model whose results are meant to differ, such as a repaired export.
+
+        Samples are collected from scratch with the same settings, and the accepted samples of `unseen(stream)` are
+        added.
+        """
         sampling = replace(self, model=model)
         if not sampling.drawn.failure:
             sampling.drawn.add(sampling._accepted(sampling.unseen(stream)))
@@ -153,16 +180,19 @@ class Sampling:
 
     @property
     def is_costly(self) -> bool:
-        """Whether the model is large enough that optional trials should be spared."""
+        """Whether the model's weights are large enough that optional trials should be skipped."""
         return self.model.weight_bytes > TINY
 
     @property
     def is_thinned(self) -> bool:
-        """Whether the model's cost cut the number of invented samples to the least."""
+        """Whether the number of generated samples was reduced to the minimum because the model is costly to run."""
         return not self.given.samples and not self.settings.samples and self.generator.is_heavy
 
     def unseen(self, stream: int) -> list[Sample]:
-        """Return samples for a proof, other ones for each `stream`. The model may reject some."""
+        """Return additional samples for verifying a fix. Each `stream` number gives different samples.
+
+        They are shuffled copies of the user's samples, and newly generated samples. The model may reject some of them.
+        """
         if stream not in self._unseen:
             samples = [given.shuffled(sample, stream) for sample in self.given.samples[:_MAX_SHUFFLED]]
             with contextlib.suppress(UncheckedError):

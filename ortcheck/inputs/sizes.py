@@ -1,4 +1,9 @@
-"""Proposes shapes for the inputs, the likeliest to run and to show a fault first."""
+"""Chooses sizes for the dynamic axes of a model's inputs.
+
+The preferred sizes come first. They are likely to run, and likely to reveal a fault: the axes differ from each other,
+many sizes are odd, and the batch is often above 1. Fallback sizes are for a model that rejects the preferred sizes. An
+axis is pinned if the user set its size with `--dim` or `--shape`.
+"""
 
 import math
 import re
@@ -18,27 +23,28 @@ from ortcheck.inputs.usage import Usage
 
 InputShapes = dict[str, tuple[int, ...]]
 
-_SMALL_SIZES = (5, 8, 17, 1, 3, 4, 12, 2, 9, 33, 6, 7)
-_HEAVY_SIZES = (5, 8, 3, 4, 12, 2, 9, 33, 6, 7)  # a heavy model gets few samples, and none is spent on 17 or 1
-_EQUAL_SIZES = (1, 4)  # samples at these keep their axes equal
+_SMALL_SIZES = (5, 8, 17, 1, 3, 4, 12, 2, 9, 33, 6, 7)  # successive samples cycle through these
+_HEAVY_SIZES = (5, 8, 3, 4, 12, 2, 9, 33, 6, 7)  # a costly model gets few samples, so none is spent on 17 or 1
+_EQUAL_SIZES = (1, 4)  # at these sizes all axes are equal; at the others they are offset from each other
 _BATCHES = (2, 3, 1, 1, 2, 4)
-_MORE_TOKENS = 128
+_MORE_TOKENS = 128  # added to the token axes of one sample, to reach a realistic text length
 _MORE_TOKENS_IF_HEAVY = 64
+# Small sizes, followed by common image, sequence and audio lengths.
 _FALLBACK_SIZES = (4, 1, 2, 3, 6, 8, 16, 32, 48, 64, 80, 96, 128, 160, 224, 256, 384, 512, 640, 1024, 2048, 4000, 16000)
-_MAX_ELEMENTS = 1 << 22
-_MAX_FALLBACK_BATCH = 8
-_MAX_LONG_AXES = 3
-_MAX_WRITTEN_SIZES = 16
-_SHAPE_WITHOUT_RANK = (2, 3, 4, 5)
-_MIN_AUDIO_UNIT = 256
-_MAX_UNIT_BY_RANK = {4: 64, 5: 16}  # images and volumes
-_MAX_UNIT = 4096
-_MAX_WORK = 1 << 28  # the elements of a sample times the nodes of the model; a few seconds for each check
-_ALWAYS_AFFORDABLE_STRIDE = 32
+_MAX_ELEMENTS = 1 << 22  # of all inputs of a fallback sample together; bounds the cost of trying it
+_MAX_FALLBACK_BATCH = 8  # larger fallback sizes are not applied to the batch axis
+_MAX_LONG_AXES = 3  # axes that are each tried as the only axis longer than 1
+_MAX_RESHAPE_SIZES = 16  # fallback sizes that are taken from Reshape targets
+_SHAPE_WITHOUT_RANK = (2, 3, 4, 5)  # an input of unknown rank gets a prefix of this shape
+_MIN_AUDIO_UNIT = 256  # a waveform must fill at least one analysis window, which strides do not show
+_MAX_UNIT_BY_RANK = {4: 64, 5: 16}  # images and volumes, whose element count grows with the square or cube
+_MAX_UNIT = 4096  # for inputs of other ranks
+_MAX_WORK = 1 << 28  # input elements times nodes; this much takes a few seconds for each check
+_ALWAYS_AFFORDABLE_STRIDE = 32  # a stride up to this is never reduced to meet `_MAX_WORK`
 CACHE = re.compile(r"past|cache")
 _STATE = re.compile(r"state|hidden|^[hc]\d?$")
 _AUDIO = re.compile(r"audio|wav|sample|speech|signal")
-_MEANINGLESS = re.compile(r"\?|\*|-1|None|unk__\d+")
+_PLACEHOLDER_NAME = re.compile(r"\?|\*|-1|None|unk__\d+")  # these do not identify an axis
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,13 @@ class Axis:
     """A dynamic axis of one or more inputs."""
 
     name: str
-    """The declared name. Axes without one share a name by their place, as they are mostly tied."""
+    """The declared name of the axis.
+
+    An unnamed axis is named after its position, because unnamed axes at the same position usually must be equal.
+    """
     is_batch: bool
     unit: int
-    """The least size that the strides and windows after it are likely to need."""
+    """The smallest size that the model's strides and kernels are likely to need on this axis."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +67,17 @@ class SizeChoice:
 
     sizes: Mapping[str, int] = field(default_factory=dict)
     rank: int = 2
-    """Of the inputs that declare none."""
+    """The rank to use for inputs that declare no shape."""
     mask_spans_cache: bool = True
     """Whether a decoder's mask covers the cached tokens as well as the new ones."""
 
     def with_sizes(self, sizes: Mapping[str, int]) -> "SizeChoice":
-        """A copy in which these axes have these sizes."""
+        """Return a copy in which the named axes have the given sizes."""
         return replace(self, sizes={**self.sizes, **sizes})
 
 
 class Sizer:
-    """Finds the dynamic axes of a model's inputs, and proposes sizes for them."""
+    """The dynamic axes of a model's inputs, and the sizes to try for them."""
 
     def __init__(self, usage: Usage, roles: Mapping[str, Role], settings: Settings) -> None:
         self._usage = usage
@@ -79,23 +88,28 @@ class Sizer:
         _check_size_options(self.declared, settings)
         self.pinned = self._pinned_sizes()
         self._assume_stride(strides.least_input_size(usage))
-        # A model that needs more than is affordable rejects the samples, and gets the least that it takes.
+        # Shrink the samples until they are affordable. A model that really needs larger inputs rejects them, and the
+        # fallback sizes then find a size that runs.
         while self.stride > _ALWAYS_AFFORDABLE_STRIDE and self._work() > _MAX_WORK:
             self._assume_stride(self.stride // 2)
 
     def _assume_stride(self, stride: int) -> None:
+        """Set the model's total stride, and rebuild the axes, whose minimum sizes depend on the stride."""
         self.stride = stride
         self._dims = {name: self._axes_of(name) for name in self.declared}
         self.axes = self._distinct_axes()
 
     def _work(self) -> int:
-        """A stand-in for what the first sample costs, beyond the sizes that the model or the user fixes."""
-        layout = self.preferred(0, heavy=False)
-        smallest = layout.with_sizes({axis.name: 1 for axis in self.axes if axis.name not in self.pinned})
-        return (self.elements(layout) - self.elements(smallest)) * len(self._usage.model.index.working)
+        """Estimate the first sample's cost as input elements times nodes, excluding what fixed sizes alone cost."""
+        size_choice = self.preferred(0, heavy=False)
+        smallest = size_choice.with_sizes({axis.name: 1 for axis in self.axes if axis.name not in self.pinned})
+        return (self.elements(size_choice) - self.elements(smallest)) * len(self._usage.model.index.working)
 
     def _distinct_axes(self) -> list[Axis]:
-        """One for each name. Where inputs share a name, its last mention decides the order and its first the rest."""
+        """List the dynamic axes, one for each name.
+
+        If a name occurs several times, its last occurrence decides the order, and its first the axis's properties.
+        """
         by_name: dict[str, Axis] = {}
         for dims in self._dims.values():
             for dim in dims or ():
@@ -104,7 +118,10 @@ class Sizer:
         return list(by_name.values())
 
     def _pinned_sizes(self) -> dict[str, tuple[int, ...]]:
-        """The sizes that the user chose. A shape also sizes the axes of other inputs that share its names."""
+        """Return the sizes that the user set with `--dim` and `--shape`, by axis name.
+
+        A `--shape` also sets the axes of other inputs that have the same names.
+        """
         pinned: dict[str, tuple[int, ...]] = {}
         for name, shape in self._settings.shape.items():
             for dim, size in zip(self.declared[name] or (), shape, strict=False):
@@ -114,7 +131,11 @@ class Sizer:
         return pinned
 
     def preferred(self, number: int, *, heavy: bool) -> SizeChoice:
-        """Unequal, odd sizes and batches above 1 come first; multiples of the stride alternate with them."""
+        """Return the preferred sizes for the sample with this number. `heavy` selects smaller sizes for a costly model.
+
+        Unequal, odd sizes and batches above 1 come first. In a model with strides, every other sample has multiples of
+        the stride.
+        """
         sizes = {}
         place = 0  # among the axes that are not batches
         for axis in self.axes:
@@ -128,9 +149,10 @@ class Sizer:
         return SizeChoice(sizes, rank=2 + number % 3)
 
     def token_axes(self) -> list[str]:
-        """The axes that grow with the length of a text, as far as the user left them open.
+        """List the names of the axes that grow with the length of a text, except those that the user sized.
 
-        A model that upsamples its tokens to sound or an image has none: a sentence would take it gigabytes.
+        The list is empty for a model that upsamples its tokens to audio or an image, because a text of realistic length
+        would need gigabytes of memory.
         """
         ids = [name for name, role in self._roles.items() if role.is_vocabulary]
         after_ids = self._usage.downstream(ids)
@@ -143,27 +165,35 @@ class Sizer:
         return self._open_lengths([name for name, role in self._roles.items() if role.purpose in per_token])
 
     def _open_lengths(self, inputs: list[str]) -> list[str]:
-        axes = [dim for name in inputs for dim in self._dims[name] or () if isinstance(dim, Axis)]
-        return [axis.name for axis in axes if not axis.is_batch and axis.name not in self.pinned]
+        """List the names of these inputs' dynamic axes, except batch axes and those that the user sized."""
+        lengths = []
+        for name in inputs:
+            for dim in self._dims[name] or ():
+                if isinstance(dim, Axis) and not dim.is_batch and dim.name not in self.pinned:
+                    lengths.append(dim.name)
+        return lengths
 
-    def with_long_text(self, layout: SizeChoice, *, heavy: bool) -> SizeChoice:
-        """One row of a realistic length. Every axis gains the same, so that those which agreed still do."""
+    def with_long_text(self, size_choice: SizeChoice, *, heavy: bool) -> SizeChoice:
+        """Return the chosen sizes changed to a batch of 1 and a realistic number of tokens.
+
+        Every token axis grows by the same amount, so that axes which were equal stay equal.
+        """
         more = _MORE_TOKENS_IF_HEAVY if heavy else _MORE_TOKENS
-        lengths = {name: layout.sizes[name] + more for name in self.token_axes()}
+        lengths = {name: size_choice.sizes[name] + more for name in self.token_axes()}
         batches = {axis.name: 1 for axis in self.axes if axis.is_batch and axis.name not in self.pinned}
-        return layout.with_sizes(lengths | batches)
+        return size_choice.with_sizes(lengths | batches)
 
     def fallbacks(self) -> Iterator[SizeChoice]:
-        """For a model that rejects the preferred sizes: equal axes, or one long axis, at many sizes."""
+        """Yield sizes to try when the model rejects the preferred sizes: all axes equal, or only one axis long."""
         ranks = (1, 2, 3, 4) if None in self._dims.values() else (2,)
-        for size in dict.fromkeys([*_FALLBACK_SIZES, *self._written_sizes()]):
+        for size in dict.fromkeys([*_FALLBACK_SIZES, *self._sizes_in_reshape_targets()]):
             for sizes, rank, spans_cache in product(self._arrangements(size), ranks, (True, False)):
-                layout = SizeChoice(sizes, rank, spans_cache)
-                if size == 1 or self.elements(layout) <= _MAX_ELEMENTS:
-                    yield layout
+                size_choice = SizeChoice(sizes, rank, spans_cache)
+                if size == 1 or self.elements(size_choice) <= _MAX_ELEMENTS:
+                    yield size_choice
 
     def _arrangements(self, size: int) -> Iterator[dict[str, int]]:
-        """The ways to give one size to the axes that the user left open."""
+        """Yield several ways to assign `size` to the axes that the user did not size."""
         unpinned = [axis for axis in self.axes if axis.name not in self.pinned]
         batches = [axis.name for axis in unpinned if axis.is_batch]
         others = [axis.name for axis in unpinned if not axis.is_batch]
@@ -177,12 +207,12 @@ class Sizer:
         for batch in (2, 3, 4):
             yield equal | dict.fromkeys(batches, batch)
 
-    def elements(self, layout: SizeChoice) -> int:
-        """How many elements all the inputs have together."""
-        return sum(math.prod(shape) for shape in self.shapes(layout).values())
+    def elements(self, size_choice: SizeChoice) -> int:
+        """Return the total number of elements in all inputs at the chosen sizes."""
+        return sum(math.prod(shape) for shape in self.shapes(size_choice).values())
 
-    def _written_sizes(self) -> list[int]:
-        """Those in the targets of Reshape nodes, where a trace may have frozen the example's."""
+    def _sizes_in_reshape_targets(self) -> list[int]:
+        """List the constant sizes in Reshape targets, where tracing may have frozen the example input's sizes."""
         sizes: set[int] = set()
         for node in walk.all_nodes(self._usage.model.proto):
             if node.op_type != "Reshape":
@@ -191,46 +221,52 @@ class Sizer:
                 part = self._usage.value(name)
                 if part is not None:
                     sizes.update(int(size) for size in part.flat if size > 0)
-        return sorted(sizes)[:_MAX_WRITTEN_SIZES]
+        return sorted(sizes)[:_MAX_RESHAPE_SIZES]
 
     def _parts_of_target(self, reshape: NodeProto) -> Sequence[str]:
-        """A target with one dynamic size is put together from single sizes."""
-        names = reshape.input[1:]
-        maker = self._usage.producer(names[0]) if names else None
-        return maker.input if maker and maker.op_type == "Concat" else names
+        """Return the names of the tensors that make up a Reshape's target shape.
 
-    def shapes(self, layout: SizeChoice) -> InputShapes:
-        """The shape of each input at these sizes."""
+        A target with a dynamic size is a Concat of single sizes, some of which may be constants.
+        """
+        names = reshape.input[1:]
+        producer = self._usage.producer(names[0]) if names else None
+        return producer.input if producer and producer.op_type == "Concat" else names
+
+    def shapes(self, size_choice: SizeChoice) -> InputShapes:
+        """Return the shape of each model input at the chosen sizes."""
         found: InputShapes = {}
         for name, dims in self._dims.items():
             if dims is None:
-                found[name] = _SHAPE_WITHOUT_RANK[: layout.rank]
+                found[name] = _SHAPE_WITHOUT_RANK[: size_choice.rank]
             else:
-                found[name] = tuple(_size(dim.name, layout.sizes) if isinstance(dim, Axis) else dim for dim in dims)
-        past = self.cached_length(layout)
+                found[name] = tuple(
+                    _size(dim.name, size_choice.sizes) if isinstance(dim, Axis) else dim for dim in dims
+                )
+        # A decoder's attention mask covers the cached tokens as well as the new tokens.
+        past = self.cached_length(size_choice)
         id_shapes = [found[name] for name, role in self._roles.items() if role.purpose is Purpose.IDS]
         ids = next(filter(None, id_shapes), None)
-        if past is not None and ids and layout.mask_spans_cache:
+        if past is not None and ids and size_choice.mask_spans_cache:
             for name, dims in self._dims.items():
                 if self._roles[name].purpose is Purpose.MASK and dims and isinstance(dims[-1], Axis):
                     found[name] = (*found[name][:-1], past + ids[-1])
         return found
 
     def open_vectors(self) -> list[str]:
-        """The inputs of one axis, or of no declared rank, whose length neither the model nor the user fixes."""
+        """List the inputs of rank 1 or of unknown rank whose length neither the model nor the user fixes."""
         found = []
         for name, dims in self._dims.items():
             if dims is None or (len(dims) == 1 and isinstance(dims[0], Axis) and dims[0].name not in self.pinned):
                 found.append(name)
         return found
 
-    def cached_length(self, layout: SizeChoice) -> int | None:
-        """How many tokens a decoder's key-value cache holds."""
+    def cached_length(self, size_choice: SizeChoice) -> int | None:
+        """Return the number of tokens in a decoder's key-value cache, or None if there is no dynamic cache axis."""
         axis = self.cache_axis()
-        return None if axis is None else layout.sizes[axis]
+        return None if axis is None else size_choice.sizes[axis]
 
     def cache_axis(self) -> str | None:
-        """The axis along which a decoder's key-value cache grows."""
+        """Return the name of the axis along which a decoder's key-value cache grows, or None if there is none."""
         for name, dims in self._dims.items():
             if not dims or not CACHE.search(name):
                 continue
@@ -240,27 +276,29 @@ class Sizer:
         return None
 
     def _axes_of(self, name: str) -> list[int | Axis] | None:
+        """Return an input's dimensions, each a fixed size or a dynamic `Axis`. Return None if its rank is unknown."""
         if name in self._settings.shape:
             return list(self._settings.shape[name])
         dims = self.declared[name]
         if dims is None:
             return None
-        demanded = self._demanded_by_weights(name, len(dims))
+        fixed_by_weights = self._sizes_fixed_by_weights(name, len(dims))
         axes: list[int | Axis] = []
         for place, dim in enumerate(dims):
             is_sized_by_user = dim in self._settings.dim
             if isinstance(dim, int):
                 axes.append(dim)
-            elif place in demanded and not is_sized_by_user:
-                axes.append(demanded[place])
+            elif place in fixed_by_weights and not is_sized_by_user:
+                axes.append(fixed_by_weights[place])
             else:
                 is_batch = self._is_batch(name, dims, place)
-                if not is_sized_by_user and (dim is None or _MEANINGLESS.fullmatch(dim)):
+                if not is_sized_by_user and (dim is None or _PLACEHOLDER_NAME.fullmatch(dim)):
                     dim = "batch" if is_batch else f"axis {place}"
                 axes.append(Axis(str(dim), is_batch, self._unit_of(name, str(dim), len(dims))))
         return axes
 
     def _is_batch(self, name: str, dims: Dims, place: int) -> bool:
+        """Return True if the axis at index `place` of the input is probably the batch axis."""
         if "batch" in str(dims[place]).lower():
             return True
         if place == 0:
@@ -270,6 +308,7 @@ class Sizer:
         return is_state and place == 1
 
     def _unit_of(self, name: str, axis: str, rank: int) -> int:
+        """Estimate the smallest size that a dynamic axis of the input needs, which is 1 unless it is plain data."""
         declared = self._usage.model.index.inputs[name].type
         if self._roles[name].purpose is not Purpose.DATA or CACHE.search(name):
             return 1
@@ -280,8 +319,11 @@ class Sizer:
             return max(self.stride, _MIN_AUDIO_UNIT)
         return min(self.stride, _MAX_UNIT_BY_RANK.get(rank, _MAX_UNIT))
 
-    def _demanded_by_weights(self, name: str, rank: int) -> dict[int, int]:
-        """Axes that only look free."""
+    def _sizes_fixed_by_weights(self, name: str, rank: int) -> dict[int, int]:
+        """Return the sizes, by axis index, that the weights of a Conv, MatMul or Gemm force on an input.
+
+        Such an axis may be declared dynamic, but only one size can run.
+        """
         found = {}
         for node, slot in self._usage.uses(name, through={"Cast", "Identity", "Relu"}):
             weight = node.input[1] if slot == 0 and len(node.input) > 1 else ""
@@ -303,7 +345,10 @@ def _batch_size(number: int, *, heavy: bool) -> int:
 
 
 def _axis_size(axis: Axis, number: int, place: int, *, heavy: bool) -> int:
-    """The size of an axis in the sample of this number. Its `place` keeps it unlike the other axes."""
+    """Return the size of a non-batch axis in the sample with this number.
+
+    `place` is the axis's index among the non-batch axes. It offsets the size, so that the axes differ from each other.
+    """
     if axis.unit > 1:
         units = 2 + (number // 2 + place) % 2
         odd_remainder = 0 if number % 2 else 1 + 2 * place + number
@@ -316,7 +361,7 @@ def _axis_size(axis: Axis, number: int, place: int, *, heavy: bool) -> int:
 
 
 def _size(name: str, sizes: Mapping[str, int]) -> int:
-    """Exporters write names such as `past + 1` and `32*height`."""
+    """Return the size of a dimension, evaluating names that are expressions, such as `past + 1` or `32*height`."""
     terms = [_factors(term) for term in name.split("+")]
     if all(factor.isdigit() or factor in sizes for factor in chain.from_iterable(terms)):
         return sum(_product(term, sizes) for term in terms)
@@ -334,6 +379,7 @@ def _product(factors: list[str], sizes: Mapping[str, int]) -> int:
 
 
 def _check_size_options(declared: Mapping[str, Dims | None], settings: Settings) -> None:
+    """Raise `UsageError` if `--shape` or `--dim` has an unknown name, or a shape contradicts the model."""
     for name, shape in settings.shape.items():
         if name not in declared:
             raise UsageError(f"--shape: the model has no input {name!r}; {suggest(name, declared)}")

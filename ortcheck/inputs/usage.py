@@ -1,4 +1,4 @@
-"""Follows the inputs of a model to the nodes that use them."""
+"""Traces the inputs of a model to the nodes that use them."""
 
 import math
 from collections import defaultdict
@@ -12,13 +12,13 @@ from ortcheck.graph.model import Model
 REARRANGING = frozenset(
     "Cast Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze Gather Pad".split()
 )
-"""The operators that move values about and compute none."""
+"""The operators that move, copy or cast values without doing arithmetic on them."""
 SMALL = 1 << 12
-"""The most elements of a constant whose value is read."""
+"""The largest number of elements for which the value of a constant is read. Larger constants are not loaded."""
 
 
 class Usage:
-    """Who reads each tensor, in every scope and function."""
+    """An index of the producer and the consumers of each tensor, including those in subgraphs and functions."""
 
     def __init__(self, model: Model) -> None:
         if model.proto.functions:
@@ -34,12 +34,16 @@ class Usage:
                 self._readers[name].append((node, slot))
 
     def uses(self, name: str, through: Collection[str] = REARRANGING) -> Iterator[tuple[NodeProto, int]]:
-        """The nodes that read `name`, directly or after operators in `through`, and at which input."""
+        """Yield each node that consumes the tensor `name`, with the index of the input at which it does so.
+
+        The search continues past operators in `through`, and into the bodies of Loop and Scan nodes.
+        """
         pending = [name]
         seen = {name}
         while pending:
             for node, slot in self._readers.get(pending.pop(), ()):
                 yield node, slot
+                # The other inputs of a rearranging operator are shapes or indices, which do not reach its output.
                 is_data = slot == 0 or node.op_type == "Concat" or node.op_type not in REARRANGING
                 onward: list[str] = []
                 if node.op_type in through and is_data:
@@ -51,18 +55,21 @@ class Usage:
                 seen.update(onward)
 
     def producer(self, name: str) -> NodeProto | None:
-        """The node that computes a tensor. None for an input or an initializer."""
+        """Return the node that computes a tensor, or None for a graph input or an initializer."""
         return self._producer.get(name)
 
     def sources(self, name: str, through: Collection[str] | None = None) -> list[str]:
-        """The numeric inputs whose values, and not just shapes, go into a tensor; by these operators, or by any."""
+        """List the numeric model inputs whose values, and not only shapes, flow into the tensor `name`.
+
+        If `through` is given, only paths that consist of those operators count.
+        """
         key = None if through is None else frozenset(through)
         if key not in self._reached:
             self._reached[key] = {source: self._flow(source, through) for source in self._numeric_inputs()}
         return [source for source, reached in self._reached[key].items() if name in reached]
 
     def downstream(self, names: Iterable[str]) -> set[str]:
-        """These tensors, and all that is computed from them."""
+        """Return the names of the given tensors and of all tensors that are computed from them."""
         pending = list(names)
         found = set(pending)
         while pending:
@@ -77,7 +84,7 @@ class Usage:
         return [name for name in tensors if shapes.dtype(types[name]).kind in "iubf"]
 
     def _flow(self, name: str, through: Collection[str] | None) -> set[str]:
-        """The tensors that the values of `name` go into."""
+        """Return the tensors that the values of `name` flow into, via the operators in `through` or, if None, any."""
         pending = [name]
         found = {name}
         while pending:
@@ -92,13 +99,16 @@ class Usage:
         return found
 
     def dims(self, name: str) -> shapes.Dims:
-        """The shape of a tensor. Empty if its rank is not known."""
+        """Return the shape of a tensor, or an empty list if its rank is not known."""
         if name in self._constants:
             return list(self._constants[name].dims)
         return shapes.dims(self.model.types.get(name)) or []
 
     def value(self, name: str) -> walk.Array | None:
-        """The tensor's value, if it is a small constant."""
+        """Return the value of a small constant tensor, or None if the tensor is large or not constant.
+
+        Cast, Identity and Unsqueeze nodes after the constant are skipped, not applied.
+        """
         tensor = self._constants.get(name)
         if tensor is not None:
             if math.prod(tensor.dims) > SMALL:

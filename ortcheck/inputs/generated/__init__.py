@@ -1,1 +1,1 @@
-"""Generate inputs from the graph alone."""
+"""Generates model inputs from the graph alone, without any data from the user."""

@@ -1,4 +1,9 @@
-"""Searches for values of the inputs that carry an operator's arguments, such that the rest of the graph fits."""
+"""Searches for values of the model inputs that become operator arguments, so that the whole graph can run.
+
+An argument is an operator input that configures the operator, such as a target shape, axes or the steps of a Slice.
+Each attempt walks the graph, draws valid arguments for each node (see `proposals`), and counts the shape problems that
+follow. If two sizes conflict, the next attempt asks a node that produced one of them for the other.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -17,88 +22,102 @@ from ortcheck.inputs.generated import proposals
 from ortcheck.inputs.roles import Purpose, Role
 from ortcheck.inputs.usage import REARRANGING, Usage
 
-Wishes = dict[str, dict[int, int]]
-"""For the output of a node that takes arguments, the sizes that later nodes ask of its axes."""
+SizeHints = dict[str, dict[int, int]]
+"""The sizes that later nodes need from nodes with arguments, by output name and axis. 0 means no preference."""
 
-_MARK = -(1 << 40)  # plus its number, it stands for an element of an input
-_MAX_NUMBERS = 16  # an input with more holds data, whatever is computed from it
-_MAX_ATTEMPTS = 150
-_MIN_ATTEMPTS = 4
-_SMALL_NUMBERS = range(9)
-_CHANCE_TO_REDRAW_ALL = 0.5
-_CHANCE_TO_KEEP_WISH = 0.9
-_NODES_PER_SEARCH = 15_000
-_FULL_FAILURES = 4  # after so many searches in vain, the others are short
+# An input element is traced through the graph as this value plus its index. No real argument is near it.
+_MARKER_BASE = -(1 << 40)
+_MAX_GUESSED_ELEMENTS = 16  # a longer input is treated as data, even if an argument is computed from it
+_MAX_ATTEMPTS = 150  # per search, for a small graph
+_MIN_ATTEMPTS = 4  # per search, however large the graph
+_SMALL_NUMBERS = range(9)  # guesses for an input that passes through arithmetic
+_CHANCE_TO_REDRAW_ALL = 0.5  # otherwise an attempt keeps some inputs of the best attempt so far
+_CHANCE_TO_KEEP_HINT = 0.9  # below 1, so that an unhelpful size hint is dropped eventually
+_NODES_PER_SEARCH = 15_000  # attempts times nodes; bounds the time of one search
+_MAX_FAILED_SEARCHES = 4  # after this many failed searches, later ones get only `_MIN_ATTEMPTS`
 
 
 @dataclass
 class ArgumentValues:
-    """Values for the inputs, and what is wrong with them."""
+    """One attempt of the search: values for the model inputs, and the problems that they cause."""
 
     values: dict[str, Array]
-    wishes: Wishes = field(default_factory=dict)
+    hints: SizeHints = field(default_factory=dict)
+    """The output sizes that this attempt aimed for."""
     outputs: dict[str, Shape] = field(default_factory=dict)
-    """The shapes that the nodes with arguments give."""
+    """The resulting output shape of each node with arguments."""
     violations: list[str] = field(default_factory=list)
-    """What ONNX forbids, though a runtime may let it pass."""
-    refusals: int = 0
-    """How many nodes shape inference refuses."""
-    clashes: list[Demand] = field(default_factory=list)
-    """Sizes that do not fit each other."""
-    misfits: list[Demand] = field(default_factory=list)
-    """Sizes other than those that the file declares. Such a sample runs, but an optimizer may trust the file."""
-    empties: int = 0
-    """How many tensors have no elements, against their declaration."""
+    """Descriptions of arguments that ONNX forbids, although a runtime may accept them."""
+    inference_failures: int = 0
+    """The number of nodes for which shape inference fails."""
+    size_conflicts: list[Demand] = field(default_factory=list)
+    """The pairs of sizes that an operator requires to be compatible, and that are not."""
+    declaration_conflicts: list[Demand] = field(default_factory=list)
+    """The sizes that differ from the shapes declared in the model.
+
+    Such a sample runs, but an optimizer may rely on the declared shapes.
+    """
+    empty_tensors: int = 0
+    """The number of tensors that are empty although they are not declared empty."""
 
     @property
-    def flaws(self) -> tuple[int, ...]:
-        """A count of each sort of flaw, the gravest first, so that the lesser tuple is the better attempt."""
-        return len(self.violations), self.refusals, len(self.clashes), len(self.misfits), self.empties
+    def problem_counts(self) -> tuple[int, ...]:
+        """The count of each kind of problem, most serious first, so that the smaller tuple is the better attempt."""
+        return (
+            len(self.violations),
+            self.inference_failures,
+            len(self.size_conflicts),
+            len(self.declaration_conflicts),
+            self.empty_tensors,
+        )
 
     @property
     def may_run(self) -> bool:
-        """Whether nothing is known that would make a run fail."""
-        return not (self.violations or self.refusals or self.clashes)
+        """Whether the values have no known problem that would make a run fail."""
+        return not (self.violations or self.inference_failures or self.size_conflicts)
 
 
 class Arguments:
-    """The inputs that end up as a shape, an axis, a step or the like.
+    """The model inputs that become operator arguments, and the search for valid values of those inputs.
 
-    A *carrier* is only rearranged on its way, so its elements can be set to what the operator needs.
-    A *number* goes through arithmetic, so it can only be guessed.
+    A *direct* input reaches the argument through operators that only rearrange values, so its elements can be set to
+    exactly what the operator needs. An *indirect* input passes through arithmetic, so its values can only be guessed.
     """
 
     def __init__(
         self, usage: Usage, forecaster: Forecaster, roles: Mapping[str, Role], open_vectors: Collection[str]
     ) -> None:
-        """`open_vectors` names the inputs whose length is free to choose."""
+        """Find the inputs that become arguments. `open_vectors` names the inputs whose length may be chosen freely."""
         self._usage = usage
         self._forecaster = forecaster
         self._roles = roles
-        self._open = open_vectors
-        self._carriers: list[str] = []
-        self._numbers: list[str] = []
+        self._open_vectors = open_vectors
+        self._direct_inputs: list[str] = []
+        self._indirect_inputs: list[str] = []
         self.nodes: list[NodeProto] = []
         for node in walk.all_nodes(usage.model.proto):
             self._find_inputs(node)
-        self.inputs = list(dict.fromkeys(self._carriers + self._numbers))
+        self.inputs = list(dict.fromkeys(self._direct_inputs + self._indirect_inputs))
         results = chain.from_iterable(node.output for node in self.nodes)
         self._affected = usage.downstream(results)
         self._failures = 0
 
     def search(self, values: Mapping[str, Array], random: Generator) -> ArgumentValues:
-        """The best values found. Those with a role of their own stay if they fit."""
+        """Search for argument values that cause no shape problems, and return the best attempt.
+
+        The first attempt keeps the given values of inputs that have another role, such as a length or a switch.
+        """
         kept = [name for name in self.inputs if self._roles[name].purpose not in (Purpose.DATA, Purpose.SHAPE)]
         best = self._attempt(dict(values), kept, {}, random)
         for _ in range(self._budget()):
-            if not any(best.flaws):
+            if not any(best.problem_counts):
                 return best
             kept = self.inputs[: random.integers(len(self.inputs))]
             if random.random() < _CHANCE_TO_REDRAW_ALL:
                 kept = []
-            start = best.values | self._guessed_numbers(best, kept, random)
-            attempt = self._attempt(start, kept, _next_wishes(best, random), random)
-            if attempt.flaws <= best.flaws:
+            start = best.values | self._guess_indirect_inputs(best, kept, random)
+            attempt = self._attempt(start, kept, _next_hints(best, random), random)
+            if attempt.problem_counts <= best.problem_counts:
                 best = attempt
         self._failures += 1
         return best
@@ -108,40 +127,47 @@ class Arguments:
         return shapes.annotations(self._usage.model.proto)
 
     def _budget(self) -> int:
-        if self._failures >= _FULL_FAILURES:
+        """Return the number of attempts that one search may make."""
+        if self._failures >= _MAX_FAILED_SEARCHES:
             return _MIN_ATTEMPTS
         affordable = _NODES_PER_SEARCH // len(self._usage.model.index.nodes)
         return min(max(affordable, _MIN_ATTEMPTS), _MAX_ATTEMPTS)
 
     def _find_inputs(self, node: NodeProto) -> None:
-        carriers: list[str] = []
-        numbers: list[str] = []
+        """Record the model inputs that feed the node's arguments, and record the node if there are any."""
+        direct: list[str] = []
+        indirect: list[str] = []
         for slot in _argument_slots(node):
             argument = node.input[slot]
-            carriers += [name for name in self._usage.sources(argument, REARRANGING) if self._dtype(name).kind != "b"]
-            numbers += filter(self._is_number, self._usage.sources(argument))
-        if node.op_type == "Range" and carriers:
+            direct += [name for name in self._usage.sources(argument, REARRANGING) if self._dtype(name).kind != "b"]
+            indirect += filter(self._is_guessable, self._usage.sources(argument))
+        # The step of a Range is proposed from its start and limit, so those are varied too.
+        if node.op_type == "Range" and direct:
             for end in node.input[:2]:
-                numbers += filter(self._is_small, self._usage.sources(end))
-        if carriers or numbers:
+                indirect += filter(self._is_small, self._usage.sources(end))
+        if direct or indirect:
             self.nodes.append(node)
-        self._carriers += carriers
-        self._numbers += [name for name in numbers if name not in carriers]
+        self._direct_inputs += direct
+        self._indirect_inputs += [name for name in indirect if name not in direct]
 
     def _dtype(self, name: str) -> np.dtype[np.generic]:
         return shapes.dtype(self._usage.model.index.inputs[name].type)
 
-    def _is_number(self, name: str) -> bool:
+    def _is_guessable(self, name: str) -> bool:
+        """Return True if the input is a few integers that are not ids, so that guessing its values is practical."""
         return self._is_small(name) and self._dtype(name).kind in "iu" and self._roles[name].purpose is not Purpose.IDS
 
     def _is_small(self, name: str) -> bool:
+        """Return True if the input is declared as a scalar, or as a short vector of fixed length."""
         dims = shapes.dims(self._usage.model.index.inputs[name].type)
         if dims is None or len(dims) > 1:
             return False
-        return all(isinstance(size, int) and size <= _MAX_NUMBERS for size in dims)
+        return all(isinstance(size, int) and size <= _MAX_GUESSED_ELEMENTS for size in dims)
 
-    def _guessed_numbers(self, best: ArgumentValues, kept: Collection[str], random: Generator) -> dict[str, Array]:
-        """Small ones, and factors of the sizes around."""
+    def _guess_indirect_inputs(
+        self, best: ArgumentValues, kept: Collection[str], random: Generator
+    ) -> dict[str, Array]:
+        """Guess values for the indirect inputs not in `kept`, from small numbers and divisors of the input sizes."""
         sizes: set[int] = set()
         for value in best.values.values():
             sizes.update(np.shape(value))
@@ -149,39 +175,44 @@ class Arguments:
         for size in sorted(sizes):
             factors += proposals.divisors(size)
         guessed = {}
-        for name in self._numbers:
+        for name in self._indirect_inputs:
             if name not in kept:
                 old = best.values[name]
                 guessed[name] = np.asarray(random.choice([*_SMALL_NUMBERS, *factors], old.shape)).astype(old.dtype)
         return guessed
 
     def _attempt(
-        self, values: dict[str, Array], kept: Collection[str], wishes: Wishes, random: Generator
+        self, values: dict[str, Array], kept: Collection[str], hints: SizeHints, random: Generator
     ) -> ArgumentValues:
-        """Draw each argument as its node comes up, when the shape of the node's data is known."""
+        """Draw new arguments for every node, leaving the inputs in `kept` unchanged, and assess the result.
+
+        Nodes are visited in graph order, so the shape of a node's data is known when its arguments are drawn. `values`
+        is changed in place.
+        """
         forecast = self._forecast(values)
         settled = {name: np.ones(values[name].size, bool) for name in kept}
         for node in forecast.steps():
             if node in self.nodes:
-                wanted = self._wanted(node, values, wishes)
+                wanted = self._wanted(node, values, hints)
                 for slot in _argument_slots(node):
                     self._choose_length(forecast, node, slot, wanted, values, settled, random)
                     self._draw(forecast, node, slot, wanted, values, settled, random)
-        return self.assess(values, wishes)
+        return self.assess(values, hints)
 
     def _forecast(self, values: Mapping[str, Array]) -> Forecast:
         sizes = {name: np.shape(value) for name, value in values.items()}
         return Forecast(self._forecaster, sizes, {name: values[name] for name in self.inputs})
 
-    def _wanted(self, node: NodeProto, values: Mapping[str, Array], wishes: Wishes) -> Shape:
-        """The shape that a node's output should have: as declared, unless a later node asks for another."""
+    def _wanted(self, node: NodeProto, values: Mapping[str, Array], hints: SizeHints) -> Shape:
+        """Return the shape that the node's output should have: the declared shape, overridden by any size hints."""
         wanted = self._declared(node.output[0], values, self._usage.model.types) or []
-        wished = wishes.get(node.output[0], {})
-        if wished and len(wished) != len(wanted):
-            wanted = [None] * len(wished)
-        return [wished.get(axis) or size for axis, size in enumerate(wanted)]
+        hinted = hints.get(node.output[0], {})
+        if hinted and len(hinted) != len(wanted):
+            wanted = [None] * len(hinted)
+        return [hinted.get(axis) or size for axis, size in enumerate(wanted)]
 
     def _declared(self, name: str, values: Mapping[str, Array], types: shapes.Types) -> Shape | None:
+        """Return a tensor's declared shape with named dimensions taken from `values`, or None if it has no shape."""
         dims = shapes.dims(types.get(name))
         if dims is None:
             return None
@@ -198,9 +229,9 @@ class Arguments:
         settled: Mapping[str, Array],
         random: Generator,
     ) -> None:
-        """Give an argument of open length the one that its operator usually takes."""
+        """Resize each dynamic-length input that is the argument at `slot` to the length that the operator expects."""
         for name in self._usage.sources(node.input[slot], {"Cast", "Identity"}):
-            if name in self._open and name not in settled:
+            if name in self._open_vectors and name not in settled:
                 length = proposals.usual_length(forecast.operands(node), slot, wanted, random)
                 values[name] = np.ones(length, values[name].dtype)
 
@@ -214,25 +245,30 @@ class Arguments:
         settled: dict[str, Array],
         random: Generator,
     ) -> None:
-        """Mark the elements of the carriers, see where in the argument they land, and set them."""
+        """Draw the node's argument at `slot`, and write the drawn entries into the model inputs that supply them.
+
+        To find which input element becomes which entry, each element that is not yet `settled` is replaced with a
+        unique marker, and the rearranging operators are evaluated. `values`, `settled` and `forecast` are updated in
+        place.
+        """
         argument = node.input[slot]
-        names = [name for name in self._usage.sources(argument, REARRANGING) if name in self._carriers]
+        names = [name for name in self._usage.sources(argument, REARRANGING) if name in self._direct_inputs]
         marked = {}
         elements: list[tuple[str, int]] = []
         for name in names:
             size = values[name].size
-            marks = _MARK + len(elements) + np.arange(size)
+            markers = _MARKER_BASE + len(elements) + np.arange(size)
             is_set = settled.setdefault(name, np.zeros(size, bool))
-            marked[name] = np.where(is_set, values[name].ravel(), marks).reshape(values[name].shape)
+            marked[name] = np.where(is_set, values[name].ravel(), markers).reshape(values[name].shape)
             elements += [(name, place) for place in range(size)]
         if not names:
             return
-        landed = self._rearranged(argument, marked, forecast)
-        if landed is None:
+        marked_argument = self._rearranged(argument, marked, forecast)
+        if marked_argument is None:
             return
-        # An entry of the argument is either the mark of an element, which is still open, or a fixed value.
-        numbers = [int(entry) - _MARK for entry in landed.flat]
-        entries = [None if 0 <= number < len(elements) else number + _MARK for number in numbers]
+        # Each entry of the argument is either the marker of an input element that can still be set, or a fixed value.
+        numbers = [int(entry) - _MARKER_BASE for entry in marked_argument.flat]
+        entries = [None if 0 <= number < len(elements) else number + _MARKER_BASE for number in numbers]
         if None in entries:
             request = proposals.Request(forecast.operands(node), entries, wanted, random)
             proposed = proposals.arguments(node.op_type)[slot](request)
@@ -248,33 +284,33 @@ class Arguments:
         if result is not None:
             forecast.assign(argument, result.astype(forecast.values.get(argument, result).dtype))
 
-    def _rearranged(self, name: str, carriers: Mapping[str, Array], forecast: Forecast) -> Array | None:
-        """The value of a tensor, if the carriers had these."""
-        if name in carriers:
-            return carriers[name]
+    def _rearranged(self, name: str, direct: Mapping[str, Array], forecast: Forecast) -> Array | None:
+        """Compute a tensor from the given values of the direct inputs. Return None if it cannot be computed."""
+        if name in direct:
+            return direct[name]
         node = self._usage.producer(name)
         if node is None or not self._usage.sources(name, REARRANGING):
             return forecast.values.get(name)
-        if node.op_type == "Cast":  # a mark would not survive it
-            return self._rearranged(node.input[0], carriers, forecast)
+        if node.op_type == "Cast":  # skipped, because a narrower type would destroy the markers
+            return self._rearranged(node.input[0], direct, forecast)
         feeds = {}
         for source in filter(None, node.input):
-            if (value := self._rearranged(source, carriers, forecast)) is None:
+            if (value := self._rearranged(source, direct, forecast)) is None:
                 return None
             feeds[source] = value
         return self._forecaster.evaluate(node, feeds).get(name)
 
-    def assess(self, values: dict[str, Array], wishes: Wishes) -> ArgumentValues:
-        """What is wrong with these values, from the nodes with arguments on."""
-        attempt = ArgumentValues(values, wishes)
+    def assess(self, values: dict[str, Array], hints: SizeHints) -> ArgumentValues:
+        """Collect the problems that the input values cause in nodes with arguments and in all nodes after them."""
+        attempt = ArgumentValues(values, hints)
         forecast = self._forecast(values)
         for node in forecast.steps():
             if node in self.nodes and (violation := proposals.violation(forecast.operands(node))):
                 attempt.violations.append(f"{violation} for {node.op_type} {walk.label(node)!r}")
-        attempt.refusals = sum(node.output[0] in self._affected for node in forecast.refused)
+        attempt.inference_failures = sum(node.output[0] in self._affected for node in forecast.refused)
         for (output, _), demand in forecast.demands.items():
             if output in self._affected and not demand.is_met and demand.relation is not Relation.SLICE:
-                attempt.clashes.append(demand)
+                attempt.size_conflicts.append(demand)
         results = chain.from_iterable(node.output for node in forecast.visited)
         for name in results:
             shape = forecast.shape(name)
@@ -282,18 +318,20 @@ class Arguments:
                 continue
             declared = self._declared(name, values, self._annotations)
             if declared is not None:
-                attempt.misfits += _misfits(shape, declared)
+                attempt.declaration_conflicts += _declaration_conflicts(shape, declared)
             if 0 in shape and 0 not in (declared or ()):
-                attempt.empties += 1
+                attempt.empty_tensors += 1
         attempt.outputs = {node.output[0]: forecast.shape(node.output[0]) or () for node in self.nodes}
         return attempt
 
 
 def _argument_slots(node: NodeProto) -> list[int]:
+    """List the indices of the node's inputs that are arguments, in the order in which they must be drawn."""
     return [slot for slot in proposals.arguments(node.op_type) if slot < len(node.input)]
 
 
-def _misfits(shape: Shape, declared: Shape) -> list[Demand]:
+def _declaration_conflicts(shape: Shape, declared: Shape) -> list[Demand]:
+    """Return an unmet demand for each axis on which `shape` differs from the `declared` shape."""
     if len(shape) != len(declared):
         # A wrong rank counts for more than a wrong size on every axis.
         return [Demand(Relation.EQUAL, None, None)] * (len(declared) + 1)
@@ -301,19 +339,25 @@ def _misfits(shape: Shape, declared: Shape) -> list[Demand]:
     return [demand for demand in pairs if not demand.is_met]
 
 
-def _next_wishes(best: ArgumentValues, random: Generator) -> Wishes:
-    """Take two sizes that clash, and ask a node that gave one of them for the other. 0 stands for no wish."""
-    wishes = {}
-    for name, sizes in best.wishes.items():
-        if random.random() < _CHANCE_TO_KEEP_WISH:
-            wishes[name] = dict(sizes)
+def _next_hints(best: ArgumentValues, random: Generator) -> SizeHints:
+    """Build the size hints for the next attempt from those of the best attempt so far.
+
+    Most existing hints are kept. One is added for the first pair of conflicting sizes: a node that produced one of the
+    two sizes is asked to produce the other.
+    """
+    hints = {}
+    for name, sizes in best.hints.items():
+        if random.random() < _CHANCE_TO_KEEP_HINT:
+            hints[name] = dict(sizes)
     options = []
-    for demand in (best.clashes or best.misfits)[:1]:
+    for demand in (best.size_conflicts or best.declaration_conflicts)[:1]:
         for have, want in ((demand.left, demand.right), (demand.right, demand.left)):
             for name, shape in best.outputs.items():
-                options += [(name, axis, want) for axis, size in enumerate(shape) if size == have and want]
+                for axis, size in enumerate(shape):
+                    if size == have and want:
+                        options.append((name, axis, want))
     if options:
         name, axis, want = options[random.integers(len(options))]
         blank = dict.fromkeys(range(len(best.outputs[name])), 0)
-        wishes[name] = blank | wishes.get(name, {}) | {axis: want or 0}
-    return wishes
+        hints[name] = blank | hints.get(name, {}) | {axis: want or 0}
+    return hints

@@ -1,4 +1,4 @@
-"""Keeps invented values from making an integer divisor 0, which ONNX leaves undefined."""
+"""Keeps generated inputs from causing an integer division by zero, which ONNX leaves undefined."""
 
 import numpy as np
 from numpy.random import Generator
@@ -9,13 +9,13 @@ from ortcheck.inputs.forecast import Forecaster
 from ortcheck.inputs.roles import Purpose, Role
 from ortcheck.inputs.usage import Usage
 
-_MAX_ROUNDS = 60
-_ROUNDS_PER_RANGE = 6
-_FIRST_RANGE = 10
+_MAX_ROUNDS = 60  # bounds the time per sample, as each round propagates values through the graph
+_ROUNDS_PER_RANGE = 6  # the range of the new values doubles after this many rounds
+_FIRST_RANGE = 10  # the exclusive upper bound at the start, the same as for plain integer data
 
 
 class Divisors:
-    """The divisors of integer Div and Mod nodes that the values of inputs decide."""
+    """The divisors of integer Div and Mod nodes that are computed from the values of model inputs."""
 
     def __init__(self, usage: Usage, forecaster: Forecaster, roles: dict[str, Role]) -> None:
         self._forecaster = forecaster
@@ -35,35 +35,38 @@ class Divisors:
             self.nodes.append(node)
 
     def are_nonzero(self, values: dict[str, Array]) -> bool:
-        """Whether these inputs leave no 0 in any divisor."""
+        """Return True if no divisor is known to contain a 0 for these input values."""
         return not self._zeros(values)
 
     def correct(self, values: dict[str, Array], random: Generator, *, floats_too: bool) -> bool:
-        """Draw the elements again that lead to a 0, from an ever wider range. Whether no 0 is left."""
+        """Redraw, in place, the input elements that make a divisor 0. Return True if no divisor is 0 afterwards.
+
+        The range of the new values widens as rounds go by. Float inputs are changed only if `floats_too` is set.
+        """
         zeros = self._zeros(values)
         for number in range(_MAX_ROUNDS):
             if not zeros:
                 break
-            divisor, where = next(iter(zeros.items()))
+            divisor, is_zero = next(iter(zeros.items()))
             names = [name for name in self._sources[divisor] if floats_too or values[name].dtype.kind != "f"]
             if not names:
                 break
             top = _FIRST_RANGE * 2 ** (number // _ROUNDS_PER_RANGE)
             redrawn = dict(values)
-            # Every other round changes one input alone, as one may have to outgrow the others.
+            # Every other round changes a single input, because one input may have to be larger than the others.
             if number % 2:
                 names = [names[number // 2 % len(names)]]
             for name in names:
-                fresh = _fresh(values[name], self._roles[name], top, random)
-                redrawn[name] = np.where(_elements_behind(where, values[name].shape), fresh, values[name])
-            left = self._zeros(redrawn)
-            if self._count(left) <= self._count(zeros):
+                fresh = _draw_replacement(values[name], self._roles[name], top, random)
+                redrawn[name] = np.where(_elements_causing_zeros(is_zero, values[name].shape), fresh, values[name])
+            remaining = self._zeros(redrawn)
+            if self._count(remaining) <= self._count(zeros):
                 values.update(redrawn)
-                zeros = left
+                zeros = remaining
         return not zeros
 
     def _zeros(self, values: dict[str, Array]) -> dict[str, Array]:
-        """Where each divisor is 0, in the order of the graph."""
+        """Map each divisor that contains a 0 to a boolean array that marks its zeros, in graph order."""
         if not self._sources:
             return {}
         fed: dict[str, Array] = {}
@@ -80,12 +83,15 @@ class Divisors:
         return found
 
     def _count(self, zeros: dict[str, Array]) -> list[int]:
-        """Earlier divisors weigh more, as a 0 there makes nonsense of the later ones."""
+        """Count the zeros in each divisor, in graph order.
+
+        Comparing two such lists gives priority to earlier divisors, because a 0 there makes later values meaningless.
+        """
         return [int(np.sum(zeros.get(name, 0))) for name in self._sources]
 
 
-def _fresh(old: Array, role: Role, top: int, random: Generator) -> Array:
-    """New values for an input, below `top` unless its role sets the limit."""
+def _draw_replacement(old: Array, role: Role, top: int, random: Generator) -> Array:
+    """Draw new values with the shape and type of `old`, below `top` or the role's own limit. A mask becomes ones."""
     if role.purpose is Purpose.MASK:
         return np.ones_like(old)
     if old.dtype.kind == "b":
@@ -96,16 +102,19 @@ def _fresh(old: Array, role: Role, top: int, random: Generator) -> Array:
     return np.asarray(random.integers(0, top, old.shape)).astype(old.dtype)
 
 
-def _elements_behind(where: Array, shape: tuple[int, ...]) -> Array:
-    """The elements of an input that probably lead to those of a divisor. Axes are matched by their size."""
-    if where.squeeze().shape == tuple(size for size in shape if size != 1):
-        return where.reshape(shape)
+def _elements_causing_zeros(is_zero: Array, shape: tuple[int, ...]) -> Array:
+    """Return a boolean array that marks the elements of an input that probably cause a divisor's zeros.
+
+    `is_zero` marks the zeros of the divisor, and `shape` is the input's shape. Axes are matched by their size.
+    """
+    if is_zero.squeeze().shape == tuple(size for size in shape if size != 1):
+        return is_zero.reshape(shape)
     blamed = np.ones(shape, bool)
-    unmatched = list(range(where.ndim))
+    unmatched = list(range(is_zero.ndim))
     for axis, size in enumerate(shape):
-        twin = next((other for other in unmatched if where.shape[other] == size), None)
-        if twin is not None:
-            unmatched.remove(twin)
-            rows = np.moveaxis(where, twin, 0).reshape(size, -1).any(axis=1)
+        matching_axis = next((other for other in unmatched if is_zero.shape[other] == size), None)
+        if matching_axis is not None:
+            unmatched.remove(matching_axis)
+            rows = np.moveaxis(is_zero, matching_axis, 0).reshape(size, -1).any(axis=1)
             np.moveaxis(blamed, axis, 0)[~rows] = False
     return blamed

@@ -1,4 +1,4 @@
-"""Samples, sorted by whether the unoptimized model runs on them."""
+"""Holds samples, separated into those that the unoptimized model accepts and those that it rejects."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -18,17 +18,17 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Drawn:
-    """Samples, with what the unoptimized model made of each."""
+    """A set of samples, with the unoptimized model's outputs if it accepted a sample, or else its failure."""
 
     accepted: dict[Sample, Values] = field(default_factory=dict)
     rejected: dict[Sample, Failure] = field(default_factory=dict)
     failure: Failure | None = None
-    """Why the model does not load."""
+    """The reason why the model does not load, or None if it loads."""
     failed_sizes: dict[str, Sample] = field(default_factory=dict)
-    """For each named size that the model is known not to take, by its option, a rejected sample of that size."""
+    """For each `--dim` or `--shape` size at which the model fails, a rejected sample, keyed by the option text."""
 
     def attempt(self, model: Model, runtime: Runtime, samples: Sequence[Sample]) -> None:
-        """Run the samples in one trial, and file each as accepted or rejected."""
+        """Run the samples on the unoptimized model in one trial, and record each as accepted or rejected."""
         outcome = runtime.run(model.source or model, samples)
         self.failure = outcome.failure
         for sample, result in outcome.runs.items():
@@ -38,33 +38,33 @@ class Drawn:
             for name in model.index.outputs:
                 if name not in result:
                     raise UncheckedError(
-                        f"numpy cannot hold the type of output {name!r}; cast it to float in the model."
+                        f"output {name!r} has a type that numpy does not support; cast it to float in the model."
                     )
             logger.debug("accepted %s: %s", sample.name, _shapes_of(sample))
             self.accepted[sample] = result
 
     @property
     def usual(self) -> list[Sample]:
-        """The accepted samples, edge samples aside."""
+        """The accepted samples, excluding edge-case samples."""
         return [sample for sample in self.accepted if sample.origin is not Origin.EDGE]
 
     def add(self, accepted: Mapping[Sample, Values]) -> None:
-        """Add samples that ran. Edge samples stay last."""
+        """Add accepted samples with their outputs, keeping edge-case samples at the end."""
         both = {**self.accepted, **accepted}
         self.accepted = {sample: both[sample] for sample in sorted(both, key=lambda one: one.origin is Origin.EDGE)}
 
     def reject(self, sample: Sample, failure: Failure) -> None:
-        """File a sample as one that the model does not take."""
+        """Record that the model rejects the sample with this failure."""
         logger.debug("rejected %s: %s: %s", sample.name, _shapes_of(sample), failure.summary)
         self.rejected[sample] = failure
 
 
 @dataclass
 class Survey(Drawn):
-    """Shows at which sizes of each dynamic axis the model runs."""
+    """Samples that vary one dynamic axis at a time, to show at which sizes the model runs."""
 
     sizes: dict[str, dict[int, Sample]] = field(default_factory=dict)
-    """For each axis, samples that differ in its size alone."""
+    """The samples by axis name, and then by the size of that axis."""
 
 
 def _shapes_of(sample: Sample) -> str:

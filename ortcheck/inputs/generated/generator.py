@@ -1,4 +1,11 @@
-"""Invents samples, and keeps those that the unoptimized model accepts."""
+"""Generates samples for a model, and runs them to see which the unoptimized model accepts.
+
+Ordinary samples cycle through typical values and sizes. Edge-case samples hold unusual ones, such as zeros or an empty
+axis. If the model rejects the preferred sizes, the generator learns the graph's size limits, and then tries a list of
+fallback sizes. The number of samples depends on an estimate of the model's cost.
+
+A sample's name seeds its random values, so changing a name in this module changes the generated data.
+"""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,33 +35,38 @@ __all__ = ["TINY", "Drawn", "Generator", "Survey"]
 
 logger = logging.getLogger(__name__)
 
-# Ordinary samples cycle through these.
+# Ordinary samples cycle through these mask styles and float distributions.
 _MASKS = (Mask.RIGHT_PADDED, Mask.LEFT_PADDED, Mask.FULL)
 _FLOATS = (Floats.NORMAL, Floats.NORMAL, Floats.POSITIVE, Floats.WIDE, Floats.NORMAL, Floats.NEGATIVE)
-_EDGE_FLOATS = (Floats.ZEROS, Floats.TINY, Floats.OFFSET, Floats.LARGE, Floats.HALVES)  # the most telling first
+# The likeliest to reveal a fault come first, because a costly model gets only the first few.
+_EDGE_FLOATS = (Floats.ZEROS, Floats.TINY, Floats.OFFSET, Floats.LARGE, Floats.HALVES)
 
-# A model's cost is counted in bytes of weights. Its inputs and nodes are converted to those.
+# A model's cost is measured in bytes of weights. Each input element, and each node beyond `_FREE_NODES`, adds a fixed
+# number of bytes. A model below `TINY` gets the most samples, and a model above `_HEAVY` the fewest.
 TINY = 2e6
 _HEAVY = 125e6
 _COST_PER_ELEMENT = 200
 _COST_PER_NODE = 20_000
 _FREE_NODES = 100
 
-_FALLBACKS_PER_TRIAL = 16
-_MAX_FALLBACKS_KEPT = 3
-_MAX_SURVEYED_AXES = 6
-_LARGEST_SMALL_SIZE = 8
+_FALLBACKS_PER_TRIAL = 16  # fallback samples are run in batches, to share one load of the model
+_MAX_FALLBACKS_KEPT = 3  # accepted fallback samples that serve as templates for further samples
+_MAX_SURVEYED_AXES = 6  # bounds the runs, as each varied axis adds up to six samples
+_LARGEST_SMALL_SIZE = 8  # a larger axis is not tried at sizes 2 and 3, only at 1
 _NUMBERS_PER_STREAM = 60  # a multiple of the length of every cycle of styles and sizes
+# Samples of only 0 and 1 contain many equal values (ties). They are numerous, so only a tiny model with small inputs
+# gets them.
 _DRAWS_OF_TIES = 24
 _MAX_ELEMENTS_FOR_TIES = 1024
 
 
 @dataclass(frozen=True)
 class _Budget:
-    """How many samples of each sort a model's cost allows."""
+    """The number of samples of each kind that a model gets, which depends on its cost."""
 
     ordinary: int
     unseen: int
+    """Additional samples for verifying a fix."""
     edge_floats: int
     empty_axes: int
 
@@ -66,14 +78,14 @@ _HEAVY_BUDGET = _Budget(ordinary=3, unseen=2, edge_floats=1, empty_axes=3)
 
 @dataclass(frozen=True)
 class _Recipe:
-    """What a sample was made from."""
+    """The sizes and the value style from which a sample was generated."""
 
-    layout: SizeChoice
+    size_choice: SizeChoice
     style: Style
 
 
 class Generator:
-    """Invents the samples for one model. The same seed gives the same samples."""
+    """The generator of samples for one model. The same seed gives the same samples."""
 
     def __init__(self, model: Model, runtime: Runtime, settings: Settings) -> None:
         self._model = model
@@ -85,11 +97,11 @@ class Generator:
         forecaster = Forecaster(usage.model)
         self._limits = Limits(usage, forecaster, self.sizer, self.roles)
         self._validity = Validity(usage, forecaster, self.roles, self.sizer, settings.seed)
-        self._forbidden: dict[Sample, str] = {}  # with what ONNX forbids in each
-        self._doubtful: set[Sample] = set()  # their values, and not their sizes, may make them fail
+        self._forbidden: dict[Sample, str] = {}  # samples that ONNX forbids, with the reason
+        self._may_have_bad_values: set[Sample] = set()  # samples that may fail because of their values, not their sizes
         self._types = {name: value.type for name, value in model.index.inputs.items()}
         self._recipes: dict[Sample, _Recipe] = {}
-        self._working: list[_Recipe] = []
+        self._working: list[_Recipe] = []  # the recipes of samples that the model accepted
         self._has_drawn = False
         self.cost = self._estimate_cost()
         self.is_heavy = self.cost > _HEAVY
@@ -103,13 +115,17 @@ class Generator:
         # Each size that the user listed gets a sample.
         listed = [len(sizes) for sizes in settings.dim.values()]
         self._is_text = bool(self.sizer.token_axes())
+        # A text model gets one more sample, of a realistic length.
         self._count = settings.samples or max([self._budget.ordinary, *listed]) + self._is_text
         for name, role in self.roles.items():
             logger.debug("the role of input %s: %s", name, role)
-        logger.debug("inventing %d ordinary samples, as one trial weighs about %.1f MB", self._count, self.cost / 1e6)
+        logger.debug("ordinary samples to generate: %d (estimated model cost: %.1f MB)", self._count, self.cost / 1e6)
 
     def draw(self) -> Drawn:
-        """Invent and run the samples of a check: ordinary ones, then edge ones."""
+        """Generate the ordinary and edge-case samples, run them on the unoptimized model, and return the results.
+
+        Each rejected ordinary sample is replaced by a sample with sizes that are known to run, if any are found.
+        """
         self._has_drawn = True
         ordinary, drawn = self._draw_preferred()
         if drawn.failure:
@@ -117,19 +133,20 @@ class Generator:
 
         rejected = [self._recipes[sample] for sample in ordinary if sample in drawn.rejected]
         if rejected:
+            # If the graph itself rules out the rejected sizes, start again within its limits.
             self._limits.learn()
-            if not all(self._limits.allows(recipe.layout) for recipe in rejected):
+            if not all(self._limits.allows(recipe.size_choice) for recipe in rejected):
                 ordinary, drawn = self._draw_preferred()
 
         working = [sample for sample in ordinary if sample in drawn.accepted]
         if not working:
             working = self._search_for_working(drawn)
-        self._working = [self._recipes[sample] for sample in sorted(working, key=self._leans_on_broadcasting)]
+        self._working = [self._recipes[sample] for sample in sorted(working, key=self._relies_on_broadcasting)]
         if not working:
             return drawn
 
         replacements = [self._like_working(number) for number, sample in enumerate(ordinary) if sample not in working]
-        if ordinary[0] not in working:  # the edge samples were built on it
+        if ordinary[0] not in working:  # the edge-case samples have the first sample's sizes, so replace them too
             drawn.accepted = {sample: drawn.accepted[sample] for sample in working if sample in ordinary}
             replacements += self._edges(self._working[0])
         self._attempt(drawn, replacements)
@@ -139,7 +156,11 @@ class Generator:
         return drawn
 
     def survey(self) -> Survey:
-        """Vary each axis alone, around a sample that runs."""
+        """Run samples that vary one dynamic axis at a time, starting from a sample that the model accepts.
+
+        The survey is empty if the model accepts no sample. A sample that may have failed because of its values is left
+        out of `Survey.sizes`.
+        """
         survey = Survey()
         if not self._has_drawn:
             self.draw()
@@ -157,13 +178,19 @@ class Generator:
         return survey
 
     def _estimate_cost(self) -> int:
-        """A stand-in for the time of a trial. No clock may decide how many samples there are."""
+        """Estimate the cost of one trial from the weights, input elements and nodes, in bytes of weights.
+
+        Time is not measured, because the number of samples must be the same on every machine and in every run.
+        """
         elements = self.sizer.elements(self.sizer.preferred(0, heavy=True))
-        paid_nodes = max(len(self._model.index.working) - _FREE_NODES, 0)
-        return self._model.weight_bytes + _COST_PER_ELEMENT * elements + _COST_PER_NODE * paid_nodes
+        counted_nodes = max(len(self._model.index.working) - _FREE_NODES, 0)
+        return self._model.weight_bytes + _COST_PER_ELEMENT * elements + _COST_PER_NODE * counted_nodes
 
     def unseen(self, stream: int) -> list[Sample]:
-        """More ordinary samples for a proof, other ones for each `stream`. The model may reject some."""
+        """Generate additional ordinary samples for verifying a fix. Each `stream` number gives different samples.
+
+        The samples are not run here, so the model may reject some of them.
+        """
         samples = []
         for offset in range(self._budget.unseen):
             number = _NUMBERS_PER_STREAM * stream + offset
@@ -176,98 +203,113 @@ class Generator:
         return samples
 
     def with_sizes(self, name: str, sizes: Mapping[str, int], like: Mapping[str, int]) -> list[Sample]:
-        """Generate samples that have these sizes of the named axes, the likeliest to be realistic first.
+        """Generate samples in which the named axes have the given `sizes`, the most realistic sample first.
 
-        A kernel may take a batch only with one token, or with an empty cache. So the other axes are made small in turn.
-        `like` has the sizes of a sample that runs, for the axes that the user did not name.
+        `like` holds the sizes of a sample that runs, which are used for the remaining axes. Later samples make those
+        axes small one at a time, because a kernel may accept a batch only with one token, or with an empty cache.
         """
         known = {axis.name: like[axis.name] for axis in self._free_axes() if axis.name in like}
         usual = [self._preferred(0).with_sizes(known), self._preferred(1)]
-        layouts = [self._limits.fit(layout.with_sizes(sizes)) for layout in usual]
+        size_choices = [self._limits.fit(size_choice.with_sizes(sizes)) for size_choice in usual]
         for axis in self._free_axes()[:_MAX_SURVEYED_AXES]:
-            layouts.append(self._with_size(layouts[0], axis.name, 1))
+            size_choices.append(self._with_size(size_choices[0], axis.name, 1))
         if cache := self.sizer.cache_axis():
-            layouts.append(self._with_size(layouts[0], cache, 0))
-        samples = [self.sample(f"{name}, generated", layout, Style()) for layout in layouts]
+            size_choices.append(self._with_size(size_choices[0], cache, 0))
+        samples = [self.sample(f"{name}, generated", size_choice, Style()) for size_choice in size_choices]
         return [sample for sample in samples if sample not in self._forbidden]
 
     def may_fail_by_values(self, failure: Failure) -> bool:
-        """Return True if the failing node takes an argument or a divisor from the inputs."""
+        """Return True if the failing node takes an operator argument or a divisor from the model inputs."""
         return self._validity.may_cause(failure)
 
-    def sample(self, name: str, layout: SizeChoice, style: Style, *, edge: bool = False) -> Sample:
-        """Invent one sample. Its name seeds its values, so they do not depend on the other samples."""
+    def sample(self, name: str, size_choice: SizeChoice, style: Style, *, edge: bool = False) -> Sample:
+        """Generate one sample with the given sizes and value style.
+
+        The name seeds the random values, so they do not depend on which other samples were generated.
+        """
         random = np.random.default_rng([self._settings.seed, *name.encode()])
-        past = self.sizer.cached_length(layout) or 0
-        filled = values.fill(self._types, self.roles, self.sizer.shapes(layout), past, style, random)
+        past = self.sizer.cached_length(size_choice) or 0
+        filled = values.fill(self._types, self.roles, self.sizer.shapes(size_choice), past, style, random)
         corrected = Corrected(filled)
         if self._validity.is_needed and self._loads:
             corrected = self._validity.correct(filled, style, random, is_edge=edge)
         sample = Sample(name, corrected.values, Origin.EDGE if edge else Origin.ORDINARY)
-        self._recipes[sample] = _Recipe(layout, style)
+        self._recipes[sample] = _Recipe(size_choice, style)
         if corrected.violation:
             self._forbidden[sample] = corrected.violation
         if corrected.violation or corrected.is_doubtful:
-            self._doubtful.add(sample)
+            self._may_have_bad_values.add(sample)
         return sample
 
     @cached_property
     def _loads(self) -> bool:
+        """Whether the unoptimized model loads. Correcting values assumes a well-formed graph, so it requires this."""
         return self._runtime.run(self._model.source or self._model, ()).failure is None
 
     def _draw_preferred(self) -> tuple[list[Sample], Drawn]:
-        """The ordinary samples at the preferred sizes, and how they and the edge samples fared."""
+        """Generate and run the ordinary samples at the preferred sizes, together with the edge-case samples.
+
+        Return the ordinary samples, and the results of all the samples.
+        """
         drawn = Drawn()
-        layouts = [self._preferred(number) for number in range(self._count)]
-        if self._is_text and len(layouts) > 1:
-            layouts[-1] = self._limits.fit(self.sizer.with_long_text(layouts[-1], heavy=self.is_heavy))
-        ordinary = [self._ordinary(number, layout) for number, layout in enumerate(layouts)]
+        size_choices = [self._preferred(number) for number in range(self._count)]
+        if self._is_text and len(size_choices) > 1:
+            size_choices[-1] = self._limits.fit(self.sizer.with_long_text(size_choices[-1], heavy=self.is_heavy))
+        ordinary = [self._ordinary(number, size_choice) for number, size_choice in enumerate(size_choices)]
         edges = list(self._edges(self._recipes[ordinary[0]]))
         self._attempt(drawn, ordinary + edges)
         return ordinary, drawn
 
     def _preferred(self, number: int) -> SizeChoice:
+        """Return the preferred sizes for the sample of this number, adjusted to the known limits."""
         return self._limits.fit(self.sizer.preferred(number, heavy=self.is_heavy))
 
-    def _with_size(self, layout: SizeChoice, axis: str, size: int) -> SizeChoice:
-        """The axes that depend on this one change with it."""
-        return self._limits.fit(layout.with_sizes({axis: size}), held=axis)
+    def _with_size(self, size_choice: SizeChoice, axis: str, size: int) -> SizeChoice:
+        """Return the chosen sizes with one axis set to `size`, and the axes that depend on it adjusted to match."""
+        return self._limits.fit(size_choice.with_sizes({axis: size}), fixed_axis=axis)
 
     def _vary(self, axis: str, recipe: _Recipe) -> dict[int, Sample]:
-        """Samples like the recipe's at other sizes of one axis, as far as the graph allows those."""
-        usual = recipe.layout.sizes[axis]
+        """Generate samples from the recipe at several sizes of one axis, and return them by size.
+
+        Sizes that break a known limit of the graph are skipped.
+        """
+        usual = recipe.size_choice.sizes[axis]
         small = [1] if usual > _LARGEST_SMALL_SIZE else [1, 2, 3]
         samples = {}
         for size in dict.fromkeys([usual, 2 * usual, usual + 1, *small]):
-            layout = self._with_size(recipe.layout, axis, size)
-            if self._limits.allows(layout):
-                samples[size] = self.sample(f"{axis} = {size}", layout, recipe.style)
+            size_choice = self._with_size(recipe.size_choice, axis, size)
+            if self._limits.allows(size_choice):
+                samples[size] = self.sample(f"{axis} = {size}", size_choice, recipe.style)
         return samples
 
     def _fails_by_its_values(self, sample: Sample, drawn: Drawn) -> bool:
-        """Such a failure says nothing of the sample's sizes."""
+        """Return True if the sample was rejected and its values, rather than its sizes, may be the cause."""
         failure = drawn.rejected.get(sample)
-        return failure is not None and (sample in self._doubtful or self._validity.may_cause(failure))
+        return failure is not None and (sample in self._may_have_bad_values or self._validity.may_cause(failure))
 
     def _attempt(self, drawn: Drawn, samples: Sequence[Sample]) -> None:
-        """A sample that ONNX forbids counts as rejected, whatever the runtime would make of it."""
+        """Run the samples and record the results in `drawn`. A sample that ONNX forbids is rejected without a run."""
         if samples:
             drawn.attempt(self._model, self._runtime, [sample for sample in samples if sample not in self._forbidden])
         for sample in samples:
             if sample in self._forbidden:
-                drawn.reject(sample, Failure(Kind.RUN_ERROR, f"the invented values give {self._forbidden[sample]}"))
+                drawn.reject(sample, Failure(Kind.RUN_ERROR, f"the generated values give {self._forbidden[sample]}"))
 
-    def _leans_on_broadcasting(self, sample: Sample) -> bool:
-        """An axis of 1 runs where no other size would, and so says little about the model."""
-        sizes = self._recipes[sample].layout.sizes
+    def _relies_on_broadcasting(self, sample: Sample) -> bool:
+        """Return True if a dynamic axis other than the batch has size 1 in the sample.
+
+        Broadcasting lets size 1 run where no other size would, so such a sample says little about the model.
+        """
+        sizes = self._recipes[sample].size_choice.sizes
         return any(sizes[axis.name] == 1 for axis in self.sizer.axes if not axis.is_batch)
 
     def _has(self, purpose: Purpose) -> bool:
         return any(role.purpose is purpose for role in self.roles.values())
 
     def _ordinary(
-        self, number: int, layout: SizeChoice, integers: Integers = Integers.VARIED, combination: int | None = None
+        self, number: int, size_choice: SizeChoice, integers: Integers = Integers.VARIED, combination: int | None = None
     ) -> Sample:
+        """Generate an ordinary sample. `number` selects its name, float distribution and mask style."""
         if combination is None:
             combination = number
         floats = _FLOATS[number % len(_FLOATS)]
@@ -275,77 +317,83 @@ class Generator:
         name = f"sample {number + 1}"
         if self._has(Purpose.MASK):
             name += f", {mask} mask"
-        return self.sample(name, layout, Style(floats, integers, mask, combination))
+        return self.sample(name, size_choice, Style(floats, integers, mask, combination))
 
     def _like_working(self, number: int) -> Sample:
+        """Generate the ordinary sample of this number, using the sizes of a sample that the model accepted."""
         recipe = self._working[number % len(self._working)]
-        # Half of them keep the switches that are known to run.
+        # Even-numbered samples keep the switch values that are known to run.
         combination = number // 2 if number % 2 else recipe.style.combination
-        return self._ordinary(number, recipe.layout, recipe.style.integers, combination)
+        return self._ordinary(number, recipe.size_choice, recipe.style.integers, combination)
 
     def _search_for_working(self, drawn: Drawn) -> list[Sample]:
-        """Search for sizes and values that run."""
-        logger.debug("no preferred size runs, so other sizes are tried")
+        """Try fallback sizes and values, and return a few samples that the model accepts, or an empty list."""
+        logger.debug("the model rejects all the preferred input sizes; trying other sizes")
         candidates = self._fallback_samples()
         while batch := list(islice(candidates, _FALLBACKS_PER_TRIAL)):
             found = Drawn()
             self._attempt(found, batch)
             if found.accepted:
-                return sorted(found.accepted, key=self._leans_on_broadcasting)[:_MAX_FALLBACKS_KEPT]
+                return sorted(found.accepted, key=self._relies_on_broadcasting)[:_MAX_FALLBACKS_KEPT]
             failures = [*drawn.rejected.values(), *found.rejected.values()]
             if any(failure.kind == Kind.HANG for failure in failures):
                 break  # each further sample could cost a whole timeout
         return []
 
     def _fallback_samples(self) -> Iterator[Sample]:
+        """Yield samples at each fallback size: first with varied integers, then with all ones, then all zeros."""
         integer_styles = [Integers.VARIED]
         if any(array.dtype.kind in "iu" for array in self._first_arrays().values()):
             integer_styles += [Integers.ONES, Integers.ZEROS]
         combinations = (0, 1) if self._has(Purpose.CHOICE) else (0,)
         for integers in integer_styles:
             seen = set()
-            for layout in map(self._limits.tied, self.sizer.fallbacks()):
-                input_shapes = tuple(self.sizer.shapes(layout).values())
+            for size_choice in map(self._limits.tied, self.sizer.fallbacks()):
+                input_shapes = tuple(self.sizer.shapes(size_choice).values())
                 if input_shapes in seen:
                     continue
                 seen.add(input_shapes)
                 for combination in combinations:
-                    yield self._ordinary(0, layout, integers, combination)
+                    yield self._ordinary(0, size_choice, integers, combination)
 
     def _keep_finite(self, drawn: Drawn) -> None:
-        """Values outside a model's domain make edge samples, if positive ones avoid the NaN."""
-        twins = {}
+        """Replace each ordinary sample that gives NaN or infinity with positive inputs, if those give finite outputs.
+
+        The original values were then outside the model's domain, so the original is kept as an edge-case sample.
+        """
+        positive_versions = {}
         for sample, outputs in drawn.accepted.items():
-            if sample.origin == Origin.ORDINARY and not _finite(outputs):
+            if sample.origin == Origin.ORDINARY and not _all_finite(outputs):
                 recipe = self._recipes[sample]
-                twins[sample] = self.sample(sample.name, recipe.layout, replace(recipe.style, floats=Floats.POSITIVE))
+                positive_versions[sample] = self.sample(
+                    sample.name, recipe.size_choice, replace(recipe.style, floats=Floats.POSITIVE)
+                )
         retried = Drawn()
-        self._attempt(retried, list(twins.values()))
-        for sample, twin in twins.items():
-            if twin in retried.accepted and _finite(retried.accepted[twin]):
+        self._attempt(retried, list(positive_versions.values()))
+        for sample, positive in positive_versions.items():
+            if positive in retried.accepted and _all_finite(retried.accepted[positive]):
                 edge = Sample(f"{sample.name} with values that give NaN or infinity", sample.values, Origin.EDGE)
-                drawn.accepted[twin] = retried.accepted[twin]
+                drawn.accepted[positive] = retried.accepted[positive]
                 drawn.accepted[edge] = drawn.accepted.pop(sample)
 
     def _edges(self, recipe: _Recipe) -> Iterator[Sample]:
-        """Samples like the recipe's, but with unusual values or an empty axis."""
-        layout = recipe.layout
+        """Yield edge-case samples based on the recipe, each with unusual values or with an empty axis."""
+        size_choice = recipe.size_choice
         if not self._is_tiny:
             single_rows = {axis.name: 1 for axis in self._free_axes() if axis.is_batch}
-            layout = self._limits.fit(layout.with_sizes(single_rows))
+            size_choice = self._limits.fit(size_choice.with_sizes(single_rows))
         for name, style in self._edge_styles(recipe.style):
-            yield self.sample(name, layout, style, edge=True)
+            yield self.sample(name, size_choice, style, edge=True)
         for axis in self._free_axes()[: self._budget.empty_axes]:
-            yield self.sample(f"{axis.name} = 0", self._with_size(layout, axis.name, 0), recipe.style, edge=True)
+            yield self.sample(f"{axis.name} = 0", self._with_size(size_choice, axis.name, 0), recipe.style, edge=True)
 
     def _edge_styles(self, usual: Style) -> Iterator[tuple[str, Style]]:
-        """The unusual values that suit the model's inputs, each with the name of its sample."""
+        """Yield the sample name and value style of each edge case that applies to the model's inputs."""
         arrays = self._first_arrays()
-        float_sizes = [
-            array.size
-            for name, array in arrays.items()
-            if array.dtype.kind == "f" and self.roles[name].purpose is Purpose.DATA
-        ]
+        float_sizes = []
+        for name, array in arrays.items():
+            if array.dtype.kind == "f" and self.roles[name].purpose is Purpose.DATA:
+                float_sizes.append(array.size)
         if float_sizes:
             for floats in _EDGE_FLOATS[: self._budget.edge_floats]:
                 yield f"{floats} as values", replace(usual, floats=floats)
@@ -356,6 +404,7 @@ class Generator:
             yield "negative ids", replace(usual, integers=Integers.NEGATIVE)
             if self._is_tiny:
                 yield "integers all zero", replace(usual, integers=Integers.ZEROS)
+        # "a mask of zeros" below has the same style, so it already includes a length of 0.
         if self._has(Purpose.LENGTH) and not (self._is_tiny and self._has(Purpose.MASK)):
             yield "a length of 0", replace(usual, mask=Mask.EMPTY)
         if self._has(Purpose.MASK):
@@ -364,16 +413,17 @@ class Generator:
                 yield "a mask of zeros", replace(usual, mask=Mask.EMPTY)
 
     def _free_axes(self) -> list[Axis]:
-        """Those that the user did not size and that follow no other axis."""
+        """List the dynamic axes that the user did not size and that need not equal another axis."""
         bound = {*self.sizer.pinned, *self._limits.leaders}
         return [axis for axis in self.sizer.axes if axis.name not in bound]
 
     def _first_arrays(self) -> dict[str, Array]:
-        """The inputs of the first sample that was invented. A sequence is represented by its first item."""
+        """Return the input arrays of the first generated sample. A sequence is represented by its first tensor."""
         first = next(iter(self._recipes))
         return {name: value[0] if isinstance(value, list) else value for name, value in first.values.items()}
 
 
-def _finite(outputs: Values) -> bool:
+def _all_finite(outputs: Values) -> bool:
+    """Return True if no float tensor among the outputs contains NaN or infinity."""
     arrays = (value for value in outputs.values() if isinstance(value, np.ndarray) and value.dtype.kind == "f")
     return all(np.isfinite(array).all() for array in arrays)

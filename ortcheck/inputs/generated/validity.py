@@ -1,4 +1,7 @@
-"""Turns invented values into ones that ONNX allows, where the graph shows what those are."""
+"""Corrects generated inputs so that operator arguments and integer divisors have values that ONNX allows.
+
+An argument is an operator input that configures the operator, such as a target shape, axes or the steps of a Slice.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,17 +22,20 @@ from ortcheck.runtime.trial import Failure
 
 @dataclass(frozen=True)
 class Corrected:
-    """A sample's values after `Validity.correct`, and what could not be put right."""
+    """The result of `Validity.correct`: a sample's corrected values, and any problem that remains."""
 
     values: dict[str, Any]
     violation: str | None = None
-    """What ONNX still forbids in them. Nothing that a runtime makes of such a sample is wrong."""
+    """A description of what ONNX still forbids in the values, or None.
+
+    No result that a runtime gives for a forbidden sample can be called wrong.
+    """
     is_doubtful: bool = False
-    """Whether no arguments were found that fit the rest of the graph."""
+    """Whether the search failed to find operator arguments that are compatible with the rest of the graph."""
 
 
 class Validity:
-    """Corrects the inputs that become arguments or divisors. It takes the graph to be well formed."""
+    """A corrector for model inputs that become operator arguments or divisors. It assumes a well-formed graph."""
 
     def __init__(self, usage: Usage, forecaster: Forecaster, roles: dict[str, Role], sizer: Sizer, seed: int) -> None:
         self._arguments = Arguments(usage, forecaster, roles, sizer.open_vectors())
@@ -39,18 +45,22 @@ class Validity:
 
     @property
     def is_needed(self) -> bool:
-        """Whether any input becomes an argument or a divisor."""
+        """Whether any model input becomes an operator argument or an integer divisor."""
         return bool(self._arguments.inputs or self._divisors.nodes)
 
     def correct(self, values: Mapping[str, Any], style: Style, random: Generator, *, is_edge: bool) -> Corrected:
-        """Values that ONNX allows. An edge sample keeps those it is named after, even if it is then of no use."""
-        # Sequences are no part of a forecast.
+        """Return the sample's values with valid operator arguments and nonzero divisors, as far as possible.
+
+        An edge-case sample keeps the values that define it, such as all zeros, even if they make a divisor 0. The
+        result then reports a violation.
+        """
+        # Shape propagation handles only tensors, so sequences are left out.
         tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
         violation = None
         is_doubtful = False
         if self._arguments.inputs:
             if style.integers in (Integers.ONES, Integers.ZEROS) and not is_edge:
-                # The last resort, for a runtime that rejects all that the search finds.
+                # All ones or all zeros are the last resort when the runtime rejects every search result. Keep them.
                 found = self._arguments.assess(dict(tensors), {})
             else:
                 found = self._search(tensors, style.combination)
@@ -58,20 +68,20 @@ class Validity:
             violation = next(iter(found.violations), None)
             is_doubtful = not found.may_run
         if is_edge and (style.integers is Integers.ZEROS or style.mask is Mask.EMPTY):
-            divides = self._divisors.are_nonzero(tensors)
+            has_nonzero_divisors = self._divisors.are_nonzero(tensors)
         else:
-            divides = self._divisors.correct(tensors, random, floats_too=not is_edge)
-        if not divides:
+            has_nonzero_divisors = self._divisors.correct(tensors, random, floats_too=not is_edge)
+        if not has_nonzero_divisors:
             violation = "an integer divisor of 0"
         return Corrected({**values, **tensors}, violation, is_doubtful)
 
     def may_cause(self, failure: Failure) -> bool:
-        """Whether the node that fails is one whose argument or divisor was invented."""
+        """Return True if the error message names a node whose argument or divisor comes from the model inputs."""
         nodes = (*self._arguments.nodes, *self._divisors.nodes)
         return any(f"{node.op_type} node. Name:'{node.name}'" in failure.message for node in nodes)
 
     def _search(self, tensors: Mapping[str, Any], combination: int) -> ArgumentValues:
-        """Samples that differ in their data alone share one search."""
+        """Search for valid operator arguments. Samples with the same shapes and `combination` share the result."""
         key = (combination, *(value.shape for value in tensors.values()))
         if key not in self._found:
             self._found[key] = self._arguments.search(tensors, np.random.default_rng([self._seed, combination]))

@@ -1,4 +1,4 @@
-"""Fills the inputs with values that suit their roles."""
+"""Fills each model input with values that suit its role, such as token ids, a mask or plain data."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,13 +15,14 @@ from ortcheck.graph.walk import Array
 from ortcheck.inputs.roles import Purpose, Role
 from ortcheck.inputs.sizes import InputShapes
 
-_MAX_ELEMENTS = 1 << 28
+_MAX_ELEMENTS = 1 << 28  # per input; this many float32 values take 1 GiB
+# For string inputs; includes capitals, empty text, accents, digits and a space.
 _WORDS = ("the", "Quick", "fox", "", "été", "42", "a b")
-_NO_POSITION_LIMIT = 1 << 30
+_NO_POSITION_LIMIT = 1 << 30  # a modulus that leaves positions unchanged
 
 
 class Floats(StrEnum):
-    """The distributions that floats are drawn from."""
+    """The distributions that float inputs are drawn from. `_FROM_STANDARD_NORMAL` defines each."""
 
     NORMAL = "normal"
     WIDE = "wide"
@@ -70,29 +71,35 @@ _FROM_STANDARD_NORMAL: dict[Floats, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class Style:
-    """What kind of values one sample holds."""
+    """The kinds of float, integer and mask values that one sample is filled with."""
 
     floats: Floats = Floats.NORMAL
     integers: Integers = Integers.VARIED
     mask: Mask = Mask.FULL
     combination: int = 0
-    """Numbers the ways to set the inputs that are switches, settings or arguments of operators."""
+    """A number that selects the values of inputs that are switches, scale factors or operator arguments."""
 
 
 def fill(
     types: shapes.Types, roles: Mapping[str, Role], sizes: InputShapes, past: int, style: Style, random: Generator
 ) -> dict[str, Any]:
-    """A value for each input. `past` is the number of tokens in a decoder's cache, where positions start."""
+    """Generate a value for each model input, and return the values by input name.
+
+    `past` is the number of tokens in a decoder's key-value cache; position ids start there. Raises `UncheckedError` if
+    an input is too large, or is not made of tensors.
+    """
     for name, shape in sizes.items():
         if math.prod(shape) > _MAX_ELEMENTS:
-            raise UncheckedError(f"input {name!r} of shape {shapes.text(shape)} is too large to invent; give --inputs.")
+            raise UncheckedError(
+                f"input {name!r} of shape {shapes.text(shape)} is too large to generate; give --inputs."
+            )
     switches = [name for name, role in roles.items() if role.purpose is Purpose.CHOICE]
     values: dict[str, Any] = {}
     for name, role in roles.items():
         tensor = shapes.element(types[name])
         shape = sizes[name]
         if not tensor.tensor_type.elem_type:
-            raise UncheckedError(f"input {name!r} is not a tensor, and ortcheck cannot invent it.")
+            raise UncheckedError(f"input {name!r} is not a tensor, so ortcheck cannot generate it.")
         dtype = shapes.dtype(tensor)
         if role.purpose is Purpose.CHOICE:
             value = np.full(shape, _choice(role, switches.index(name), style.combination))
@@ -113,13 +120,18 @@ def fill(
 
 
 def _choice(role: Role, switch_number: int, combination: int) -> object:
-    """Switches go out of step after each pass through their choices, so that their combinations come up."""
+    """Return the value of a switch input for the given combination number.
+
+    Each switch cycles through its choices. After every full cycle the switches are shifted against each other, so that
+    different combinations of their values occur.
+    """
     passes = combination // len(role.choices)
     shift = (passes & switch_number).bit_count()
     return role.choices[(combination + shift) % len(role.choices)]
 
 
 def _draw(role: Role, shape: tuple[int, ...], dtype: np.dtype[Any], style: Style, random: Generator) -> Any:
+    """Generate the values of one input from its role and element type. The caller casts them to `dtype`."""
     if role.purpose is Purpose.MASK:
         return _mask(shape, style.mask)
     if role.purpose is Purpose.SETTING:
@@ -127,7 +139,7 @@ def _draw(role: Role, shape: tuple[int, ...], dtype: np.dtype[Any], style: Style
             return np.full(shape, 1.0)
         return random.uniform(0.7, 1, shape)
     if role.purpose is Purpose.SHAPE:
-        # Ones and a single -1 make a target that fits any tensor.
+        # Ones and a single -1 make a Reshape target that is valid for any tensor.
         count = math.prod(shape)
         inferred_entry = style.combination % max(count, 1)
         return np.where(np.arange(count) == inferred_entry, -1, 1).reshape(shape)
@@ -142,6 +154,7 @@ def _draw(role: Role, shape: tuple[int, ...], dtype: np.dtype[Any], style: Style
 
 
 def _integers(role: Role, shape: tuple[int, ...], dtype: np.dtype[Any], style: Style, random: Generator) -> Any:
+    """Generate the values of an integer input: valid ids, keys of a label encoder, bytes or small numbers."""
     if style.integers is Integers.ZEROS:
         return np.full(shape, 0)
     if style.integers is Integers.ONES:
@@ -164,6 +177,7 @@ def _integers(role: Role, shape: tuple[int, ...], dtype: np.dtype[Any], style: S
 
 
 def _mask(shape: tuple[int, ...], style: Mask) -> Array:
+    """Build an attention mask in the given style. Padded rows have 0 to 3 padded positions, and keep at least one."""
     mask = np.full(shape, int(style is not Mask.EMPTY))
     rows = mask.reshape(-1, shape[-1]) if mask.size else ()
     for number, row in enumerate(rows):
@@ -178,15 +192,20 @@ def _mask(shape: tuple[int, ...], style: Mask) -> Array:
 
 
 def _lengths(shape: tuple[int, ...], sizes: InputShapes, style: Style) -> Array:
-    """The first row is whole; on padded samples the others are shorter. On an empty one the last is 0."""
+    """Build the values of an input that holds the unpadded length of each row of another input.
+
+    The first row has the full length. Unless the mask style is `FULL`, each later row is one shorter, down to 1. With
+    the style `EMPTY`, the last row has length 0.
+    """
+    # The lengths are assumed to describe the first input that has two or more axes.
     padded_shape = next((size for size in sizes.values() if len(size) >= 2), (1, 3))
     first, second = padded_shape[:2]
     is_time_first = bool(shape) and first != shape[0] and second == shape[0]
-    whole = first if is_time_first else second
+    full_length = first if is_time_first else second
     if style.mask is Mask.FULL:
-        return np.full(shape, max(whole, 1))
+        return np.full(shape, max(full_length, 1))
     padding = np.arange(math.prod(shape)).reshape(shape)
-    lengths = np.asarray(np.maximum(whole - padding, 1))
+    lengths = np.asarray(np.maximum(full_length - padding, 1))
     if style.mask is Mask.EMPTY and lengths.size:
         lengths.flat[-1] = 0
     return lengths

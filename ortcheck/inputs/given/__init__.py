@@ -1,4 +1,7 @@
-"""Fits the user's own samples to the model, or says why they do not fit."""
+"""Reads the user's inputs and expected outputs, and converts them to the names and types of the model.
+
+Data that does not match the model raises a `UsageError` that says what to change.
+"""
 
 import re
 from collections.abc import Sequence
@@ -21,15 +24,15 @@ from ortcheck.inputs.given.sides import Direction, Side
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample, Values
 
-_MAX_ELEMENTS_OF_SETTING = 4  # so few floats are settings, such as scales, whose order matters
+_MAX_ELEMENTS_OF_SETTING = 4  # so few floats are parameters, such as scales, which must not be shuffled
 
 Casts = dict[tuple[np.dtype[Any], np.dtype[Any]], dict[str, None]]
-"""The inputs that were cast, by their old and new types."""
+"""The names of the inputs that were cast, by their old and new types. The inner dict is an ordered set."""
 
 
 @dataclass
 class Given:
-    """The user's samples, the outputs that they expect, and notes on what was converted."""
+    """The user's samples, the expected outputs for them, and notes for the report on what was converted."""
 
     samples: list[Sample] = field(default_factory=list)
     expected: dict[Sample, Values] = field(default_factory=dict)
@@ -37,24 +40,22 @@ class Given:
 
 
 def named_in(settings: Settings, model: Model, path: Path) -> Given:
-    """Read all the samples that the settings name, for the model in this file."""
+    """Read the inputs and expected outputs that the settings name, for the model that was loaded from `path`."""
     models = [path, *filter(None, [settings.reference])]
     if not settings.inputs_of_expected:
         return read(model, settings.inputs, settings.expected, models)
-    own, stored = (
-        read(model, settings.inputs, (), models),
-        read(model, settings.inputs_of_expected, settings.expected, models),
-    )
-    note = "The inputs of [tool.ortcheck] were checked too, as its expected outputs belong to them."
-    return Given(
-        [*own.samples, *stored.samples], stored.expected, list(dict.fromkeys([*own.notes, *stored.notes, note]))
-    )
+    # The caller gave other inputs than pyproject.toml, whose expected outputs still need their own inputs.
+    own = read(model, settings.inputs, (), models)
+    stored = read(model, settings.inputs_of_expected, settings.expected, models)
+    note = "The inputs set in [tool.ortcheck] were checked too, because the expected outputs set there belong to them."
+    notes = list(dict.fromkeys([*own.notes, *stored.notes, note]))
+    return Given([*own.samples, *stored.samples], stored.expected, notes)
 
 
 def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source], models: Sequence[Path] = ()) -> Given:
-    """Read the files of `--inputs` and `--expected`. Raises `UsageError` if they do not fit the model.
+    """Read the data of `--inputs` and `--expected`, and raise `UsageError` if it does not match the model.
 
-    Images and text are prepared by the configuration files beside `models`.
+    Images and text are preprocessed according to the configuration files next to the model files in `models`.
     """
     given = Given()
     media = Media(model, Companions(models), must_be_exact=bool(expected))
@@ -68,10 +69,11 @@ def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source], mod
     input_side = Side(Direction.INPUT, list(index.inputs), _only_outputs(model), _paths(expected), sequences)
     unused: dict[str, None] = {}
     for source, arrays in _read_all(inputs, input_side, media):
-        if required and arrays.keys() >= set(required):  # otherwise another name is more likely a misspelling
+        # Drop unknown arrays only if no input is missing. Otherwise an unknown name is more likely a misspelling.
+        if required and arrays.keys() >= set(required):
             unused |= dict.fromkeys(name for name in arrays if name not in input_types)
             arrays = {name: array for name, array in arrays.items() if name in input_types}
-        named = _name(source, arrays, Direction.INPUT, list(index.inputs), list(input_types))
+        named = _with_model_names(source, arrays, Direction.INPUT, list(index.inputs), list(input_types))
         if missing := [name for name in required if name not in named]:
             raise UsageError(f"{source} has no array for input {missing[0]!r}; add it.")
         fitted = {name: _fit(source, name, array, input_types[name], casts) for name, array in named.items()}
@@ -83,41 +85,55 @@ def read(model: Model, inputs: Sequence[Source], expected: Sequence[Source], mod
         subject = f"Inputs {first!r} and {len(others)} more were" if others else f"Input {first!r} was"
         given.notes.append(f"{subject} cast from {old} to {new}.")
     if unused:
-        given.notes.append(f"The model takes no {', '.join(map(repr, unused))}, so that was left out of the samples.")
+        listed = ", ".join(map(repr, unused))
+        if len(unused) == 1:
+            given.notes.append(f"The array {listed} was ignored, because the model has no input with that name.")
+        else:
+            given.notes.append(f"The arrays {listed} were ignored, because the model has no inputs with those names.")
 
-    answers = _read_all(
-        expected, Side(Direction.OUTPUT, index.outputs, [*input_types, *unused], _paths(inputs), sequences)
-    )
-    if answers and len(answers) != len(given.samples):
-        raise UsageError(f"--inputs has {len(given.samples)} samples and --expected {len(answers)}; give one for each.")
-    for sample, (source, arrays) in zip(given.samples, _in_order_of(given.samples, answers), strict=False):
+    output_side = Side(Direction.OUTPUT, index.outputs, [*input_types, *unused], _paths(inputs), sequences)
+    expected_samples = _read_all(expected, output_side)
+    if expected_samples and len(expected_samples) != len(given.samples):
+        noun = "sample" if len(given.samples) == 1 else "samples"
+        raise UsageError(
+            f"--inputs has {len(given.samples)} {noun}, but --expected has {len(expected_samples)}; "
+            "give one set of expected outputs for each sample."
+        )
+    for sample, (source, arrays) in zip(given.samples, _in_order_of(given.samples, expected_samples), strict=False):
         given.expected[sample] = _expected_outputs(model, sample, source, arrays)
     return given
 
 
-def _in_order_of(samples: list[Sample], answers: list[tuple[str, formats.Arrays]]) -> list[tuple[str, formats.Arrays]]:
-    """A shell puts `_10` before `_2`, and may ignore case. So files that plainly belong together are paired."""
+def _in_order_of(
+    samples: list[Sample], expected_samples: list[tuple[str, formats.Arrays]]
+) -> list[tuple[str, formats.Arrays]]:
+    """Reorder the expected outputs to match the samples, if their file names or the numbers in them correspond.
+
+    A shell sorts `_10` before `_2` and may ignore case, so the given order is not reliable. It is kept if the names do
+    not correspond.
+    """
 
     def numbers(name: str) -> str:
         return " ".join(re.findall(r"\d+", name))
 
     names = [sample.name for sample in samples]
-    # A shell sorts numbers of one length rightly, so there the order is the user's choice.
+    # A shell sorts numbers of equal length correctly, so a different order of those is the user's choice.
     is_unpadded = len({len(numbers(name)) for name in names}) > 1
     keys = (str, numbers) if is_unpadded else (str,)
     for key in keys:
-        by_key = {key(answer[0]): answer for answer in answers}
+        by_key = {key(expected_sample[0]): expected_sample for expected_sample in expected_samples}
         if len(by_key) == len(names) and by_key.keys() == set(map(key, names)):
             return [by_key[key(name)] for name in names]
-    return answers
+    return expected_samples
 
 
 def _expected_outputs(model: Model, sample: Sample, source: str, arrays: formats.Arrays) -> Values:
+    """Convert the arrays read from `source` into the sample's expected outputs, keyed by the model's output names."""
     types = {value.name: value.type for value in model.proto.graph.output}
     sizes = shapes.named_sizes(model.index.inputs, sample.values)
     names = model.index.outputs
     outputs: dict[str, Any] = {}
-    for name, array in _name(source, arrays, Direction.OUTPUT, names, names).items():
+    for name, array in _with_model_names(source, arrays, Direction.OUTPUT, names, names).items():
         if isinstance(array, list):
             outputs[name] = [_as_output(source, name, item, shapes.element(types[name])) for item in array]
         else:
@@ -126,14 +142,17 @@ def _expected_outputs(model: Model, sample: Sample, source: str, arrays: formats
 
 
 def fit_expected(want: Any, got: Any) -> Any:
-    """An expected output that was saved for one example, with the leading batch axis of 1 that the model gives it."""
+    """Return the expected output `want`, adding a leading batch axis of 1 if only that is missing to match `got`."""
     if isinstance(want, np.ndarray) and isinstance(got, np.ndarray) and got.shape == (1, *want.shape):
         return want[np.newaxis]
     return want
 
 
 def shuffled(sample: Sample, seed: int) -> Sample:
-    """A sample that no search has seen, and that is as valid as the user's: its data in another order."""
+    """Return a copy of a sample with the elements of its float tensors shuffled. Masks and tiny tensors are kept.
+
+    The copy has realistic values but was not used to find the fault, so it is suitable for verifying a fix.
+    """
     random = np.random.default_rng(seed)
     values = dict(sample.values)
     for name, value in sample.values.items():
@@ -144,11 +163,16 @@ def shuffled(sample: Sample, seed: int) -> Sample:
 
 
 def _read_all(sources: Sequence[Source], side: Side, media: Media | None = None) -> list[tuple[str, formats.Arrays]]:
-    paths = [path for pattern in _paths(sources) for path in formats.expanded(pattern)]
+    """Read the samples in files, folders and in-memory arrays, and return each sample's name and arrays."""
+    paths = []
+    for pattern in _paths(sources):
+        paths += formats.expanded(pattern)
     prepared = [media.read(path) if media else None for path in paths]
     if any(prepared):
-        found = [ready or formats.read(path, side) for path, ready in zip(paths, prepared, strict=True)]
-        samples = [sample for by_name in found for sample in by_name.items()]
+        samples: list[tuple[str, formats.Arrays]] = []
+        for path, ready in zip(paths, prepared, strict=True):
+            by_name = ready or formats.read(path, side)
+            samples += by_name.items()
     else:
         samples = formats.read_all(paths, side)
     for source in sources:
@@ -159,6 +183,7 @@ def _read_all(sources: Sequence[Source], side: Side, media: Media | None = None)
 
 
 def _paths(sources: Sequence[Source]) -> list[Path]:
+    """Return the sources that are paths. Raise `UsageError` if paths and in-memory arrays are mixed."""
     paths = [source for source in sources if isinstance(source, Path)]
     if 0 < len(paths) < len(sources):
         raise UsageError("samples are given both as paths and as arrays; give one kind.")
@@ -170,12 +195,17 @@ def _is_sequence(declared: TypeProto) -> bool:
 
 
 def _only_outputs(model: Model) -> list[str]:
+    """List the names of the model's outputs that are not also inputs."""
     inputs = {value.name for value in model.proto.graph.input}
     return [name for name in model.index.outputs if name not in inputs]
 
 
 def _as_output(source: str, name: str, array: Array, declared: TypeProto) -> Array:
-    """Text as ONNX Runtime returns it. Numbers keep their type, as another one may be the export's fault."""
+    """Convert an expected output to the form that ONNX Runtime returns, decoding text and typing JSON numbers.
+
+    Other numbers keep their type, because a different type may be a fault of the export. Raises `UsageError` if the
+    array holds text where the model gives numbers, or the reverse.
+    """
     is_text = array.dtype.kind in "USO"
     if declared.tensor_type.elem_type:
         wanted = shapes.dtype(declared)
@@ -189,7 +219,10 @@ def _as_output(source: str, name: str, array: Array, declared: TypeProto) -> Arr
 
 
 def _with_named_batch_axis(array: Array, declared: TypeProto, sizes: dict[str, int]) -> Array:
-    """A batch axis need not lead: a recurrent model gives [time, batch, features]."""
+    """Insert a missing batch axis of size 1 into an expected output, where the model declares that axis.
+
+    The batch axis is not always first: a recurrent model gives [time, batch, features].
+    """
     dims = shapes.dims(declared) or []
     if len(dims) == array.ndim + 1:
         for axis, dim in enumerate(dims):
@@ -199,6 +232,7 @@ def _with_named_batch_axis(array: Array, declared: TypeProto, sizes: dict[str, i
 
 
 def _as_text(source: str, name: str, array: Array) -> Array:
+    """Convert an array of strings or UTF-8 bytes to an object array of `str`, as ONNX Runtime uses."""
     try:
         items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
     except UnicodeDecodeError:
@@ -207,7 +241,7 @@ def _as_text(source: str, name: str, array: Array) -> Array:
 
 
 def _typed(array: Array, wanted: np.dtype[Any]) -> Array:
-    """Numbers from plain JSON take the model's type, if they fit it."""
+    """Cast numbers from JSON or Python lists to the type `wanted` if they fit. Other arrays keep their type."""
     plain = np.asarray(array)
     if not isinstance(array, formats.Untyped) or plain.dtype.kind not in "biuf" or wanted.kind == "O":
         return plain
@@ -220,14 +254,21 @@ def _typed(array: Array, wanted: np.dtype[Any]) -> Array:
     return cast
 
 
-def _name(source: str, arrays: formats.Arrays, side: Direction, order: list[str], known: list[str]) -> formats.Arrays:
-    """The arrays under the model's names. Unnamed ones follow `order`, and named ones must be `known`."""
+def _with_model_names(
+    source: str, arrays: formats.Arrays, side: Direction, order: list[str], known: list[str]
+) -> formats.Arrays:
+    """Return the arrays keyed by the model's tensor names, or raise `UsageError` if they do not match.
+
+    Unnamed arrays (`arr_0`, `arr_1`, ...) take the names in `order`. Named arrays must have a name in `known`.
+    """
     if not arrays:
         raise UsageError(f"{source} holds no arrays; save the model's {side}s in it.")
     if all(re.fullmatch(r"arr_\d+", name) and name not in known for name in arrays):
         if set(arrays) != {f"arr_{k}" for k in range(len(order))}:
+            array_noun = "array" if len(arrays) == 1 else "arrays"
+            tensor_noun = side if len(order) == 1 else f"{side}s"
             raise UsageError(
-                f"{source} has {len(arrays)} unnamed arrays for the model's {len(order)} {side}s; "
+                f"{source} has {len(arrays)} unnamed {array_noun} for the model's {len(order)} {tensor_noun}; "
                 f"save them by name, as in numpy.savez(file, **{{{order[0]!r}: ...}})."
             )
         return {name: arrays[f"arr_{k}"] for k, name in enumerate(order)}
@@ -243,7 +284,7 @@ def _name(source: str, arrays: formats.Arrays, side: Direction, order: list[str]
 
 
 def _fit(source: str, name: str, value: Any, declared: TypeProto, casts: Casts) -> Any:
-    """A tensor or a sequence of them, in the input's type."""
+    """Convert a tensor or a sequence of tensors to the input's declared type, or raise `UsageError`."""
     element = shapes.element(declared)
     if not element.tensor_type.elem_type:
         raise UsageError(f"input {name!r} is not a tensor, so {source} cannot hold it; leave out --inputs.")
@@ -255,14 +296,17 @@ def _fit(source: str, name: str, value: Any, declared: TypeProto, casts: Casts) 
 
 
 def _fit_tensor(source: str, name: str, array: Array, declared: TypeProto, casts: Casts) -> Array:
-    """A cast that loses nothing, or only rounds floats, is made and added to `casts`."""
+    """Check an array's shape and convert it to the input's element type. Raise `UsageError` if either fails.
+
+    The array is cast only if every value is preserved, or if floats are merely rounded. A cast is recorded in `casts`.
+    """
     dims = shapes.dims(declared)
     wanted = shapes.dtype(declared)
     array = _typed(array, wanted)
     if not shapes.admits(dims, array.shape):
         raise UsageError(
             f"{source}: input {name!r} has shape {shapes.text(array.shape)}, "
-            f"but the model takes {shapes.text(dims or [])}; {_how_to_fit(array.shape, dims)}."
+            f"but the model takes {shapes.text(dims or [])}; {_advice_on_shape(array.shape, dims)}."
         )
     if wanted.kind == "O" and array.dtype.kind in "USO":
         return _as_text(source, name, array)
@@ -273,32 +317,43 @@ def _fit_tensor(source: str, name: str, array: Array, declared: TypeProto, casts
         casts.setdefault((array.dtype, wanted), {})[name] = None
         return cast
     if array.dtype.kind == wanted.kind and wanted.kind in "fiu":
-        raise UsageError(f"{source}: input {name!r} has values beyond the model's type, {wanted}; correct them.")
+        raise UsageError(
+            f"{source}: input {name!r} has values outside the range of the model's type, {wanted}; correct them."
+        )
     kind = "string" if wanted.kind == "O" else wanted
     raise UsageError(f"{source}: input {name!r} is {array.dtype}, but the model takes {kind}; convert it with astype.")
 
 
-def _how_to_fit(shape: tuple[int, ...], dims: shapes.Dims | None) -> str:
-    """Reshaping an image with its channels at the other end would run, and scramble it."""
+def _advice_on_shape(shape: tuple[int, ...], dims: shapes.Dims | None) -> str:
+    """Return advice on how to change an array of this shape to the declared `dims`: transpose it or reshape it.
+
+    A transpose is suggested where possible, because reshaping an image whose channels are at the other end would run
+    but scramble the pixels.
+    """
     if len(shape) >= 3:
         *leading, first, second, last = range(len(shape))
         for order in ((*leading, last, first, second), (*leading, second, last, first)):
-            turned = tuple(shape[axis] for axis in order)
-            if shapes.admits(dims, turned):
+            transposed = tuple(shape[axis] for axis in order)
+            if shapes.admits(dims, transposed):
                 return f"transpose it with numpy.transpose(array, {order})"
-            if shapes.admits(dims, (1, *turned)):
+            if shapes.admits(dims, (1, *transposed)):
                 return f"transpose it with numpy.transpose(array, {order}), and add a batch axis"
     return "reshape it"
 
 
 def _cast(array: Array, wanted: np.dtype[Any]) -> Array | None:
-    """None unless every value stays as it is. From one float to another it may be rounded, but not to infinity."""
+    """Cast the array to `wanted`, or return None if that would change a value.
+
+    A cast between float types may round values, but must not overflow to infinity.
+    """
     if any(dtype.kind in "USOMmc" or dtype.names or dtype.type is np.void for dtype in (array.dtype, wanted)):
         return None
     with np.errstate(all="ignore"):
         cast = array.astype(wanted)
         if all("float" in dtype.name for dtype in (array.dtype, wanted)):
             is_kept = np.array_equal(np.isinf(cast), np.isinf(array))
-        else:  # both ways, as -1 comes back from an unsigned type, and a comparison of mixed types may round
+        else:
+            # Both tests are needed: -1 survives a round trip through an unsigned type, and comparing arrays of
+            # different types may round.
             is_kept = np.array_equal(cast, array) and np.array_equal(cast.astype(array.dtype), array)
     return cast if is_kept else None

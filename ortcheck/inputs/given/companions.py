@@ -11,13 +11,16 @@ from ortcheck.errors import UsageError
 
 @dataclass(frozen=True)
 class Companions:
-    """They lie beside a model, or one folder up, as hubs keep the ONNX files in a subfolder."""
+    """A finder for the configuration files that come with a model.
+
+    It searches the model's folder and its parent, because model hubs often keep the ONNX files in a subfolder.
+    """
 
     models: Sequence[Path] = ()
-    """The model, and then its reference."""
+    """The paths to search next to, in order: the model, and then the `--reference` model if there is one."""
 
     def find(self, name: str) -> Path | None:
-        """Return the nearest file of this name."""
+        """Return the path of the nearest file with this name, or None if there is none."""
         for model in self.models:
             for folder in (model.parent, model.absolute().parent.parent):
                 if (folder / name).is_file():
@@ -25,7 +28,7 @@ class Companions:
         return None
 
     def read(self, name: str) -> dict[str, Any]:
-        """Return the JSON object in such a file, or an empty one if there is no file."""
+        """Return the JSON object in the nearest file with this name, or an empty dict if there is no such file."""
         path = self.find(name)
         if path is None:
             return {}

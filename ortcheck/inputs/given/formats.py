@@ -1,4 +1,7 @@
-"""Reads arrays from the files that people keep them in. Nothing here unpickles."""
+"""Reads arrays from .npz, .npy, .pb and JSON files, and from folders of them. Nothing is ever unpickled.
+
+A `Side` argument says whether the model's inputs or its outputs are being read, and gives their names.
+"""
 
 import base64
 import contextlib
@@ -24,12 +27,14 @@ from ortcheck.graph.walk import Array
 from ortcheck.inputs.given.sides import Side
 
 Arrays = dict[str, Any]
-"""One sample, in which a sequence is a list. Arrays that came without names are `arr_0`, `arr_1` and so on."""
+"""The arrays of one sample, by name. A sequence is a list. Unnamed arrays are called `arr_0`, `arr_1` and so on."""
 
-_NUMPY_STARTS = (b"PK", b"\x93NUMPY", b"\x80")  # .npz, .npy, and a pickle, which numpy is left to refuse
-_ONE_TENSOR = (".npy", ".pb")
+# The first bytes of an .npz file, an .npy file and a pickle. A pickle is passed on so that numpy refuses it.
+_NUMPY_STARTS = (b"PK", b"\x93NUMPY", b"\x80")
+_ONE_TENSOR = (".npy", ".pb")  # formats that hold a single tensor
 _FORMATS = "an .npz, .npy or JSON file, a folder of them, test_data_set_N folders, or for --inputs images or .txt"
-_DAMAGED = (
+# The exceptions that the parsers raise for a damaged file.
+_PARSE_ERRORS = (
     OSError,
     ValueError,
     EOFError,
@@ -46,23 +51,31 @@ _DAMAGED = (
 
 
 class Untyped(np.ndarray[Any, np.dtype[Any]]):
-    """An array that was written as plain JSON lists, where 1 and 1.0 are the same number."""
+    """An array made from JSON or Python lists. Its element type was not chosen by the user, so it can be changed."""
 
 
 class _NoArrayError(Exception):
-    """A JSON value that is no array of numbers or text. The argument is its key."""
+    """A JSON value is not a rectangular array of numbers or text. The exception's argument is the value's key."""
 
 
 def expanded(path: Path) -> list[Path]:
-    """The files of a pattern that no shell has expanded, as in `pyproject.toml` or on Windows."""
+    """Expand a glob pattern into sorted paths. Return the path itself if it exists, or if nothing matches.
+
+    No shell expands the patterns that come from `pyproject.toml` or from a Windows command line.
+    """
     if os.path.lexists(path):
         return [path]
     return in_order(map(Path, glob.glob(str(path)))) or [path]  # noqa: PTH207 - Path.glob takes no absolute pattern
 
 
 def read_all(paths: Sequence[Path], side: Side) -> list[tuple[str, Arrays]]:
-    """The samples in these files and folders, with their names. Files of one tensor each may make up a sample."""
-    samples = [sample for path in paths for sample in read(path, side).items()]
+    """Read the samples in the given files and folders, and return each sample's name and arrays.
+
+    If the model has several tensors and every file holds a single tensor, the files are combined into samples.
+    """
+    samples: list[tuple[str, Arrays]] = []
+    for path in paths:
+        samples += read(path, side).items()
     are_parts = all(path.suffix.lower() in _ONE_TENSOR and path.is_file() for path in paths)
     if len(side.names) < 2 or not are_parts or any(len(arrays) != 1 for _, arrays in samples):
         return samples
@@ -79,20 +92,20 @@ def read_all(paths: Sequence[Path], side: Side) -> list[tuple[str, Arrays]]:
 
 
 def read(path: Path, side: Side) -> dict[str, Arrays]:
-    """The samples at `path`, each under the name of its file."""
+    """Read the samples in one file or folder, keyed by file or folder name. Raise `UsageError` if that fails."""
     try:
         samples = _folder(path, side) if path.is_dir() else _file(path, side)
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist; check the path.") from None
     except PermissionError:
-        raise UsageError(f"cannot read {path}: Permission denied; name data that you may read.") from None
+        raise UsageError(f"cannot read {path}: Permission denied; check its permissions.") from None
     except MemoryError:
         raise UsageError(f"{path} is damaged or does not fit in memory; give smaller samples.") from None
     except UsageError:
         raise
     except _NoArrayError as error:
         raise UsageError(f"{path}: {error} holds a null, or rows of unequal length; give every number.") from None
-    except _DAMAGED as error:
+    except _PARSE_ERRORS as error:
         if isinstance(error, json.JSONDecodeError) and path.suffix.lower() == ".json":
             raise UsageError(f"{path} is not valid JSON ({error}); correct it.") from None
         if "allow_pickle" in str(error):
@@ -104,17 +117,18 @@ def read(path: Path, side: Side) -> dict[str, Arrays]:
 
 
 def in_order(paths: Iterable[Path]) -> list[Path]:
-    """`_10` comes after `_9`. Hidden files, such as those that macOS adds, are left out."""
+    """Sort paths with numbers in numeric order (`_9` before `_10`), dropping hidden files such as those of macOS."""
     visible = (path for path in paths if not path.name.startswith("."))
     return sorted(visible, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(path)))
 
 
 def _named_like(folder: Path, pattern: str) -> list[Path]:
-    """In capitals too."""
+    """List the folder's entries whose names match the regular expression, ignoring case, in sorted order."""
     return in_order(path for path in folder.iterdir() if re.fullmatch(pattern, path.name, re.IGNORECASE | re.DOTALL))
 
 
 def _folder(folder: Path, side: Side) -> dict[str, Arrays]:
+    """Read the samples in a folder: ONNX test data, or else numpy files, or else JSON files."""
     if tensor_files := _named_like(folder, rf"{side.direction}_.*\.pb"):
         return {folder.name: _tensor_protos(tensor_files, side)}
     samples: dict[str, Arrays] = {}
@@ -122,7 +136,8 @@ def _folder(folder: Path, side: Side) -> dict[str, Arrays]:
         for data_set in data_sets:
             samples |= _folder(data_set, side)
         return samples
-    files = _named_like(folder, r".*\.np[yz]") or _named_like(folder, r".*\.json")  # Polygraphy writes one a sample
+    # Polygraphy writes one JSON file for each sample.
+    files = _named_like(folder, r".*\.np[yz]") or _named_like(folder, r".*\.json")
     files = side.own_files(folder, files)
     is_one_sample = len(side.names) > 1 and all(path.suffix.lower() == ".npy" for path in files)
     if files and is_one_sample:
@@ -134,7 +149,10 @@ def _folder(folder: Path, side: Side) -> dict[str, Arrays]:
 
 
 def _tensor_protos(files: list[Path], side: Side) -> Arrays:
-    """One sample of ONNX's test data. Its tensors go by position unless all bear names of the model."""
+    """Read one sample from the .pb files of ONNX test data.
+
+    The tensors are matched by name if the model has all their names, and otherwise by position.
+    """
     by_position = [*side.names, *[""] * len(files)]
     found = [_proto(path, side, name) for path, name in zip(files, by_position, strict=False)]
     if all(name in side.names for name, _ in found):
@@ -143,7 +161,11 @@ def _tensor_protos(files: list[Path], side: Side) -> Arrays:
 
 
 def _proto(path: Path, side: Side, likely_name: str) -> tuple[str, Any]:
-    """The name and the value in a .pb file. Only the model tells whether it is a tensor's or a sequence's."""
+    """Read a .pb file, and return the stored name and the value: an array, or a list of arrays for a sequence.
+
+    The file does not say whether it holds a tensor or a sequence, so the model's type for the stored name, or for
+    `likely_name`, decides.
+    """
     data = path.read_bytes()
     if side.sequences:
         with contextlib.suppress(DecodeError):
@@ -156,7 +178,10 @@ def _proto(path: Path, side: Side, likely_name: str) -> tuple[str, Any]:
 
 
 def _array_name(path: Path, side: Side) -> str:
-    """`input_1.npy` is the second input, unless the model has such names itself."""
+    """Return the array name for a file: normally its stem, but `arr_1` for a name such as `input_1.npy`.
+
+    The number is not read as a position if the model's own tensors have names of that form.
+    """
     pattern = re.compile(rf"{side.direction}_(\d+)", re.IGNORECASE)
     numbered = pattern.fullmatch(path.stem)
     if numbered and not any(map(pattern.fullmatch, side.names)):
@@ -164,18 +189,19 @@ def _array_name(path: Path, side: Side) -> str:
     return path.stem
 
 
-def _name_of_lone(path: Path, side: Side) -> str:
-    """For the only array in a file that was named by itself."""
+def _single_array_name(path: Path, side: Side) -> str:
+    """Return the name for the array in a single-array file. For a model with one tensor, any file name will do."""
     name = _array_name(path, side)
     return name if name in side.names or len(side.names) > 1 else "arr_0"
 
 
 def _file(path: Path, side: Side) -> dict[str, Arrays]:
+    """Read the samples in one numpy, .pb or JSON file, keyed by sample name."""
     with path.open("rb") as file:
         start = file.read(6)
     if not start.startswith(_NUMPY_STARTS):
         if path.suffix.lower() == ".pb":
-            name = _name_of_lone(path, side)
+            name = _single_array_name(path, side)
             by_position = {f"arr_{number}": known for number, known in enumerate(side.names)}
             own_name, value = _proto(path, side, by_position.get(name, name))
             return {path.name: {own_name if own_name in side.names else name: value}}
@@ -183,16 +209,20 @@ def _file(path: Path, side: Side) -> dict[str, Arrays]:
         return {f"{path.name} #{number + 1}": arrays for number, arrays in enumerate(runs)}
     loaded = np.load(path, allow_pickle=False)
     if isinstance(loaded, np.ndarray):
-        return {path.name: {_name_of_lone(path, side): loaded}}
+        return {path.name: {_single_array_name(path, side): loaded}}
     with loaded:
         arrays = dict(loaded)
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise UsageError(f"{path} is an archive of something else, such as PyTorch tensors; save it with numpy.savez.")
+        raise UsageError(f"{path} is not a numpy archive (it may be a PyTorch file); save it with numpy.savez.")
     return {path.name: arrays}
 
 
 def _json_samples(document: Any) -> list[Arrays]:
-    """One sample, a list of them as Polygraphy's `--save-inputs` writes, or the first runner's `--save-outputs`."""
+    """Convert a parsed JSON document into a list of samples.
+
+    The document may be one sample, the values of a single tensor, a list of samples as Polygraphy's `--save-inputs`
+    writes, or the result of its `--save-outputs`, from which the first runner is used.
+    """
     if isinstance(document, dict):
         match document.get("lst"):
             case [[str(), [{"outputs": _}, *_] as runs], *_]:
@@ -208,6 +238,7 @@ def _json_samples(document: Any) -> list[Arrays]:
 
 
 def _json_array(name: str, entry: Any) -> Array:
+    """Convert a JSON value to an array. Raise `_NoArrayError` if it holds a null or rows of unequal length."""
     if isinstance(entry, dict):
         return _polygraphy_array(entry)
     try:
@@ -220,6 +251,7 @@ def _json_array(name: str, entry: Any) -> Array:
 
 
 def _polygraphy_array(entry: Any) -> Array:
+    """Decode an array that Polygraphy stored in JSON as a base64-encoded numpy file."""
     encoded = entry.get("values", entry)
     loaded = np.load(io.BytesIO(base64.b64decode(encoded["array"])), allow_pickle=False)
     return np.asarray(loaded if isinstance(loaded, np.ndarray) else loaded["arr_0"])

@@ -1,4 +1,4 @@
-"""Makes a sample of each image, in the layout, size and channels that the model takes."""
+"""Turns each image file into a sample with the layout, size and channels that the model takes."""
 
 import math
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ from ortcheck.inputs.given.companions import Companions
 from ortcheck.inputs.given.formats import Arrays
 from ortcheck.inputs.given.preprocessing import Preprocessing
 
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # the Pillow mode for each number of channels
 
 
 @dataclass(frozen=True)
 class ImageReader:
-    """Reads images for the one input of a model that takes them."""
+    """A converter from an image file to the inputs of a model that has one image input."""
 
     model: Model
     input: str
@@ -32,7 +32,10 @@ class ImageReader:
 
     @classmethod
     def for_model(cls, model: Model, companions: Companions) -> "ImageReader":
-        """Find the input and its preprocessing. Raises `UsageError` if the model takes no image, or more than that."""
+        """Build the reader for a model, finding its image input and its preprocessing.
+
+        Raises `UsageError` unless the model's inputs are exactly one image and, optionally, pixel masks.
+        """
         names = [name for name in model.index.inputs if not _is_pixel_mask(model, name)]
         layout = _layout(model, names[0]) if len(names) == 1 else None
         if layout is None:
@@ -44,24 +47,24 @@ class ImageReader:
         steps = preprocessing.find(companions)
         if isinstance(height, int) or isinstance(width, int):
             usual = steps.crop or (steps.resize if isinstance(steps.resize, tuple) else (224, 224))
-            sizes = [
-                size if isinstance(size, int) else other for size, other in zip((height, width), usual, strict=True)
-            ]
-            steps = steps.for_size((sizes[0], sizes[1]))
+            fixed_height = height if isinstance(height, int) else usual[0]
+            fixed_width = width if isinstance(width, int) else usual[1]
+            steps = steps.for_size((fixed_height, fixed_width))
         return cls(model, names[0], channels, is_channels_last, steps)
 
     @property
     def note(self) -> str:
-        """Say how the images were prepared."""
-        how = f"as {self.steps.source} says"
+        """A sentence for the report that says how the images were preprocessed."""
+        how = f"according to {self.steps.source}"
         if self.steps.source is None:
-            how = "as for ImageNet, since no preprocessor_config.json or timm config.json lies beside the model"
+            how = "as for ImageNet, because there is no preprocessor_config.json or timm config.json beside the model"
         if self.steps.not_followed:
             how += f", but without {', '.join(self.steps.not_followed)}"
-        return f"The images were resized{'' if self._takes_integers else ' and normalized'} {how}."
+        done = "resized" if self._takes_integers else "resized and normalized"
+        return f"The images were {done} {how}."
 
     def read(self, path: Path) -> Arrays:
-        """Return the model's inputs for one image."""
+        """Return the model's inputs for one image file. Any pixel mask is filled with ones."""
         try:
             with Image.open(path) as opened:
                 image = self._resized(self._converted(ImageOps.exif_transpose(opened)))
@@ -69,9 +72,8 @@ class ImageReader:
             raise UsageError(f"{path} cannot be read as an image ({error}); convert it to PNG, or remove it.") from None
 
         pixels = self._normalized(np.asarray(image).reshape(image.height, image.width, self.channels))
-        arrays = {
-            self.input: self._batched(self.input, pixels if self.is_channels_last else pixels.transpose(2, 0, 1), 3)
-        }
+        in_model_layout = pixels if self.is_channels_last else pixels.transpose(2, 0, 1)
+        arrays = {self.input: self._batched(self.input, in_model_layout, 3)}
         for name in self.model.index.inputs.keys() - {self.input}:
             fixed = _dims(self.model, name)[-2:]
             size = [dim if isinstance(dim, int) else size for dim, size in zip(fixed, pixels.shape, strict=False)]
@@ -83,17 +85,19 @@ class ImageReader:
         return shapes.dtype(self.model.index.inputs[self.input].type).kind in "iu"
 
     def _converted(self, image: Image.Image) -> Image.Image:
-        if image.mode.startswith("I;16"):  # Pillow would clip these at 255
+        """Convert an image to 8 bits per channel and to the number of channels that the model takes."""
+        if image.mode.startswith("I;16"):  # Pillow would clip 16-bit values at 255 instead of scaling them
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert(_MODES[self.channels])
 
     def _resized(self, image: Image.Image) -> Image.Image:
+        """Resize and center-crop an image as the preprocessing specifies."""
         steps = self.steps
         if isinstance(steps.resize, int):
             factor = steps.resize / min(image.size)
             if steps.longest_edge:
                 factor = min(factor, steps.longest_edge / max(image.size))
-            # The small addend keeps rounding from costing the shorter edge a pixel.
+            # Adding 1e-6 keeps float rounding from making the shorter edge one pixel too short.
             width, height = (max(int(edge * factor + 1e-6), 1) for edge in image.size)
             image = image.resize((width, height), steps.resampling)
         elif steps.resize:
@@ -108,17 +112,21 @@ class ImageReader:
         return image
 
     def _normalized(self, pixels: Array) -> Array:
-        """A model that takes integers normalizes them itself."""
+        """Scale and normalize the pixels, and reverse the channels for a BGR model.
+
+        A model that takes integers is assumed to normalize them itself, so it gets the raw values.
+        """
         if not self._takes_integers:
             mean, std = (self._per_channel(values) for values in (self.steps.mean, self.steps.std))
             pixels = (pixels * self.steps.scale - mean) / std
         return pixels[..., ::-1] if self.steps.is_bgr else pixels
 
     def _per_channel(self, values: Sequence[float]) -> Array:
+        """Return the values as an array if there is one for each channel, and otherwise their mean."""
         return np.array(values if len(values) == self.channels else np.mean(values))
 
     def _batched(self, name: str, array: Array, rank: int) -> Array:
-        """Add the batch axis, at the size that the model fixes, and cast."""
+        """Add the input's leading batch axes to an array of rank `rank`, and cast it to the input's type."""
         leading = [dim if isinstance(dim, int) else 1 for dim in _dims(self.model, name)[:-rank]]
         dtype = shapes.dtype(self.model.index.inputs[name].type)
         return np.broadcast_to(array, (*leading, *array.shape)).astype(dtype, order="C")
@@ -129,12 +137,12 @@ def _dims(model: Model, name: str) -> shapes.Dims:
 
 
 def _is_pixel_mask(model: Model, name: str) -> bool:
-    """Detectors take one beside the image, to mark the padding of a batch."""
+    """Return True if the input is a pixel mask, which object detectors take to mark the padding of an image."""
     return len(model.index.inputs) > 1 and "mask" in name.lower() and len(_dims(model, name)) == 3
 
 
 def _layout(model: Model, name: str) -> tuple[int, bool] | None:
-    """Return the number of channels, and whether they come last. None if the input is no image."""
+    """Return an image input's number of channels and whether they are its last axis, or None if it is not an image."""
     dims = _dims(model, name)
     if len(dims) not in (3, 4):
         return None
@@ -146,8 +154,10 @@ def _layout(model: Model, name: str) -> tuple[int, bool] | None:
     if len(dims) == 3 or isinstance(first, int):
         return None
 
-    # Exporters often leave the channels open. The first convolution knows them.
+    # Exporters often leave the channel axis dynamic, so read its size from the weights of the first Conv.
     convolution = next((node for node in walk.with_inner(model.index.nodes) if node.op_type == "Conv"), None)
     weight = shapes.dims(model.type_of(convolution.input[1])) if convolution else None
     channels = weight[1] if weight and len(weight) == 4 else 3
-    return (channels if isinstance(channels, int) and channels in _MODES else 3), "channel" in str(last).lower()
+    if not isinstance(channels, int) or channels not in _MODES:
+        channels = 3
+    return channels, "channel" in str(last).lower()

@@ -1,4 +1,4 @@
-"""Takes the arrays that a Python caller gives in place of a path."""
+"""Converts the arrays that a Python caller passes instead of a file path into samples."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,11 @@ from ortcheck.inputs.given.sides import Side
 
 
 def samples_of(value: Any, side: Side) -> list[Arrays]:
-    """A dict is one sample. So is a list with an array for each tensor; if there is only one, each is a sample."""
+    """Convert a dict, a list of arrays or a single array into a list of samples.
+
+    A dict is one sample. A list is also one sample, with its arrays in the model's order, unless `side` has only one
+    tensor: then each array is a separate sample.
+    """
     if isinstance(value, Mapping):
         return [side.own_arrays({str(name): _value(item, str(name), side) for name, item in value.items()})]
     arrays = value if isinstance(value, list) else [value]
@@ -22,15 +26,17 @@ def samples_of(value: Any, side: Side) -> list[Arrays]:
 
 
 def _value(value: Any, name: str, side: Side) -> Any:
+    """Convert the caller's value for one tensor name to an array, or to a list of arrays for a sequence."""
     if name in side.sequences and isinstance(value, list | tuple):
         return [_array(item, name, side) for item in value]
     return _array(value, name, side)
 
 
 def _array(value: Any, name: str, side: Side) -> Any:
+    """Convert a tensor or nested list to a numpy array. Raise `UsageError` unless it holds numbers or text."""
     if hasattr(value, "detach"):  # a PyTorch tensor, which may track its gradient or be on a GPU
         value = value.detach().cpu()
-    refusal = UsageError(f"{side.direction} {name!r} is no array of numbers or text; convert it with numpy.")
+    refusal = UsageError(f"{side.direction} {name!r} is not an array of numbers or text; convert it with numpy.")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):

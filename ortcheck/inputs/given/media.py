@@ -1,4 +1,4 @@
-"""Reads the samples that are not arrays yet: images, and lines of text."""
+"""Reads samples that need preprocessing to become arrays: images, and lines of text."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,24 +15,24 @@ from ortcheck.inputs.given.formats import Arrays
 if TYPE_CHECKING:
     from ortcheck.inputs.given.images import ImageReader
 
-# With those that Pillow cannot read, so that they are refused by name, and not passed over.
+# Includes formats that Pillow cannot read, so that such a file causes an error instead of being silently skipped.
 _IMAGES = frozenset(".avif .bmp .gif .heic .heif .jfif .jpeg .jpg .jxl .pgm .png .ppm .tif .tiff .webp".split())
 _ARRAYS = frozenset({".npy", ".npz", ".pb"})
 
 
 @dataclass
 class Media:
-    """Prepares them for one model."""
+    """A reader of image and text files that preprocesses them for one model."""
 
     model: Model
     companions: Companions
     must_be_exact: bool = False
-    """Whether the samples must be the very ones that the user's expected outputs were computed from."""
+    """Whether preprocessing must reproduce the exact inputs from which the expected outputs were computed."""
     notes: dict[str, None] = field(default_factory=dict)
-    """How they were prepared."""
+    """An ordered set of sentences for the report that say how the files were preprocessed."""
 
     def read(self, path: Path) -> dict[str, Arrays] | None:
-        """Return the samples at a path by their names, or None if it holds neither images nor text."""
+        """Return the samples in a file or folder, keyed by name, or None if it holds neither images nor text."""
         if path.suffix.lower() == ".txt" and path.is_file():
             lines = texts.lines_of(path)
             self.notes[self._text_reader.note] = None
@@ -49,7 +49,7 @@ class Media:
 
     @cached_property
     def _image_reader(self) -> "ImageReader":
-        from ortcheck.inputs.given.images import ImageReader  # only now, as it imports Pillow
+        from ortcheck.inputs.given.images import ImageReader  # deferred, because it imports Pillow
 
         return ImageReader.for_model(self.model, self.companions)
 
@@ -59,7 +59,10 @@ class Media:
 
 
 def _images_at(path: Path) -> list[Path]:
-    """List the images in a folder and its subfolders. A folder of arrays may hold pictures of them, which are none."""
+    """List the image file at `path`, or the images in that folder and its subfolders.
+
+    The list is empty for a folder that also holds array files, because its images may only be pictures of those arrays.
+    """
     if not path.is_dir():
         return [path] if path.suffix.lower() in _IMAGES and path.is_file() else []
     files = [folder / name for folder, names in folders.walk(path) for name in names]

@@ -1,4 +1,4 @@
-"""How a model wants its images resized and normalized, from a Hugging Face or timm configuration."""
+"""Reads how a model's images must be resized and normalized, from a Hugging Face or timm configuration."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,20 +10,29 @@ from ortcheck.errors import UsageError
 from ortcheck.inputs.given.companions import Companions
 
 Size = tuple[int, int]
-"""Height and width."""
+"""An image size as height and width."""
 
 _HUGGING_FACE, _TIMM = "preprocessor_config.json", "config.json"
-_NOT_FOLLOWED = ("do_thumbnail", "do_align_long_axis", "include_top", "keep_aspect_ratio", "pad_size", "rescale_offset")
-_WITH_STEPS_OF_THEIR_OWN = ("GLPN", "Levit", "Owlv2", "Swin2SR", "Yolos")  # which their configurations do not show
+# Hugging Face settings that are not implemented here. The report names any that are set.
+_UNSUPPORTED_SETTINGS = (
+    "do_thumbnail",
+    "do_align_long_axis",
+    "include_top",
+    "keep_aspect_ratio",
+    "pad_size",
+    "rescale_offset",
+)
+# Hugging Face image processors with extra steps that their configuration files do not describe.
+_PROCESSORS_WITH_EXTRA_STEPS = ("GLPN", "Levit", "Owlv2", "Swin2SR", "Yolos")
 _CONVNEXT_WARPS_FROM = 384  # pixels; Hugging Face's ConvNeXt processor does not crop at this size and above
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The defaults are ImageNet's."""
+    """The steps that turn an image into a model input. The defaults are the standard ImageNet steps."""
 
     resize: Size | int | None = 256
-    """An exact size, or the length of the shorter edge."""
+    """An exact size, the length of the shorter edge, or None for no resizing."""
     longest_edge: int | None = None
     crop: Size | None = (224, 224)
     resampling: Resampling = Resampling.BILINEAR
@@ -32,17 +41,17 @@ class Preprocessing:
     std: Sequence[float] = (0.229, 0.224, 0.225)
     is_bgr: bool = False
     multiple_of: int = 1
-    """Where the size follows the image's, each edge is rounded to a multiple of this."""
+    """The number that each edge is rounded up to a multiple of, unless `resize` is an exact size."""
     not_followed: Sequence[str] = ()
-    """The settings that ortcheck does not know."""
+    """The settings of the configuration file that ortcheck does not implement."""
     source: str | None = None
-    """The file that it was read from."""
+    """The path of the configuration file, or None if the defaults are used."""
 
     def for_size(self, size: Size) -> "Preprocessing":
-        """Return the same steps for a model that fixes its height and width."""
+        """Adapt the steps to produce images of exactly `size`, for a model with a fixed height and width."""
         if self.crop == size and isinstance(self.resize, int):
             return self
-        if self.crop and isinstance(self.resize, int):  # the crop keeps its share of the image
+        if self.crop and isinstance(self.resize, int):  # keep the ratio of the crop to the resized image
             return replace(self, resize=round(self.resize * max(size) / max(self.crop)), crop=size)
         if self.crop == size:
             return self
@@ -50,7 +59,7 @@ class Preprocessing:
 
 
 def find(companions: Companions) -> Preprocessing:
-    """Read the configuration beside the model. Without one, return ImageNet's."""
+    """Read the preprocessing from the configuration file next to the model, or return the ImageNet defaults."""
     name = _HUGGING_FACE
     try:
         if config := companions.read(name):
@@ -68,11 +77,12 @@ def find(companions: Companions) -> Preprocessing:
 
 
 def _of_hugging_face(config: Mapping[str, Any]) -> Preprocessing:
+    """Build the preprocessing from the contents of a Hugging Face `preprocessor_config.json`."""
     default = Preprocessing()
     kind = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
-    unknown = [key for key in _NOT_FOLLOWED if config.get(key)]
-    if kind.startswith(_WITH_STEPS_OF_THEIR_OWN):
-        unknown.append(f"the own steps of {kind}")
+    unknown = [key for key in _UNSUPPORTED_SETTINGS if config.get(key)]
+    if kind.startswith(_PROCESSORS_WITH_EXTRA_STEPS):
+        unknown.append(f"the steps specific to {kind}")
     normalizes = config.get("do_normalize", False)
     return replace(
         _resizing(config),
@@ -87,30 +97,36 @@ def _of_hugging_face(config: Mapping[str, Any]) -> Preprocessing:
 
 
 def _resizing(config: Mapping[str, Any]) -> Preprocessing:
-    size, share = config.get("size"), config.get("crop_pct")
-    crop = _size(config["crop_size"]) if config.get("crop_size") and config.get("do_center_crop", True) else None
+    """Build the resize and crop steps from a Hugging Face configuration, leaving the other steps at their defaults."""
+    size = config.get("size")
+    crop_fraction = config.get("crop_pct")
+    crop = None
+    if config.get("crop_size") and config.get("do_center_crop", True):
+        crop = _size(config["crop_size"])
     if size is None or not config.get("do_resize", True):
         return Preprocessing(resize=None, crop=crop)
 
     edges = size if isinstance(size, dict) else {}
-    # A bare number is the shorter edge where a crop or a longest edge follows, and else both edges.
-    if isinstance(size, int) and (crop or share or "max_size" in config):
+    # A single number means the shorter edge if a crop or a maximum size is also set, and otherwise both edges.
+    if isinstance(size, int) and (crop or crop_fraction or "max_size" in config):
         edges = {"shortest_edge": size, "longest_edge": config.get("max_size")}
-    edge, longest = edges.get("shortest_edge") or edges.get("longest_edge"), edges.get("longest_edge")
+    longest = edges.get("longest_edge")
+    edge = edges.get("shortest_edge") or longest
     if not edge:
         return Preprocessing(resize=min(_size(size)) if config.get("keep_aspect_ratio") else _size(size), crop=crop)
-    if share and not crop and edge >= _CONVNEXT_WARPS_FROM:
+    if crop_fraction and not crop and edge >= _CONVNEXT_WARPS_FROM:
         return Preprocessing(resize=(edge, edge), crop=None)
-    if share:
-        return Preprocessing(resize=int(edge / share), crop=crop or (edge, edge))
+    if crop_fraction:
+        return Preprocessing(resize=int(edge / crop_fraction), crop=crop or (edge, edge))
     return Preprocessing(resize=int(edge), longest_edge=longest, crop=crop)
 
 
 def _of_timm(config: Mapping[str, Any]) -> Preprocessing:
+    """Build the preprocessing from the `pretrained_cfg` section of a timm `config.json`."""
     default = Preprocessing()
     height, width = _size(config["input_size"][1:])
-    share = config.get("crop_pct") or 0.875
-    scaled = int(height / share), int(width / share)
+    crop_fraction = config.get("crop_pct") or 0.875  # timm's default, 224 / 256
+    scaled = int(height / crop_fraction), int(width / crop_fraction)
     return Preprocessing(
         resize=scaled if config.get("crop_mode") == "squash" else max(scaled),
         crop=(height, width),
@@ -121,6 +137,7 @@ def _of_timm(config: Mapping[str, Any]) -> Preprocessing:
 
 
 def _size(value: Any) -> Size:
+    """Convert a configured size (a number, a pair or a dict) to height and width."""
     if isinstance(value, dict):
         return int(value["height"]), int(value["width"])
     height, width = (value, value) if isinstance(value, int) else value
