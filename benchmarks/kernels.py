@@ -12,8 +12,8 @@ from onnx import printer
 
 from ortcheck.batch import jobs
 from ortcheck.config.settings import Settings
-from ortcheck.rules.lowerings import Use, lowering_of
-from ortcheck.rules.lowerings._cross_check import Disagreement, Vote, disagreement_on
+from ortcheck.rules.lowerings import NodeWithInputs, lowering_of
+from ortcheck.rules.lowerings._cross_check import Conclusion, Disagreement, disagreement_on
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from random_nodes import FAMILIES
@@ -35,13 +35,13 @@ def kind_of(disagreement: Disagreement) -> str:
         words.append("ceil_mode")
     how = (
         "refused"
-        if disagreement.vote is Vote.REFUSED
-        else f"wrong {disagreement.difference.kind}, {disagreement.vote.name.lower()}"
+        if disagreement.conclusion is Conclusion.REFUSED
+        else f"wrong {disagreement.difference.kind}, {disagreement.conclusion.name.lower()}"
     )
     return f"{' '.join(words)}: {how}"
 
 
-def described(use: Use) -> str:
+def described(use: NodeWithInputs) -> str:
     operands = [value.tolist() if value.ndim == 1 else value.shape for value in use.feeds.values()]
     return f"{printer.to_text(use.node)} on {operands}"
 
@@ -54,7 +54,7 @@ if __name__ == "__main__":
             risky = [use for use in uses if lowering_of(use.node).is_risky(use.node)]
             kinds = defaultdict(list)
             for disagreement in filter(None, runtime.map(lambda use: disagreement_on(runtime, use), risky)):
-                if disagreement.vote is not Vote.ON_A_TIE:
+                if disagreement.conclusion is not Conclusion.ON_A_TIE:
                     kinds[kind_of(disagreement)].append(disagreement.use)
             print(f"{name} on {runtime.version}: {sum(map(len, kinds.values()))} of {len(risky)} risky nodes differ")
             for kind, found in sorted(kinds.items()):

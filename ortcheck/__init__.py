@@ -10,7 +10,7 @@ __all__ = ["Report", "check", "session"]
 
 
 def __getattr__(name: str) -> Any:
-    """Lazily, so that `ortcheck --help` need not import onnx."""
+    """Import the public names on first use, so that `ortcheck --help` does not load onnx."""
     if name == "torch":
         return import_module("ortcheck.torch")
     if name not in __all__:

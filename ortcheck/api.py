@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""The public Python interface: `check`, `session` and `Report`."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from ortcheck import results
 from ortcheck.batch import run
 from ortcheck.config import session_file
-from ortcheck.config.settings import ExportTerms
+from ortcheck.config.settings import ExportSettings
 from ortcheck.report.render import snippets, terminal
 from ortcheck.runtime import scratch, worker
 
@@ -27,16 +27,16 @@ if TYPE_CHECKING:
 
 
 class Report(results.Report):
-    """The fields of `report.json` as attributes, with `exit_status`, `to_dict()` and `to_json()`."""
+    """The result of `check`. It has the fields of `report.json`, plus `exit_status`, `to_dict()` and `to_json()`."""
 
     folder: Path | None = None
-    """Where the results were written, if they were. The paths in the report start there."""
+    """The results folder, or None if nothing was written. Paths in the report are relative to it."""
 
     def __str__(self) -> str:
-        return "\n".join(text for text, _ in terminal.lines(self, None))
+        return "\n".join(line.text for line in terminal.lines(self, None))
 
     def raise_for_status(self) -> None:
-        """Raise an `AssertionError` that reads like the command's output, unless everything passed."""
+        """Raise an `AssertionError` with the command's terminal output, unless every model passed."""
         __tracebackhide__ = True  # pytest then points at the test
         if self.exit_status:
             raise AssertionError(str(self))
@@ -73,11 +73,13 @@ def check(
     scheduler: str | None = None,
     verbose: bool | None = None,
 ) -> Report:
-    """Do what `ortcheck check` does, and return the report that `--json` prints.
+    """Check one or more models as `ortcheck check` does, and return the report.
 
-    The keywords are the command's options. A model may also be a `ModelProto`, and `inputs` and `expected` an array, a
-    dict of arrays, or a list of either. Where the command stops with one line and exit status 2, this raises
-    `ValueError`. So it does if the results cannot go to `out`, where the caller would look for them next.
+    The keywords are the command's options. A model may also be a `ModelProto`. `inputs` and `expected` may also be an
+    array, a dict of arrays, or a list of either.
+
+    Raises `ValueError` for bad usage or an unreadable file (the command's exit status 2), and if the results cannot be
+    written to `out`.
     """
     options = dict(locals())
     del options["model"]
@@ -95,11 +97,11 @@ def check(
         def path_of(one: Any, name: str) -> Any:
             if not _is_proto(one):
                 return one
-            from ortcheck.graph.save import save_as_it_is
+            from ortcheck.graph.save import save_proto
 
             # A cluster sees our files, but not our temporary folder.
             path = stack.enter_context(scratch.folder(".ortcheck-", Path.cwd() if scheduler else None)) / name
-            save_as_it_is(one, path)
+            save_proto(one, path)
             names[str(path)] = name + results.IN_MEMORY
             return path
 
@@ -110,7 +112,7 @@ def check(
 
 
 def _is_proto(model: Any) -> bool:
-    """Without importing onnx, which the workers' start is not to wait for."""
+    """Return True for an `onnx.ModelProto`. It avoids importing onnx, which would delay starting the workers."""
     return type(model).__name__ == "ModelProto"
 
 
@@ -118,10 +120,13 @@ def check_paths(
     paths: Sequence[Path],
     keywords: Mapping[str, Any],
     *,
-    export: ExportTerms | None = None,
+    export: ExportSettings | None = None,
     names: Mapping[str, str] | None = None,
 ) -> Report:
-    """`check`, for the export helper too. It is not public."""
+    """Check model files and return the report. This is the shared core of `check` and `ortcheck.torch.export`.
+
+    `names` maps the temporary file of an in-memory model to its name in the report.
+    """
     options = dict(keywords)
     destinations = {}
     for name in ("out", "junit", "markdown"):
@@ -139,9 +144,9 @@ def check_paths(
 
 
 def session(model: AnyPath, options: AnyPath, *, custom_ops: AnyPath | None = None) -> Any:
-    """An `onnxruntime.InferenceSession` for `model` with the options of a `session.json`.
+    """Create an `onnxruntime.InferenceSession` for `model` with the options of a `session.json` file.
 
-    It warns if they were proved on another release of ONNX Runtime, or for another model.
+    Warns if the options were verified on another release of ONNX Runtime, or for another model.
     """
     stored = session_file.read(Path(options))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -149,17 +154,20 @@ def session(model: AnyPath, options: AnyPath, *, custom_ops: AnyPath | None = No
 
     onnxruntime.disable_telemetry_events()  # in case it was imported earlier
     if stored.runtime not in (None, onnxruntime.__version__):
-        message = f"{options} was proved on onnxruntime {stored.runtime}, and this is {onnxruntime.__version__}"
+        message = f"{options} was verified on onnxruntime {stored.runtime}, and this is {onnxruntime.__version__}"
         warnings.warn(f"{message}; run ortcheck with --session to check it here.", stacklevel=2)
     with Path(model).open("rb") as file:
         if stored.sha256 and stored.sha256 != hashlib.file_digest(file, "sha256").hexdigest():
-            warnings.warn(f"{options} was proved for another model than {model}.", stacklevel=2)
+            warnings.warn(f"{options} was verified for a different model than {model}.", stacklevel=2)
 
     session_options = stored.options
-    if session_options.disabled:  # the key outlives `set_providers`, which forgets the keyword
+    if session_options.disabled:
+        # `set_providers` recreates the session without the `disabled_optimizers` keyword, but keeps config entries.
         session_options = session_options.with_entry(snippets.DISABLE_KEY, snippets.disable_value(session_options))
     if not hasattr(onnxruntime.GraphOptimizationLevel, worker.LEVELS[session_options.level]):
-        session_options = replace(session_options, level=results.Level.ALL)  # which did what `layout` does now
+        session_options = replace(
+            session_options, level=results.Level.ALL
+        )  # in older releases, `all` includes `layout`
     library = str(Path(custom_ops).absolute()) if custom_ops else None
     request = {"model": os.fspath(model), "custom_ops": library, **session_options.as_request()}
     return worker.open_session(request)

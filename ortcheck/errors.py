@@ -1,4 +1,4 @@
-"""The errors that ortcheck raises. A fault in a model is a finding, never an error."""
+"""The exceptions that ortcheck raises. A fault in a model is reported as a finding, never raised."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -11,7 +11,7 @@ class UsageError(ValueError):
 
 
 class UncheckedError(Exception):
-    """The check cannot go on, through no fault of an optimizer. It ends in the verdict `unchecked`."""
+    """The check cannot be completed, and no optimizer is to blame. The verdict becomes `unchecked`."""
 
 
 class UnsupportedError(UncheckedError):
@@ -23,7 +23,7 @@ class UnsupportedError(UncheckedError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Return a hint for a misspelled name: the closest known name, or else a list of valid names."""
     names = list(known)
     if close := get_close_matches(word, names, n=1):
         return f"did you mean {close[0]!r}?"

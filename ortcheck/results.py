@@ -1,9 +1,13 @@
-"""The report. Its fields are those of `report.json`, which `docs/report.md` describes."""
+"""The data of a report. The fields of these dataclasses are those of `report.json`.
+
+`docs/reference/formats.md` describes them for users. Stored fields may be added, but never renamed or removed.
+"""
 
 import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from decimal import Decimal
 from enum import StrEnum
 from typing import Any
 
@@ -18,18 +22,27 @@ SESSION = "session.json"
 FIXED_SESSION = "session.fixed.json"
 REDUCED_MODEL = "model.onnx"
 OPTIMIZED_MODEL = "optimized.onnx"
-_DISPLAY_ONLY = ("drawings", "profiles", "title", "counts_sites", "ranges")  # fields that report.json leaves out
+# The fields that report.json leaves out.
+_DISPLAY_ONLY = ("drawings", "profiles", "title", "counts_sites", "ranges", "checks", "has_further_edits")
+
+
+def percent(fraction: float, digits: int = 2) -> str:
+    """Format a fraction as a percentage with `digits` significant digits, such as "57%" or "0.0012%"."""
+    text = f"{100 * fraction:.{digits}g}"
+    if 1e-6 <= float(text) < 1e6:  # outside this range, an exponent is easier to read than the zeros
+        text = f"{Decimal(text):f}"
+    return f"{text}%"
 
 
 class _Word(StrEnum):
-    """A member equals its string, and prints as that string in a list or a dataclass too."""
+    """A string enum whose members also print as plain strings inside lists and dataclasses."""
 
     def __repr__(self) -> str:
         return repr(self.value)
 
 
 class Verdict(_Word):
-    """The answer for one model on one runtime."""
+    """The overall answer for one model on one runtime."""
 
     PASS = "pass"
     FAULT = "fault"
@@ -40,7 +53,10 @@ class Verdict(_Word):
 
 
 class Stage(_Word):
-    """Whose doing a finding is. Each offline tool is a stage too, made from its name: `Stage("onnxsim")`."""
+    """The part of the workflow that causes a finding.
+
+    Each offline tool is a stage too, created from its name: `Stage("onnxsim")`.
+    """
 
     MODEL = "model"
     SESSION = "session"
@@ -57,14 +73,14 @@ class Stage(_Word):
 
 
 class Severity(_Word):
-    """Only an error changes the verdict."""
+    """Whether a finding fails the check (an error) or not (a warning)."""
 
     ERROR = "error"
     WARNING = "warning"
 
 
 class Kind(_Word):
-    """How a run goes wrong."""
+    """The symptom of a finding, such as a crash or wrong values."""
 
     LOAD_ERROR = "load-error"
     RUN_ERROR = "run-error"
@@ -74,13 +90,13 @@ class Kind(_Word):
     DTYPE = "dtype"
     VALUES = "values"
     PRECISION = "precision"
-    """Wrong values that are a trade-off."""
+    """A difference that ONNX Runtime accepts on purpose, in exchange for speed."""
     UNFUSED = "unfused"
-    """Right values, but a required fusion did not fire."""
+    """The outputs are correct, but a required fusion was not applied."""
 
 
 class Level(_Word):
-    """ONNX Runtime's optimization levels, the lowest first."""
+    """ONNX Runtime's graph optimization levels, from the lowest to the highest."""
 
     DISABLE = "disable"
     BASIC = "basic"
@@ -90,18 +106,18 @@ class Level(_Word):
 
 
 class Origin(_Word):
-    """Where a sample comes from."""
+    """Whether a sample was given by the user or generated, and for which purpose."""
 
     GIVEN = "given"
     ORDINARY = "ordinary"
-    """Invented to be like real data."""
+    """Generated to resemble real data."""
     EDGE = "edge"
-    """Invented to be unusual, so a fault that needs it is only a warning."""
+    """Generated as an edge case, such as an empty batch. A fault that only such samples show is a warning."""
 
 
 @dataclass(frozen=True)
 class Box:
-    """A node, or with no operator a tensor at which a drawing starts or ends."""
+    """One box in a drawing of a graph: a node, or an input or output tensor if `operator` is empty."""
 
     operator: str
     name: str
@@ -112,7 +128,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Drawing:
-    """A small graph for report.html. An arrow is a pair of positions in `boxes`."""
+    """A small graph to draw in report.html. Each arrow is a pair of indices into `boxes`."""
 
     title: str
     boxes: list[Box]
@@ -122,7 +138,7 @@ class Drawing:
 
 @dataclass(frozen=True)
 class Point:
-    """One rewritten region: its position in the graph, its output, and its error beside the rounding noise."""
+    """The error and the rounding noise of one optimized graph region, with its position and output tensor."""
 
     place: int
     tensor: str
@@ -133,7 +149,10 @@ class Point:
 
 @dataclass(frozen=True)
 class Profile:
-    """The error of each rewritten region, in the graph's order. Of many, `points` has the worst of each stretch."""
+    """The data for the plot of errors along the graph, with one point for each optimized region.
+
+    For a large graph, `points` keeps only the worst point of each group of consecutive regions.
+    """
 
     title: str
     regions: int
@@ -143,7 +162,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong: who did it (`stage`, `culprits`), where (`nodes`), and how it shows (`kind`)."""
+    """An error or warning: its cause (`stage`, `culprits`), its location (`nodes`) and its symptom (`kind`)."""
 
     stage: Stage
     severity: Severity
@@ -161,20 +180,20 @@ class Finding:
     real_values: list[str] | None = None
     drawings: list[Drawing] = field(default_factory=list, repr=False, compare=False)
     reference_nodes: list[str] = field(default_factory=list)
-    """Those of `nodes` that are in the file of `--reference`."""
+    """The entries of `nodes` that belong to the `--reference` file."""
     provider: str | None = None
-    """Set if the CPU has no such fault. With `culprits`, it takes both."""
+    """The execution provider, if the fault does not occur on the CPU. Any `culprits` are needed as well."""
     outputs: list[str] = field(default_factory=list)
-    """All that are beyond the limit of `--expected`, or of a lossy `--reference`."""
+    """Every output that exceeds its limit against `--expected`, or against a higher-precision `--reference`."""
     exception: str | None = None
-    """For a tool's `crash`, the Python exception that it raised, if that is all that happened."""
+    """The Python exception that an offline tool raised, for a finding of kind `crash`."""
     is_accepted: bool = False
-    """Whether it would be an error, had the report of `--accept` not held it already."""
+    """True for an error that became a warning because the `--accept` report lists it."""
 
 
 @dataclass(frozen=True)
 class ReportedSession:
-    """The session options that cure a model, as the report states them."""
+    """Session options as the report shows them."""
 
     level: Level
     disabled_optimizers: list[str]
@@ -183,7 +202,7 @@ class ReportedSession:
 
 @dataclass(frozen=True)
 class Fix:
-    """What to ship instead: a fixed model, session options for the original, or both. Each was proved by a run."""
+    """A verified fix: a fixed model, session options for the original model, or both as alternatives."""
 
     tool: str | None = None
     model: str | None = None
@@ -200,14 +219,16 @@ class Fix:
     nodes_to_exclude: list[str] = field(default_factory=list)
     """Always empty: ortcheck cannot run the user's quantizer, so it offers no such list. Format 1 has the field."""
     nodes_on_cpu: list[str] = field(default_factory=list)
-    """Those that `session_file` keeps away from the provider."""
+    """The nodes that `session_file` assigns to the CPU instead of the execution provider."""
     unfixed: list[str] = field(default_factory=list)
-    """What is still wrong or unchecked with the fix in place. Empty if it passes the command that wrote it."""
+    """The problems that remain with the fix applied. Empty if the fix passes the command that wrote it."""
+    has_further_edits: bool = field(default=False, repr=False, compare=False)
+    """True if the model was edited after the steps in `recipe`, as with no-ops that stop a faulty fusion."""
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """One step of an offline tool: at how many sites it fired, and whether the result was right."""
+    """One step of an offline tool, with the number of places that it changed and whether its result was correct."""
 
     name: str
     step: str
@@ -217,7 +238,7 @@ class Fusion:
 
 @dataclass(frozen=True)
 class TensorRange:
-    """The largest and the least magnitude in a tensor, zeros aside."""
+    """The largest (`peak`) and the smallest (`least`) absolute value in a tensor, ignoring zeros."""
 
     tensor: str
     peak: float
@@ -227,14 +248,14 @@ class TensorRange:
 
 @dataclass(frozen=True)
 class Float16Run:
-    """How a model did with every float16 tensor rounded. The figures are None unless it was right."""
+    """The result of simulating float16 hardware. The figures are None if the outputs were wrong."""
 
     was_converted: bool
     """False for a model that is float16 already."""
     error: float | None
     largest_tensor: str | None
     headroom: float | None
-    """How many times larger that tensor could be."""
+    """The factor by which the values of `largest_tensor` could grow before they overflow float16."""
     ranges: list[TensorRange] = field(default_factory=list, repr=False, compare=False)
 
 
@@ -249,13 +270,13 @@ class ToolRun:
     is_named: bool = True
     """Whether the user asked for this tool."""
     title: str = ""
-    """What to call the tool in a sentence. Without one, its name serves."""
+    """The tool's name for use in a sentence. If it is empty, `name` is used."""
     counts_sites: bool = True
-    """If not, the `sites` of its steps say only whether each changed anything."""
+    """False if the tool reports no counts. The `sites` of a step then only say whether it changed the model."""
     float16: Float16Run | None = None
-    """For that tool, which has no steps."""
+    """The result of `--tool float16`, which has no steps. None for other tools."""
     is_on_whole_model: bool = True
-    """If not, it was tried on one of each distinct site, and its steps count only those."""
+    """False if the tool ran on one copy of each repeated block. The counts then cover only those copies."""
 
 
 @dataclass(frozen=True)
@@ -282,7 +303,7 @@ class SampleInfo:
 
 @dataclass(frozen=True)
 class Missed:
-    """The sites of a pattern that were not fused for one reason."""
+    """The occurrences of a fusion pattern that were left unfused for the same reason."""
 
     nodes: list[str]
     reason: str
@@ -291,14 +312,14 @@ class Missed:
 
 @dataclass(frozen=True)
 class PatternCount:
-    """At how many sites a model computes a pattern, such as LayerNorm, and how many of those ended up fused."""
+    """How often a pattern such as LayerNorm occurs in the model, and how many occurrences were fused."""
 
     name: str
     sites: int
     fused: int
     missed: list[Missed]
     fused_by_tool: dict[str, int]
-    """The same count in the result of each offline tool that ran."""
+    """The number of fused occurrences in the output of each offline tool that ran."""
 
 
 @dataclass(frozen=True)
@@ -306,9 +327,9 @@ class Placement:
     """Which nodes of the optimized graph the provider under test runs, and which fall back to the CPU."""
 
     nodes: int
-    """How many it took."""
+    """The number of nodes that the provider runs."""
     compiled_parts: int
-    """Into how many opaque nodes it compiled those; 0 if it runs them one by one."""
+    """The number of subgraphs that the provider compiled its nodes into, or 0 if it does not compile."""
     cpu_nodes: list[str]
     cpu_operators: dict[str, int]
     copies: int
@@ -317,7 +338,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Coverage:
-    """What a check exercised and what it did not, which says how much a pass is worth."""
+    """The samples, optimizers and branches that a check exercised, so that users can see what a pass covers."""
 
     samples: list[SampleInfo] = field(default_factory=list)
     fired: list[str] = field(default_factory=list)
@@ -330,42 +351,42 @@ class Coverage:
 
 @dataclass(frozen=True)
 class OutputDifference:
-    """How far the outputs were from those of one thing that the model was compared with."""
+    """The largest difference between the model's outputs and one baseline, which `against` names."""
 
     against: str
     output: str
-    """The worst one."""
+    """The name of the output with the largest difference."""
     error: float | None
-    """As a share of its peak. None if it has no size, as for another shape or label, or a new NaN."""
+    """The max error divided by the largest absolute value. None for a changed shape or label, or a new NaN."""
     relative_l2: float | None
-    """For labels, the share that changed."""
+    """The relative L2 error or, for labels, the fraction that changed."""
     limit: float | None = None
-    """None where each region is held against its own noise."""
+    """The limit for the field that `limit_on` names. None if measured rounding noise decides instead."""
     limit_on: str = "error"
     top_class_agreement: float | None = None
     kl_divergence: float | None = None
-    """The mean over the rows of class scores, in nats."""
+    """The mean Kullback-Leibler divergence over the rows of class scores, in nats."""
     loss: float | None = None
-    """Of a quantized or float16 model: see `compare/metrics/loss.py`. None for another model, or if it has no size."""
+    """The loss of a quantized or float16 model (see `compare/metrics/loss.py`), if it can be measured."""
 
 
 @dataclass(frozen=True)
 class LayerDamage:
-    """How far the outputs of a lossy file move, in relative L2, if only this layer of the reference is converted."""
+    """The error at the outputs when only this one layer of the reference model is quantized or converted."""
 
     name: str
     nodes: list[str]
     damage: float | None
-    """None if it has no size."""
+    """None if the error cannot be measured, as with a new NaN."""
     is_guilty: bool
-    """Whether it is among the worst ones, which must be put back."""
+    """True if the layer must be restored to its original precision to meet the limit."""
     place: int
-    """Its position along the model."""
+    """The layer's position in the model's running order."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """All that was learnt about one model on one runtime."""
+    """The verdict, findings, fixes and coverage for one model on one runtime."""
 
     model: str
     sha256: str
@@ -383,38 +404,40 @@ class Result:
     differences: list[OutputDifference] = field(default_factory=list)
     layers: list[LayerDamage] = field(default_factory=list)
     milliseconds: float | None = None
-    """Of one run, where several releases were compared, or several models with one reference."""
+    """The time of one run. It is measured only when several releases or several conversions are compared."""
     size_bytes: int | None = None
-    """Of the model with its external data, where several were compared with one reference."""
+    """The file size with external data. It is set only when several models share one `--reference`."""
     tested_files: list[str] = field(default_factory=list)
-    """The converted models that passed, as they were tested."""
+    """The converted models that passed the check and were written to the results folder."""
+    checks: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """The state of each check that ran, by its column heading. The states are those of `levels`, or `unchecked`."""
 
     def with_files_moved(self, moved: Callable[[str | None], str | None]) -> "Result":
-        """Return the result with a new name, or None, for each of its files and reproducers."""
+        """Return a copy in which every path to a fix or reproducer is replaced by `moved(path)`."""
         findings = [replace(finding, reproducer=moved(finding.reproducer)) for finding in self.findings]
         fixes = [replace(fix, model=moved(fix.model), session_file=moved(fix.session_file)) for fix in self.fixes]
         tested = list(filter(None, map(moved, self.tested_files)))
         return replace(self, findings=findings, fixes=fixes, tested_files=tested)
 
     def below(self, folder: str) -> "Result":
-        """Return the result with its files in a subfolder."""
+        """Return a copy whose file paths start with `folder`."""
         return self.with_files_moved(lambda name: name and f"{folder}/{name}") if folder else self
 
     def without_files(self) -> "Result":
-        """Return the result of a run that wrote no files."""
+        """Return a copy without file paths, for a run that wrote no files."""
         return self.with_files_moved(lambda _: None)
 
 
 @dataclass(frozen=True)
 class StoredFix:
-    """A file in a results folder that users may ship."""
+    """A fixed model or session file in a results folder, with the model that it was made for."""
 
     name: str
     model: str
     sha256: str
-    """Of the model that it was made for."""
+    """The hash of the original model, not of the fix."""
     record: str
-    """`report.json` or `tuning.json`, whichever offered it."""
+    """The file that offered the fix: `report.json` or `tuning.json`."""
 
 
 @dataclass(frozen=True)
@@ -429,11 +452,11 @@ class Document:
     """A dataclass that is stored as a JSON file."""
 
     def to_dict(self) -> dict[str, Any]:
-        """What `to_json` writes, as plain lists, dicts and strings."""
+        """Return the content of the JSON file as plain lists, dicts and strings."""
         return dict(json.loads(self.to_json()))
 
     def to_json(self) -> str:
-        """The text of the stored file."""
+        """Return the text of the JSON file."""
 
         def published(fields: list[tuple[str, Any]]) -> dict[str, Any]:
             return {name: value for name, value in fields if name not in _DISPLAY_ONLY}
@@ -450,17 +473,17 @@ class Report(Document):
     errors: list[Refusal] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
-    """What else was written to the results folder."""
+    """The other files that were written to the results folder."""
     digests: dict[str, str] = field(default_factory=dict)
-    """The SHA-256 of those files. A later run replaces only what still has it."""
+    """The SHA-256 of each written file. A later run replaces a file only if its hash is unchanged."""
     seal: str | None = None
-    """The same for the report itself, once it is written."""
+    """The hash of the report's own content. None until the report is written."""
     kept: list[StoredFix] = field(default_factory=list)
     """The fixes of earlier runs that were left in the folder. `digests` covers them too."""
 
     @property
     def exit_status(self) -> int:
-        """1 for a fault or a broken model, else 2 for a refused file, else 3 for an unchecked model, else 0."""
+        """The exit status: 1 for a fault or a broken model, else 2 for a refused file, 3 if unchecked, or 0."""
         verdicts = {result.verdict for result in self.results}
         if verdicts & {Verdict.FAULT, Verdict.BROKEN}:
             return 1

@@ -1,4 +1,4 @@
-"""What `ortcheck tune` found. Its fields are those of `tuning.json`."""
+"""The data of `ortcheck tune`. The fields of these dataclasses are those of `tuning.json`."""
 
 from dataclasses import dataclass, field
 
@@ -15,12 +15,12 @@ class Candidate:
     milliseconds: list[float]
     is_chosen: bool
     absolute_error: float | None = None
-    """`error` is the same as a share of the output's peak."""
+    """The max absolute error. `error` is that error divided by the output's largest absolute value."""
 
 
 @dataclass(frozen=True)
 class OperatorTime:
-    """What the nodes of one operator take together in a run."""
+    """The total time of all nodes of one operator type in one run."""
 
     name: str
     nodes: int
@@ -29,7 +29,7 @@ class OperatorTime:
 
 @dataclass(frozen=True)
 class SlowNode:
-    """What one node of the optimized graph takes in a run."""
+    """The time of one node of the optimized graph in one run."""
 
     name: str
     operator: str
@@ -38,7 +38,10 @@ class SlowNode:
 
 @dataclass(frozen=True)
 class RewrittenModel:
-    """A proved model in which more sites fuse, raced against the original. It has files only if it won."""
+    """A verified rewrite of the model that allows more fusions, timed against the original.
+
+    `model` and `session_file` are set only if the rewrite was faster.
+    """
 
     edits: list[str]
     notes: list[str]
@@ -51,7 +54,7 @@ class RewrittenModel:
 
 @dataclass(frozen=True)
 class Tuning(Document):
-    """The outcome of `ortcheck tune`. The first candidate is the one that the others had to beat."""
+    """The outcome of `ortcheck tune`. The first candidate holds the starting options, which the others must beat."""
 
     model: str
     sha256: str
@@ -63,12 +66,12 @@ class Tuning(Document):
     snippets: dict[str, str]
     digests: dict[str, str] = field(default_factory=dict)
     seal: str | None = None
-    """As in a `Report`."""
+    """The hash of this document's own content. None until it is written."""
     is_conclusive: bool = True
     """False if the timings varied so much that a faster candidate may have gone unseen."""
     given_samples: int = 0
     invented_samples: int = 0
-    """The candidates were judged on both. Their errors are those on the given ones, if there are any."""
+    """The number of generated samples. Reported errors come from the given samples, if there are any."""
     atol: float | None = None
     operators: list[OperatorTime] = field(default_factory=list)
     slowest_nodes: list[SlowNode] = field(default_factory=list)
@@ -76,7 +79,7 @@ class Tuning(Document):
     page: str | None = None
     """The name of the HTML report, if it was written."""
     nodes_on_cpu: list[str] = field(default_factory=list)
-    """As in a `Fix`."""
+    """The nodes that the chosen options assign to the CPU instead of the execution provider."""
     notes: list[str] = field(default_factory=list)
     kept: list[StoredFix] = field(default_factory=list)
-    """As in a `Report`."""
+    """The fixes of earlier runs that were left in the folder."""

@@ -78,7 +78,7 @@ class Evidence:
         sample = Sample("", values)
         if isinstance(model, str):
             model = Model(parser.parse_model(model), self.runtime.folder)
-        return self.runtime.run_afresh(model, [sample]).outputs(sample)
+        return self.runtime.run_uncached(model, [sample]).outputs(sample)
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,8 +20,15 @@ from ortcheck.graph import inline, tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind, Origin, Stage
 from ortcheck.rules import Evidence, Site
-from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, Use, attributes_key, lowering_of, lowerings
-from ortcheck.rules.lowerings._cross_check import Disagreement, Vote, disagreement_on
+from ortcheck.rules.lowerings import (
+    FIRST_OPSET,
+    NodeWithInputs,
+    NotCoveredError,
+    attributes_key,
+    lowering_of,
+    lowerings,
+)
+from ortcheck.rules.lowerings._cross_check import Conclusion, Disagreement, disagreement_on
 from ortcheck.rules.lowerings._operands import UseFinder
 from ortcheck.runtime.trial import Failure, Sample
 
@@ -35,8 +42,8 @@ example (float[N,2,T] x) => (float[N,2,S] y)
 """
 _MIN_CHANGE = VISIBLE / 10  # the relative change of a model output above which a wrong kernel affects the model
 
-Details = dict[Hashable, Use]
-"""The details of a site: one `Use` of its node for each set of attributes, which may differ between function calls."""
+Details = dict[Hashable, NodeWithInputs]
+"""The details of a site: one `NodeWithInputs` of its node for each set of attributes that it is called with."""
 
 
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
@@ -66,12 +73,16 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
             yield from _classified(
                 site, disagreement, *affected, is_confirmed=is_confirmed, matches_expected=bool(original_matches)
             )
-        elif sample and disagreement.vote is not Vote.REFUSED and not _loads(lowered, evidence):
+        elif sample and disagreement.conclusion is not Conclusion.REFUSED and not _loads(lowered, evidence):
             # The rewritten model does not load, so the effect on the outputs is unknown. The node is still reported,
             # because its own result differed on a sample.
             site = replace(site, can_rewrite=False)
             yield from _classified(site, disagreement, sample, disagreement.difference.kind, is_confirmed=is_disputed)
-        elif disagreement.use.is_generated and disagreement.vote is Vote.OUTVOTED and model.fixed_input_shapes is None:
+        elif (
+            disagreement.use.is_generated
+            and disagreement.conclusion is Conclusion.KERNEL_WRONG
+            and model.fixed_input_shapes is None
+        ):
             message = f"{_message(disagreement)}. This happens at an input size that none of the samples has"
             yield replace(site, is_certain=False, message=message)
 
@@ -121,8 +132,8 @@ def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Disagreement
     suspects: dict[int, tuple[Site, Disagreement]] = {}
     # Handle one sample at a time, so that the operands of the other samples can be freed.
     for _, uses in groupby(UseFinder(model, evidence).uses(), key=lambda use: use.sample):
-        examples: dict[Hashable, Use] = {}
-        found: list[tuple[int, Hashable, Use]] = []
+        examples: dict[Hashable, NodeWithInputs] = {}
+        found: list[tuple[int, Hashable, NodeWithInputs]] = []
         for use in uses:
             with contextlib.suppress(NotCoveredError):
                 key = _trial_key(use)
@@ -138,15 +149,15 @@ def _suspects(model: Model, evidence: Evidence) -> list[tuple[Site, Disagreement
             if not disagreement:
                 continue
             # A kernel's failure counts only if the model fails on a sample of the user's, or on every sample.
-            if disagreement.vote is Vote.REFUSED and not evidence.refused and evidence.samples:
+            if disagreement.conclusion is Conclusion.REFUSED and not evidence.refused and evidence.samples:
                 continue
             site, strongest = suspects.setdefault(tag, (Site(frozenset([tag]), {}), disagreement))
             site.details.setdefault(attributes_key(use.node), use)
-            suspects[tag] = site, min(strongest, disagreement, key=lambda one: one.vote.value)
+            suspects[tag] = site, min(strongest, disagreement, key=lambda one: one.conclusion.value)
     return list(suspects.values())
 
 
-def _trial_key(use: Use) -> Hashable:
+def _trial_key(use: NodeWithInputs) -> Hashable:
     """Return a key that is equal for node uses that can share one comparison of kernel and lowering.
 
     Nodes with the same configuration share a comparison. Each sample given by the user gets its own, because the values
@@ -201,14 +212,14 @@ def _classified(
     `is_confirmed` is true if `--expected` or another release agrees with the lowering; a tie is then reported too.
     `matches_expected` is true if the unedited model gives the `--expected` outputs, so the result is not inconclusive.
     """
-    if disagreement.vote is Vote.ON_A_TIE and not is_confirmed:
+    if disagreement.conclusion is Conclusion.ON_A_TIE and not is_confirmed:
         return
     origin = sample.origin if sample else Origin.GIVEN
     if origin is Origin.ORDINARY:
         is_unusual = lowering_of(disagreement.use.node).is_unusual(disagreement.use)
     else:
         is_unusual = origin is Origin.EDGE
-    kernel_is_wrong = is_confirmed or disagreement.vote in (Vote.OUTVOTED, Vote.REFUSED)
+    kernel_is_wrong = is_confirmed or disagreement.conclusion in (Conclusion.KERNEL_WRONG, Conclusion.REFUSED)
     message = _message(disagreement)
     if not kernel_is_wrong:
         message += (
@@ -224,9 +235,9 @@ def _message(disagreement: Disagreement) -> str:
     """Describe a kernel's disagreement with its lowering for the user, without a final period."""
     operator = disagreement.use.node.op_type
     lowering = "the same computation written with simpler operators"
-    if disagreement.vote is Vote.REFUSED:
+    if disagreement.conclusion is Conclusion.REFUSED:
         return f"The {operator} kernel fails, although {lowering} runs"
     message = f"The {operator} kernel's result {disagreement.difference}, compared with {lowering}"
-    if disagreement.vote is Vote.OUTVOTED:
+    if disagreement.conclusion is Conclusion.KERNEL_WRONG:
         message += ". An independent numpy implementation agrees with the simpler operators"
     return message

@@ -58,7 +58,7 @@ HARMED = {
         around("raised = Add(h, thousand) centre = ReduceMean<axes=[-1]>(raised) z = Sub(raised, centre)"),
         "cancellation",
         "z",
-        "a step of 0.5",
+        "float16 values of that size are 0.5 apart",
     ),
     "a large constant": (
         around(f"{LARGE} z = Div(large, million)"),
@@ -72,7 +72,7 @@ HARMED = {
         "safe",
         "tiny is 1e-12",
     ),
-    "coarse angles": (around(f"{LARGE} z = Cos(large)"), "rounding", "large", "a step of"),
+    "coarse angles": (around(f"{LARGE} z = Cos(large)"), "rounding", "large", "float16 values of that size are"),
     "in a branch": (around(IN_A_BRANCH), "overflow", "a_square", "squares reach"),
     "in a loop": (around(IN_A_LOOP), "overflow", "a_square", "squares reach"),
     "between blocked operators": (

@@ -3,12 +3,12 @@
 import numpy as np
 from onnx import helper
 
-from ortcheck.rules.lowerings import Use
+from ortcheck.rules.lowerings import NodeWithInputs
 
 
 def use_of(operator, opset, operands, **attributes):
     names = ["" if value is None else f"operand{i}" for i, value in enumerate(operands)]
-    return Use(helper.make_node(operator, names, ["result"], **attributes), opset, operands)
+    return NodeWithInputs(helper.make_node(operator, names, ["result"], **attributes), opset, operands)
 
 
 def pick(random, *choices):

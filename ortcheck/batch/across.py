@@ -106,11 +106,13 @@ def _adopt(fixed: Path, job: Job, result: Result) -> list[str] | None:
     Return the descriptions of the added edits, or None if the model cannot be verified.
     """
     from ortcheck.checks.task import Task
-    from ortcheck.pipeline.fix import adopt
+    from ortcheck.pipeline.fix import verify_on_other_runtime
 
     try:
         with jobs.opened(job.target, job.settings) as runtime:
-            return adopt(Task.open(job.model, runtime, job.settings, fixed.parent), fixed, words.errors(result))
+            return verify_on_other_runtime(
+                Task.open(job.model, runtime, job.settings, fixed.parent), fixed, words.errors(result)
+            )
     except UncheckedError:
         return None
 

@@ -12,7 +12,7 @@ from typing import Any
 from ortcheck.batch import across, executors, jobs, log, upgrades
 from ortcheck.batch.jobs import Job, ProgressCallback
 from ortcheck.config import accepted, project
-from ortcheck.config.settings import ExportTerms, Settings
+from ortcheck.config.settings import ExportSettings, Settings
 from ortcheck.errors import UsageError
 from ortcheck.report import earlier, folder, record, summaries, writing
 from ortcheck.report.earlier import CurrentRun
@@ -55,7 +55,7 @@ def check(
     scheduler: str | None,
     progress: ProgressCallback,
     *,
-    export: ExportTerms | None = None,
+    export: ExportSettings | None = None,
     names: Mapping[str, str] | None = None,
 ) -> Finished:
     """Check every model in `paths` on every requested runtime, write the results, and return the report.
@@ -78,7 +78,7 @@ def check(
     for model, settings in models.items():
         # Models that share a reference are shown in one table, for which each is also timed.
         shares_reference = bool(settings.reference and references[settings.reference] > 1)
-        models[model] = replace(settings, is_one_of_several=shares_reference)
+        models[model] = replace(settings, shares_reference=shares_reference)
         if settings.accept:
             _require_accepted_report(settings.accept, results_folder)
 
@@ -86,7 +86,7 @@ def check(
     for settings in models.values():
         named.extend(settings.files)
     if to.out:
-        folder.require_room(to.out, (record.REPORT, record.PAGE), CurrentRun(record.REPORT, named))
+        folder.require_room(to.out, (record.REPORT, record.PAGE), CurrentRun(named))
 
     executor: executors.Executor = executors.Local()
     staging_parent = None
@@ -148,7 +148,7 @@ def _describe_run(
     unrepaired = {str(model) for model, settings in models.items() if settings.no_fix}
     failed = [result for result in report.results if result.verdict in (Verdict.FAULT, Verdict.BROKEN)]
     repaired = {result.sha256 for result in failed if result.model not in unrepaired}
-    return CurrentRun(record.REPORT, named, checked, repaired)
+    return CurrentRun(named, checked, repaired)
 
 
 def _write_summaries(report: Report, to: Destinations) -> None:

@@ -29,7 +29,7 @@ def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Prog
         raise UsageError("tune works on one runtime; name one with --ort or --python.")
     destination, notes = (out, []) if out else earlier.default_folder(model.stem, [(str(model), model)])
     # The project's `session` file may be the output of the last tuning. This run must be allowed to replace it.
-    this_run = earlier.CurrentRun(record.TUNING, [model, *replace(settings, session=None).files])
+    this_run = earlier.CurrentRun([model, *replace(settings, session=None).files])
     folder.require_room(destination, (record.TUNING, SESSION), this_run)
     with run.staging() as staged, jobs.opened(target, settings) as runtime:
         from ortcheck.checks.task import Task

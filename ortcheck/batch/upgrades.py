@@ -15,7 +15,7 @@ from ortcheck.batch.across import DoneJob
 from ortcheck.batch.jobs import ProgressCallback
 from ortcheck.config import accepted
 from ortcheck.errors import UncheckedError
-from ortcheck.results import Finding, Origin, OutputDifference, Result, Severity, Stage
+from ortcheck.results import Finding, Origin, OutputDifference, Result, Severity, Stage, Verdict
 
 
 class Upgrade(NamedTuple):
@@ -106,8 +106,7 @@ def _with_expected_mismatch_located(upgrade: Upgrade, result: Result, other: Res
 
     That is done only if the `other` release gives the expected outputs. Otherwise `result` is returned unchanged.
     """
-    is_compared = any(difference.against == "expected" for difference in other.differences)
-    if not is_compared or any(map(_is_expected_mismatch, other.findings)):
+    if not _matches_expected(other):
         return result
     given = {sample.name for sample in result.coverage.samples if sample.origin == Origin.GIVEN}
     nodes = _distinct_nodes(found for found in upgrade.findings if found.sample in given)
@@ -119,6 +118,12 @@ def _with_expected_mismatch_located(upgrade: Upgrade, result: Result, other: Res
         else:
             findings.append(found)
     return replace(result, findings=findings)
+
+
+def _matches_expected(result: Result) -> bool:
+    """Return True if the release was compared with `--expected`, and gives those outputs."""
+    is_compared = any(difference.against == "expected" for difference in result.differences)
+    return is_compared and not any(map(_is_expected_mismatch, result.findings))
 
 
 def _distinct_nodes(findings: Iterable[Finding]) -> list[str]:
@@ -165,9 +170,11 @@ def _with_upgrade(upgrade: Upgrade, older: Result, newer: Result, job: jobs.Job)
     """
     from ortcheck.pipeline import verdict
 
-    findings, reason = list(newer.findings), newer.reason
-    if upgrade.unchecked and not reason:
+    reason = None
+    # If --expected shows that only the older release is wrong, the newer one need not agree with it.
+    if upgrade.unchecked and not (older.verdict is Verdict.BROKEN and _matches_expected(newer)):
         reason = f"this release could not be compared with {older.runtime.version}: {upgrade.unchecked}"
+    own: list[Finding] = []
     unsettled = [found for found in upgrade.findings if not (_is_wrong_at(found, older) or _is_wrong_at(found, newer))]
     if unsettled:
         explanation = "It is not known which of the two releases is correct"
@@ -179,11 +186,13 @@ def _with_upgrade(upgrade: Upgrade, older: Result, newer: Result, job: jobs.Job)
             unsettled[0], culprits=[newer.runtime.version], nodes=_distinct_nodes(unsettled), explanation=explanation
         )
         accept = job.settings.accept
-        findings.append(accepted.read(accept).for_model(job.model).marked(finding) if accept else finding)
+        own.append(accepted.read(accept).for_model(job.model).marked(finding) if accept else finding)
+    findings = [*newer.findings, *own]
     return replace(
         newer,
-        verdict=verdict.decide(findings, reason),
-        reason=reason,
+        verdict=verdict.decide(findings, newer.reason or reason),
+        reason=newer.reason or reason,
+        checks={**newer.checks, "upgrade": verdict.state(own, reason)},
         findings=findings,
         differences=[*newer.differences, *upgrade.differences],
     )

@@ -13,6 +13,8 @@ class Check(ABC):
 
     name: str = ""
     """The name of the check in messages, such as `--reference`. Empty for the checks that always run."""
+    column: str = ""
+    """The heading of the check's column in the table of results. Empty if its results fill other columns."""
     is_requested: bool = True
     """False for a check that only runs by default. The model can pass even if that check cannot be completed."""
 

@@ -46,7 +46,7 @@ class CrossCheck:
     notes: list[str] = field(default_factory=list)
     operators_to_fold: frozenset[str] = frozenset()
     """The operator types whose kernels are right only when their constant inputs are initializers."""
-    has_blank_baseline: bool = False
+    has_uniform_baseline: bool = False
     """Whether the baseline gives a uniform tensor at some fault, and `onnx.reference` does not confirm that tensor."""
     is_baseline_unsound: bool = False
     """Whether the baseline is or may be wrong, precision loss aside. Nodes after the wrong one are not judged."""
@@ -149,7 +149,7 @@ def _cross_check_fault(
         # A uniform tensor, such as all zeros, is suspicious but proves nothing, so the fault is kept.
         independent = _run_independently(model, disagreement.sample)
         if not disagreement.supports(disagreement.baseline, independent):
-            return replace(checked, has_blank_baseline=True)
+            return replace(checked, has_uniform_baseline=True)
     return checked
 
 
@@ -220,8 +220,10 @@ def _with_inconsistent_kernel(checked: CrossCheck, disagreement: _Disagreement, 
         return checked  # the optimizer selects the wrong result, so disabling it is a real fix
     checked = replace(checked, is_baseline_unsound=True)
     if not (is_wrong or disagreement.supports(disagreement.candidate, independent)):
-        doubts = dict.fromkeys(_samples_showing(search, fault), f"{seen}, and it is unknown which result is right")
-        return replace(checked, search=_without_fault(search, fault, doubts))
+        inconclusive = dict.fromkeys(
+            _samples_showing(search, fault), f"{seen}, and it is unknown which result is right"
+        )
+        return replace(checked, search=_without_fault(search, fault, inconclusive))
 
     mismatch = fault.mismatch
     affected_nodes = folding.readers_of_computed_constants(search.model, operators) or nodes
@@ -248,11 +250,11 @@ def _with_imprecise_baseline(checked: CrossCheck, fault: Fault) -> CrossCheck:
     """
     search = checked.search
     runtime, shipped = search.comparison.runtime, search.judgements[-1]
-    doubts = {}
+    inconclusive = {}
     for sample in _samples_showing(search, fault):
         want, got = _run_wider(runtime, search.model, sample), shipped.candidate.outputs(sample)
         if not (want and got and _are_close(search.model, want, got)):
-            doubts[sample] = (
+            inconclusive[sample] = (
                 "the unoptimized model loses precision, "
                 "and a run in a higher precision does not confirm the optimized outputs"
             )
@@ -267,7 +269,7 @@ def _with_imprecise_baseline(checked: CrossCheck, fault: Fault) -> CrossCheck:
         sample=mismatch.sample.name if mismatch.sample else None,
         explanation="A run in a higher precision agrees with the optimized result, so no optimizer is to blame.",
     )
-    return replace(checked, search=_without_fault(search, fault, doubts), findings=[*checked.findings, finding])
+    return replace(checked, search=_without_fault(search, fault, inconclusive), findings=[*checked.findings, finding])
 
 
 def _mismatches_of_fault(search: Search, fault: Fault) -> list[Mismatch]:
@@ -285,14 +287,14 @@ def _samples_showing(search: Search, fault: Fault) -> list[Sample]:
     return list(dict.fromkeys([*shown, *search.judgements[-1].skipped]))
 
 
-def _without_fault(search: Search, fault: Fault, doubts: dict[Sample, str] | None = None) -> Search:
-    """Return the search with the fault and its mismatches removed, and the samples in `doubts` made inconclusive."""
+def _without_fault(search: Search, fault: Fault, inconclusive: dict[Sample, str] | None = None) -> Search:
+    """Return the search without the fault and its mismatches, and with the given samples marked inconclusive."""
     gone = _mismatches_of_fault(search, fault)
     return replace(
         search,
         faults=[other for other in search.faults if other is not fault],
         mismatches=[mismatch for mismatch in search.mismatches if mismatch not in gone],
-        doubts=search.doubts | (doubts or {}),
+        inconclusive=search.inconclusive | (inconclusive or {}),
         excused=[*search.excused, fault],
     )
 

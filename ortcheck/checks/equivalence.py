@@ -42,7 +42,7 @@ def same_results(
 
 def _without_harmless(judgement: Judgement, harmless: Sequence[Mismatch]) -> Judgement:
     """Return the judgement without its harmless mismatches. A sample that had no others counts as agreeing."""
-    left = [mismatch for mismatch in judgement.mismatches if not mismatch.is_among(harmless)]
+    left = [mismatch for mismatch in judgement.mismatches if not mismatch.is_excused_by(harmless)]
     excused = {found.sample for found in judgement.mismatches} - {found.sample for found in left}
     return replace(judgement, mismatches=left, agreed=[*judgement.agreed, *filter(None, excused)])
 

@@ -86,7 +86,7 @@ def _moves_only_padding(task: Task, search: Search, fault: Fault) -> bool:
     padding = Padding(search.model, masks)
     moves = False
     for judgement in search.judgements:
-        for sample, (want, got) in judgement.usual_runs.items():
+        for sample, (want, got) in judgement.ordinary_outputs.items():
             moves |= worst_output(want, got)[1].size > VISIBLE
             if worst_output(padding.hidden(sample, want), padding.hidden(sample, got))[1].size > VISIBLE:
                 return False
@@ -101,15 +101,15 @@ def _coverage(search: Search) -> SampleCoverage:
     baseline = search.judgements[-1].baseline
     errors = [mismatch for mismatch in search.mismatches if search.errors and search.policy.is_error(mismatch)]
     differed = {mismatch.sample: str(mismatch) for mismatch in errors if mismatch.sample}
-    doubts = {sample: why for sample, why in search.doubts.items() if sample not in differed}
-    others = {*differed, *doubts, *search.skipped}
+    inconclusive = {sample: why for sample, why in search.inconclusive.items() if sample not in differed}
+    others = {*differed, *inconclusive, *search.skipped}
     agreed = [sample for sample in baseline.accepted(search.comparison.samples) if sample not in others]
     if search.comparison.tolerance is None:
         # Graph regions were compared, so the outputs need not vary. `Search.why_incomplete` checks the regions.
-        return SampleCoverage(agreed, differed, doubts)
+        return SampleCoverage(agreed, differed, inconclusive)
     usual = [sample for sample in agreed if sample.origin is not Origin.EDGE]
     outputs = {sample: baseline.outputs(sample) or {} for sample in usual}
-    return SampleCoverage(agreed, differed, doubts, outputs, search.model)
+    return SampleCoverage(agreed, differed, inconclusive, outputs, search.model)
 
 
 def _faults_to_report(search: Search, plan: EditPlan | None) -> list[Fault]:

@@ -36,7 +36,7 @@ class SampleCoverage:
     agreed: Collection[Sample] = ()
     differed: Mapping[Sample, str] = field(default_factory=dict)
     """The samples that differed, each with a description of the difference."""
-    doubts: Mapping[Sample, str] = field(default_factory=dict)
+    inconclusive: Mapping[Sample, str] = field(default_factory=dict)
     """The samples whose comparison was inconclusive, each with the reason."""
     outputs: Mapping[Sample, Values] = field(default_factory=dict)
     """The baseline's outputs, if only outputs were compared. For a pass, they must vary between samples."""
@@ -52,15 +52,15 @@ class SampleCoverage:
         differed: dict[Sample, str] = {}
         for judgement in judgements:
             differed |= {found.sample: str(found) for found in judgement.mismatches if found.sample}
-        doubts: dict[Sample, str] = {}
+        inconclusive: dict[Sample, str] = {}
         for judgement in judgements:
-            doubts |= {sample: why for sample, why in judgement.doubts.items() if sample not in differed}
+            inconclusive |= {sample: why for sample, why in judgement.inconclusive.items() if sample not in differed}
         agreed = []
         for sample in first.agreed:
             if all(sample in judgement.agreed for judgement in judgements):
                 agreed.append(sample)
         outputs = {sample: first.baseline.outputs(sample) or {} for sample in (*agreed, *differed)}
-        return cls(agreed, differed, doubts, outputs)
+        return cls(agreed, differed, inconclusive, outputs)
 
     @classmethod
     def joined(cls, parts: Iterable["SampleCoverage"]) -> "SampleCoverage":
@@ -70,15 +70,17 @@ class SampleCoverage:
             whole = cls(
                 [*whole.agreed, *part.agreed],
                 {**whole.differed, **part.differed},
-                {**whole.doubts, **part.doubts},
+                {**whole.inconclusive, **part.inconclusive},
                 {**whole.outputs, **part.outputs},
             )
         return whole
 
-    def with_doubts(self, doubts: Mapping[Sample, str]) -> "SampleCoverage":
+    def with_inconclusive(self, inconclusive: Mapping[Sample, str]) -> "SampleCoverage":
         """Return a copy in which the given samples are inconclusive, except those that are known to differ."""
-        new = {sample: why for sample, why in doubts.items() if sample not in self.differed}
-        return replace(self, agreed=[one for one in self.agreed if one not in new], doubts={**self.doubts, **new})
+        new = {sample: why for sample, why in inconclusive.items() if sample not in self.differed}
+        return replace(
+            self, agreed=[one for one in self.agreed if one not in new], inconclusive={**self.inconclusive, **new}
+        )
 
     @property
     def judged(self) -> list[Sample]:
@@ -132,11 +134,11 @@ class CheckResult:
     # For the checks that follow.
     corrected: Task | None = None
     """The task with the model's wrong kernels rewritten, so that its unoptimized run is a valid baseline."""
-    sound_options: SessionOptions | None = None
+    options_without_faults: SessionOptions | None = None
     """The session options that the model ships with, with faulty optimizers and precision trade-offs disabled."""
     right_only_as_shipped: Collection[str] = ()
     """The names of the outputs that are wrong unoptimized, but right with the options that the model ships with."""
-    has_blank_baseline: bool = False
+    has_uniform_baseline: bool = False
     """Whether the baseline gives a uniform tensor at some fault, and `onnx.reference` does not confirm that tensor."""
     explained: Sequence[Finding] = ()
     """Findings of earlier checks that this check's own findings replace."""
@@ -187,9 +189,9 @@ class Results:
         return any(found.kind in (Kind.VALUES, Kind.SHAPE, Kind.DTYPE) for found in of_the_file)
 
     @property
-    def sound_options(self) -> SessionOptions | None:
+    def options_without_faults(self) -> SessionOptions | None:
         """The session options with all known faults disabled. None if the levels check gave no such options."""
-        return next((result.sound_options for result in self.all if result.sound_options), None)
+        return next((result.options_without_faults for result in self.all if result.options_without_faults), None)
 
     def corrected(self, task: Task) -> Task:
         """Return the latest task in which a check has corrected wrong kernels, or `task` if no check has."""

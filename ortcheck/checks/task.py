@@ -73,7 +73,7 @@ class Task:
         known = accepted.read(settings.accept).for_model(path) if settings.accept else Accepted()
         threads = shipped.threads if shipped else 0
         subject = CheckedFile(path, digest.result(), model, info, runtime.custom_ops, threads, known)
-        samples = given.named_in(settings, model, path)
+        samples = given.read_from_settings(settings, model, path)
         sampling = Sampling(model, runtime, settings, samples)
         return cls(subject, sampling, shipped, folder, progress)
 
@@ -151,7 +151,7 @@ class Task:
         if not first or not repeatable.unrepeated(first, self.run_again()):
             return {}
         # That run used ortcheck's working copy of the model, so confirm the difference on the user's own file.
-        again = self.runtime.run_afresh(model.source or model, list(first), dirty_memory=True)
+        again = self.runtime.run_uncached(model.source or model, list(first), dirty_memory=True)
         samples = repeatable.unrepeated(first, again)
         if not samples:
             return {}

@@ -1,4 +1,4 @@
-"""The command line: parse, call, print."""
+"""The command line: parse the arguments, run a command, and turn errors into exit statuses."""
 
 import atexit
 import gc
@@ -17,12 +17,12 @@ from ortcheck.report.render.words import printable
 
 
 def main() -> None:
-    """The `ortcheck` program. It ends the process with the exit status."""
-    # Sweeping what the imports make, and starting threads for a BLAS that is never used, cost a fifth of a small check.
+    """Run the `ortcheck` program, and end the process with its exit status."""
+    # Garbage collection during imports, and threads for an unused BLAS, would cost a fifth of a small check's time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # As an exception, so that the workers and the scratch folder are cleaned up.
+    # SIGTERM raises SystemExit, so that the workers and the scratch folder are cleaned up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with streams.guarded():
@@ -35,7 +35,7 @@ def main() -> None:
 
 
 def _run() -> None:
-    """Runs the command, and turns each kind of error into its one line and exit status."""
+    """Run the command, and report each kind of error with one line and its exit status."""
     try:
         sys.exit(app(_with_data_options(_with_command(sys.argv[1:])), prog_name="ortcheck", standalone_mode=False))
     except (KeyboardInterrupt, click.Abort):
@@ -44,7 +44,7 @@ def _run() -> None:
         print(f"ortcheck: unchecked: {printable(str(error))}", file=sys.stderr)
         sys.exit(3)
     except MemoryError:
-        print("ortcheck: unchecked: it ran out of memory; give fewer or smaller samples.", file=sys.stderr)
+        print("ortcheck: unchecked: ortcheck ran out of memory; give fewer or smaller samples.", file=sys.stderr)
         sys.exit(3)
     except UsageError as error:
         message = str(error)
@@ -60,7 +60,10 @@ def _run() -> None:
 
 
 def _with_command(words: list[str]) -> list[str]:
-    """A first word with no `.` or `/` is a command. Anything else belongs to `check`."""
+    """Insert the default command `check`, unless the first argument names a command.
+
+    A first argument without `.` or `/` is taken for a command, so that a typo gets a suggestion.
+    """
     if not words or words[0] in ("-h", "--help"):
         return ["check", "--help"]
     first = words[0]
@@ -74,7 +77,10 @@ def _with_command(words: list[str]) -> list[str]:
 
 
 def _with_data_options(words: list[str]) -> list[str]:
-    """A shell makes `--inputs a.npz b.npz` of `--inputs *.npz`. This repeats the option for each further file."""
+    """Repeat `--inputs` or `--expected` before each further data file that follows the option.
+
+    A shell expands `--inputs *.npz` to `--inputs a.npz b.npz`, and Click would take `b.npz` for a model.
+    """
     has_model_first = len(words) > 1 and not words[1].startswith("-")
     result: list[str] = []
     for word in words:
@@ -86,6 +92,7 @@ def _with_data_options(words: list[str]) -> list[str]:
 
 
 def _is_more_data(word: str, previous: str, *, may_be_model: bool) -> bool:
+    """Return True if an argument that follows the data file `previous` is another data file, not a model."""
     path, before = Path(word), Path(previous)
     suffix = path.suffix.lower()
     if word.startswith("-"):

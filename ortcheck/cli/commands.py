@@ -37,8 +37,8 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
 
     \b
     Other commands, each with its own --help:
-      ortcheck tune MODEL    the fastest session options that are still right
-      ortcheck optimizers    the optimizer names of a runtime, by level
+      ortcheck tune MODEL    find the fastest session options that give correct results
+      ortcheck optimizers    list the optimizers of a runtime, by level
       ortcheck view PATH     open a result or a model in Netron
     """
     with progress.shown() as show:
@@ -58,7 +58,7 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
 @click.argument("model", type=Path)
 @options.taking("inputs shape dim samples seed atol rtol python ort provider custom-ops out json timeout verbose")
 def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
-    """Find the fastest session options that are still right, and write them to session.json.
+    """Find the fastest session options that give correct results, and write them to session.json.
 
     The first sample is the one that is timed. Lossy switches are chosen only within --atol or --rtol.
     """
@@ -87,7 +87,7 @@ def optimizers(**given: Any) -> None:
             if names:
                 print(f"onnxruntime {runtime.version}")
             else:
-                print(f"onnxruntime {runtime.version} cannot switch optimizers off; 1.8 can.")
+                print(f"onnxruntime {runtime.version} cannot disable optimizers; that needs 1.8 or later.")
         for level, steps in names.items():
             print(f"\n{level}", *steps, sep="\n  ")
 
@@ -95,8 +95,8 @@ def optimizers(**given: Any) -> None:
 @app.command()
 @click.argument("path", type=Path)
 def view(path: Path) -> None:
-    """Open a model in Netron, served on this machine only. PATH is a model, a finding, or a results folder. Guilty
-    nodes and fences have `ortcheck` in their names.
+    """Open a model in Netron, served on this machine only. PATH is a model, a finding, or a results folder. Faulty
+    nodes and inserted no-ops have `ortcheck` in their names.
     """
     import time
     import webbrowser

@@ -1,4 +1,4 @@
-"""Shows on standard error which step a run is at: as a spinner on a terminal, and as lines anywhere else."""
+"""Show the current step on standard error: as a spinner on a terminal, and as log lines elsewhere."""
 
 import contextlib
 import sys
@@ -11,18 +11,22 @@ from ortcheck.report.render.words import printable
 Show = Callable[[str], None]
 
 QUIET_SECONDS = 5.0
-"""A run that is shorter writes nothing to a log."""
+"""A run that is shorter than this writes no progress lines."""
 _SECONDS_BETWEEN_LINES = 2
 _SECONDS_TO_REPEAT = 30  # some CI services stop a job that stays silent
 
 
 def shown() -> contextlib.AbstractContextManager[Show]:
-    """Gives the function to call with each step. A verbose run calls it with none, and then nothing is shown."""
+    """Return a context manager that yields the function to call with the text of each new step.
+
+    Nothing is shown until the first call, and a `--verbose` run makes none.
+    """
     return _spinner() if sys.stderr.isatty() else _lines()
 
 
 @contextlib.contextmanager
 def _spinner() -> Iterator[Show]:
+    """Show the current step as a spinner, which starts with the first step."""
     from rich.console import Console
     from rich.text import Text
 
@@ -42,6 +46,7 @@ def _spinner() -> Iterator[Show]:
 
 @contextlib.contextmanager
 def _lines() -> Iterator[Show]:
+    """Write the current step as a line every few seconds, from a background thread."""
     start = time.monotonic()
     has_ended = threading.Event()
     step = ""

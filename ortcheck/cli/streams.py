@@ -1,4 +1,4 @@
-"""Standard output and standard error that may be closed or full. Neither must change the exit status."""
+"""Keep a closed or full standard output or standard error from changing the exit status."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any, TextIO, cast
 
 
 class _Forgiving:
-    """A stream that remembers the first error of writing, in place of raising it, and drops the rest of the text."""
+    """A stream wrapper that records the first write error instead of raising it, and discards later text."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -40,7 +40,10 @@ class _Forgiving:
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Output that is lost gets one line on standard error, unless its reader left on purpose, as `head` does."""
+    """Suppress write errors on standard output and standard error for the length of the block.
+
+    Lost output is reported with one line on standard error. A closed pipe, as with `| head`, is not reported.
+    """
     _reopen_closed()
     output = _Forgiving(sys.stdout)
     errors = _Forgiving(sys.stderr)
@@ -56,7 +59,10 @@ def guarded() -> Iterator[None]:
 
 
 def _reopen_closed() -> None:
-    """In this order each gets its own number back, which the next file or pipe would otherwise take."""
+    """Connect each closed standard stream to the null device.
+
+    Opening them in order restores descriptors 0, 1 and 2, which the next file or pipe would otherwise take.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)

@@ -55,7 +55,7 @@ class UnexplainedOutputs:
     """The outputs whose error rounding does not explain, and a reason for each output that is inconclusive."""
 
     unexplained: dict[str, Difference] = field(default_factory=dict)
-    doubts: list[str] = field(default_factory=list)
+    inconclusive: list[str] = field(default_factory=list)
 
 
 class OutputJudge:
@@ -144,7 +144,7 @@ class OutputJudge:
         found = UnexplainedOutputs()
         for name, error in remaining.items():
             if doubt := self._doubt(name, error, upstream[name], runs):
-                found.doubts.append(doubt)
+                found.inconclusive.append(doubt)
             else:
                 found.unexplained[name] = error
         return found
@@ -172,7 +172,7 @@ class OutputJudge:
                 # 0.0 == -0.0, so this keeps the baseline's sign of each zero.
                 rounded[name] = np.where(in_baseline[name] == in_candidate[name], in_baseline[name], in_candidate[name])
         replay = propagation.with_values(regions.baseline, rounded)
-        return self._runtime.run_afresh(replay, [Sample("", {**sample.values, **rounded})]).successes()
+        return self._runtime.run_uncached(replay, [Sample("", {**sample.values, **rounded})]).successes()
 
     def _doubt(self, name: str, error: Difference, upstream: list[Measurement], runs: list[Values]) -> str | None:
         """Return a reason why an unexplained output is inconclusive and not wrong, or None if it is wrong."""
@@ -199,7 +199,7 @@ class OutputJudge:
             if not estimate.is_explained:
                 found.unexplained[name] = error
             elif error.loss > GROSS:
-                found.doubts.append(
+                found.inconclusive.append(
                     f"{name} {error}, but rounding alone changes it so much that a fault would not show"
                 )
         return found

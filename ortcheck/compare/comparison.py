@@ -88,7 +88,7 @@ class Judgement:
     """The samples on which the candidate was found to be correct."""
     mismatches: list[Mismatch]
     """The wrong results and failures of the candidate, each with its location and size."""
-    doubts: dict[Sample, str]
+    inconclusive: dict[Sample, str]
     """The samples whose result is inconclusive, each with the reason."""
     skipped: list[Sample]
     """The samples that were not judged, because the candidate does not load or the comparison stopped early."""
@@ -102,25 +102,25 @@ class Judgement:
         """The overall result across all samples. Any mismatch makes it `DIFFERENT`, even if others are inconclusive."""
         if self.mismatches:
             return Agreement.DIFFERENT
-        doubt = evidence.decisive_doubt(self.doubts, self.baseline.accepted(self.comparison.samples))
+        doubt = evidence.why_inconclusive(self.inconclusive, self.baseline.accepted(self.comparison.samples))
         return Agreement.INCONCLUSIVE if doubt else Agreement.SAME
 
     @property
-    def usual_runs(self) -> Runs:
+    def ordinary_outputs(self) -> Runs:
         """The outputs of baseline and candidate per sample, without failed, edge-case and inconclusive samples."""
         runs = {}
         for sample in self.comparison.samples:
             want, got = self.baseline.outputs(sample), self.candidate.outputs(sample)
-            if want and got and sample.origin is not Origin.EDGE and sample not in self.doubts:
+            if want and got and sample.origin is not Origin.EDGE and sample not in self.inconclusive:
                 runs[sample] = want, got
         return runs
 
     def outputs_beyond_tolerance(self) -> set[str]:
-        """Return the names of the outputs that exceed the tolerance in `usual_runs`. Empty without a tolerance."""
+        """Return the outputs that exceed the tolerance in `ordinary_outputs`. Empty without a tolerance."""
         tolerance = self.comparison.tolerance
         if not tolerance:
             return set()
-        return set[str]().union(*tolerance.rejected(self.usual_runs).values())
+        return set[str]().union(*tolerance.rejected(self.ordinary_outputs).values())
 
     def worst_output_error(self) -> float:
         """Return the max error of any output on any sample, relative to that output's largest absolute value.

@@ -236,15 +236,15 @@ def _has_no_number(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).any()
 
 
-def decisive_doubt(doubts: Mapping[Sample, str], samples: Collection[Sample]) -> str | None:
+def why_inconclusive(inconclusive: Mapping[Sample, str], samples: Collection[Sample]) -> str | None:
     """Return a reason for the verdict `unchecked` if the inconclusive samples rule out a pass, and otherwise None.
 
     They do if they include a sample that the user gave, or every sample that is not an edge case.
     """
     usual = [sample for sample in samples if sample.origin != Origin.EDGE]
-    inconclusive = [sample for sample in usual if sample in doubts]
-    are_all_inconclusive = len(inconclusive) == len(usual)
-    for sample in inconclusive:
+    undecided = [sample for sample in usual if sample in inconclusive]
+    are_all_inconclusive = len(undecided) == len(usual)
+    for sample in undecided:
         if sample.origin == Origin.GIVEN or are_all_inconclusive:
-            return f"the result for {sample.name} is inconclusive: {doubts[sample]}."
+            return f"the result for {sample.name} is inconclusive: {inconclusive[sample]}."
     return None

@@ -14,7 +14,7 @@ from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.judge import compare
 from ortcheck.compare.metrics.difference import SENTINEL, VISIBLE
 from ortcheck.compare.metrics.loss import HALF_LIMIT, QUANTIZED_LIMIT, Loss, Losses, LossMeasure
-from ortcheck.compare.metrics.tolerance import Runs, ShareOfPeak, Tolerance, WithMargins, given_in
+from ortcheck.compare.metrics.tolerance import MaxRelativeError, Runs, Tolerance, WithMargins, given_in
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.regions.branches import take_all_branches
 from ortcheck.compare.rounding import precision
@@ -25,8 +25,7 @@ from ortcheck.inputs.given import fit_expected
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
-from ortcheck.variants.recorded import Recorded
-from ortcheck.variants.variant import Variant
+from ortcheck.variants.variant import Recorded, Variant
 
 _LIMITS = {
     Precision.HALF: HALF_LIMIT,
@@ -48,7 +47,7 @@ class FrameworkTolerance(Tolerance):
 
     def rejected(self, runs: Runs) -> dict[Sample, dict[str, str]]:
         # Apply the float32 limit to every output, then accept the low-precision outputs whose loss is normal.
-        found = ShareOfPeak(VISIBLE).rejected(runs)
+        found = MaxRelativeError(VISIBLE).rejected(runs)
         losses: dict[float, Losses] = {}
         for sample, names in found.items():
             for name in list(names):

@@ -15,18 +15,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 
-from ortcheck.compare import evidence, failures
+from ortcheck.compare import evidence
 from ortcheck.compare.by_output import OutputJudge, UnexplainedOutputs
 from ortcheck.compare.comparison import Comparison, Judgement
-from ortcheck.compare.metrics.difference import VISIBLE, Difference, compare_outputs, percent, worst_of, worst_output
+from ortcheck.compare.metrics.difference import VISIBLE, Difference, compare_outputs, worst_of, worst_output
 from ortcheck.compare.mismatch import Mismatch
+from ortcheck.compare.regions import failures
 from ortcheck.compare.regions.judge import RegionJudge, RegionResults
 from ortcheck.compare.regions.measurement import Measurement
 from ortcheck.compare.regions.on_provider import ProviderJudge
 from ortcheck.compare.rounding import precision
 from ortcheck.compare.rounding.noise import MARGIN, NEGLIGIBLE
 from ortcheck.errors import UncheckedError
-from ortcheck.results import Origin
+from ortcheck.results import Origin, percent
 from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
 
 logger = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ class _CandidateRun:
     outcome: Outcome
     mismatches: dict[Sample, list[Mismatch]] = field(default_factory=dict)
     """The mismatches of each sample that has been decided. A correct sample has an empty list."""
-    doubts: dict[Sample, str] = field(default_factory=dict)
+    inconclusive: dict[Sample, str] = field(default_factory=dict)
     rejected: dict[Sample, dict[str, str]] = field(default_factory=dict)
     """For each sample, the outputs that exceed the comparison's tolerance. Empty if there is no tolerance."""
 
@@ -130,18 +131,18 @@ class _Judge:
             mismatches = []
             for sample in self._samples:
                 mismatches.extend(run.mismatches.get(sample, ()))
-        doubts = {sample: run.doubts[sample] for sample in self._samples if sample in run.doubts}
+        inconclusive = {sample: run.inconclusive[sample] for sample in self._samples if sample in run.inconclusive}
         judged = filter(None, (self._region_results(run.outcome, sample) for sample in self._samples))
         measurements = next((results.measurements for results in judged), [])
-        agreed = [sample for sample in self._samples if run.mismatches.get(sample) == [] and sample not in doubts]
+        agreed = [sample for sample in self._samples if run.mismatches.get(sample) == [] and sample not in inconclusive]
         return Judgement(
             run.comparison,
             self._baseline,
             run.outcome,
             agreed,
             mismatches,
-            doubts,
-            skipped=[sample for sample in self._samples if not run.is_settled(sample) and sample not in doubts],
+            inconclusive,
+            skipped=[sample for sample in self._samples if not run.is_settled(sample) and sample not in inconclusive],
             measurements=measurements,
             is_by_outputs_alone=self._lacks_regions(run),
         )
@@ -223,7 +224,7 @@ class _Judge:
                     run.mismatches[sample] = self._mismatches(run, sample)
             except UncheckedError as error:  # keep the results of the other samples
                 for run in open_runs:
-                    run.doubts[sample] = str(error).rstrip(".")
+                    run.inconclusive[sample] = str(error).rstrip(".")
 
         self._runtime.map(settle, samples)
 
@@ -292,7 +293,7 @@ class _Judge:
             run.comparison.candidate.level,
             failure,
             is_before_run=run.outcome.failure is not None,
-            nodes=failures.nodes_behind(failure, self._model, self._baseline.graph, run.outcome.graph),
+            nodes=failures.failing_nodes(failure, self._model, self._baseline.graph, run.outcome.graph),
         )
 
 
@@ -330,8 +331,8 @@ def _by_estimate(run: _CandidateRun, sample: Sample, estimate: UnexplainedOutput
     """
     if estimate.unexplained:
         return [_at_output(run, sample, estimate.unexplained)]
-    if estimate.doubts:
-        run.doubts[sample] = estimate.doubts[0]
+    if estimate.inconclusive:
+        run.inconclusive[sample] = estimate.inconclusive[0]
     return []
 
 
@@ -357,7 +358,7 @@ def _log(judgement: Judgement) -> None:
     details.append(f"outputs: max error {percent(judgement.worst_output_error())} of the largest value")
     for mismatch in judgement.mismatches[:1]:
         details.append(f"on {mismatch.sample.name if mismatch.sample else 'loading'}: {mismatch}")
-    details += [f"inconclusive on {sample.name}: {reason}" for sample, reason in judgement.doubts.items()]
+    details += [f"inconclusive on {sample.name}: {reason}" for sample, reason in judgement.inconclusive.items()]
     logger.debug(
         "%s: %s of %s, against %s of %s (%s)",
         judgement.agreement.upper(),

@@ -18,12 +18,12 @@ def largest_difference(against: str, judgements: Sequence[Judgement]) -> OutputD
     Edge-case and inconclusive samples are left out. `against` names the comparison in the report.
     """
     tolerance = judgements[0].comparison.tolerance
-    runs = {judgement: judgement.usual_runs for judgement in judgements}
+    runs = {judgement: judgement.ordinary_outputs for judgement in judgements}
     found = []
     for by_sample in runs.values():
         for want, got in by_sample.values():
             differences = compare_outputs(want, got)
-            found += [(name, differences[name]) for name in scores.read_by_users(differences)]
+            found += [(name, differences[name]) for name in scores.without_kv_cache(differences)]
     if not found:
         return None
 
@@ -57,7 +57,7 @@ def _worst_loss(judgements: Sequence[Judgement]) -> tuple[str, Loss] | None:
     found = []
     for judgement in judgements:
         if isinstance(tolerance := judgement.comparison.tolerance, WithinLoss):
-            found.append(worst_loss(tolerance.losses(judgement.usual_runs)))
+            found.append(worst_loss(tolerance.losses(judgement.ordinary_outputs)))
     return max(found, key=lambda item: item[1].size, default=None)
 
 

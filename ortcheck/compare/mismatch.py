@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ortcheck.compare.metrics.difference import VISIBLE, Difference, percent
-from ortcheck.results import Kind, Level, Origin
+from ortcheck.compare.metrics.difference import VISIBLE, Difference
+from ortcheck.results import Kind, Level, Origin, percent
 from ortcheck.runtime.trial import Failure, Sample
 
 
@@ -58,7 +58,7 @@ class Mismatch:
         """Return True if `other` resembles this mismatch, is on the same sample, and has exactly the same failure."""
         return other.sample is self.sample and other.failure == self.failure and self.resembles(other)
 
-    def is_among(self, harmless: Iterable["Mismatch"]) -> bool:
+    def is_excused_by(self, harmless: Iterable["Mismatch"]) -> bool:
         """Return True if this mismatch barely changes the outputs and resembles one of the `harmless` mismatches.
 
         A mismatch is harmless if it changed no output. Resembling one does not excuse an output error above `VISIBLE`.

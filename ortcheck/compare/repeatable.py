@@ -49,7 +49,7 @@ def _consumed_outputs(model: Model, nodes: Sequence[NodeProto]) -> list[str]:
 def _repeats(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> bool:
     """Return True if the model's outputs are the same in normal memory and in memory filled with different bytes."""
     first, again = runtime.map(
-        lambda is_dirty: runtime.run_afresh(model, samples, dirty_memory=is_dirty), [False, True]
+        lambda is_dirty: runtime.run_uncached(model, samples, dirty_memory=is_dirty), [False, True]
     )
     outputs = {sample: values for sample in samples if (values := first.outputs(sample)) is not None}
     return not unrepeated(outputs, again)

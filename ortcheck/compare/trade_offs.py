@@ -56,7 +56,7 @@ class TradeOff:
     lossy: Outcome
     precise: Outcome
 
-    def goes_too_far(self, samples: Sequence[Sample], limit: Limit) -> Sample | None:
+    def sample_beyond_limit(self, samples: Sequence[Sample], limit: Limit) -> Sample | None:
         """Return a sample on which the trade-off moves an output beyond the limit, or None if the loss is acceptable.
 
         One sample that the user gave is enough. Generated samples count only if more than half of them exceed the

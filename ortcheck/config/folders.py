@@ -36,6 +36,7 @@ def walk(top: Path, skips: Callable[[str], bool] = lambda _: False) -> Iterator[
                 subfolders.append(name)
         visible = [name for name in files if not name.startswith(".")]
         for name in visible:
-            if not Path(name).suffix and not os.path.exists(folder / name):  # noqa: PTH110 - Path.exists may raise
+            has_extension = Path(name).suffix[1:].isalpha()  # a folder may be named v3.1
+            if not has_extension and not os.path.exists(folder / name):  # noqa: PTH110 - Path.exists may raise
                 raise UsageError(f"the link {folder / name} is broken; repair it, or move it out of {top}.")
         yield folder, visible

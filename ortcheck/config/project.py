@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +61,16 @@ class Project:
                 yield Path(folder, name)
 
     def _matches(self, pattern: str, model: Path) -> bool:
+        """Return True if the pattern matches the model's path, as it was named or with links resolved on both sides."""
         name = Path(os.path.relpath(model, self.folder)).as_posix()
-        return name == pattern or fnmatchcase(name, pattern)
+        if name == pattern or fnmatchcase(name, pattern):
+            return True
+        parts = Path(pattern).parts
+        literal = list(takewhile(lambda part: not re.search(r"[*?[]", part), parts))
+        start = Path(os.path.realpath(self.folder.joinpath(*literal)))
+        real = Path(os.path.realpath(model))
+        rest = Path(*parts[len(literal) :])
+        return real.is_relative_to(start) and fnmatchcase(real.relative_to(start).as_posix(), rest.as_posix())
 
 
 class Projects:
@@ -100,7 +108,7 @@ class Projects:
         if stored.get("expected") and "inputs" in given and "expected" not in given:
             # The stored outputs belong to the stored inputs, so those are checked too.
             inputs = stored.get("inputs", ())
-            is_same = list(map(_absolute, inputs)) == list(map(_absolute, given["inputs"]))
+            is_same = _are_same(inputs, given["inputs"])
             merged.update(expected=stored["expected"], inputs_of_expected=() if is_same else inputs)
         return Settings(**merged)
 
@@ -148,8 +156,8 @@ def _merged(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     for layer in layers:
         if "python" in layer or "ort" in layer:  # either replaces all earlier runtimes
             merged.update(python=(), ort=())
-        if "inputs" in layer:  # earlier expected outputs belong to other samples
-            merged.pop("expected", None)
+        if layer.get("inputs") and merged.get("inputs") and not _are_same(layer["inputs"], merged["inputs"]):
+            merged.pop("expected", None)  # those outputs belong to the earlier samples
         merged.update(layer)
     return merged
 
@@ -173,6 +181,11 @@ def _mentions_ortcheck(path: Path) -> bool:
         return b"ortcheck" in path.read_bytes().replace(b"\0", b"").lower()  # UTF-16 has a zero after each letter
     except OSError:
         return False
+
+
+def _are_same(inputs: Iterable[Source], others: Iterable[Source]) -> bool:
+    """Return True if two values of `inputs` name the same files."""
+    return list(map(_absolute, inputs)) == list(map(_absolute, others))
 
 
 def _absolute(source: Source) -> object:

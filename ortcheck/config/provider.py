@@ -41,7 +41,7 @@ class Provider:
                 raise UsageError(f"cannot read --provider {text!r}; write it as NAME or NAME:KEY=VALUE,KEY=VALUE.")
         return cls(name.strip(), options)
 
-    def spelt(self, known: Sequence[str], plugins: Mapping[str, str]) -> "Provider":
+    def with_full_name(self, known: Sequence[str], plugins: Mapping[str, str]) -> "Provider":
         """Return the provider with its full name, such as `CUDAExecutionProvider` for `cuda`, and its plugin module.
 
         `known` lists full provider names, and `plugins` maps the name of each plugin provider to its module. Raises
@@ -65,7 +65,7 @@ class Provider:
     def advice_on(self, error: str) -> str:
         """Return a sentence of advice to append to the provider's startup error, or "" if there is no advice."""
         if self.name == WEBGPU and ("no device" in error or "adapter" in error):
-            return " Without a GPU it needs a software Vulkan driver; see docs/providers.md."
+            return " Without a GPU it needs a software Vulkan driver; see docs/how-to/check-a-provider.md."
         return ""
 
     def with_nodes_on_cpu(self, names: Iterable[str]) -> "Provider | None":

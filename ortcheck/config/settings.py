@@ -40,7 +40,7 @@ def cores() -> int:
 
 
 @dataclass(frozen=True)
-class ExportTerms:
+class ExportSettings:
     """The extra settings of a check that `ortcheck.torch.export` starts.
 
     In such a check, expected outputs must have exactly the model's output shapes, and a different ONNX Runtime release
@@ -93,13 +93,13 @@ class Settings:
     verbose: bool = False
 
     # The remaining fields are set by ortcheck itself, and are not user options.
-    export: ExportTerms | None = None
+    export: ExportSettings | None = None
     """The extra settings from `ortcheck.torch.export`, or None for any other check."""
     disputed: frozenset[str] = frozenset()
     """The nodes whose results differed when this ONNX Runtime release was compared with another release."""
     inputs_of_expected: tuple[Source, ...] = ()
     """The inputs from `pyproject.toml`, if `expected` belongs to them and the caller gave different `inputs`."""
-    is_one_of_several: bool = False
+    shares_reference: bool = False
     """Whether other models in the same run are compared with the same `--reference` file."""
 
     def __post_init__(self) -> None:

@@ -37,7 +37,7 @@ def save(model: Model, path: Path, *, keep_seeds: bool = False) -> None:
     path.write_bytes(proto.SerializeToString())
 
 
-def save_as_it_is(proto: onnx.ModelProto, path: Path) -> None:
+def save_proto(proto: onnx.ModelProto, path: Path) -> None:
     """Write a caller's `ModelProto` to `path` without modifying it, using external data if it is too large."""
     if weights.total_bytes(proto) < ONE_FILE:
         path.write_bytes(proto.SerializeToString())

@@ -81,4 +81,4 @@ class Scopes:
 
     @cached_property
     def _constants(self) -> dict[str, TensorProto]:
-        return walk.sure_constants(self.proto)
+        return walk.unambiguous_constants(self.proto)

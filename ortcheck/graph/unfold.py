@@ -22,7 +22,7 @@ def with_branches(model: Model, taken: Mapping[str, bool]) -> Model:
     return model.derive(proto)
 
 
-def with_first_trip(model: Model, output: str) -> Model:
+def with_first_iteration(model: Model, output: str) -> Model:
     """Return a model in which the Loop or Scan that produces `output` is replaced by its first iteration.
 
     The results of that iteration become the model's outputs, so the model computes something different. This is used to

@@ -169,7 +169,7 @@ def defined(body: Body) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def meanings(model: ModelProto) -> Counter[str]:
+def definition_counts(model: ModelProto) -> Counter[str]:
     """Count, for each tensor name, how many graphs and functions in the model define it."""
     counts: Counter[str] = Counter()
     for body in bodies(model):
@@ -267,9 +267,9 @@ def constants(model: ModelProto) -> dict[str, TensorProto]:
     return dict(constants_of(model.graph)) | inner
 
 
-def sure_constants(model: ModelProto) -> dict[str, TensorProto]:
+def unambiguous_constants(model: ModelProto) -> dict[str, TensorProto]:
     """Return, by name, the dense constants whose name is unique in the model and that no input can override."""
-    counts = meanings(model)
+    counts = definition_counts(model)
     inputs: set[str] = set()
     for graph in graphs(model):
         inputs.update(value.name for value in graph.input)

@@ -38,7 +38,7 @@ class Relation(Enum):
 
 
 @dataclass(frozen=True)
-class Demand:
+class SizeConstraint:
     """Two sizes that an operator requires to be compatible."""
 
     relation: Relation
@@ -92,12 +92,12 @@ class Operands:
         value = self.value(slot)
         return [] if value is None else [int(number) for number in value.flat]
 
-    def pair(self, left: OperandAxis, right: OperandAxis, relation: Relation = Relation.EQUAL) -> Demand:
+    def pair(self, left: OperandAxis, right: OperandAxis, relation: Relation = Relation.EQUAL) -> SizeConstraint:
         """Build the demand that two axes of the node's inputs have the given relation."""
-        return Demand(relation, self.size(*left), self.size(*right), right)
+        return SizeConstraint(relation, self.size(*left), self.size(*right), right)
 
 
-def of(operands: Operands) -> Iterator[Demand]:
+def of(operands: Operands) -> Iterator[SizeConstraint]:
     """Yield the constraints that a node puts on the sizes of its inputs.
 
     Their order depends only on the ranks of the inputs, so the demands of two samples can be matched by position.
@@ -109,7 +109,7 @@ def of(operands: Operands) -> Iterator[Demand]:
         yield from _BY_OPERATOR[operator](operands)
 
 
-def _broadcast(operands: Operands, skipped: int = 0) -> Iterator[Demand]:
+def _broadcast(operands: Operands, skipped: int = 0) -> Iterator[SizeConstraint]:
     """Yield the demands that every pair of inputs can be broadcast together, ignoring the last `skipped` axes."""
     for right in range(len(operands.shapes)):
         for left in range(right):
@@ -118,7 +118,7 @@ def _broadcast(operands: Operands, skipped: int = 0) -> Iterator[Demand]:
                 yield operands.pair((left, axis), (right, axis), Relation.BROADCAST)
 
 
-def _concat(operands: Operands) -> Iterator[Demand]:
+def _concat(operands: Operands) -> Iterator[SizeConstraint]:
     rank = len(operands.shape(0))
     joined = walk.attribute(operands.node, "axis", 0)
     for slot in range(1, len(operands.shapes)):
@@ -127,13 +127,13 @@ def _concat(operands: Operands) -> Iterator[Demand]:
                 yield operands.pair((0, axis), (slot, axis))
 
 
-def _matmul(operands: Operands) -> Iterator[Demand]:
+def _matmul(operands: Operands) -> Iterator[SizeConstraint]:
     inner = -2 if len(operands.shape(1)) > 1 else -1
     yield operands.pair((0, -1), (1, inner))
     yield from _broadcast(operands, skipped=2)
 
 
-def _gemm(operands: Operands) -> Iterator[Demand]:
+def _gemm(operands: Operands) -> Iterator[SizeConstraint]:
     rows = walk.attribute(operands.node, "transA", 0)
     inner = walk.attribute(operands.node, "transB", 0)
     yield operands.pair((0, 1 - rows), (1, inner))
@@ -141,7 +141,7 @@ def _gemm(operands: Operands) -> Iterator[Demand]:
     yield operands.pair((1, 1 - inner), (2, -1), Relation.BROADCAST)
 
 
-def _einsum(operands: Operands) -> Iterator[Demand]:
+def _einsum(operands: Operands) -> Iterator[SizeConstraint]:
     """Yield the demands that all axes with the same letter in an Einsum equation can be broadcast together."""
     equation = walk.attribute(operands.node, "equation", b"").decode(errors="replace")
     terms = equation.replace(" ", "").split("->")[0].split(",")
@@ -154,18 +154,18 @@ def _einsum(operands: Operands) -> Iterator[Demand]:
             first.setdefault(letter, (slot, axis))
 
 
-def _conv(operands: Operands) -> Iterator[Demand]:
+def _conv(operands: Operands) -> Iterator[SizeConstraint]:
     if (channels := operands.size(1, 1)) is not None:
         groups = walk.attribute(operands.node, "group", 1)
-        yield Demand(Relation.EQUAL, channels * groups, operands.size(0, 1), (0, 1))
+        yield SizeConstraint(Relation.EQUAL, channels * groups, operands.size(0, 1), (0, 1))
 
 
-def _per_channel(operands: Operands) -> Iterator[Demand]:
+def _per_channel(operands: Operands) -> Iterator[SizeConstraint]:
     """Yield the demand that the first axis of input 1 (the weights or scale) equals the channels of input 0."""
     yield operands.pair((1, 0), (0, 1))
 
 
-def _recurrent(operands: Operands) -> Iterator[Demand]:
+def _recurrent(operands: Operands) -> Iterator[SizeConstraint]:
     """Yield the demands of an RNN, GRU or LSTM on its input size, batch size, directions and hidden size."""
     batch = 1 - walk.attribute(operands.node, "layout", 0)
     yield operands.pair((1, 2), (0, 2))
@@ -176,38 +176,38 @@ def _recurrent(operands: Operands) -> Iterator[Demand]:
         yield operands.pair((2, 2), (state, 2))  # the hidden size
 
 
-def _same_batch(operands: Operands) -> Iterator[Demand]:
+def _same_batch(operands: Operands) -> Iterator[SizeConstraint]:
     yield operands.pair((0, 0), (1, 0))
 
 
-def _expand(operands: Operands) -> Iterator[Demand]:
+def _expand(operands: Operands) -> Iterator[SizeConstraint]:
     target = operands.integers(1)
     for axis in range(-min(len(target), len(operands.shape(0))), 0):
-        yield Demand(Relation.BROADCAST, target[axis], operands.size(0, axis), (0, axis))
+        yield SizeConstraint(Relation.BROADCAST, target[axis], operands.size(0, axis), (0, axis))
 
 
-def _reshape(operands: Operands) -> Iterator[Demand]:
+def _reshape(operands: Operands) -> Iterator[SizeConstraint]:
     """Yield the demand that a Reshape keeps the number of elements, if its target is known and has no -1."""
     target: list[int | None] = list(operands.integers(1))
     if not walk.attribute(operands.node, "allowzero", 0):
         target = [operands.size(0, axis) if size == 0 else size for axis, size in enumerate(target)]
     if target and -1 not in target and operands.shapes[0] is not None:
-        yield Demand(Relation.EQUAL, elements(target), elements(operands.shape(0)))
+        yield SizeConstraint(Relation.EQUAL, elements(target), elements(operands.shape(0)))
 
 
-def _gather(operands: Operands) -> Iterator[Demand]:
+def _gather(operands: Operands) -> Iterator[SizeConstraint]:
     """Yield the demand that the gathered axis is long enough for every index, if the indices are known."""
     if (ids := operands.value(1)) is not None and ids.size:
         needed = max(int(ids.max()) + 1, -int(ids.min()))
-        yield Demand(Relation.LOOKUP, needed, operands.size(0, walk.attribute(operands.node, "axis", 0)))
+        yield SizeConstraint(Relation.LOOKUP, needed, operands.size(0, walk.attribute(operands.node, "axis", 0)))
 
 
-def _scatter_elements(operands: Operands) -> Iterator[Demand]:
+def _scatter_elements(operands: Operands) -> Iterator[SizeConstraint]:
     for axis in range(len(operands.shape(1))):
         yield operands.pair((1, axis), (2, axis))
 
 
-def _scatter_nd(operands: Operands) -> Iterator[Demand]:
+def _scatter_nd(operands: Operands) -> Iterator[SizeConstraint]:
     leading = len(operands.shape(1)) - 1
     for axis in range(leading):
         yield operands.pair((1, axis), (2, axis))
@@ -215,19 +215,19 @@ def _scatter_nd(operands: Operands) -> Iterator[Demand]:
         yield operands.pair((0, axis), (2, axis))
 
 
-def _gather_nd(operands: Operands) -> Iterator[Demand]:
+def _gather_nd(operands: Operands) -> Iterator[SizeConstraint]:
     for axis in range(walk.attribute(operands.node, "batch_dims", 0)):
         yield operands.pair((0, axis), (1, axis))
 
 
-def _slice(operands: Operands) -> Iterator[Demand]:
+def _slice(operands: Operands) -> Iterator[SizeConstraint]:
     """Yield the demands that each sliced axis is long enough for the slice not to be truncated."""
     starts = operands.integers(1)
     ends = operands.integers(2)
     axes = operands.integers(3) or range(len(starts))
     for start, end, axis in zip(starts, ends, axes, strict=False):
         reach = -start if start < 0 else end
-        yield Demand(Relation.SLICE, reach, operands.size(0, axis))
+        yield SizeConstraint(Relation.SLICE, reach, operands.size(0, axis))
 
 
 def elements(shape: Shape) -> int | None:
@@ -236,7 +236,7 @@ def elements(shape: Shape) -> int | None:
     return math.prod(known) if len(known) == len(shape) else None
 
 
-_BY_OPERATOR: dict[str, Callable[[Operands], Iterator[Demand]]] = {
+_BY_OPERATOR: dict[str, Callable[[Operands], Iterator[SizeConstraint]]] = {
     "BatchNormalization": _per_channel,
     "Concat": _concat,
     "Conv": _conv,

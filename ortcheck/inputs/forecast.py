@@ -18,7 +18,7 @@ from ortcheck.graph import shapes, tags, walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.inputs import demands
-from ortcheck.inputs.demands import Demand, Operands, Shape
+from ortcheck.inputs.demands import Operands, Shape, SizeConstraint
 
 DemandKey = tuple[str, int]
 """The identity of a demand: the name of its node's first output, and its index among that node's demands."""
@@ -28,7 +28,7 @@ _MAX_FOR_INFERENCE = 64  # no operator takes its output shape from a value with 
 _SHAPE_ONLY_OPERATORS = ("Shape", "Size")
 
 
-class Forecaster:
+class ShapePropagator:
     """The constants, opsets and cached evaluators that all forecasts for one model share."""
 
     def __init__(self, model: Model) -> None:
@@ -48,9 +48,9 @@ class Forecaster:
                 values[name] = weights.array(tensor, self.model.folder)
         return types, values
 
-    def run(self, sizes: Mapping[str, Shape], values: Mapping[str, Array]) -> "Forecast":
+    def run(self, sizes: Mapping[str, Shape], values: Mapping[str, Array]) -> "ShapePropagation":
         """Propagate the input shapes `sizes`, and the known input `values`, through the whole graph."""
-        forecast = Forecast(self, sizes, values)
+        forecast = ShapePropagation(self, sizes, values)
         for _ in forecast.steps():
             pass
         return forecast
@@ -92,18 +92,18 @@ class Forecaster:
         return {name: value for name, value in zip(outputs, results, strict=False) if isinstance(value, np.ndarray)}
 
 
-class Forecast:
+class ShapePropagation:
     """The predicted shape of each tensor, and the value of small tensors, for one set of inputs.
 
     Propagation continues past incompatible sizes, so that all of them are found.
     """
 
-    def __init__(self, forecaster: Forecaster, sizes: Mapping[str, Shape], values: Mapping[str, Array]) -> None:
+    def __init__(self, forecaster: ShapePropagator, sizes: Mapping[str, Shape], values: Mapping[str, Array]) -> None:
         self._forecaster = forecaster
         types, constants = forecaster.constants
         self._types = dict(types)
         self.values = {**constants, **values}
-        self.demands: dict[DemandKey, Demand] = {}
+        self.demands: dict[DemandKey, SizeConstraint] = {}
         self.refused: list[NodeProto] = []
         """The nodes for which shape inference fails, or gives a negative size."""
         self.visited: list[NodeProto] = []

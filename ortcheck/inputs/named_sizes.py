@@ -97,7 +97,9 @@ def of(model: Model, settings: Settings) -> list[NamedSize]:
 def _places(model: Model, settings: Settings, sizes: Mapping[str, int]) -> dict[InputAxis, int]:
     """Map each input axis whose dimension name is in `sizes` to its size, skipping inputs that have a `--shape`."""
     places = {}
-    for name in model.index.inputs.keys() - settings.shape.keys():
+    for name in model.index.inputs:
+        if name in settings.shape:
+            continue
         for axis, dim in enumerate(_dims(model, name)):
             if isinstance(dim, str) and dim in sizes:
                 places[name, axis] = sizes[dim]

@@ -72,7 +72,7 @@ _LOOKUPS = {
 _ROWS_OF_UNKNOWN_TABLE = 2  # a table of unknown size gets only the ids 0 and 1
 _MAX_ELEMENTS_OF_SETTING = 4  # enough for the scales of a 4-D Resize
 _MASKING_FACTOR = -1000  # a factor at or below this marks an additive mask, as in (1 - mask) * -10000
-_READ_AS_LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}  # operator and input index
+READ_AS_LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}  # operator and input index
 COUNTS = (3, 2, 1, 5)
 """The values to try for an integer scalar with no other role, such as the trip count of a Loop."""
 
@@ -145,7 +145,7 @@ def _integer_role(usage: Usage, name: str, rank: int, size: int) -> Role:
         return Role(Purpose.IDS, limit)
     if ("Reshape", 1) in uses:
         return Role(Purpose.SHAPE)
-    if rank <= 1 and (uses & _READ_AS_LENGTHS or "len" in name.lower() or _is_compared_with_range(usage, name)):
+    if rank <= 1 and (uses & READ_AS_LENGTHS or "len" in name.lower() or _is_compared_with_range(usage, name)):
         return Role(Purpose.LENGTH)
     if rank >= 2 and any(node.op_type == "Softmax" for node, _ in usage.uses(name, _MASKING)):
         return Role(Purpose.MASK)

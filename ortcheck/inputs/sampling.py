@@ -11,7 +11,7 @@ from ortcheck.errors import UncheckedError
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given, named_sizes
-from ortcheck.inputs.generated.generator import TINY, Drawn, Generator, Survey
+from ortcheck.inputs.generated.generator import TINY, Generator, SampleResults, SizeSweep
 from ortcheck.inputs.named_sizes import NamedSize
 from ortcheck.inputs.roles import Purpose, role_of
 from ortcheck.inputs.usage import Usage
@@ -52,25 +52,27 @@ class Sampling:
         return [name for name in self.model.index.inputs if role_of(usage, name).purpose is Purpose.MASK]
 
     @cached_property
-    def drawn(self) -> Drawn:
+    def drawn(self) -> SampleResults:
         """The main samples of the check, with the unoptimized model's result on each.
 
         These are the user's samples, generated samples if the user gave none or set `--samples`, and a sample for each
         `--dim` or `--shape` size that the others do not cover.
         """
         sizes = self.named_sizes
-        drawn = Drawn()
+        drawn = SampleResults()
         if self.given.samples:
             drawn.attempt(self.model, self.runtime, self.given.samples)
         if not self.given.samples or (self.settings.samples and not drawn.failure):
             generated = self.generator.draw()
-            drawn = Drawn(drawn.accepted | generated.accepted, drawn.rejected | generated.rejected, generated.failure)
+            drawn = SampleResults(
+                drawn.accepted | generated.accepted, drawn.rejected | generated.rejected, generated.failure
+            )
         for size in sizes:
             if not drawn.failure and not any(map(size.is_in, drawn.usual)):
                 self._try_size(drawn, size)
         return drawn
 
-    def _try_size(self, drawn: Drawn, size: NamedSize) -> None:
+    def _try_size(self, drawn: SampleResults, size: NamedSize) -> None:
         """Add samples of the requested size to `drawn`, or record in `drawn.failed_sizes` that the model rejects it.
 
         Both generated samples and resized copies of accepted samples are tried. The size is not recorded as failed if
@@ -124,27 +126,27 @@ class Sampling:
 
     def _accepted(self, samples: Sequence[Sample]) -> dict[Sample, Values]:
         """Run the samples on the unoptimized model, and return the accepted samples with their outputs."""
-        attempt = Drawn()
+        attempt = SampleResults()
         if samples:
             attempt.attempt(self.model, self.runtime, samples)
         return attempt.accepted
 
     @cached_property
-    def survey(self) -> Survey:
+    def survey(self) -> SizeSweep:
         """The `other_sizes` survey if the model loads but rejects a given or ordinary sample, or else an empty one."""
         if self.drawn.failure or all(sample.origin == Origin.EDGE for sample in self.drawn.rejected):
-            return Survey()
+            return SizeSweep()
         return self.other_sizes
 
     @cached_property
-    def other_sizes(self) -> Survey:
+    def other_sizes(self) -> SizeSweep:
         """Samples that vary one dynamic axis at a time, with their results. Empty if none can be generated."""
         try:
             if self.drawn.failed_sizes and not self.drawn.usual:  # no sample runs at the requested size
                 return self._at_any_size[0].survey()
             return self.generator.survey()
         except UncheckedError:
-            return Survey()
+            return SizeSweep()
 
     def for_equivalent(self, model: Model, more: Sequence[Sample]) -> "Sampling":
         """Return a `Sampling` for another model that should give the same results as this model.
@@ -153,8 +155,8 @@ class Sampling:
         dropped, unless the original model accepted that sample.
         """
         sampling = replace(self, model=model)
-        drawn = Drawn(rejected=dict(self.drawn.rejected), failed_sizes=self.drawn.failed_sizes)
-        attempt = Drawn()
+        drawn = SampleResults(rejected=dict(self.drawn.rejected), failed_sizes=self.drawn.failed_sizes)
+        attempt = SampleResults()
         attempt.attempt(model, self.runtime, list(dict.fromkeys([*self.drawn.accepted, *more])))
         drawn.add(attempt.accepted)
         drawn.failure = attempt.failure
@@ -167,7 +169,7 @@ class Sampling:
             sampling.generator = self.generator
         return sampling
 
-    def for_changed(self, model: Model, stream: int) -> "Sampling":
+    def for_changed_results(self, model: Model, stream: int) -> "Sampling":
         """Return a `Sampling` for another model whose results are meant to differ, such as a repaired export.
 
         Samples are collected from scratch with the same settings, and the accepted samples of `unseen(stream)` are
@@ -184,7 +186,7 @@ class Sampling:
         return self.model.weight_bytes > TINY
 
     @property
-    def is_thinned(self) -> bool:
+    def has_minimal_samples(self) -> bool:
         """Whether the number of generated samples was reduced to the minimum because the model is costly to run."""
         return not self.given.samples and not self.settings.samples and self.generator.is_heavy
 

@@ -23,9 +23,9 @@ def blame(oracle: Oracle, case: Case) -> list[str]:
         return not any(mismatch.failure for mismatch in oracle.mismatches(case, steps))
 
     outcome = oracle.run(case)
-    makers = oracle.candidate.makers(outcome, oracle.mismatch.tensor)
+    steps_that_created = oracle.candidate.steps_that_created(outcome, oracle.mismatch.tensor)
     # Try the steps known to have written the wrong tensor's node first, then increasingly broad lists of suspects.
-    return fewest_steps(filter(None, [makers, *oracle.candidate.suspects(outcome)]), repairs)
+    return fewest_steps(filter(None, [steps_that_created, *oracle.candidate.suspects(outcome)]), repairs)
 
 
 def with_successors(oracle: Oracle, case: Case, culprits: Sequence[str]) -> list[str]:

@@ -54,7 +54,7 @@ class DistinctBlocks:
     samples: list[Sample]
 
 
-def digest_of(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> DistinctBlocks | None:
+def distinct_blocks_of(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> DistinctBlocks | None:
     """Shrink a model to one copy of each repeated block, and build matching samples.
 
     Returns None if the model is small enough to test whole, if there are no samples, or if it cannot be cut.

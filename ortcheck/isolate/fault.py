@@ -16,10 +16,10 @@ from ortcheck.graph import tags
 from ortcheck.graph.diff import Diff
 from ortcheck.isolate.blame import blame, faulty_settings, steps_beside_settings, with_successors
 from ortcheck.isolate.case import Case
-from ortcheck.isolate.disguise import disguise
 from ortcheck.isolate.locate import locate
 from ortcheck.isolate.oracle import Oracle
-from ortcheck.isolate.reduce import Holds, reduce
+from ortcheck.isolate.randomize import randomize
+from ortcheck.isolate.reduce import CasePredicate, reduce
 from ortcheck.results import Level
 from ortcheck.variants.variant import Setting, Variant
 
@@ -133,7 +133,7 @@ def _reduced(oracle: Oracle, fault: Fault, highest: Variant, *, for_sharing: boo
     site = fault.case
     is_clearly_wrong = _clearly_wrong_test(oracle, fault)
     if for_sharing or len(site.model.index.working) <= _FEW_NODES:
-        small = reduce(oracle.runtime, site, _limited(is_clearly_wrong, oracle.candidate.most_reductions))
+        small = reduce(oracle.runtime, site, _limited(is_clearly_wrong, oracle.candidate.max_reductions))
         # Reduction compares only outputs, for speed, so confirm its result with the full comparison.
         if small is not site and oracle.shows(small):
             fault = replace(fault, case=small)
@@ -142,12 +142,12 @@ def _reduced(oracle: Oracle, fault: Fault, highest: Variant, *, for_sharing: boo
             fault = replace(fault, culprits=tuple(culprits))
     if for_sharing and site.samples:
         still_shows = _limited(lambda case: is_clearly_wrong(case) and oracle.shows(case), _MAX_RANDOMIZE_TRIES)
-        randomized, real_values = disguise(fault.case, still_shows)
+        randomized, real_values = randomize(fault.case, still_shows)
         fault = replace(fault, case=randomized, real_values=tuple(real_values))
     return fault
 
 
-def _clearly_wrong_test(oracle: Oracle, fault: Fault) -> Holds:
+def _clearly_wrong_test(oracle: Oracle, fault: Fault) -> CasePredicate:
     """Build a predicate that accepts a smaller case if its outputs are clearly wrong because of the same culprits."""
     site, culprits = fault.case, fault.culprits
     error = oracle.output_error(site)
@@ -167,7 +167,7 @@ def _clearly_wrong_test(oracle: Oracle, fault: Fault) -> Holds:
     return holds
 
 
-def _limited(holds: Holds, tries: int) -> Holds:
+def _limited(holds: CasePredicate, tries: int) -> CasePredicate:
     """Wrap a predicate so that it returns False after `tries` calls, which ends a search at its best result so far.
 
     A limit on calls keeps the result deterministic, which a time limit would not.

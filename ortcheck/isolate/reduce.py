@@ -16,7 +16,7 @@ from ortcheck.isolate.minimal import minimal
 from ortcheck.isolate.pieces import Cutter
 from ortcheck.runtime.runner import Runtime
 
-Holds = Callable[[Case], bool]
+CasePredicate = Callable[[Case], bool]
 """A predicate that returns True if a case still shows the fault."""
 
 _MAX_NODES = 400  # a larger case is not reduced, because it would take too many trials
@@ -28,7 +28,7 @@ _MAX_AXES = 8  # an int64 vector up to this length is taken to be a shape
 _FIRST_OPSET_OF_UNBATCHED_SCAN = 9
 
 
-def reduce(runtime: Runtime, case: Case, holds: Holds) -> Case:
+def reduce(runtime: Runtime, case: Case, holds: CasePredicate) -> Case:
     """Return the smallest case found for which `holds` is true, or `case` itself if none is smaller."""
     if not case.samples or len(case.model.index.working) > _MAX_NODES:
         return case
@@ -40,7 +40,7 @@ def reduce(runtime: Runtime, case: Case, holds: Holds) -> Case:
     return shorten_axes(case, holds)
 
 
-def drop_nodes(runtime: Runtime, case: Case, holds: Holds) -> Case:
+def drop_nodes(runtime: Runtime, case: Case, holds: CasePredicate) -> Case:
     """Reduce the main graph to a minimal set of nodes for which `holds` is true.
 
     Tensors that the removed nodes computed become inputs, fed with their real values.
@@ -79,10 +79,10 @@ def open_up(runtime: Runtime, case: Case) -> Iterator[Case]:
     for node in model.index.nodes:
         if node.op_type == "Loop" or (node.op_type == "Scan" and can_open_scan):
             first_output = next(filter(None, node.output))
-            yield case.changed(unfold.with_first_trip(model, first_output))
+            yield case.changed(unfold.with_first_iteration(model, first_output))
 
 
-def bypass_inner_nodes(case: Case, holds: Holds) -> Case:
+def bypass_inner_nodes(case: Case, holds: CasePredicate) -> Case:
     """Remove nodes from subgraphs one at a time, keeping each removal for which `holds` stays true.
 
     Values inside a subgraph cannot be turned into model inputs, so a removed node's consumers read its first input.
@@ -114,7 +114,7 @@ def _bypass(proto: ModelProto, tag: int) -> bool:
     return True
 
 
-def fold_constants(runtime: Runtime, case: Case, holds: Holds) -> Case:
+def fold_constants(runtime: Runtime, case: Case, holds: CasePredicate) -> Case:
     """Replace the nodes that compute only constants with initializers, if `holds` stays true afterwards."""
     model = case.model
     index = model.index
@@ -141,7 +141,7 @@ def fold_constants(runtime: Runtime, case: Case, holds: Holds) -> Case:
     return smaller if holds(smaller) else case
 
 
-def shorten_axes(case: Case, holds: Holds) -> Case:
+def shorten_axes(case: Case, holds: CasePredicate) -> Case:
     """Shorten long axes of the inputs and weights, as far as `holds` stays true.
 
     All axes of the same length are shortened together, so that shapes stay compatible.

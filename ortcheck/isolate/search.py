@@ -20,7 +20,7 @@ from ortcheck.isolate.blame import blame
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.fault import Fault, UnrepeatableBaselineError, V
 from ortcheck.isolate.oracle import Oracle
-from ortcheck.isolate.severity import Policy, isolate_and_weigh
+from ortcheck.isolate.severity import Policy, isolate_with_severity
 from ortcheck.results import Level, Origin, Stage
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.variant import Variant
@@ -44,7 +44,7 @@ class Search:
     """The mismatches in `judgements`, except where the baseline's own results vary between runs."""
     harmless: list[Mismatch]
     """The mismatches in graph regions that turned out not to change any output."""
-    doubts: dict[Sample, str]
+    inconclusive: dict[Sample, str]
     """The samples on which some comparison was inconclusive, each with the reason."""
     skipped: list[Sample]
     """The samples that were not compared because the search stopped early. Edge-case samples are not listed."""
@@ -126,25 +126,25 @@ def find_faults(
     comparisons: Sequence[Comparison],
     policy: Policy,
     progress: Progress = lambda _: None,
-    doubts: Mapping[Sample, str] | None = None,
+    inconclusive: Mapping[Sample, str] | None = None,
 ) -> Search:
     """Run the comparisons, trace each mismatch to its cause, and return the faults as a `Search`.
 
     The comparisons must differ only in the candidate's optimization level, lowest first. `progress` receives status
-    messages. `doubts` holds the samples already known to be inconclusive, each with the reason.
+    messages. `inconclusive` holds the samples already known to be inconclusive, each with the reason.
     """
-    return _Searcher(comparisons, policy, progress, dict(doubts or {})).run()
+    return _Searcher(comparisons, policy, progress, dict(inconclusive or {})).run()
 
 
 class _Searcher:
     """The mutable state of one call to `find_faults`."""
 
     def __init__(
-        self, comparisons: Sequence[Comparison], policy: Policy, progress: Progress, doubts: dict[Sample, str]
+        self, comparisons: Sequence[Comparison], policy: Policy, progress: Progress, inconclusive: dict[Sample, str]
     ) -> None:
         self._policy = policy
         self._progress = progress
-        self._doubts = doubts
+        self._doubts = inconclusive
         self._comparison = comparisons[-1]
         self._given_by_level = {comparison.candidate.level: comparison.candidate for comparison in comparisons}
         self._repaired_by_level = self._given_by_level
@@ -197,7 +197,7 @@ class _Searcher:
         judgements = compare_all(self._comparison.with_samples(samples).against_each(candidates), stop_early=True)
         skipped: set[Sample] = set()
         for judgement in judgements:
-            self._doubts |= judgement.doubts
+            self._doubts |= judgement.inconclusive
             skipped.update(judgement.skipped)
         self._skipped = [sample for sample in self._skipped if sample not in samples]
         self._skipped += [sample for sample in samples if sample in skipped and sample.origin is not Origin.EDGE]
@@ -212,7 +212,9 @@ class _Searcher:
         def covering(settled: list[Mismatch]) -> list[Mismatch]:
             return [old for old in settled if mismatch.is_on_edge_sample or not old.is_on_edge_sample]
 
-        return mismatch.is_among(covering(self._harmless)) or any(map(mismatch.resembles, covering(self._unavoidable)))
+        return mismatch.is_excused_by(covering(self._harmless)) or any(
+            map(mismatch.resembles, covering(self._unavoidable))
+        )
 
     def _explain(self, mismatch: Mismatch) -> None:
         """Isolate one mismatch, record its fault, and reconfigure the candidates to avoid that fault if possible."""
@@ -221,7 +223,7 @@ class _Searcher:
         where = candidate.level if candidate.stage is Stage.SESSION else candidate.stage
         self._progress(f"finding the cause of a mismatch ({where})")
         try:
-            fault = isolate_and_weigh(self._comparison.against(candidate), mismatch, highest, self._policy)
+            fault = isolate_with_severity(self._comparison.against(candidate), mismatch, highest, self._policy)
         except UnrepeatableBaselineError as error:
             self._mark_inconclusive(mismatch, str(error))
             return

@@ -41,7 +41,7 @@ class Policy:
         return self.strict or not (self.only_warns or mismatch.is_on_edge_sample)
 
 
-def isolate_and_weigh(comparison: Comparison, mismatch: Mismatch, highest: Variant, policy: Policy) -> Fault | None:
+def isolate_with_severity(comparison: Comparison, mismatch: Mismatch, highest: Variant, policy: Policy) -> Fault | None:
     """Trace a mismatch to its cause, and return the `Fault` with its severity and any setting that removes it.
 
     Returns None if the mismatch is harmless. `highest` is the candidate at the highest optimization level.
@@ -106,4 +106,4 @@ def _goes_too_far(comparison: Comparison, precise: Variant, limit: trade_offs.Li
         lossy=comparison.run_candidate(),
         precise=comparison.against(precise).run_candidate(),
     )
-    return trade_off.goes_too_far(comparison.samples, limit)
+    return trade_off.sample_beyond_limit(comparison.samples, limit)

@@ -35,7 +35,7 @@ class PatternSite:
         return [walk.label(node) for node in self.nodes]
 
 
-class Turn(IntEnum):
+class EditOrder(IntEnum):
     """The order in which edits are applied when several changes are combined."""
 
     OPSET = auto()
@@ -59,4 +59,4 @@ class Change:
     edit: GraphEdit
     done: str | None = None
     """A past-tense description of the edit. None if the edit changes results, and so only serves to test the reason."""
-    turn: Turn = Turn.SITE
+    turn: EditOrder = EditOrder.SITE

@@ -25,7 +25,9 @@ _Arrange = Callable[[list[str]], list[str]]
 """A function that orders the operands of an Add or Mul: `sorted` ignores their order, and `list` keeps it."""
 
 
-def respelling(graph: Graph, site: PatternSite, write: editing.Writer, usual: str, *, is_exact: bool = True) -> Change:
+def rewrite_to_fusable_form(
+    graph: Graph, site: PatternSite, write: editing.Writer, usual: str, *, is_exact: bool = True
+) -> Change:
     """Build the change that replaces a site with the equivalent nodes that ONNX Runtime can fuse.
 
     `write` builds those nodes, and `usual` is their formula as text for the user. Pass `is_exact=False` if the site

@@ -46,7 +46,7 @@ def check(task: Task) -> Result:
     result = _report(task, checks, results, fixes)
     if result.verdict is Verdict.PASS:
         result = replace(result, tested_files=_write_tested(task, results))
-    return _with_costs(task, result) if task.settings.is_one_of_several else result
+    return _with_costs(task, result) if task.settings.shares_reference else result
 
 
 def _write_tested(task: Task, results: Results) -> list[str]:
@@ -95,9 +95,14 @@ def _report(task: Task, checks: Sequence[Check], results: Results, fixes: Fixes)
         profiles += part.profiles
         differences += part.differences
         layers += part.layers
+    states = {}
+    for check in checks:
+        if check.column and (own := results.by_check.get(check)):
+            states[check.column] = verdict.state(own.findings, verdict.why_unchecked(task, own))
     return replace(
         result,
         levels=levels,
+        checks=states,
         fixes=fixes.proved,
         tools=[part.tool for part in parts if part.tool],
         coverage=replace(coverage, patterns=patterns),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ortcheck.checks.base import Check
 from ortcheck.checks.result import CheckResult, Remedy
 from ortcheck.errors import UncheckedError
-from ortcheck.pipeline.proof import Draft, Proof, apply, prove, what_is_left
+from ortcheck.pipeline.proof import Draft, Proof, apply, prove, remaining_problems
 
 _MAX_DRAFTS = 8  # bounds the time spent on one fix, as the checks run again on every draft
 
@@ -35,7 +35,7 @@ class Composer:
     drafts: list[Draft] = field(default_factory=list)
     failed: list[Proof] = field(default_factory=list)
     """The verifications that rejected a draft."""
-    objections: list[str] = field(default_factory=list)
+    rejection_reasons: list[str] = field(default_factory=list)
     """The reason why each failed attempt was rejected, in order."""
 
     def compose(self) -> Proof | None:
@@ -65,7 +65,7 @@ class Composer:
                     if remedy.changes_results or not draft.results.is_baseline_wrong:
                         yield check, remedy
             except UncheckedError as error:
-                self.objections.append(str(error).rstrip("."))
+                self.rejection_reasons.append(str(error).rstrip("."))
 
     def _try_remedy(self, draft: Draft, check: Check | None, remedy: Remedy) -> Proof | None:
         """Apply a remedy to a draft, then any further remedies that the result needs, and verify the outcome.
@@ -79,18 +79,18 @@ class Composer:
             edited = apply(draft, remedy)
             self.drafts.append(edited)
             if check and _changes_nothing(draft, edited, check):
-                self.objections.append(f"it still has the error ({what_is_left(edited)[0]})")
+                self.rejection_reasons.append(f"it still has the error ({remaining_problems(edited)[0]})")
                 return None
             if proof := self._try_remedies(edited):
                 return proof
             proof = prove(self.original, edited)
         except UncheckedError as error:
-            self.objections.append(str(error).rstrip("."))
+            self.rejection_reasons.append(str(error).rstrip("."))
             return None
-        if proof.objection is None:
+        if proof.rejection_reason is None:
             return proof
         self.failed.append(proof)
-        self.objections.append(proof.objection)
+        self.rejection_reasons.append(proof.rejection_reason)
         return None
 
 

@@ -11,7 +11,7 @@ from ortcheck.checks.result import CheckResult, Results
 from ortcheck.errors import UncheckedError
 from ortcheck.pipeline import running
 from ortcheck.pipeline.compose import Composer, discovered, edits_model
-from ortcheck.pipeline.proof import Draft, Proof, what_is_left
+from ortcheck.pipeline.proof import Draft, Proof, remaining_problems
 from ortcheck.runtime.trial import Sample
 
 # Each attempt repeats the whole search, adding the samples that the previous attempt's fix got wrong.
@@ -26,7 +26,7 @@ class ConversionOutcome:
     """Descriptions of what is wrong or unchecked in the unfixed conversion."""
     proof: Proof | None = None
     """The verified fix of the conversion. None if no fix was needed or none passed verification."""
-    objection: str | None = None
+    rejection_reason: str | None = None
     """The reason why no fix passed verification."""
     discovered: list[CheckResult] = field(default_factory=list)
     """Errors in the conversion of the user's model that showed only on the samples added for verification."""
@@ -41,22 +41,22 @@ def convert(original: Draft, source: Draft, check: Check) -> ConversionOutcome:
     had_errors = bool(first and first.errors)
     # A fixed model is converted again only where that could change the verdict.
     if not had_errors and (source is original or (first and not check.is_requested)):
-        return ConversionOutcome(what_is_left(source, [check]) if source is original else [])
+        return ConversionOutcome(remaining_problems(source, [check]) if source is original else [])
     try:
         start = _checked(replace(source, checks=original.checks, remedies=(), path=None), check)
     except UncheckedError as error:
-        return ConversionOutcome([f"{check.name} was not checked"], objection=str(error).rstrip("."))
+        return ConversionOutcome([f"{check.name} was not checked"], rejection_reason=str(error).rstrip("."))
 
     result = start.results.by_check.get(check)
-    plain = ConversionOutcome(what_is_left(start, [check]))
+    plain = ConversionOutcome(remaining_problems(start, [check]))
     if result is None or not (had_errors or result.errors):
         return plain
     try:
-        proof, objection, last = _search(start, check)
+        proof, rejection_reason, last = _search(start, check)
     except UncheckedError as error:
-        return replace(plain, objection=str(error).rstrip("."))
+        return replace(plain, rejection_reason=str(error).rstrip("."))
     if proof is None:
-        return replace(plain, objection=objection)
+        return replace(plain, rejection_reason=rejection_reason)
     return replace(plain, proof=proof, discovered=discovered(original, [last]) if source is original else [])
 
 
@@ -66,14 +66,14 @@ def _search(start: Draft, check: Check) -> tuple[Proof | None, str | None, Draft
     Return the successful verification or None, the first reason for a rejection if none succeeded, and the draft that
     was converted last.
     """
-    objections: list[str] = []
+    rejection_reasons: list[str] = []
     for attempt in range(1, _MAX_ATTEMPTS + 1):
         result = start.results.by_check.get(check)
         composer = Composer(start, edits_model)
         for remedy in result.remedies() if result else ():
             if proof := composer.compose_from(remedy):
                 return proof, None, start
-        objections += composer.objections
+        rejection_reasons += composer.rejection_reasons
         seen = start.task.sampling.drawn.accepted
         new = []
         for failed in composer.failed:
@@ -81,7 +81,7 @@ def _search(start: Draft, check: Check) -> tuple[Proof | None, str | None, Draft
         if not new or attempt == _MAX_ATTEMPTS:
             break
         start = _checked(_with_samples(start, new, check), check)
-    return None, next(iter(objections), None), start
+    return None, next(iter(rejection_reasons), None), start
 
 
 def _checked(draft: Draft, check: Check) -> Draft:

@@ -18,7 +18,7 @@ from ortcheck.graph.save import move
 from ortcheck.pipeline import offer, running
 from ortcheck.pipeline.compose import Composer, discovered, edits_model, sets_options
 from ortcheck.pipeline.conversions import convert
-from ortcheck.pipeline.proof import Draft, Proof, apply, prove, what_is_left
+from ortcheck.pipeline.proof import Draft, Proof, apply, prove, remaining_problems
 from ortcheck.results import Finding, Fix, Stage
 
 
@@ -42,13 +42,15 @@ def fix(original: Draft) -> Fixes:
     model, session = task.runtime.map(Composer.compose, [by_edits, by_options])
 
     fixes = Fixes(discovered=discovered(original, by_options.drafts))
-    if model is None and by_edits.objections:
-        fixes.notes.append(f"No fixed model was written, because it failed verification: {by_edits.objections[0]}.")
-    if session is None and by_options.objections:
+    if model is None and by_edits.rejection_reasons:
         fixes.notes.append(
-            f"No session options were written, because they failed verification: {by_options.objections[0]}."
+            f"No fixed model was written, because it failed verification: {by_edits.rejection_reasons[0]}."
         )
-    if model is None and not by_edits.objections and session and not task.shipped:
+    if session is None and by_options.rejection_reasons:
+        fixes.notes.append(
+            f"No session options were written, because they failed verification: {by_options.rejection_reasons[0]}."
+        )
+    if model is None and not by_edits.rejection_reasons and session and not task.shipped:
         fixes.notes.append("No edit of the model was found that fixes the error, so use the session options.")
 
     source = model.draft if model else original
@@ -60,7 +62,7 @@ def fix(original: Draft) -> Fixes:
             unfixed += conversion.left
         model = replace(model, unfixed=unfixed)
     if session:
-        session = replace(session, unfixed=[*session.unfixed, *what_is_left(original, list(conversions))])
+        session = replace(session, unfixed=[*session.unfixed, *remaining_problems(original, list(conversions))])
     fixes.proved, notes = offer.own(original, model, session)
     fixes.notes += notes
 
@@ -70,9 +72,9 @@ def fix(original: Draft) -> Fixes:
             fixes.proved.append(offer.converted(source, proof))
             for remedy in proof.draft.remedies:
                 fixes.notes += remedy.notes
-        elif objection := conversion.objection:
+        elif rejection_reason := conversion.rejection_reason:
             fixes.notes.append(
-                f"No fixed model was written for {check.name}, because it failed verification: {objection}."
+                f"No fixed model was written for {check.name}, because it failed verification: {rejection_reason}."
             )
     return fixes
 
@@ -86,11 +88,11 @@ def prove_remedy(task: Task, remedy: Remedy) -> Proof:
     original = Draft(task, checks)
     draft = apply(original, remedy)
     if draft.results.errors:
-        return Proof(draft, what_is_left(draft)[0])
+        return Proof(draft, remaining_problems(draft)[0])
     return prove(original, draft)
 
 
-def adopt(task: Task, path: Path, errors: Sequence[Finding]) -> list[str] | None:
+def verify_on_other_runtime(task: Task, path: Path, errors: Sequence[Finding]) -> list[str] | None:
     """Verify on the task's runtime a model that was fixed for another runtime, and edit the file further if needed.
 
     `errors` are the original model's errors on this runtime. Return the descriptions of the additional edits, which are

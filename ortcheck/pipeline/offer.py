@@ -63,6 +63,7 @@ def converted(source: Draft, proof: Proof) -> Fix:
         new_samples=proof.new_samples,
         proved_on=[draft.task.runtime.version],
         unfixed=proof.unfixed,
+        has_further_edits=len(draft.remedies) > 1,
     )
     fix = _with_model(fix, draft)
     if source.path is None:

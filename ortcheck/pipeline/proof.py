@@ -51,7 +51,7 @@ class Proof:
     """The outcome of verifying a draft."""
 
     draft: Draft
-    objection: str | None = None
+    rejection_reason: str | None = None
     """The reason why the draft must not be offered as a fix. None if it passed verification."""
     unfixed: list[str] = field(default_factory=list)
     """Descriptions of what was wrong or unchecked in the original and still is in the draft."""
@@ -89,7 +89,7 @@ def apply(draft: Draft, remedy: Remedy) -> Draft:
         known = {check: draft.results.by_check[check] for check in same}
 
     if remedy.changes_results:
-        sampling = task.sampling.for_changed(model, number)
+        sampling = task.sampling.for_changed_results(model, number)
     else:
         sampling = task.sampling.for_equivalent(model, task.sampling.unseen(number))
     fixed = task.for_proof(sampling, remedy.options)
@@ -99,13 +99,13 @@ def apply(draft: Draft, remedy: Remedy) -> Draft:
 def prove(original: Draft, draft: Draft) -> Proof:
     """Verify that a draft may be offered in place of the original. Raise `UncheckedError` if a run cannot be made."""
     proof = _prove(original, draft)
-    logger.debug("verifying %s: %s", draft.task.model, proof.objection or "passed")
+    logger.debug("verifying %s: %s", draft.task.model, proof.rejection_reason or "passed")
     return proof
 
 
 def _prove(original: Draft, draft: Draft) -> Proof:
-    if objection := _new_error(original, draft) or _changed_interface(original, draft):
-        return Proof(draft, objection)
+    if rejection_reason := _new_error(original, draft) or _changed_interface(original, draft):
+        return Proof(draft, rejection_reason)
 
     coverages = [result.judged for result in draft.results.all if result.judged]
     if compared := _compared_with_source(draft):
@@ -117,12 +117,12 @@ def _prove(original: Draft, draft: Draft) -> Proof:
             return Proof(draft, reason.rstrip("."))
         coverages.append(compared)
 
-    if objection := _unjudged_error(original, draft) or _regression(original, draft):
-        return Proof(draft, objection)
-    return Proof(draft, None, what_is_left(draft), _count_new(original, coverages))
+    if rejection_reason := _unjudged_error(original, draft) or _regression(original, draft):
+        return Proof(draft, rejection_reason)
+    return Proof(draft, None, remaining_problems(draft), _count_new(original, coverages))
 
 
-def what_is_left(draft: Draft, checks: Sequence[Check] | None = None) -> list[str]:
+def remaining_problems(draft: Draft, checks: Sequence[Check] | None = None) -> list[str]:
     """Describe the errors and unchecked parts that keep a draft from passing all its checks, or the given `checks`."""
     checks = draft.checks if checks is None else checks
     results = filter(None, map(draft.results.by_check.get, checks))
@@ -185,7 +185,7 @@ def _why_fix_unconfirmed(before: CheckResult, after: CheckResult) -> str | None:
         return (after.unchecked or "no sample could be judged").rstrip(".")
     # A fix that changes the model's results gets new sample objects, so samples are matched by name.
     showed_errors = {error.sample for error in before.errors}
-    for sample, why in after.judged.doubts.items():
+    for sample, why in after.judged.inconclusive.items():
         if sample.name in showed_errors:
             return f"the result on {sample.name} is inconclusive: {why}"
     return None
@@ -204,7 +204,7 @@ def _compared_with_source(draft: Draft) -> SampleCoverage | None:
             requirement = remedy.requirement
     if requirement is None:
         return None
-    return requirement(draft.task, draft.results.sound_options or draft.task.as_shipped.options)
+    return requirement(draft.task, draft.results.options_without_faults or draft.task.as_shipped.options)
 
 
 def _changed_interface(original: Draft, draft: Draft) -> str | None:
@@ -243,7 +243,7 @@ def _regression(original: Draft, draft: Draft) -> str | None:
     # A fix that is meant to change the results may correctly give NaN on edge-case samples.
     if regression := runs.new_failure() or runs.new_nan(usual if changes_results else samples):
         return regression
-    trusts_baseline = not any(result.has_blank_baseline for result in original.results.all)
+    trusts_baseline = not any(result.has_uniform_baseline for result in original.results.all)
     if regression := runs.new_constant(trusts_baseline=trusts_baseline and not changes_results):
         return regression
     has_wrong_shape = any(error.kind in (Kind.SHAPE, Kind.DTYPE) for error in original.results.errors)

@@ -36,6 +36,16 @@ def decide(findings: Sequence[Finding], why_unchecked: str | None) -> Verdict:
     return Verdict.UNCHECKED if why_unchecked else Verdict.PASS
 
 
+def state(findings: Sequence[Finding], why_unchecked: str | None) -> str:
+    """Return a check's cell in the table of results: the kind of its first error, `unchecked`, `warning` or `ok`."""
+    for finding in findings:
+        if finding.severity is Severity.ERROR:
+            return finding.kind
+    if why_unchecked:
+        return Verdict.UNCHECKED
+    return "warning" if findings else "ok"
+
+
 def gaps(task: Task, checks: Sequence[Check], results: Results) -> Gaps:
     """Collect what each check left unjudged, split into reasons that prevent a pass and mere notes."""
     general, of_options, notes = [], [], []
@@ -102,9 +112,9 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
             return f"at {size.option}, {_why_not_judged(of_this_size, coverage)}"
 
     # If some samples are inconclusive, at least one must really agree. One that differs with a warning is not enough.
-    evidential = coverage.agreed if coverage.doubts else coverage.judged
+    evidential = coverage.agreed if coverage.inconclusive else coverage.judged
     if all(sample.origin is Origin.EDGE for sample in evidential):
-        return _why_not_judged([*coverage.doubts, *usual], coverage)
+        return _why_not_judged([*coverage.inconclusive, *usual], coverage)
     outputs = {sample: values for sample, values in coverage.outputs.items() if sample.origin is not Origin.EDGE}
     if reason := evidence.why_no_evidence(task.model, outputs, coverage.source):
         return reason
@@ -118,8 +128,8 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
 def _why_not_judged(samples: Sequence[Sample], coverage: SampleCoverage) -> str:
     """Return a message about the first inconclusive sample or, if none is, that the first sample was not judged."""
     for sample in samples:
-        if sample in coverage.doubts:
-            return f"the result on {sample.name} is inconclusive: {coverage.doubts[sample]}."
+        if sample in coverage.inconclusive:
+            return f"the result on {sample.name} is inconclusive: {coverage.inconclusive[sample]}."
     return f"{samples[0].name} was not judged." if samples else "no sample was judged."
 
 
@@ -130,9 +140,9 @@ def _is_beyond_limit(difference: OutputDifference) -> bool:
 
 def _inconclusive_notes(check: Check, result: CheckResult) -> list[str]:
     """Return a list with one note that counts a check's inconclusive samples, or an empty list if there are none."""
-    if not (result.judged and result.judged.doubts):
+    if not (result.judged and result.judged.inconclusive):
         return []
-    sample, why = next(iter(result.judged.doubts.items()))
+    sample, why = next(iter(result.judged.inconclusive.items()))
     for_whom = f" for {check.name}" if check.name else ""
-    samples = count(len(result.judged.doubts), "sample")
+    samples = count(len(result.judged.inconclusive), "sample")
     return [f"{samples} could not be judged{for_whom}. On {sample.name}, {why}."]

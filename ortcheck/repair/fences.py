@@ -90,7 +90,7 @@ class Fence:
         original, *optimized = typed
         found = [original.scopes.type_seen_from(self.tag, name)]
         # An optimized graph may have lost the node, so the tensor can be looked up there only if its name is unique.
-        if optimized and not original.proto.functions and walk.meanings(original.proto)[name] == 1:
+        if optimized and not original.proto.functions and walk.definition_counts(original.proto)[name] == 1:
             found += [model.type_of(name) for model in optimized]
         return [known for known in found if known]
 

@@ -58,7 +58,7 @@ def fewest_edits(search: Search) -> EditPlan:
     return plan
 
 
-def binding_samples(search: Search) -> list[Sample]:
+def required_samples(search: Search) -> list[Sample]:
     """Return the samples on which a fix must be correct. Edge-case samples are included only with `--strict`."""
     samples = search.comparison.samples
     return [sample for sample in samples if search.policy.strict or sample.origin is not Origin.EDGE]
@@ -71,7 +71,7 @@ class _Planner:
         self._search = search
         self._rules = rules
         self._model = search.model
-        self._comparison = search.comparison.with_samples(binding_samples(search))
+        self._comparison = search.comparison.with_samples(required_samples(search))
         self._levels = [
             without_faults(candidate, [*search.tolerated, *search.excused]) for candidate in search.candidates
         ]
@@ -146,7 +146,7 @@ class _Planner:
         for candidates in filter(None, ([highest], lower)):
             judgements = compare_all(self._comparison.against_each(candidates), stop_early=True)
             found = mismatches_of(judgements)
-            if left := [mismatch for mismatch in found if not mismatch.is_among(self._search.harmless)]:
+            if left := [mismatch for mismatch in found if not mismatch.is_excused_by(self._search.harmless)]:
                 return left
         return []
 

@@ -11,7 +11,7 @@ from ortcheck.graph.model import Model
 from ortcheck.isolate.case import Case
 from ortcheck.rules import Evidence, Site, wrong_kernel
 from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, attributes_key
-from ortcheck.rules.lowerings._cross_check import Vote, disagreement_on
+from ortcheck.rules.lowerings._cross_check import Conclusion, disagreement_on
 from ortcheck.rules.lowerings._operands import UseFinder
 from ortcheck.runtime.runner import Runtime
 
@@ -58,4 +58,4 @@ def is_wrong_on_cpu(runtime: Runtime, nodes: frozenset[int], case: Case) -> bool
     """
     uses = UseFinder(case.model, Evidence(runtime, case.samples), among=nodes).uses()
     disagreements = (disagreement_on(runtime, use) for use in uses if not use.is_generated)
-    return any(disagreement and disagreement.vote is Vote.OUTVOTED for disagreement in disagreements)
+    return any(disagreement and disagreement.conclusion is Conclusion.KERNEL_WRONG for disagreement in disagreements)

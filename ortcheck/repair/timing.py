@@ -31,5 +31,5 @@ def of_fixes(original: Variant, fixes: Mapping[str, Variant], sample: Sample) ->
 def milliseconds(variant: Variant, sample: Sample, runs: int = _TIMED_RUNS) -> float | None:
     """Return the time in milliseconds of the fastest of several runs of a sample, or None if the model does not run."""
     repeats = [Sample(sample.name, sample.values) for _ in range(runs)]
-    seconds = variant.runtime.run_afresh(variant.model, repeats, variant.options).seconds
+    seconds = variant.runtime.run_uncached(variant.model, repeats, variant.options).seconds
     return round(1000 * min(seconds.values()), 3) if seconds else None

@@ -1,1 +1,1 @@
-"""From faults and fixes to the results folder and each rendering. Nothing here runs a model."""
+"""Write the results folder, and render reports for the terminal and other formats. Nothing here runs a model."""

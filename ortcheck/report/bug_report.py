@@ -1,4 +1,8 @@
-"""Writes `findings/N/`: all that the optimizer's maintainers need, and as little of the user's as the fault allows."""
+"""Write the reproducer folder of one fault, ready to attach to an upstream bug report.
+
+The folder holds the reduced model, its inputs, a script and the issue text. It includes the user's real values only
+where the fault needs them.
+"""
 
 import math
 import platform
@@ -19,17 +23,17 @@ from ortcheck.results import OPTIMIZED_MODEL, REDUCED_MODEL, Finding, Level
 from ortcheck.runtime import worker
 from ortcheck.runtime.trial import Failure, Values
 
-# As the form for ONNX Runtime's issues calls them.
+# The names that ONNX Runtime's issue form uses.
 _ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64", "i686": "X86", "x86": "X86"}
 _SYSTEMS = {"Darwin": "Mac"}
 _BUILT_IN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 
 
 def write(folder: Path, fault: Fault, fault_runs: FaultRuns, finding: Finding) -> list[str]:
-    """Returns the tensors that hold real values, by their names in the written model."""
+    """Write the reproducer of a fault to `folder`. Return the names of the tensors that hold the user's real values."""
     case = fault.case
     (sample,) = case.samples
-    want = fault_runs.reference.outputs(sample) or {}
+    want = fault_runs.baseline.outputs(sample) or {}
     got = fault_runs.faulty.outcome.result(sample)
     names = shareable.plain_names(case.model)
     inputs = {new: case.values[old] for old, new in names.items() if old in case.values}
@@ -70,7 +74,7 @@ def write(folder: Path, fault: Fault, fault_runs: FaultRuns, finding: Finding) -
 
 
 def _optimized(fault_runs: FaultRuns) -> Model | None:
-    """What a tool wrote, or else the graph that the runtime saved."""
+    """Return the offline tool's output, or else the optimized graph that the runtime saved. None if there is none."""
     if fault_runs.candidate.script() is None:
         is_optimized = fault_runs.candidate.level is not Level.DISABLE
         return fault_runs.faulty.outcome.graph if is_optimized or fault_runs.candidate.is_on_cpu else None
@@ -78,7 +82,7 @@ def _optimized(fault_runs: FaultRuns) -> Model | None:
 
 
 def _facts(fault_runs: FaultRuns, finding: Finding) -> dict[str, Any]:
-    """What both templates need."""
+    """Return the template variables that `repro.py` and `issue.md` share."""
     candidate = fault_runs.candidate
     library = candidate.runtime.custom_ops
     provider = candidate.options.provider
@@ -100,6 +104,7 @@ def _facts(fault_runs: FaultRuns, finding: Finding) -> dict[str, Any]:
 
 
 def _observed(want: Values, got: Values | Failure) -> str:
+    """Describe the failure, or else the output with the largest difference."""
     if isinstance(got, Failure):
         return got.summary
     output, difference = worst_output(want, got)
@@ -107,7 +112,7 @@ def _observed(want: Values, got: Values | Failure) -> str:
 
 
 def _tolerance(fault: Fault, want: Values, got: Values | Failure) -> float:
-    """Well above rounding, so that a mended runtime passes, and well below the fault."""
+    """Choose the tolerance of `repro.py`: above rounding error, so that a fixed runtime passes, and below the fault."""
     error = math.inf if isinstance(got, Failure) else worst_output(want, got)[1].size
     above_rounding = max(fault.case.visible_error, 8 * fault.mismatch.noise)
     below_fault = error / 4 or fault.case.visible_error
@@ -115,13 +120,17 @@ def _tolerance(fault: Fault, want: Values, got: Values | Failure) -> float:
 
 
 def _ordinary_peak(want: Values, got: Values | Failure) -> float | None:
-    """Where huge values would hide the error from the script, the peak of the others."""
+    """Return the scale of the ordinary values of an output that also has huge ones. None if no output has both.
+
+    A tolerance relative to the huge values would hide the error from `repro.py`.
+    """
     differences = () if isinstance(got, Failure) else compare_outputs(want, got).values()
     scales = [difference.scale for difference in differences if difference.overall < difference.peak]
     return float(f"{min(scales):.2g}") if scales else None
 
 
 def _has_custom_operator(model: Model) -> bool:
+    """Return True if the model uses an operator that needs a custom operator library."""
     functions = {walk.key(function) for function in model.proto.functions}
     operators = (node for node in walk.all_nodes(model.proto) if walk.callee(node) not in functions)
     return any(node.domain not in _BUILT_IN_DOMAINS for node in operators)

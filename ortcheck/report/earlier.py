@@ -1,10 +1,12 @@
-"""Decides what becomes of the results that an earlier run left in a folder.
+"""Decide what happens to the results that an earlier run left in a folder.
 
-Reports and reproducers can be made again, so a run deletes them. A fix may be the file that the user ships. It is
-replaced by a newer one for the same model, or it stays, or it is moved aside with a note. It is never just deleted.
+Reports and reproducers can be made again, so a run deletes them. A fix may be the file that the user ships, so it is
+never lost: unless the run writes the very same file again, it is kept, or moved aside with a note.
 """
 
 import contextlib
+import filecmp
+import math
 import os
 import re
 import shutil
@@ -24,21 +26,19 @@ SUFFIX = ".ortcheck"
 
 @dataclass(frozen=True)
 class CurrentRun:
-    """What the present run means for earlier results."""
+    """The facts about the current run that decide whether earlier results are kept, replaced or moved."""
 
-    record: str
-    """The name of the record that it writes."""
     reads: Collection[Path]
-    """These files and folders are never replaced or moved, whoever wrote them."""
+    """The files and folders that the run reads. They are never replaced or moved, whoever wrote them."""
     models: Collection[tuple[str, str]] = ()
     """The path and the hash of each model."""
     repaired: Collection[str] = ()
-    """The hashes of those that it sought fixes for. Whatever it found supersedes the earlier fixes."""
+    """The hashes of the models that the run tried to fix. Its results supersede their earlier fixes."""
 
 
 @dataclass
 class Plan:
-    """What happens to each earlier file, by its name in the folder."""
+    """The earlier files to delete, move aside or keep, by their paths relative to `folder`."""
 
     folder: Path
     deleted: list[str] = field(default_factory=list)
@@ -47,15 +47,17 @@ class Plan:
 
     @property
     def freed(self) -> set[str]:
-        """The names that a new file may take."""
+        """The paths that are free for new files once the plan is carried out."""
         return {*self.deleted, *self.moved}
 
     @property
     def notes(self) -> list[str]:
-        """Tell where the earlier fixes are now."""
+        """The notes that tell the user which earlier fixes were moved or kept."""
         notes = []
         if self.moved:
-            notes.append(f"The earlier {_listed(self.moved)} no longer applies, and was moved to {self._aside}.")
+            notes.append(
+                f"The earlier {_listed(self.moved)} was moved to {self._aside}, as it is no result of this run."
+            )
         if self.kept:
             kept = _listed(fix.name for fix in self.kept)
             notes.append(f"{self.folder} also keeps {kept} from an earlier run.")
@@ -63,6 +65,7 @@ class Plan:
 
     @property
     def _aside(self) -> Path:
+        """The first unused `earlier-N.ortcheck` folder."""
         places = (self.folder / f"earlier-{number}{SUFFIX}" for number in count(1))
         return next(place for place in places if not os.path.lexists(place))
 
@@ -81,8 +84,11 @@ class Plan:
                     (self.folder / parent).rmdir()
 
 
-def plan(folder: Path, run: CurrentRun, needed: Collection[str]) -> Plan:
-    """Make room for a run that writes files of the `needed` names. What the user wrote or edited stays."""
+def plan(folder: Path, run: CurrentRun, needed: Collection[str], staged: Path | None = None) -> Plan:
+    """Plan how to make room for new files with the `needed` names, which are in `staged` once they exist.
+
+    Files that the user wrote or edited are kept.
+    """
     found = Plan(folder)
     for earlier in record.read_all(folder):
         unchanged = earlier.unchanged_files()
@@ -90,14 +96,15 @@ def plan(folder: Path, run: CurrentRun, needed: Collection[str]) -> Plan:
         for name in unchanged:
             is_read = writing.is_read(folder / name, run.reads)
             if name not in fixes:
-                found.deleted += [] if is_read else [name]
+                if not is_read:
+                    found.deleted.append(name)
             elif is_read or _stays(fixes[name], earlier, run, needed):
                 found.kept.append(fixes[name])
-            elif _is_replaced(fixes[name], earlier, run, needed):
+            elif staged and _is_written_again(name, folder, staged):
                 found.deleted.append(name)
             else:
                 found.moved.append(name)
-        # An edited report must not lock the folder for good.
+        # An edited report is moved aside, as it would otherwise block the folder for good.
         for name in {earlier.path.name, PAGE}.intersection(needed).difference(unchanged, found.moved):
             if (folder / name).is_file() and not writing.is_read(folder / name, run.reads):
                 found.moved.append(name)
@@ -105,15 +112,16 @@ def plan(folder: Path, run: CurrentRun, needed: Collection[str]) -> Plan:
 
 
 def plan_withdrawal(folder: Path, run: CurrentRun) -> Plan:
-    """For a run that writes nothing, take away the results for earlier versions of its models."""
+    """Plan the removal of results whose model has changed since, for a run that writes no results of its own."""
     found = Plan(folder)
     for earlier in record.read_all(folder):
         outdated = {model for model in earlier.models if _is_outdated(*model, earlier, run)}
         fixes = {fix.name: fix for fix in earlier.fixes}
         unchanged = [name for name in earlier.unchanged_files() if not writing.is_read(folder / name, run.reads)]
-        for fix in (fixes[name] for name in unchanged if name in fixes):
-            found.moved += [fix.name] if _is_outdated(fix.model, fix.sha256, earlier, run) else []
-        # The record stays as long as it is the proof that some fix is ortcheck's.
+        for name in unchanged:
+            if name in fixes and _is_outdated(fixes[name].model, fixes[name].sha256, earlier, run):
+                found.moved.append(name)
+        # The record is kept while a fix remains, as only its hashes show that ortcheck wrote that fix.
         is_needed = any((folder / name).exists() for name in fixes.keys() - set(found.moved))
         if outdated == set(earlier.models) and not is_needed:
             found.deleted += [name for name in unchanged if name not in fixes]
@@ -121,9 +129,10 @@ def plan_withdrawal(folder: Path, run: CurrentRun) -> Plan:
 
 
 def default_folder(stem: str, models: Collection[tuple[str, Path]]) -> tuple[Path, list[str]]:
-    """Return `stem.ortcheck`, or `stem-2.ortcheck` and so on if another model's results are there, with a note.
+    """Choose the results folder, and return it with any note for the user.
 
-    `models` has the name and the file of each model of the run.
+    It is `<stem>.ortcheck`, or `<stem>-2.ortcheck` and so on if that folder holds another model's results. `models` has
+    the name and the file of each model of the run.
     """
     usual = Path(stem + SUFFIX)
     numbered = re.compile(rf"{re.escape(stem)}-\d+{re.escape(SUFFIX)}")
@@ -138,7 +147,10 @@ def default_folder(stem: str, models: Collection[tuple[str, Path]]) -> tuple[Pat
 
 
 def _holds_one_of(folder: Path, models: Collection[tuple[str, Path]]) -> bool:
-    """A model in memory has no path, so it goes by its hash. A fix counts as the model that it was made for."""
+    """Return True if the folder has results for one of the models.
+
+    An in-memory model has no path, so it is matched by its hash. A fix matches the model that it was made for.
+    """
     records = record.read_all(folder)
     if any(_is_same_path(name, other) for name, _ in models for other, _ in _all_models(records)):
         return True
@@ -148,13 +160,20 @@ def _holds_one_of(folder: Path, models: Collection[tuple[str, Path]]) -> bool:
 
 
 def _living_models(folder: Path) -> list[str]:
-    """List the models that a folder has results for, and that may still exist."""
+    """List the models that a folder has results for, except those whose file has been deleted."""
     names = dict.fromkeys(name for name, _ in _all_models(record.read_all(folder)))
-    return [name for name in names if name.endswith(IN_MEMORY) or os.path.lexists(name)]
+    living = [name for name in names if name.endswith(IN_MEMORY) or os.path.lexists(name)]
+    # A fix that was checked in place does not make the folder another model's.
+    return [name for name in living if not writing.real(Path(name)).is_relative_to(writing.real(folder))]
 
 
 def _all_models(records: Iterable[Record]) -> list[tuple[str, str]]:
-    return [model for one in records for model in (*one.models, *((fix.model, fix.sha256) for fix in one.fixes))]
+    """List the path and hash of every model that the records or their fixes refer to."""
+    models = []
+    for one in records:
+        models += one.models
+        models += [(fix.model, fix.sha256) for fix in one.fixes]
+    return models
 
 
 def _is_same_path(name: str, other: str) -> bool:
@@ -162,33 +181,48 @@ def _is_same_path(name: str, other: str) -> bool:
 
 
 def _stays(fix: StoredFix, earlier: Record, run: CurrentRun, needed: Collection[str]) -> bool:
+    """Return True if an earlier fix is still valid, and no new file needs its name."""
     if fix.name.removesuffix(".data") in needed:
         return False
-    if _is_for_a_model_of(run, fix.sha256, earlier):
+    if _is_for_a_model_of(run, fix.model, fix.sha256, earlier):
         return fix.sha256 not in run.repaired
-    # To check one fix says nothing against the others that were made with it.
+    # Checking one fix does not invalidate the other fixes of the same model.
     made_together = {earlier.digests.get(other.name) for other in earlier.fixes if other.sha256 == fix.sha256}
     return any(sha256 in made_together for _, sha256 in run.models)
 
 
-def _is_replaced(fix: StoredFix, earlier: Record, run: CurrentRun, needed: Collection[str]) -> bool:
-    """The files of `tune` and of `check` have the same names, but answer different questions."""
-    is_same_question = fix.record == run.record and _is_for_a_model_of(run, fix.sha256, earlier)
-    return is_same_question and fix.name.removesuffix(".data") in needed
+def _is_written_again(name: str, folder: Path, staged: Path) -> bool:
+    """Return True if `staged` has a fix of this name with the same content, including its external data.
+
+    A different fix for the same model is no replacement, as it may be for another release, provider or tolerance.
+    """
+    model = name.removesuffix(".data")
+    files = [file for file in (model, f"{model}.data") if (folder / file).exists()]
+    same, _, _ = filecmp.cmpfiles(folder, staged, files, shallow=False)
+    return same == files
 
 
 def _is_outdated(model: str, sha256: str, earlier: Record, run: CurrentRun) -> bool:
+    """Return True if the run checks the same path as an earlier result, but the file has changed."""
     is_checked_again = any(_is_same_path(name, model) and digest for name, digest in run.models)
-    return is_checked_again and not _is_for_a_model_of(run, sha256, earlier)
+    return is_checked_again and not _is_for_a_model_of(run, model, sha256, earlier)
 
 
-def _is_for_a_model_of(run: CurrentRun, sha256: str, earlier: Record) -> bool:
-    """The hash does not cover a model's external data, so that must be older than the record."""
+def _is_for_a_model_of(run: CurrentRun, model: str, sha256: str, earlier: Record) -> bool:
+    """Return True if an earlier result's model, with this path and hash, is one of the run's models.
+
+    The hash does not cover external data. So a model with such data must have the same path, and data files that are
+    older than the earlier record.
+    """
     from ortcheck.graph.load import data_changed_since  # only now, as it imports onnx
 
-    written = earlier.path.stat().st_mtime
-    same = [name for name, digest in run.models if digest == sha256]
-    return any(name.endswith(IN_MEMORY) or not data_changed_since(Path(name), written) for name in same)
+    for name, digest in run.models:
+        if digest != sha256:
+            continue
+        moment = earlier.path.stat().st_mtime if _is_same_path(name, model) else -math.inf
+        if name.endswith(IN_MEMORY) or not data_changed_since(Path(name), moment):
+            return True
+    return False
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""The runs of a fault's small model, as data for its reproducer and its drawings."""
+"""The runs of a fault's reduced model, as data for its reproducer and its drawings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,22 +12,23 @@ DrawnShapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A fault's small model after an optimizer, to be drawn."""
+    """One run of a fault's reduced model, with the optimized graph to draw."""
 
     title: str
     outcome: Outcome
     shapes: DrawnShapes
-    """The real ones of its tensors; empty if they are not known."""
+    """The shapes that the tensors had in the run. Empty if they are not known."""
 
 
 @dataclass(frozen=True)
 class FaultRuns:
-    """The runs of a fault's small model that its reproducer and its drawings show."""
+    """The unoptimized, the faulty and the repaired run of a fault's reduced model."""
 
     candidate: Variant
-    """One that shows the fault, on the small model."""
+    """A way of running the reduced model that shows the fault."""
     product: Model | Failure
-    reference: Outcome
+    """The model that an offline tool wrote, or the failure of the tool."""
+    baseline: Outcome
     shapes: DrawnShapes
     faulty: Snapshot
     repaired: Snapshot | None

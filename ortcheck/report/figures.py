@@ -1,4 +1,4 @@
-"""What the HTML report draws: the nodes of each finding, and each region's error."""
+"""Build the figures of the HTML report: graph drawings for findings, and the plot of errors along the graph."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ _MAX_SITES = 2
 
 
 def of_fault(fault: Fault, fault_runs: FaultRuns) -> list[Drawing]:
-    """The small model, then what became of it: first under the optimizer, then with the cure."""
+    """Draw a fault's reduced model before the optimizer, after it, and with the fix applied."""
     model = fault.case.model
     faulty = model.index.holding(fault.nodes)
     nodes = sketch.window(model, faulty)
@@ -42,30 +42,35 @@ def of_fault(fault: Fault, fault_runs: FaultRuns) -> list[Drawing]:
         known = _sizes(graph, sketch.tensors(graph, shown), snapshot.shapes) | input_sizes
         drawing = sketch.draw(snapshot.title, graph, shown, roles, known)
         if len(outcome.accepted(fault.case.samples)) < len(fault.case.samples):
-            return replace(drawing, note=f"It does not run, so shapes are as declared. {drawing.note}")
+            return replace(
+                drawing, note=f"This graph does not run, so the shapes are the declared ones. {drawing.note}"
+            )
         return drawing
 
     is_of_kernel = fault.provider is not None and not fault.culprits
     title = "What the provider gets wrong" if is_of_kernel else "Before the optimizer"
-    drawings = [sketch.draw(title, model, nodes, dict.fromkeys(faulty, "guilty"), sizes)]
+    drawings = [sketch.draw(title, model, nodes, dict.fromkeys(faulty, "faulty"), sizes)]
     if not is_of_kernel:
         drawings.append(after(fault_runs.faulty, "wrong"))
     if fault_runs.repaired:
-        drawings.append(after(fault_runs.repaired, "cured"))
+        drawings.append(after(fault_runs.repaired, "repaired"))
     return drawings
 
 
 def of_defect(finding: Finding, model: Model, repaired: Model | None) -> list[Drawing]:
-    """No optimizer has a part in this, and the model may not run: the shapes are those that the file implies."""
+    """Draw the faulty nodes of a model that is wrong without optimization, before and after the fix.
+
+    The model may not run, so the shapes come from shape inference.
+    """
     labels = set(finding.nodes[:_MAX_SITES])
     faulty = _holding_labels(model, labels)
     if not faulty:
         return []
-    drawings = [_as_declared("As exported", model, dict.fromkeys(faulty, "guilty"))]
+    drawings = [_as_declared("As exported", model, dict.fromkeys(faulty, "faulty"))]
     if repaired:
         site = {name for i in faulty for name in _edges(model.index.nodes[i])}
         roles = dict.fromkeys(_holding_labels(repaired, labels), "plain")
-        for i, role in _roles_of_changes(model, repaired, "cured").items():
+        for i, role in _roles_of_changes(model, repaired, "repaired").items():
             if not site.isdisjoint(_edges(repaired.index.nodes[i])):
                 roles[i] = role
         drawings.append(_as_declared("After the fix", repaired, roles))
@@ -73,12 +78,12 @@ def of_defect(finding: Finding, model: Model, repaired: Model | None) -> list[Dr
 
 
 def profile(search: Search) -> list[Profile]:
-    """Of the highest candidate whose regions were judged, if there is one."""
+    """Return the plot data for the highest level or tool that was compared region by region. Empty if none was."""
     for judgement in reversed(search.judgements):
         candidate = judgement.comparison.candidate
         mismatches = [mismatch for mismatch in search.mismatches if mismatch.level is candidate.level]
         by_tensor = {measurement.tensor: measurement for measurement in judgement.measurements}
-        for mismatch in mismatches:  # those are of the first sample, and a fault may need another
+        for mismatch in mismatches:  # the measurements cover the first sample, but a fault may need another
             if mismatch.nodes and mismatch.tensor:
                 by_tensor[mismatch.tensor] = Measurement(mismatch.tensor, mismatch.error, mismatch.noise, is_wrong=True)
         if not by_tensor:
@@ -95,14 +100,14 @@ def profile(search: Search) -> list[Profile]:
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
-    """The worst of each stretch."""
+    """Reduce the points to at most `_MAX_POINTS`, keeping the worst of each group of consecutive points."""
     step = math.ceil(len(points) / _MAX_POINTS)
     stretches = (points[start : start + step] for start in range(0, len(points), step))
     return [max(stretch, key=lambda point: (point.is_wrong, point.error)) for stretch in stretches]
 
 
 def _holding_labels(model: Model, labels: set[str]) -> list[int]:
-    """The nodes of the main graph that have one of these labels, or hold a node that has."""
+    """Return the indices of the main graph's nodes that have one of these names, or contain such a node."""
     nodes = enumerate(model.index.nodes)
     return [i for i, node in nodes if not labels.isdisjoint(map(walk.label, walk.with_inner([node])))]
 
@@ -117,7 +122,7 @@ def _edges(node: NodeProto) -> set[str]:
 
 
 def _roles_of_changes(before: Model, after: Model, role: str) -> dict[int, str]:
-    """`role` for each node of `after` that is new or has other operands, and `fence` for the fences."""
+    """Map each new or rewired node of `after` to `role`, and each fence node to `"fence"`, by node index."""
     diff = Diff(before, after)
     working = set(after.index.working)
     roles = {}
@@ -125,13 +130,13 @@ def _roles_of_changes(before: Model, after: Model, role: str) -> dict[int, str]:
         earlier = diff.counterpart(node)
         if str(node.name).startswith(fences.PREFIX):
             roles[i] = "fence"
-        elif (earlier is None or _is_rewired(before, earlier, node)) and (i in working or role == "cured"):
+        elif (earlier is None or _is_rewired(before, earlier, node)) and (i in working or role == "repaired"):
             roles[i] = role
     return roles
 
 
 def _is_rewired(before: Model, old: NodeProto, new: NodeProto) -> bool:
-    """A constant that only got another name does not count, nor does a fence."""
+    """Return True if a node reads different inputs than before, ignoring renamed constants and fences."""
     if len(old.input) != len(new.input):
         return True
     changed = [(was, now) for was, now in zip(old.input, new.input, strict=True) if was != now]
@@ -139,7 +144,7 @@ def _is_rewired(before: Model, old: NodeProto, new: NodeProto) -> bool:
 
 
 def _sizes(model: Model, names: Iterable[str], real: DrawnShapes) -> dict[str, str]:
-    """The shapes as text: the real ones if the model ran, and else what inference knows."""
+    """Format the shape of each named tensor: from the run if `real` has any shapes, otherwise from shape inference."""
     sizes = {}
     for name in names:
         dims = real.get(name) if real else shapes.dims(model.type_of(name))

@@ -1,4 +1,4 @@
-"""Puts what a search found into the report's terms."""
+"""Convert the faults and mismatches of a search into findings for the report."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from ortcheck.rules import Rule
 
 
 def of_fault(fault: Fault, stage: Stage, model: Model, rule: Rule | None) -> Finding:
-    """`rule` is the one that cured it, if any."""
+    """Build the finding for a fault. `rule` is the rule that repaired it, if any, and supplies the explanation."""
     mismatch = fault.mismatch
     return Finding(
         stage=stage,
@@ -31,20 +31,20 @@ def of_fault(fault: Fault, stage: Stage, model: Model, rule: Rule | None) -> Fin
 
 
 def _whose(fault: Fault, model: Model) -> str | None:
-    """For a fault that the CPU does not have."""
+    """Explain whether the provider alone or the provider with an optimizer causes a fault. None on the CPU."""
     if fault.provider is None:
         return None
     provider = short_name(fault.provider)
     if fault.culprits:
-        return f"It takes both: {provider} is right without this step, and the CPU is right with it."
+        return f"The fault needs both: {provider} is correct without this optimizer, and the CPU is correct with it."
     operators = ", ".join(sorted(tags.operators(model.proto, fault.nodes)))
-    return f"No optimizer is to blame: {provider} goes wrong on this {operators or 'model'}, and the CPU does not."
+    return f"No optimizer is to blame: {provider} gets this {operators or 'model'} wrong, and the CPU does not."
 
 
 def beyond_limit_as_shipped(mismatches: Sequence[Mismatch], against: str, severity: Severity) -> list[Finding]:
-    """Report a model that is within a limit unoptimized, and beyond it with the options that it ships with.
+    """Return a finding for a model that meets a limit unoptimized, but exceeds it with its deployed options.
 
-    A failure is left to the check of the levels.
+    Failures to load or run are skipped, as the check of the optimization levels reports those.
     """
     for mismatch in mismatches:
         if mismatch.sample and not mismatch.failure:
@@ -55,7 +55,7 @@ def beyond_limit_as_shipped(mismatches: Sequence[Mismatch], against: str, severi
                 mismatch.level,
                 message=f"{mismatch}, compared with {against}",
                 sample=mismatch.sample.name,
-                explanation="With optimization off it is within the limit.",
+                explanation="With optimization disabled, the model is within the limit.",
             )
             return [finding]
     return []

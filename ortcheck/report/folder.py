@@ -1,4 +1,4 @@
-"""Moves finished results into their folder. `earlier.py` decides what becomes of those that are there."""
+"""Move finished results into the results folder. `earlier.py` decides what happens to the files already there."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from ortcheck.tuning_results import Tuning
 
 
 def require_room(folder: Path, names: Collection[str], run: CurrentRun) -> None:
-    """Refuse a folder that cannot take files of these names, before any work is done."""
+    """Raise `UsageError` if files of these names cannot be written to the folder. Call it before the work starts."""
     with writing.explained(folder):
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file; name a folder with --out.")
@@ -33,7 +33,7 @@ def publish_report(report: Report, staged: Path, folder: Path, run: CurrentRun) 
         staged.mkdir(parents=True, exist_ok=True)
         names = _Names(staged, earlier.plan(folder, run, [REPORT, PAGE, *record.listing(staged)]))
         results = [result.with_files_moved(names.free) for result in report.results]
-        plan = earlier.plan(folder, run, [REPORT, PAGE, *record.listing(staged)])  # again, with the final names
+        plan = earlier.plan(folder, run, [REPORT, PAGE, *record.listing(staged)], staged)  # with the final names
         report = replace(report, results=results, kept=plan.kept, notes=[*plan.notes, *report.notes])
         (staged / PAGE).write_bytes(record.sealed_page(html.render(report).encode()))
         report = record.sealed(replace(report, files=record.listing(staged)), staged, folder)
@@ -49,7 +49,7 @@ def publish_tuning(tuning: Tuning, staged: Path, folder: Path, run: CurrentRun) 
         if rewrite := tuning.rewrite:
             rewrite = replace(rewrite, model=names.free(rewrite.model), session_file=names.free(rewrite.session_file))
             tuning = replace(tuning, rewrite=rewrite)
-        plan = earlier.plan(folder, run, [TUNING, PAGE, *record.listing(staged)])  # again, with the final names
+        plan = earlier.plan(folder, run, [TUNING, PAGE, *record.listing(staged)], staged)  # with the final names
         tuning = replace(tuning, kept=plan.kept, notes=[*plan.notes, *tuning.notes])
         if not _obstacle(PAGE, plan):
             tuning = replace(tuning, page=PAGE)
@@ -61,7 +61,7 @@ def publish_tuning(tuning: Tuning, staged: Path, folder: Path, run: CurrentRun) 
 
 
 def withdraw_outdated(folder: Path, run: CurrentRun) -> list[str]:
-    """Take away the results for earlier versions of the run's models. Return the notes that say where fixes went."""
+    """Remove results whose model has changed since. Return the notes that say where their fixes were moved."""
     notes = []
     with contextlib.suppress(OSError):
         if record.read_all(folder):
@@ -74,7 +74,7 @@ def withdraw_outdated(folder: Path, run: CurrentRun) -> list[str]:
 
 
 class _Names:
-    """Finds each staged file a name that is free. The user's own session.json may be here, or an edited issue.md."""
+    """Renames staged files that would overwrite a file of the user's, such as their own session.json."""
 
     def __init__(self, staged: Path, plan: Plan) -> None:
         self._plan = plan
@@ -82,7 +82,10 @@ class _Names:
         self._renamed: dict[str, str] = {}
 
     def free(self, name: str | None) -> str | None:
-        """Rename a file or a reproducer if need be: `session.new.json`, `findings/1.new`, `new/model.fixed.onnx`."""
+        """Return a path for a staged file or folder that is free in the results folder, renaming it if needed.
+
+        Examples of new paths are `session.new.json`, `findings/1.new` and `new/model.fixed.onnx`.
+        """
         if name and name not in self._renamed:
             self._renamed[name] = self._moved(PurePosixPath(name)).as_posix()
         return name and self._renamed[name]
@@ -104,13 +107,13 @@ class _Names:
         return new
 
     def _is_taken(self, place: PurePosixPath, endings: Iterable[str]) -> bool:
-        """An obstacle further up does not count, as no new name gets past it."""
+        """Return True if a path is occupied. A blocked parent folder is ignored, as renaming would not help."""
         obstacles = (_obstacle(f"{place}{ending}", self._plan) for ending in endings)
         return any(found and found not in place.parents for found in obstacles)
 
 
 def _obstacle(name: str, plan: Plan) -> PurePosixPath | None:
-    """Return what a file of this name would destroy, or could not get past."""
+    """Return the existing file or link that prevents writing `name` in the results folder, or None."""
     for parent in reversed(PurePosixPath(name).parents[:-1]):
         path = plan.folder / parent
         if path.is_symlink() or (path.exists() and not path.is_dir()):
@@ -122,18 +125,18 @@ def _require_free(names: Iterable[str], plan: Plan) -> None:
     for name in names:
         if found := _obstacle(name, plan):
             path = plan.folder / found
-            raise UsageError(f"{path} is not ortcheck's to replace; move it, or choose another folder with --out.")
+            raise UsageError(f"{path} was not written by ortcheck; move it, or choose another folder with --out.")
 
 
 def _move_in(staged: Path, partial: Path, plan: Plan) -> None:
-    """Replace the earlier results. All that can be foreseen to fail comes before they go."""
+    """Replace the earlier results with the staged files. Everything that can be checked is checked first."""
     folder, names = plan.folder, record.listing(staged)
     _require_free(names, plan)
     for parent in {(folder / name).parent for name in (*plan.freed, *names)}:
         writing.require_writable(parent)
     ready = Path(shutil.move(staged, partial / writing.RESULTS))
     plan.carry_out()
-    # The record goes first, so that a run that is killed here leaves no file that the next cannot prove its own.
+    # The JSON record goes first. If the run is killed here, the next one can still recognize every file by its hash.
     for name in sorted(names, key=lambda name: name not in (REPORT, TUNING)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (ready / name).replace(folder / name)

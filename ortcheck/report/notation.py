@@ -1,4 +1,4 @@
-"""Short text for constants and small graphs. It never spells out a weight."""
+"""Format constants and small graphs as short text, without ever showing the values of a weight."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _MAX_SIZES = 5
 
 
 def constant(model: Model, tensor: TensorProto) -> str:
-    """A single number or a short list of sizes as it is, and a weight by its shape alone."""
+    """Format a constant: a scalar or a short int64 list by its value, and anything else by its shape alone."""
     count = math.prod(tensor.dims)
     is_list_of_sizes = tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1
     if is_list_of_sizes and count <= _MAX_SIZES:
@@ -35,7 +35,10 @@ def _declared_shape(declared: TypeProto) -> str:
 
 
 def equations(model: Model, inputs: Mapping[str, str]) -> list[str]:
-    """A line for each node, with short names for the inner tensors. `inputs` has the inputs' names."""
+    """Format a small graph as one equation for each node. Return an empty list for a large graph.
+
+    `inputs` maps each graph input to the name to show. Inner tensors get short names such as `t3`.
+    """
     index = model.index
     nodes = [node for node in index.nodes if node.op_type != "Constant"]
     if len(nodes) > _MAX_LISTED:

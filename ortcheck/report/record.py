@@ -1,8 +1,8 @@
-"""Tells which files of a results folder ortcheck wrote, and which model each fix was made for.
+"""Recognize which files of a results folder ortcheck wrote, and which model each fix was made for.
 
-`report.json` and `tuning.json` are records. Each has the hash of the files that were written with it (`digests`) and of
-its own content (`seal`). Timings stay out of both, so that the same input gives the same report. `report.html` shows
-timings, so it carries its own hash, in its last line.
+A record is a `report.json` or a `tuning.json`. It holds the hashes of the files that were written with it (`digests`)
+and of its own content (`seal`). Timings are excluded from both, so that the same input gives the same report.
+`report.html` shows timings, so it carries its own hash in its last line.
 """
 
 import contextlib
@@ -26,18 +26,18 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, Recursi
 
 @dataclass(frozen=True)
 class Record:
-    """A `report.json` or `tuning.json` that has ortcheck's form, though it may have been edited since."""
+    """A parsed `report.json` or `tuning.json`. The user may have edited it since it was written."""
 
     path: Path
     content: dict[str, Any]
     models: list[tuple[str, str]]
-    """The path and the hash of each model that it is about."""
+    """The path and the hash of each model that the record covers."""
     digests: dict[str, str]
     fixes: list[StoredFix]
-    """The files that users may ship, with those of earlier runs that were left in place."""
+    """The fixed models and session files, including those of earlier runs that were left in place."""
 
     def unchanged_files(self) -> list[str]:
-        """List the files that are still as ortcheck wrote them, the record and its page included."""
+        """List the files that are unchanged since ortcheck wrote them, including the record and report.html."""
         folder = self.path.parent
         names = []
         for name, digest in self.digests.items():
@@ -54,7 +54,7 @@ class Record:
 
 
 def read(folder: Path, name: str = REPORT) -> Record | None:
-    """Read one record. None if there is none, or if the file is some other program's."""
+    """Read `report.json` or `tuning.json` from a folder. Return None if it is missing or not an ortcheck file."""
     with contextlib.suppress(*_UNREADABLE):
         if _is_plain_file(folder, name):
             content = json.loads((folder / name).read_bytes())
@@ -69,11 +69,12 @@ def read(folder: Path, name: str = REPORT) -> Record | None:
 
 
 def read_all(folder: Path) -> list[Record]:
-    """Read the records in a folder: that of a tuning, that of a check, both or none."""
+    """Read whichever of `tuning.json` and `report.json` the folder has."""
     return list(filter(None, (read(folder, name) for name in (TUNING, REPORT))))
 
 
 def _fixes_in(record: str, results: list[dict[str, Any]], names: list[str]) -> Iterator[StoredFix]:
+    """Yield the files among `names` that a record offers as fixes."""
     for result in results:
         offered = names
         if record == REPORT:
@@ -89,7 +90,7 @@ def _first_of_each(fixes: list[StoredFix]) -> Iterator[StoredFix]:
 
 
 def listed_files(folder: Path) -> list[Path]:
-    """List the results in a folder, edited or not."""
+    """List the paths of all files that the folder's records name, whether or not they were edited."""
     return [folder / name for record in read_all(folder) for name in (record.path.name, PAGE, *record.digests)]
 
 
@@ -99,7 +100,7 @@ def listing(folder: Path) -> list[str]:
 
 
 def sealed(document: _Sealable, staged: Path, folder: Path) -> _Sealable:
-    """Add the hashes of the files in `staged`, of the fixes that stay in `folder`, and of the document itself."""
+    """Return the document with hashes of the staged files, of the fixes kept in `folder`, and of its own content."""
     digests = {name: digest_of(staged / name) for name in listing(staged) if name != PAGE}
     digests |= {fix.name: digest_of(folder / fix.name) for fix in document.kept}
     document = replace(document, digests=digests)
@@ -123,7 +124,10 @@ def _is_sealed_page(data: bytes) -> bool:
 
 
 def _is_plain_file(folder: Path, name: str) -> bool:
-    """Return False for a link or a path outside the folder, as ortcheck writes neither."""
+    """Return True for a regular file inside the folder that is not reached through a link.
+
+    ortcheck writes no links and nothing outside the folder, so a record that names such a path is not trusted.
+    """
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:
         return False
@@ -132,6 +136,7 @@ def _is_plain_file(folder: Path, name: str) -> bool:
 
 
 def _seal(content: dict[str, Any]) -> str:
+    """Hash a record's content, without its timings and without the `seal` field itself."""
     covered = _without_timings(content | {"seal": None})
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 

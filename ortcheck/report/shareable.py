@@ -1,4 +1,4 @@
-"""Writes a reduced model and its inputs in a form that can be passed on."""
+"""Write a reduced model and its inputs in a form that can be published without the user's private data."""
 
 import re
 from collections.abc import Mapping
@@ -16,8 +16,11 @@ from ortcheck.runtime.trial import Values
 
 
 def plain_names(model: Model) -> dict[str, str]:
-    """New names for the inputs, where needed: in an archive they are file names, and `../x` is a valid tensor."""
-    taken = set(walk.meanings(model.proto))
+    """Map each input name to one that is safe as a file name inside an .npz archive.
+
+    ONNX allows tensor names such as `../x`.
+    """
+    taken = set(walk.definition_counts(model.proto))
     names = {}
     for old in model.index.inputs:
         safe_parts = re.findall(r"\w+", old, re.ASCII)
@@ -30,7 +33,7 @@ def plain_names(model: Model) -> dict[str, str]:
 
 
 def write_model(path: Path, model: Model, names: Mapping[str, str]) -> None:
-    """Saves a model with its inputs renamed by `names`, and with nothing private that inference does not need."""
+    """Save a model with its inputs renamed by `names`, and without doc strings, metadata or training data."""
     proto = walk.copy(model.proto)
     walk.rename(proto.graph.node, names)
     for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
@@ -41,7 +44,7 @@ def write_model(path: Path, model: Model, names: Mapping[str, str]) -> None:
 
 
 def _remove_annotations(proto: ModelProto) -> None:
-    """Doc strings and metadata are where exporters put source lines and the user's paths."""
+    """Clear all doc strings and metadata, where exporters record source lines and the user's paths."""
     for attribute in walk.all_attributes(proto):
         attribute.ClearField("doc_string")
     annotated: list[Any] = [proto, *walk.all_nodes(proto), *walk.all_tensors(proto)]
@@ -55,9 +58,9 @@ def _remove_annotations(proto: ModelProto) -> None:
 
 
 def write_npz(path: Path, values: Values) -> None:
-    """Saves arrays by name, and the items of a sequence as `name.0`, `name.1` and so on.
+    """Save arrays by name, and the items of a sequence as `name.0`, `name.1` and so on.
 
-    `numpy.savez` would stamp the time, pickle strings, and take an input named `file` for its own argument.
+    `numpy.savez` is not used: it stamps the time, pickles strings, and rejects an input named `file`.
     """
     arrays: dict[str, Any] = {}
     for name, value in values.items():
@@ -76,7 +79,7 @@ def write_npz(path: Path, values: Values) -> None:
 
 
 def write_test_data(folder: Path, inputs: Values, outputs: Values) -> None:
-    """As `onnx_test_runner` reads it: tensors and sequences of them. Maps are left out."""
+    """Write inputs and outputs as the .pb files that `onnx_test_runner` reads. Maps are left out."""
     folder.mkdir()
     for kind, values in (("input", inputs), ("output", outputs)):
         for number, (name, value) in enumerate(values.items()):

@@ -1,4 +1,4 @@
-"""Turns the part of a graph that matters into boxes and arrows, as plain data."""
+"""Turn the relevant part of a graph into boxes and arrows, as plain data."""
 
 from collections.abc import Collection, Mapping
 
@@ -17,7 +17,7 @@ _COMPUTED = "·"  # an operand that is no constant
 
 
 def window(model: Model, focus: Collection[int]) -> list[int]:
-    """The nodes to draw: all of a small graph, or else the first of `focus` and their neighbours."""
+    """Choose the indices of the nodes to draw: all of a small graph, or else `focus` and its neighbours."""
     index = model.index
     drawable = {*index.working, *(i for i in focus if index.nodes[i].op_type != "Constant")}
     if len(drawable) <= _MAX_NODES:
@@ -28,7 +28,7 @@ def window(model: Model, focus: Collection[int]) -> list[int]:
 
 
 def tensors(model: Model, nodes: Collection[int]) -> list[str]:
-    """What these nodes make and read, constants aside."""
+    """List the non-constant tensors that the given nodes read or write."""
     index = model.index
     names = (name for i in nodes for name in (*index.reads[i], *index.nodes[i].output))
     return [name for name in dict.fromkeys(names) if name and name not in index.constant]
@@ -37,7 +37,7 @@ def tensors(model: Model, nodes: Collection[int]) -> list[str]:
 def draw(
     title: str, model: Model, nodes: Collection[int], roles: Mapping[int, str], sizes: Mapping[str, str]
 ) -> Drawing:
-    """`roles` colour the nodes, and `sizes` are the shapes of tensors, as text."""
+    """Build the drawing of the given nodes. `roles` selects each node's colour, and `sizes` has shapes as text."""
     index = model.index
     constants = walk.constants(model.proto)
     boxes = [_box(model, index.nodes[i], roles.get(i, "plain"), constants, sizes) for i in nodes]
@@ -68,7 +68,7 @@ def _box(
 
 
 def _detail(model: Model, node: NodeProto, constants: Mapping[str, TensorProto]) -> str:
-    """The operators inside a node's subgraphs, or else its constant operands."""
+    """Return the text after a node's operator: the operators in its subgraphs, or else its constant operands."""
     _, *inner = walk.with_inner([node])
     if inner:
         operators = dict.fromkeys(str(other.op_type) for other in inner)

@@ -1,4 +1,4 @@
-"""Writes the files of `--junit` and `--markdown`, and keeps them off every other file of the run."""
+"""Write the `--junit` and `--markdown` files, without overwriting any other file of the run."""
 
 import contextlib
 import os
@@ -22,9 +22,10 @@ _RESULT_NAME = re.compile(
 def require_room(
     summaries: Mapping[str, Path], results: Path, subfolders: Collection[str], named: Collection[Path]
 ) -> None:
-    """Refuses, before any work is done, a summary that cannot be written or would replace a file of the run.
+    """Raise `UsageError` if a summary file cannot be written, or would overwrite an input or a result.
 
-    `summaries` are by option; `subfolders` are those that the results folder may get.
+    `summaries` maps each option to its path. `subfolders` are the subfolders that the results folder may get, and
+    `named` the files that the run reads.
     """
     earlier: list[Path] = []
     for option, path in summaries.items():
@@ -43,7 +44,7 @@ def require_room(
 
 
 def write(report: Report, option: str, path: Path) -> None:
-    """Writes the summary that `option` stands for. A file appears whole or not at all."""
+    """Write the JUnit or Markdown summary that `option` names. A regular file is replaced atomically."""
     text = _RENDERERS[option](report)
     with writing.explained(path):
         if _is_stream(path):
@@ -59,17 +60,17 @@ def write(report: Report, option: str, path: Path) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """Such as a pipe or a terminal."""
+    """Return True if the path exists but is no regular file, such as a pipe or a terminal."""
     return path.exists() and not path.is_file()
 
 
 def _is_standard_output(path: Path) -> bool:
-    """/dev/stdout, led into a file that the report goes to next."""
+    """Return True if the path is a link to standard output, such as /dev/stdout redirected to a file."""
     return path.is_symlink() and path.exists() and os.path.samestat(path.stat(), os.fstat(1))
 
 
 def _is_coming_result(file: Path, results: Path, subfolders: Collection[str]) -> bool:
-    """Whether this run may need the path for a folder or a file of its results."""
+    """Return True if this run may need the path for a file or folder of its results."""
     folders = [results, *(results / name for name in subfolders)]
     if any(folder.is_relative_to(file) for folder in folders):
         return True

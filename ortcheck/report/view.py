@@ -1,4 +1,4 @@
-"""Shows a model in Netron, with the nodes that a report blames renamed so that a search finds them."""
+"""Show a model in Netron, with the faulty nodes renamed so that a search finds them."""
 
 import contextlib
 import tempfile
@@ -17,7 +17,7 @@ from ortcheck.report import netron_server, record
 from ortcheck.report.record import PAGE, REPORT
 from ortcheck.results import FINDINGS, OPTIMIZED_MODEL, PRIVATE, REDUCED_MODEL
 
-FAULTY = "ortcheck_guilty"
+FAULTY = "ortcheck_faulty"
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class View:
     model: Path
     url: str
     marked: int
-    """How many nodes have `ortcheck` in their name: the guilty ones and the fences."""
+    """The number of nodes with `ortcheck` in their name: the faulty nodes and the fences."""
 
 
 @contextlib.contextmanager
@@ -48,7 +48,11 @@ def serving(path: Path) -> Iterator[View]:
 
 
 def _model_in(path: Path) -> Path:
-    """A finding's folder means its model. Results mean their first finding's, or else the fixed model."""
+    """Resolve a path to the model to show.
+
+    A reproducer folder gives its reduced model. A results folder gives the first finding's model, or else the fixed
+    one.
+    """
     folder = path.parent if path.name in (REPORT, PAGE) else path
     if not folder.is_dir():
         return path
@@ -59,15 +63,18 @@ def _model_in(path: Path) -> Path:
             reproducers = [finding["reproducer"] for result in results for finding in result["findings"]]
             names = [f"{name}/{REDUCED_MODEL}" for name in reproducers if name]
             names += [fix["model"] for result in results for fix in result["fixes"] if fix["model"]]
-    if found := next(
-        filter(Path.is_file, [*(folder / name for name in names), *folder.glob("model*.fixed.onnx")]), None
-    ):
-        return found
+    candidates = [folder / name for name in names]
+    for candidate in (*candidates, *folder.glob("model*.fixed.onnx")):
+        if candidate.is_file():
+            return candidate
     raise UsageError(f"{folder} holds no finding and no fixed model; name an .onnx file.")
 
 
 def _faulty(path: Path, model: Model) -> set[str]:
-    """In an optimized form, what the optimizer made or rewired. Elsewhere, the nodes that the report names."""
+    """Return the names of the nodes to mark.
+
+    In a reproducer's optimized.onnx, those are the nodes that the optimizer changed. Otherwise the report names them.
+    """
     if path.name == OPTIMIZED_MODEL and (reduced := path.with_name(REDUCED_MODEL)).is_file():
         before, after = (load(file, model.folder, is_new=False) for file in (reduced, path))  # these have no tags
         diff = Diff(before, after)
@@ -78,7 +85,7 @@ def _faulty(path: Path, model: Model) -> set[str]:
 
 
 def _findings(path: Path) -> Iterator[dict[str, Any]]:
-    """Those of the nearest report that concern this file: as a reproducer, a fix or the model that was checked."""
+    """Yield the findings of nearby reports for which this file is the reproducer, a fix or the checked model."""
     digest = sha256(path)
     for folder in (*path.parents[:5], path.with_suffix(".ortcheck"), Path(f"{path.stem}.ortcheck")):
         report = record.read(folder)

@@ -1,4 +1,4 @@
-"""Writes into a folder of the user's: one run at a time, and with no file left half written."""
+"""Write into a user's folder safely: one run at a time, and with no file left half written."""
 
 import contextlib
 import os
@@ -19,12 +19,12 @@ SUMMARY = "summary"
 
 
 def real(path: Path) -> Path:
-    """Like `Path.resolve`, which raises on a loop of links."""
+    """Resolve links in a path. Unlike `Path.resolve`, this does not raise on a loop of links."""
     return Path(os.path.realpath(path))
 
 
 def is_read(path: Path, named: Collection[Path]) -> bool:
-    """Whether the run reads this file: as one that is named, as its weights, or as a sample in a named folder."""
+    """Return True if the run reads a file: as a `named` path, as a model's external data, or as a sample."""
     path = real(path)
     # The paths that a user could name to have this file read.
     ways_to_name = {path, path.with_name(path.name.removesuffix(".data"))}
@@ -36,7 +36,7 @@ def is_read(path: Path, named: Collection[Path]) -> bool:
 
 
 def require_writable(folder: Path) -> None:
-    """Tries the folder, or the one that it would be made in, and leaves nothing behind."""
+    """Raise `UsageError` unless the folder, or its nearest existing parent, is writable."""
     with explained(folder):
         nearest = real(folder)
         while not nearest.exists() and not nearest.is_symlink():
@@ -46,7 +46,7 @@ def require_writable(folder: Path) -> None:
 
 @contextlib.contextmanager
 def explained(place: Path) -> Iterator[None]:
-    """Trouble with the disk becomes one line."""
+    """Turn an `OSError` in the block into a one-line `UsageError` that names `place`."""
     try:
         yield
     except OSError as error:
@@ -56,7 +56,7 @@ def explained(place: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps other runs out of the folder. The lock's file is there only meanwhile."""
+    """Lock the folder against other ortcheck runs for the length of the block. The lock file is removed afterwards."""
     from filelock import FileLock
 
     with FileLock(folder / _LOCK, mode=0o666):
@@ -71,7 +71,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def partial_in(folder: Path) -> Iterator[Path]:
-    """Locks the folder, and gives a place from which a finished file moves into it in one step."""
+    """Lock the folder, and yield a temporary folder inside it from which files can be moved atomically."""
     with explained(folder):
         home = real(folder)
         is_new = not home.exists()
@@ -86,7 +86,7 @@ def partial_in(folder: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """A partial folder exists only under the lock, so one that is here now was left by a run that was killed."""
+    """Delete temporary folders left by killed runs. They exist only under the lock, so none can be in use."""
     for path in folder.glob(f"{_PARTIAL}*"):
         if not re.fullmatch(r"[a-z0-9_]{8}", path.name.removeprefix(_PARTIAL)):  # as tempfile names them
             continue

@@ -121,7 +121,7 @@ class Runtime:
             return self._provider
         built_in = self._greeting["available"]
         plugins = {name: module for name, module in self._client.plugins(self.timeout).items() if name not in built_in}
-        return self._provider.spelt(self._greeting["known"], plugins)
+        return self._provider.with_full_name(self._greeting["known"], plugins)
 
     @property
     def available_providers(self) -> list[str]:
@@ -166,7 +166,7 @@ class Runtime:
         with self._cache.lock(key):
             outcome = self._cache.get(key, timeout or self.timeout)
             if outcome is None:
-                outcome = self.run_afresh(
+                outcome = self.run_uncached(
                     model, samples, options, save=save, timeout=timeout, dirty_memory=dirty_memory
                 )
                 if save and outcome.failure and outcome.failure.kind != Kind.HANG:
@@ -177,7 +177,7 @@ class Runtime:
             elif not outcome.failure:
                 missing = [sample for sample in samples if sample not in outcome.runs]
                 if missing:
-                    more = self.run_afresh(model, missing, options, timeout=timeout, dirty_memory=dirty_memory)
+                    more = self.run_uncached(model, missing, options, timeout=timeout, dirty_memory=dirty_memory)
                     outcome = _extended(outcome, more, missing)
             self._cache.put(key, outcome)
 
@@ -210,13 +210,13 @@ class Runtime:
 
         Samples that fail to run are left out, as are tensors of a type that numpy cannot represent.
         """
-        return probes.values_of(self.run_afresh, model, samples, names)
+        return probes.values_of(self.run_uncached, model, samples, names)
 
     def probe_shapes(
         self, model: Model, samples: Sequence[Sample], names: Collection[str]
     ) -> dict[Sample, probes.Shapes]:
         """Run the model unoptimized, and return the actual shapes of the named tensors for each sample that runs."""
-        return probes.shapes_of(self.run_afresh, model, samples, names)
+        return probes.shapes_of(self.run_uncached, model, samples, names)
 
     def profile(self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions) -> list[NodeTime]:
         """Return each node's run time from ONNX Runtime's profiler, or an empty list if no profile was written."""
@@ -224,7 +224,7 @@ class Runtime:
         self._client.ask(model, samples, options, self.timeout, profile_to=path)
         return profile.read(path) if path.exists() else []
 
-    def run_afresh(
+    def run_uncached(
         self,
         model: Model | Path,
         samples: Sequence[Sample],
@@ -264,7 +264,7 @@ class Runtime:
             if last_event.get("failure") == Kind.HANG:  # assume that the rest hang too, instead of waiting for each
                 rest = Outcome(failure_of(last_event, Kind.HANG))
             else:
-                rest = self.run_afresh(model, not_reached, options, timeout=timeout, dirty_memory=dirty_memory)
+                rest = self.run_uncached(model, not_reached, options, timeout=timeout, dirty_memory=dirty_memory)
             for sample in not_reached:
                 runs[sample] = rest.result(sample)
 

@@ -107,7 +107,7 @@ def gap(model: Model, failure: Failure) -> Gap | None:
         return Gap(Lack.FEATURE, node)
     if failure.kind == Kind.LOAD_ERROR and _NODE_REJECTED.search(message):
         return Gap(Lack.FEATURE, node, is_certain=False)
-    if failure.kind == Kind.RUN_ERROR and node and is_contributed(node):
+    if failure.kind == Kind.RUN_ERROR and node and is_contrib_op(node):
         return Gap(Lack.FEATURE, node, is_certain=False)
     return None
 
@@ -123,7 +123,7 @@ def newest_opset(runtime: Runtime, up_to: int) -> int | None:
     return None
 
 
-def is_contributed(node: NodeProto) -> bool:
+def is_contrib_op(node: NodeProto) -> bool:
     """Return True if the node is in one of ONNX Runtime's contrib operator domains, such as `com.microsoft`.
 
     Contrib operators gain inputs and attributes without a new version number.
@@ -142,9 +142,9 @@ def _kind_of_operator(node: NodeProto) -> Lack:
     """Classify a node that the runtime does not know as a training, standard or contrib, or custom operator."""
     if node.domain in _TRAINING_DOMAINS:
         return Lack.TRAINING_OPERATOR
-    if is_contributed(node) and _TRAINING_OPERATORS.fullmatch(node.op_type):
+    if is_contrib_op(node) and _TRAINING_OPERATORS.fullmatch(node.op_type):
         return Lack.TRAINING_OPERATOR
-    if is_contributed(node) or defs.has(node.op_type, node.domain):
+    if is_contrib_op(node) or defs.has(node.op_type, node.domain):
         return Lack.OPERATOR
     return Lack.CUSTOM_OPERATOR
 

@@ -12,7 +12,7 @@ from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
 from ortcheck.torch import child_process, dynamic_shapes, edges
 from ortcheck.torch.call import Axes, Call, DynamicAxes, axes_of, check_names
-from ortcheck.torch.reference import TorchRunner, TorchSample, example_sizes
+from ortcheck.torch.samples import TorchRunner, TorchSample, example_sizes
 from ortcheck.torch.search import ExportError
 
 logger = logging.getLogger(__name__)

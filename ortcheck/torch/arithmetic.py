@@ -38,9 +38,9 @@ def atan2(y: Tensor, other: Tensor) -> Tensor:
     """
     x = other
     angle = torch.atan(y / x)
-    is_left = x < 0
+    is_unfused = x < 0
     half_turned = torch.where(y < 0, angle - math.pi, angle + math.pi)
-    angle = torch.where(is_left, half_turned, angle)
+    angle = torch.where(is_unfused, half_turned, angle)
     return torch.where(x == 0, torch.sign(y) * (math.pi / 2), angle)
 
 

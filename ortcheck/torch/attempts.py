@@ -14,9 +14,9 @@ import torch
 
 from ortcheck.graph.load import load
 from ortcheck.graph.save import save
-from ortcheck.torch import culprit, lost_constants, portable, replay
+from ortcheck.torch import lost_constants, portable, replay, source_location
 from ortcheck.torch.call import Axes, Call, Flat
-from ortcheck.torch.reference import TorchSample
+from ortcheck.torch.samples import TorchSample
 from ortcheck.torch.workarounds import TorchPatches, Workaround
 
 
@@ -99,7 +99,7 @@ class Exporter:
         except lost_constants.LostConstantError as error:
             return ExportAttempt(patches.needed, str(error))
         except Exception as error:
-            return ExportAttempt(patches.needed, culprit.describe(error, self.call.module))
+            return ExportAttempt(patches.needed, source_location.describe(error, self.call.module))
         return ExportAttempt(patches.needed, notes=notes)
 
     def _export_by_torchscript(self, patches: TorchPatches, path: Path) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ortcheck.compare.metrics.difference import VISIBLE
 from ortcheck.torch import noise
-from ortcheck.torch.reference import TorchRunner, TorchSample
+from ortcheck.torch.samples import TorchRunner, TorchSample
 
 _MAX_ELEMENTS_OF_SETTING = 4  # a float input this small is treated as a setting, such as a temperature, not as data
 _LOOSE_MARGIN = 0.1  # allowing an error of over 10% of the largest value makes a comparison weak enough for a note

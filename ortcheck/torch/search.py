@@ -13,7 +13,7 @@ import torch
 
 from ortcheck.api import Report
 from ortcheck.results import Kind, Stage
-from ortcheck.torch import child_process, departure
+from ortcheck.torch import child_process, divergence
 from ortcheck.torch.attempts import ExportAttempt, Exporter, Strategy
 from ortcheck.torch.targets import Targets
 from ortcheck.torch.verify import Verifier, first_error, why_not
@@ -100,7 +100,7 @@ class ExportSearch:
         if sample is None or result.runtime.version not in self.targets.by_version:
             return reason
         with self.targets.opened(result.runtime.version) as runtime:
-            place = departure.describe(self.exporter, strategy, sample, runtime, self.timeout)
+            place = divergence.describe(self.exporter, strategy, sample, runtime, self.timeout)
         return f"{reason}. It first diverges from PyTorch {place}" if place else reason
 
     def _nothing_works(self, failures: dict[Strategy, str]) -> ExportError:

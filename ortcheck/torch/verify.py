@@ -14,12 +14,12 @@ import onnx
 from torch import Tensor
 
 from ortcheck.api import Report, check_paths
-from ortcheck.config.settings import ExportTerms
+from ortcheck.config.settings import ExportSettings
 from ortcheck.errors import UsageError
 from ortcheck.graph.load import load
 from ortcheck.graph.save import save
 from ortcheck.results import Finding, Fix, Result, Severity, Verdict
-from ortcheck.torch.reference import TorchSample
+from ortcheck.torch.samples import TorchSample
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Verifier:
                 display_names[input_file.name] = sample.name
                 margins[input_file.name] = sample.margins
             keywords = {"inputs": input_files, "expected": expected_files, **self.options, **overrides}
-            report = check_paths([path], keywords, export=ExportTerms(margins))
+            report = check_paths([path], keywords, export=ExportSettings(margins))
         if report.errors:  # such as one of several interpreters that does not start
             raise UsageError(report.errors[0].message)
         # Findings name the `--expected` option, which a caller of `export` never gave.

@@ -34,7 +34,7 @@ def race_rewritten(task: Task, right: Comparison, chosen: Comparison) -> Rewritt
     if remedy is None:
         return None
     proof = prove_remedy(task, replace(remedy, options=chosen.candidate.options))
-    if proof.objection or proof.draft.path is None:
+    if proof.rejection_reason or proof.draft.path is None:
         return None
 
     fixed = proof.draft.task.as_shipped

@@ -14,7 +14,7 @@ from ortcheck.checks.levels.findings import why_no_evidence
 from ortcheck.checks.result import Remedy, Results
 from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Agreement, Comparison, Judgement
-from ortcheck.compare.evidence import decisive_doubt
+from ortcheck.compare.evidence import why_inconclusive
 from ortcheck.compare.judge import compare
 from ortcheck.compare.metrics.difference import compare_outputs
 from ortcheck.config.session_options import SessionOptions
@@ -81,8 +81,10 @@ def tune(task: Task) -> Tuning:
     task.progress("verifying the chosen options")
     # The user's tolerance applies only to options that are lossy by design.
     proving = task if best.state is State.ACCEPTED else task.without_tolerance()
-    if objection := prove_remedy(proving, Remedy(options=best.options)).objection:
-        raise UncheckedError(f"the fastest options failed verification: {objection}. Run ortcheck check to see why.")
+    if rejection_reason := prove_remedy(proving, Remedy(options=best.options)).rejection_reason:
+        raise UncheckedError(
+            f"the fastest options failed verification: {rejection_reason}. Run ortcheck check to see why."
+        )
     task.progress("profiling the model")
     operators, slowest_nodes = profile(chosen.candidate, comparison.samples[0])
     options, snippets = write_session(task, best.options)
@@ -169,7 +171,9 @@ def _search_levels(task: Task, comparison: Comparison) -> Search:
     search = find_faults(measured.against_each(levels), Policy(only_warns=True), task.progress)
     if cross_check(search, Results()).is_baseline_unsound:
         raise UncheckedError("the unoptimized model may be wrong, so it cannot be tuned; run ortcheck check on it.")
-    if not search.faults and (reason := decisive_doubt(search.doubts, measured.samples) or search.why_incomplete()):
+    if not search.faults and (
+        reason := why_inconclusive(search.inconclusive, measured.samples) or search.why_incomplete()
+    ):
         raise UncheckedError(reason)
     return search
 

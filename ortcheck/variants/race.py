@@ -77,7 +77,7 @@ def race(variants: Mapping[K, Variant], sample: Sample, progress: Callable[[str]
     def median_seconds(variant: Variant, count: int) -> float:
         runs = [Sample(sample.name, sample.values) for _ in range(1 + count)]
         timed = runs[1:]  # the first run is a warm-up, which allocates memory
-        seconds = variant.runtime.run_afresh(variant.model.source or variant.model, runs, variant.options).seconds
+        seconds = variant.runtime.run_uncached(variant.model.source or variant.model, runs, variant.options).seconds
         return statistics.median(seconds.get(run, math.inf) for run in timed)
 
     order = list(variants)

@@ -57,11 +57,11 @@ class Tool(Variant):
     """The tool's name in reports."""
     setup: ClassVar[str]
     """Python code that the tool's process runs once, to import the tool and set `steps` to its step names, in order."""
-    remedy: ClassVar[str] = "install it in the same environment as ortcheck"
+    install_hint: ClassVar[str] = "install it in the same environment as ortcheck"
     """The advice that the user is given if `setup` fails."""
     lowers_precision: ClassVar[bool] = False
     """Whether the tool converts to a lower precision. That changes every tensor, so `checks/float16` checks it."""
-    most_reductions = 30  # far fewer than for a session, because the tool must run again on each smaller model
+    max_reductions = 30  # far fewer than for a session, because the tool must run again on each smaller model
 
     @abstractmethod
     def script(self) -> str:
@@ -127,7 +127,7 @@ class Tool(Variant):
 
         `reason` is the error's text. `missing_module` names the module that could not be imported, or is empty.
         """
-        return f"{cls.name()} cannot start ({reason}); {cls.remedy}."
+        return f"{cls.name()} cannot start ({reason}); {cls.install_hint}."
 
     # The methods below are shared by all tools. Subclasses rarely need to override them.
 

@@ -5,7 +5,7 @@ variant is an ONNX Runtime optimizer or an offline tool's pass that can be disab
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -14,7 +14,7 @@ from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.results import CPU, Level, Stage
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Failure, Outcome, Sample
+from ortcheck.runtime.trial import Failure, Outcome, Sample, Values
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Variant(ABC):
     model: Model
     options: SessionOptions = UNOPTIMIZED
 
-    most_reductions: ClassVar[int] = 500
+    max_reductions: ClassVar[int] = 500
     """The number of smaller models to try at most when reducing a fault. More take longer, but may reduce further."""
 
     @abstractmethod
@@ -95,7 +95,7 @@ class Variant(ABC):
         """
         return []
 
-    def makers(self, outcome: Outcome, tensor: str) -> list[str]:
+    def steps_that_created(self, outcome: Outcome, tensor: str) -> list[str]:
         """Return the optimizers or passes that are known to have created the node that computes `tensor` in `outcome`.
 
         The search for a culprit tries these before `suspects`. The result is empty if none is known.
@@ -128,3 +128,16 @@ class Variant(ABC):
 
     def __str__(self) -> str:
         return type(self).__name__.lower()
+
+
+@dataclass(frozen=True)
+class Recorded(Variant):
+    """A variant that returns stored outputs for each sample instead of running the model.
+
+    It has no graph, so only the model's outputs can be compared with it.
+    """
+
+    outputs: Mapping[Sample, Values] = field(default_factory=dict, compare=False)
+
+    def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
+        return Outcome(runs={sample: self.outputs[sample] for sample in samples})

@@ -11,7 +11,7 @@ It may also define:
 
 - `changes(graph, site)`: yields a `Change` for each property of the site that may prevent this fusion. Obstacles to any
   fusion, such as a second reader or another optimizer, are tested anyway and need not be listed.
-- `is_left(site, optimized)`: returns True if the site is unfused although its nodes are gone from the optimized model.
+- `is_unfused(site, optimized)`: returns True if the site is unfused although the optimized model lacks its nodes.
 - `ADVICE`: a sentence to show in place of a reason, if trying edits cannot explain why a site is unfused.
 """
 
@@ -35,7 +35,7 @@ class Pattern:
     fused_into: Collection[str]
     find: Callable[[Graph], Iterable[PatternSite]]
     changes: Callable[[Graph, PatternSite], Iterable[Change]]
-    is_left: Callable[[PatternSite, Model], bool]
+    is_unfused: Callable[[PatternSite, Model], bool]
     advice: str | None
 
 
@@ -46,7 +46,7 @@ def patterns() -> tuple[Pattern, ...]:
     return tuple(map(_load, names))
 
 
-def is_among(pattern: Pattern, names: Iterable[str]) -> bool:
+def is_named_in(pattern: Pattern, names: Iterable[str]) -> bool:
     """Return True if the pattern's name is in `names`, ignoring case."""
     return pattern.name.lower() in map(str.lower, names)
 
@@ -59,6 +59,6 @@ def _load(name: str) -> Pattern:
         fused_into=module.FUSED_INTO,
         find=module.find,
         changes=getattr(module, "changes", lambda _graph, _site: ()),
-        is_left=getattr(module, "is_left", lambda _site, _optimized: False),
+        is_unfused=getattr(module, "is_unfused", lambda _site, _optimized: False),
         advice=getattr(module, "ADVICE", None),
     )

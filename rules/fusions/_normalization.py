@@ -25,7 +25,7 @@ from ortcheck.patterns import arithmetic, editing, formula
 from ortcheck.patterns.formula import STATISTICS, Formula
 from ortcheck.patterns.graph import Graph
 from ortcheck.patterns.site import Change, PatternSite
-from ortcheck.patterns.spelling import respelling
+from ortcheck.patterns.spelling import rewrite_to_fusable_form
 
 _AFFINE = ("Mul", "Div", "Add", "Sub", "Cast", "Identity")
 _MAX_REDUCTION_DISTANCE = 10  # how many nodes upstream of a square root to search for a reduction
@@ -314,7 +314,7 @@ def changes(graph: Graph, site: PatternSite, usual: str) -> Iterator[Change]:
     has_casts = any(node.op_type == "Cast" and node.input[0] in graph.model.types for node in site.nodes)
     inner_type = np.result_type(source_type, result_type, np.float32) if has_casts else source_type
     write = partial(_write, fit=fit, source_type=source_type, inner_type=inner_type, result_type=result_type)
-    change = respelling(graph, site, write, usual, is_exact=fit.is_exact)
+    change = rewrite_to_fusable_form(graph, site, write, usual, is_exact=fit.is_exact)
     if fit.axes[-1] == fit.rank - 1:
         yield change
         return

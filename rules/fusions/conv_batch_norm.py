@@ -19,7 +19,7 @@ from ortcheck.graph.walk import Array
 from ortcheck.patterns.formula import Formula
 from ortcheck.patterns.graph import Graph
 from ortcheck.patterns.site import Change, PatternSite
-from ortcheck.patterns.spelling import respelling
+from ortcheck.patterns.spelling import rewrite_to_fusable_form
 
 NAME = "ConvBatchNorm"
 FUSED_INTO = ("Conv", "FusedConv", "NhwcFusedConv")
@@ -94,7 +94,7 @@ def _any_per_channel(graph: Graph, nodes: list[NodeProto], operators: tuple[str,
     return any(value is not None and value.size > 1 for value in values)
 
 
-def is_left(site: PatternSite, optimized: Model) -> bool:
+def is_unfused(site: PatternSite, optimized: Model) -> bool:
     """Return True if the site's BatchNormalization became a separate Conv in the optimized model.
 
     The NCHWc layout optimizer does that to an unfused BatchNormalization, so the original node is gone without a
@@ -125,7 +125,7 @@ def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
     shift, at_one = affine(zeros), affine(zeros + 1)
     if shift is not None and at_one is not None:
         write = partial(_write, x=conv.output[0], scale=(at_one - shift).ravel(), shift=shift.ravel(), dtype=dtype)
-        yield respelling(graph, PatternSite(tuple(affine_nodes)), write, "one BatchNormalization")
+        yield rewrite_to_fusable_form(graph, PatternSite(tuple(affine_nodes)), write, "one BatchNormalization")
 
 
 def _store_weight(proto: ModelProto, conv: NodeProto, weight: Array) -> None:

@@ -20,7 +20,7 @@ from ortcheck.graph.build import Builder
 from ortcheck.patterns import editing, formula
 from ortcheck.patterns.graph import Graph
 from ortcheck.patterns.site import Change, PatternSite
-from ortcheck.patterns.spelling import respelling
+from ortcheck.patterns.spelling import rewrite_to_fusable_form
 
 NAME = "Gelu"
 FUSED_INTO = ("Gelu", "FastGelu", "BiasGelu", "GemmFastGelu", "BiasSplitGelu")
@@ -102,7 +102,9 @@ def changes(graph: Graph, site: PatternSite) -> Iterator[Change]:
     else:
         write = _write_with_erf
         usual = "(x * (Erf(x / 1.4142135) + 1)) * 0.5"
-    yield respelling(graph, site, partial(write, x=gelu.source, dtype=dtype), usual, is_exact=bool(is_exact))
+    yield rewrite_to_fusable_form(
+        graph, site, partial(write, x=gelu.source, dtype=dtype), usual, is_exact=bool(is_exact)
+    )
 
     def write_in_float32(build: Builder) -> None:
         write(build, build.add("Cast", gelu.source, to=TensorProto.FLOAT), np.dtype(np.float32))

@@ -80,7 +80,7 @@ def _runs_along_last_axis(graph: Graph, bias: str) -> bool:
     return bool(dims and dims[-1] != 1 and all(size == 1 for size in dims[:-1]))
 
 
-def is_left(site: PatternSite, optimized: Model) -> bool:
+def is_unfused(site: PatternSite, optimized: Model) -> bool:
     """Return True if the site became a FastGelu without a bias input in the optimized model.
 
     That happens when the bias is fused into the preceding matrix product instead.

@@ -1,7 +1,8 @@
 """Loads the lowerings. A lowering is an operator rewritten with simpler operators.
 
 A lowering serves to cross-check the operator's kernel, and replaces the node if the kernel is wrong. Each file here
-covers one family of operators, unless its name starts with `_`. A `Use` is a node together with values for its inputs.
+covers one family of operators, unless its name starts with `_`.
+A `use` is a `NodeWithInputs`: a node together with values for its inputs.
 
 A lowering's module defines:
 
@@ -20,10 +21,12 @@ It may also define:
   every model. By default, all covered nodes are risky.
 - `independent_result(use)`: returns the result computed by numpy or `onnx.reference`, or None. This decides whether the
   kernel or the lowering is right. Without it, a difference is only a warning.
-- `variety(use)`: returns a key that is equal for uses that can share one comparison. The default is the input shapes.
+- `grouping_key(use)`: returns a key that is equal for uses that can share one comparison.
+  The default is the input shapes.
 - `is_unusual(use)`: returns True for inputs that frameworks refuse. If only a generated sample leads to such inputs, a
   difference is only a warning.
-- `trial_inputs(node, weight)`: returns generated values for the first input, for nodes whose real input cannot be read
+- `generated_inputs(node, weight)`: returns generated values for the first input, for nodes whose real input
+  cannot be read
   or whose behaviour at other sizes matters.
 """
 
@@ -53,7 +56,7 @@ class NotCoveredError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Use:
+class NodeWithInputs:
     """A node together with concrete values for its inputs. An omitted optional input has the value None."""
 
     node: NodeProto
@@ -96,8 +99,8 @@ class Use:
         for value in self.operands[1:]:
             if value is not None and _is_setting(value, self.node):
                 settings.append(value.tobytes())
-        variety = lowering_of(self.node).variety(self)
-        return attributes_key(self.node), self.x.dtype, self.x.ndim, len(self.operands), tuple(settings), variety
+        grouping_key = lowering_of(self.node).grouping_key(self)
+        return attributes_key(self.node), self.x.dtype, self.x.ndim, len(self.operands), tuple(settings), grouping_key
 
     @property
     def feeds(self) -> dict[str, Array]:
@@ -180,7 +183,7 @@ def _is_setting(value: Array, node: NodeProto) -> bool:
     return value.size <= _MAX_SETTING_ELEMENTS and (value.dtype.kind == "i" or node.op_type == "Resize")
 
 
-def _shapes(use: Use) -> Hashable:
+def _shapes(use: NodeWithInputs) -> Hashable:
     return tuple(value.shape for value in use.feeds.values())
 
 
@@ -192,10 +195,10 @@ class Lowering:
     covers: Callable[[NodeProto], bool]
     is_risky: Callable[[NodeProto], bool]
     lower: Callable[..., Tensor]
-    independent_result: Callable[[Use], Array | None]
-    variety: Callable[[Use], Hashable]
-    is_unusual: Callable[[Use], bool]
-    trial_inputs: Callable[[NodeProto, Array | None], list[Array]]
+    independent_result: Callable[[NodeWithInputs], Array | None]
+    grouping_key: Callable[[NodeWithInputs], Hashable]
+    is_unusual: Callable[[NodeWithInputs], bool]
+    generated_inputs: Callable[[NodeProto, Array | None], list[Array]]
 
 
 @cache
@@ -211,9 +214,9 @@ def lowerings() -> dict[str, Lowering]:
                 getattr(module, "is_risky", lambda node: True),
                 module.lower,
                 getattr(module, "independent_result", lambda use: None),
-                getattr(module, "variety", _shapes),
+                getattr(module, "grouping_key", _shapes),
                 getattr(module, "is_unusual", lambda use: False),
-                getattr(module, "trial_inputs", lambda node, weight: []),
+                getattr(module, "generated_inputs", lambda node, weight: []),
             )
             found |= dict.fromkeys(module.OPERATORS, lowering)
     return found
@@ -224,7 +227,7 @@ def lowering_of(node: NodeProto) -> Lowering:
     return lowerings()[node.op_type]
 
 
-def by_onnx_reference(use: Use) -> Array | None:
+def by_onnx_reference(use: NodeWithInputs) -> Array | None:
     """Compute the node's result with `onnx.reference`, or return None if that evaluator fails.
 
     Use this only for operators that the evaluator is known to get right. It is silently wrong for several.

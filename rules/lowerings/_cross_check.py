@@ -14,7 +14,7 @@ from ortcheck.compare.judge import compare
 from ortcheck.compare.metrics.difference import VISIBLE, Difference, difference_of
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NotCoveredError, Use, lowering_of
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, lowering_of
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample
 from ortcheck.variants.session import Outputs
@@ -27,10 +27,10 @@ _NUDGE = 1e-3  # a coordinate that is within this many elements of a rounding bo
 _MIN_CLOSENESS_FACTOR = 4
 
 
-class Vote(Enum):
+class Conclusion(Enum):
     """The conclusion when a kernel and its lowering disagree, ordered from most to least conclusive."""
 
-    OUTVOTED = auto()
+    KERNEL_WRONG = auto()
     """An independent implementation agrees with the lowering, so the kernel is wrong."""
     REFUSED = auto()
     """The kernel fails on a node whose lowering runs."""
@@ -44,13 +44,13 @@ class Vote(Enum):
 class Disagreement:
     """A node with input values on which the kernel fails, or gives a different result from the lowering."""
 
-    use: Use
-    vote: Vote
+    use: NodeWithInputs
+    conclusion: Conclusion
     difference: Difference
     """The difference of the kernel's result from the lowering's result. Empty if the kernel failed."""
 
 
-def disagreement_on(runtime: Runtime, use: Use) -> Disagreement | None:
+def disagreement_on(runtime: Runtime, use: NodeWithInputs) -> Disagreement | None:
     """Run a node's kernel and its lowering on the same inputs, and return how they disagree.
 
     Return None if they agree up to rounding noise, or if an independent implementation agrees with the kernel. Also
@@ -67,34 +67,34 @@ def disagreement_on(runtime: Runtime, use: Use) -> Disagreement | None:
         return None
     got = _result(runtime, use.alone(), sample)
     if isinstance(got, Failure):
-        return Disagreement(use, Vote.REFUSED, Difference()) if use.is_valid else None
+        return Disagreement(use, Conclusion.REFUSED, Difference()) if use.is_valid else None
 
     difference = difference_of(want, got)
     visible = _VISIBLE_IN_FLOAT16 if want.dtype == np.float16 else VISIBLE
     if difference.size <= visible or not np.isfinite(use.x).all():  # ONNX mostly leaves NaN handling open
         return None
     if not difference.structural and _is_on_ties(runtime, use, sample, got, visible * difference.scale):
-        return Disagreement(use, Vote.ON_A_TIE, difference)
+        return Disagreement(use, Conclusion.ON_A_TIE, difference)
     if not compare(Comparison(lowered, Outputs(runtime, Model(use.alone(), runtime.folder)), [sample])).mismatches:
         return None  # the difference is explained by measured rounding noise
 
     independent = lowering_of(use.node).independent_result(use)
     if independent is None:
-        return Disagreement(use, Vote.UNDECIDED, difference)
+        return Disagreement(use, Conclusion.UNDECIDED, difference)
     near = min(difference.size, 1) / _MIN_CLOSENESS_FACTOR
     if difference_of(independent.astype(got.dtype), got).size <= near:
         return None
     confirms_lowering = difference_of(independent.astype(want.dtype), want).size <= near
-    return Disagreement(use, Vote.OUTVOTED if confirms_lowering else Vote.UNDECIDED, difference)
+    return Disagreement(use, Conclusion.KERNEL_WRONG if confirms_lowering else Conclusion.UNDECIDED, difference)
 
 
 def _result(runtime: Runtime, proto: ModelProto, sample: Sample) -> Array | Failure:
     """Run a model whose only output is "out" with optimization disabled, and return that output or the failure."""
-    result = runtime.run_afresh(Model(proto, runtime.folder), [sample]).result(sample)
+    result = runtime.run_uncached(Model(proto, runtime.folder), [sample]).result(sample)
     return result if isinstance(result, Failure) else np.asarray(result["out"])
 
 
-def _is_on_ties(runtime: Runtime, use: Use, sample: Sample, got: Array, limit: float) -> bool:
+def _is_on_ties(runtime: Runtime, use: NodeWithInputs, sample: Sample, got: Array, limit: float) -> bool:
     """Return True if the kernel's result `got` differs from the lowering only at nearest-neighbour rounding ties.
 
     An element is on a tie if it changes when the lowering's coordinates are shifted slightly down and up. Differences

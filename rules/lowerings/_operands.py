@@ -19,7 +19,7 @@ from ortcheck.graph.walk import Array
 from ortcheck.isolate.minimal import first
 from ortcheck.results import Origin
 from ortcheck.rules import Evidence
-from ortcheck.rules.lowerings import NotCoveredError, Use, attributes_key, lowering_of, lowerings
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attributes_key, lowering_of, lowerings
 from ortcheck.runtime.trial import Sample, Values
 
 # Reading the operands costs one run per sample, so only a model within both limits is run on every sample.
@@ -36,9 +36,9 @@ class UseFinder:
     among: frozenset[int] | None = None
     """The tags of the nodes to collect, whether or not they are risky. None collects all risky nodes."""
 
-    def uses(self) -> Iterator[Use]:
+    def uses(self) -> Iterator[NodeWithInputs]:
         """Yield each selected node with input values: first values read from runs, then generated values."""
-        reached: dict[str, Use] = {}
+        reached: dict[str, NodeWithInputs] = {}
         if self._in_main_graph:
             for sample, values in self._probed():
                 for node in self._in_main_graph:
@@ -140,16 +140,16 @@ class UseFinder:
         value = values.get(name)
         return value if isinstance(value, np.ndarray) else None
 
-    def _use(self, node: NodeProto, values: Values) -> Use | None:
+    def _use(self, node: NodeProto, values: Values) -> NodeWithInputs | None:
         """Pair the node with its input values. Return None if any value is unknown, or the first input is empty."""
         operands = [self._value(name, values) if name else None for name in node.input]
         if any(value is None for name, value in zip(node.input, operands, strict=True) if name):
             return None
         constants = frozenset(i for i, name in enumerate(node.input) if self.original.scopes.constant(name))
-        use = Use(node, walk.opset(self._model.proto), operands, constants)
+        use = NodeWithInputs(node, walk.opset(self._model.proto), operands, constants)
         return use if use.x.size else None
 
-    def _generated(self, node: NodeProto, real: Use | None) -> Iterator[Use]:
+    def _generated(self, node: NodeProto, real: NodeWithInputs | None) -> Iterator[NodeWithInputs]:
         """Yield uses of the node with generated values for its first input, which must be a float tensor.
 
         The other inputs come from `real`, a use read from a run. If `real` is None, they must be stored in the model.
@@ -158,7 +158,7 @@ class UseFinder:
         if use is None or use.x.dtype.kind != "f":
             return
         known = None if real else shapes.dims(self.original.scopes.type_of(node.input[0]))
-        for x in lowering_of(node).trial_inputs(node, use.operand(1)):
+        for x in lowering_of(node).generated_inputs(node, use.operand(1)):
             if known and len(known) == x.ndim:  # keep the spatial sizes that the model fixes, as in a subgraph
                 fixed = [size if isinstance(size, int) else other for size, other in zip(known, x.shape, strict=True)]
                 x = np.resize(x, (*x.shape[:2], *fixed[2:]))

@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attribute
 
 Amount = Tensor | int
 """A number of elements: an int if it is fixed, or a `Tensor` if it is computed at run time."""
@@ -72,7 +72,7 @@ def axes_of(node: NodeProto, kernel: Sequence[int]) -> list[WindowAxis]:
     ]
 
 
-def window(use: Use) -> list[WindowAxis]:
+def window(use: NodeWithInputs) -> list[WindowAxis]:
     """Return the window along each spatial axis, for a pooling node or a node whose second input is the weight.
 
     Raises `NotCoveredError` if the kernel shape does not match the input's rank or the weight's shape.
@@ -110,7 +110,7 @@ def is_same_or_dilated(node: NodeProto) -> bool:
     return str(attribute(node, "auto_pad", "")).startswith("SAME") or max(attribute(node, "dilations") or [1]) > 1
 
 
-def variety(use: Use) -> Hashable:
+def grouping_key(use: NodeWithInputs) -> Hashable:
     """Return a key that is equal for input shapes that a sliding-window kernel should treat in the same way.
 
     For each axis, the key holds where the last window ends, whether one window fits, and the kernel size. It also
@@ -122,7 +122,7 @@ def variety(use: Use) -> Hashable:
     return tuple(fits), use.x.shape[1] == use.attribute("group", 1)
 
 
-def trial_inputs(node: NodeProto, weight: Array | None) -> list[Array]:
+def generated_inputs(node: NodeProto, weight: Array | None) -> list[Array]:
     """Generate random inputs, at sizes where the last window fits exactly and at sizes where elements are left over."""
     kernel = attribute(node, "kernel_shape") or _kernel_of(weight)
     channels = 1

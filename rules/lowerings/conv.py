@@ -9,19 +9,19 @@ import math
 from itertools import product
 
 from ortcheck.graph.tensor import Tensor
-from ortcheck.rules.lowerings import NotCoveredError, Use, _windows, by_onnx_reference
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, _windows, by_onnx_reference
 
 OPERATORS = ("Conv",)
 _MAX_KERNEL_ELEMENTS = 128  # a dilated Conv becomes one Conv per kernel element, so this bounds the node count
 
-variety = _windows.variety
-trial_inputs = _windows.trial_inputs
+grouping_key = _windows.grouping_key
+generated_inputs = _windows.generated_inputs
 independent_result = by_onnx_reference
 covers = _windows.is_valid
 is_risky = _windows.is_same_or_dilated
 
 
-def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Build a Conv's result with explicit padding, or as a sum of undilated Convs if the Conv is dilated.
 
     A Conv with SAME padding keeps its dilations, and only has its padding made explicit.

@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, Use, _windows, attribute
+from ortcheck.rules.lowerings import FIRST_OPSET, NodeWithInputs, NotCoveredError, _windows, attribute
 from ortcheck.rules.lowerings._windows import Amount, WindowAxis
 
 OPERATORS = ("ConvTranspose",)
@@ -25,17 +25,17 @@ def is_risky(node: NodeProto) -> bool:
     return is_resized or _windows.is_same_or_dilated(node)
 
 
-def variety(use: Use) -> Hashable:
+def grouping_key(use: NodeWithInputs) -> Hashable:
     """Return the sliding-window key for grouping uses, plus the input's spatial sizes if `output_shape` is set."""
-    return _windows.variety(use), use.x.shape[2:] if use.attribute("output_shape") else ()
+    return _windows.grouping_key(use), use.x.shape[2:] if use.attribute("output_shape") else ()
 
 
-def trial_inputs(node: NodeProto, weight: Array | None) -> list[Array]:
+def generated_inputs(node: NodeProto, weight: Array | None) -> list[Array]:
     """Generate at most one random input, and none if `output_shape` ties the node to a particular input size."""
-    return [] if attribute(node, "output_shape") else _windows.trial_inputs(node, weight)[:1]
+    return [] if attribute(node, "output_shape") else _windows.generated_inputs(node, weight)[:1]
 
 
-def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Build a ConvTranspose's result from an unpadded, undilated ConvTranspose that is then padded and cropped."""
     axes = _windows.window(use)
     for axis in axes:
@@ -54,7 +54,7 @@ def lower(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     return result + bias.op("Reshape", [-1] + [1] * len(axes)) if bias else result
 
 
-def independent_result(use: Use) -> Array | None:
+def independent_result(use: NodeWithInputs) -> Array | None:
     """Compute the ConvTranspose in numpy, by adding a scaled copy of the kernel for each input element."""
     x, weight, axes = use.x.astype(np.float64), np.asarray(use.operands[1], np.float64), _windows.window(use)
     groups, sizes = use.attribute("group", 1), x.shape[2:]
@@ -76,7 +76,7 @@ def independent_result(use: Use) -> Array | None:
     return result if bias is None else np.asarray(result + bias.reshape(-1, *[1] * len(axes)))
 
 
-def _output_range(use: Use, axis: WindowAxis, size: Amount) -> tuple[Amount, Amount]:
+def _output_range(use: NodeWithInputs, axis: WindowAxis, size: Amount) -> tuple[Amount, Amount]:
     """Return the start and the length of the node's output within the unpadded ConvTranspose result, on one axis.
 
     `size` is the input's size on that axis. Raises `NotCoveredError` if the ONNX specification does not settle the

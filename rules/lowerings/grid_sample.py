@@ -9,7 +9,7 @@ from itertools import product
 from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
-from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attribute
 from ortcheck.rules.lowerings._interpolation import cubic_weights, is_inside, linear_weights
 
 OPERATORS = ("GridSample",)
@@ -23,13 +23,13 @@ def covers(node: NodeProto) -> bool:
     return len(node.input) == 2 and all(node.input) and has_mode and has_padding
 
 
-def variety(use: Use) -> Hashable:
+def grouping_key(use: NodeWithInputs) -> Hashable:
     """Return whether any grid point lies outside the input, as the key for grouping similar uses."""
     grid = use.operand(1)
     return grid is not None and bool(abs(grid).max() > 1)
 
 
-def lower(use: Use, x: Tensor, grid: Tensor) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, grid: Tensor) -> Tensor:
     """Build a GridSample's result as a weighted sum of the input elements around each grid point."""
     rank = use.x.ndim - 2
     if use.x.dtype.kind != "f":
@@ -53,7 +53,7 @@ def lower(use: Use, x: Tensor, grid: Tensor) -> Tensor:
     return terms[0].op("Sum", *terms[1:]).op("Reshape", shape)
 
 
-def _neighbours(use: Use, along: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _neighbours(use: NodeWithInputs, along: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Return (index, weight) pairs for the input elements that each grid point is interpolated from, on one axis.
 
     `along` holds the grid's normalized coordinates for that axis, and `size` is the input's size on that axis.
@@ -79,7 +79,7 @@ def _neighbours(use: Use, along: Tensor, size: Tensor) -> list[tuple[Tensor, Ten
     return [(place.clip(0, size - 1), weight * is_inside(place, size)) for place, weight in found]
 
 
-def _padded(use: Use, points: Tensor, size: Tensor) -> Tensor:
+def _padded(use: NodeWithInputs, points: Tensor, size: Tensor) -> Tensor:
     """Move out-of-range coordinates into the input as `padding_mode` specifies. Mode "zeros" leaves them unchanged."""
     mode = use.attribute("padding_mode", "zeros")
     if mode == "reflection":  # reflect at the border elements' centres with align_corners, else at their edges

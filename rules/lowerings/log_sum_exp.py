@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
-from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attribute
 
 OPERATORS = ("ReduceLogSumExp",)
 _LARGEST = float(np.finfo(np.float32).max)
@@ -25,7 +25,7 @@ def is_risky(node: NodeProto) -> bool:
     return False
 
 
-def lower(use: Use, x: Tensor, axes: Tensor | None = None) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, axes: Tensor | None = None) -> Tensor:
     """Build a ReduceLogSumExp's result by subtracting the maximum before Exp and adding it back afterwards."""
     if use.x.dtype not in (np.float32, np.float16) or not use.x.ndim:
         raise NotCoveredError

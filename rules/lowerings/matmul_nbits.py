@@ -13,7 +13,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attribute
 
 OPERATORS = ("MatMulNBits",)
 DOMAIN = "com.microsoft"
@@ -38,7 +38,7 @@ def is_risky(node: NodeProto) -> bool:
     return bool(attribute(node, "block_size") > _MAX_USUAL_BLOCK)
 
 
-def lower(use: Use, x: Tensor, packed: Tensor, scales: Tensor, *optional: Tensor | None) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, packed: Tensor, scales: Tensor, *optional: Tensor | None) -> Tensor:
     """Build a MatMulNBits's result by unpacking and dequantizing the weights, and then applying MatMul."""
     zero_points, _, bias = [*optional, None, None, None][:3]
     rows, blocks, block, bits = _layout(use)
@@ -53,7 +53,7 @@ def lower(use: Use, x: Tensor, packed: Tensor, scales: Tensor, *optional: Tensor
     return product + bias if bias else product
 
 
-def independent_result(use: Use) -> Array | None:
+def independent_result(use: NodeWithInputs) -> Array | None:
     """Compute the MatMulNBits in numpy, with the weights dequantized to float64."""
     rows, blocks, block, bits = _layout(use)
 
@@ -70,7 +70,7 @@ def independent_result(use: Use) -> Array | None:
     return np.asarray(use.x @ weights[:, : use.attribute("K")].T + (0 if bias is None else bias))
 
 
-def _layout(use: Use) -> tuple[int, int, int, int]:
+def _layout(use: NodeWithInputs) -> tuple[int, int, int, int]:
     """Return the weight's layout as (rows, blocks per row, weights per block, bits per weight).
 
     Raises `NotCoveredError` if the sizes of the packed weight or the scales do not match the node's attributes.

@@ -14,7 +14,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attribute
 
 OPERATORS = (
     "BatchNormalization",
@@ -25,7 +25,7 @@ OPERATORS = (
 )
 _BY_LAYER = ("LayerNormalization", "RMSNormalization")
 _FIRST_WITH_A_SCALE_PER_CHANNEL = 21  # before this opset, GroupNormalization has one scale per group
-_MAX_ROWS = 256  # bounds the time that `variety` spends on estimating the mean and the standard deviation
+_MAX_ROWS = 256  # bounds the time that `grouping_key` spends on estimating the mean and the standard deviation
 
 
 def covers(node: NodeProto) -> bool:
@@ -34,7 +34,7 @@ def covers(node: NodeProto) -> bool:
     return len(node.input) > 1 and all(node.input[:2]) and not is_training
 
 
-def variety(use: Use) -> Hashable:
+def grouping_key(use: NodeWithInputs) -> Hashable:
     """Return the order of magnitude of the input's mean over its standard deviation, as the key for grouping uses.
 
     The key is 0 for a ratio below 10, 1 for a ratio below 100, and so on. It is None for an empty input, and for
@@ -54,7 +54,7 @@ def variety(use: Use) -> Hashable:
     return int(math.log10(ratios[np.isfinite(ratios)].max(initial=1)))
 
 
-def lower(use: Use, x: Tensor, scale: Tensor, bias: Tensor | None = None, *stored: Tensor) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, scale: Tensor, bias: Tensor | None = None, *stored: Tensor) -> Tensor:
     """Build a normalization's result with basic arithmetic. `stored` is BatchNormalization's mean and variance."""
     operator, rank = use.node.op_type, use.x.ndim
     if operator == "GroupNormalization" and use.opset < _FIRST_WITH_A_SCALE_PER_CHANNEL:
@@ -75,7 +75,7 @@ def lower(use: Use, x: Tensor, scale: Tensor, bias: Tensor | None = None, *store
     return normal * scale + bias if bias else normal * scale
 
 
-def independent_result(use: Use) -> Array | None:
+def independent_result(use: NodeWithInputs) -> Array | None:
     """Compute the normalization in numpy, in float64."""
     operator = use.node.op_type
     x, *others = (None if value is None else value.astype(np.float64) for value in use.operands)
@@ -93,18 +93,18 @@ def independent_result(use: Use) -> Array | None:
     return np.asarray(normal.reshape(x.shape) * scale + bias)
 
 
-def _rows(use: Use, x: Array) -> Array:
+def _rows(use: NodeWithInputs, x: Array) -> Array:
     """Reshape `x` to a matrix in which each row is one set of elements that the node normalizes together."""
     if use.node.op_type in _BY_LAYER:
         return x.reshape(math.prod(x.shape[: use.attribute("axis", -1)]), -1)
     return x.reshape(len(x) * use.attribute("num_groups", x.shape[1]), -1)
 
 
-def _normalized(use: Use, x: Tensor, axes: list[int]) -> Tensor:
+def _normalized(use: NodeWithInputs, x: Tensor, axes: list[int]) -> Tensor:
     """Build `x` normalized over `axes`, without scale and bias. For RMSNormalization, the mean is not subtracted."""
     centred = x if use.node.op_type == "RMSNormalization" else x - x.mean(axes)
     return centred / ((centred * centred).mean(axes) + _epsilon(use)).op("Sqrt")
 
 
-def _epsilon(use: Use) -> float:
+def _epsilon(use: NodeWithInputs) -> float:
     return float(use.attribute("epsilon", 1e-5))

@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attribute
 
 OPERATORS = ("Pad",)
 _PADS, _AXES = 1, 3  # input positions
@@ -23,17 +23,17 @@ def covers(node: NodeProto) -> bool:
     return attribute(node, "mode") in ("edge", "reflect", "wrap")
 
 
-def variety(use: Use) -> Hashable:
+def grouping_key(use: NodeWithInputs) -> Hashable:
     """Return how many times each axis fits into its larger pad, as the key for grouping similar uses."""
     return tuple(max(pads) // max(use.x.shape[axis], 1) for axis, pads in _widths(use).items())
 
 
-def is_unusual(use: Use) -> bool:
+def is_unusual(use: NodeWithInputs) -> bool:
     """Return True if the node reflects by at least the length of an axis, which frameworks refuse to do."""
     return use.attribute("mode") == "reflect" and any(max(pads) >= use.x.shape[at] for at, pads in _widths(use).items())
 
 
-def lower(use: Use, x: Tensor, pads: Tensor | None = None, *_: Tensor | None) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, pads: Tensor | None = None, *_: Tensor | None) -> Tensor:
     """Build a Pad's result with one Gather for each padded axis. Raise `NotCoveredError` for negative pads."""
     widths = _widths(use)
     # A negative pad crops, and runtimes and frameworks disagree on whether that happens before or after padding.
@@ -52,13 +52,13 @@ def lower(use: Use, x: Tensor, pads: Tensor | None = None, *_: Tensor | None) ->
     return x
 
 
-def independent_result(use: Use) -> Array | None:
+def independent_result(use: NodeWithInputs) -> Array | None:
     """Compute the Pad with `numpy.pad`."""
     widths = _widths(use)
     return np.asarray(np.pad(use.x, [widths.get(axis, (0, 0)) for axis in range(use.x.ndim)], use.attribute("mode")))
 
 
-def _widths(use: Use) -> dict[int, tuple[int, int]]:
+def _widths(use: NodeWithInputs) -> dict[int, tuple[int, int]]:
     """Map each axis to its padding at the start and at the end. The result is empty if the pads do not fit the axes."""
     pads, axes = use.operand(_PADS), use.operand(_AXES)
     amounts = use.attribute("pads", []) if pads is None else pads.ravel().tolist()

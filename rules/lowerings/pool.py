@@ -14,13 +14,13 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NotCoveredError, Use, _windows, attribute
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, _windows, attribute
 from ortcheck.rules.lowerings._windows import Amount, WindowAxis
 
 OPERATORS = ("AveragePool", "LpPool", "MaxPool")
 
-variety = _windows.variety
-trial_inputs = _windows.trial_inputs
+grouping_key = _windows.grouping_key
+generated_inputs = _windows.generated_inputs
 
 
 def covers(node: NodeProto) -> bool:
@@ -34,7 +34,7 @@ def is_risky(node: NodeProto) -> bool:
     return bool(attribute(node, "ceil_mode", 0)) or _windows.is_same_or_dilated(node)
 
 
-def lower(use: Use, x: Tensor) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor) -> Tensor:
     """Build a pooling node's result by padding the input explicitly, and then pooling over whole windows only."""
     axes = _windows.window(use)
     if use.x.dtype.kind != "f" or not all(_windows_along(use, axis) for axis in axes):
@@ -60,7 +60,7 @@ def lower(use: Use, x: Tensor) -> Tensor:
     return _pooled("Mean", x.padded(before, to_the_end), axes) / _pooled("Mean", counted, axes)
 
 
-def independent_result(use: Use) -> Array | None:
+def independent_result(use: NodeWithInputs) -> Array | None:
     """Compute the pooling in numpy, window by window and one axis at a time."""
     operator, p = use.node.op_type, use.attribute("p", 2)
     values = np.abs(use.x.astype(np.float64)) ** p if operator == "LpPool" else use.x.astype(np.float64)
@@ -78,7 +78,7 @@ def independent_result(use: Use) -> Array | None:
     return values ** (1 / p) if operator == "LpPool" else values
 
 
-def _windows_along(use: Use, axis: WindowAxis) -> list[range]:
+def _windows_along(use: NodeWithInputs, axis: WindowAxis) -> list[range]:
     """Return the indices that each window covers on one axis, limited to the input and its padding.
 
     The list is empty if no window fits, or if some window contains no element of the input.
@@ -100,7 +100,7 @@ def _windows_along(use: Use, axis: WindowAxis) -> list[range]:
     return found
 
 
-def _rounds_up(use: Use, axis: WindowAxis) -> bool:
+def _rounds_up(use: NodeWithInputs, axis: WindowAxis) -> bool:
     """Return True if `ceil_mode` can add a partial window at the end of the axis.
 
     With SAME padding or a stride of 1, `ceil_mode` does not change the number of windows.
@@ -108,7 +108,7 @@ def _rounds_up(use: Use, axis: WindowAxis) -> bool:
     return bool(use.attribute("ceil_mode", 0)) and axis.auto_pad == "NOTSET" and axis.stride > 1
 
 
-def _overhang(use: Use, axis: WindowAxis, x: Tensor) -> Amount:
+def _overhang(use: NodeWithInputs, axis: WindowAxis, x: Tensor) -> Amount:
     """Return how many elements the last, partial window of `ceil_mode` extends past the end padding."""
     if not _rounds_up(use, axis):
         return 0

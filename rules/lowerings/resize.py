@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import FIRST_OPSET, NotCoveredError, Use, attribute, by_onnx_reference
+from ortcheck.rules.lowerings import FIRST_OPSET, NodeWithInputs, NotCoveredError, attribute, by_onnx_reference
 from ortcheck.rules.lowerings._interpolation import cubic_weights, is_inside, linear_weights
 
 OPERATORS = ("Resize",)
@@ -29,7 +29,7 @@ def covers(node: NodeProto) -> bool:
     )
 
 
-def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, *operands: Tensor | None) -> Tensor:
     """Build a Resize's result by interpolating along one axis at a time."""
     position = _SCALES if use.operand(_SCALES) is not None else _SIZES
     seen = use.operand(position)
@@ -62,7 +62,7 @@ def lower(use: Use, x: Tensor, *operands: Tensor | None) -> Tensor:
     return x
 
 
-def independent_result(use: Use) -> Array | None:
+def independent_result(use: NodeWithInputs) -> Array | None:
     """Compute the Resize with `onnx.reference`, or return None where that evaluator is too slow or unreliable.
 
     The evaluator is wrong for half_pixel_symmetric, and for a linear Resize that keeps the size.
@@ -78,7 +78,7 @@ def independent_result(use: Use) -> Array | None:
     return None if result is None or result.shape == use.x.shape else result
 
 
-def _points(use: Use, size: Tensor, new_size: Tensor, scale: Tensor) -> Tensor:
+def _points(use: NodeWithInputs, size: Tensor, new_size: Tensor, scale: Tensor) -> Tensor:
     """Return the input coordinate of each output element on one axis, per `coordinate_transformation_mode`."""
     mode = use.attribute("coordinate_transformation_mode", "half_pixel")
     places = new_size.range()
@@ -92,14 +92,14 @@ def _points(use: Use, size: Tensor, new_size: Tensor, scale: Tensor) -> Tensor:
     return points * (1 - new_size.is_below(2)) if mode == "pytorch_half_pixel" else points
 
 
-def _nearest(use: Use, points: Tensor) -> Tensor:
+def _nearest(use: NodeWithInputs, points: Tensor) -> Tensor:
     """Round input coordinates to whole indices, as the node's `nearest_mode` specifies."""
     mode = use.attribute("nearest_mode", "round_prefer_floor")
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
     return (points + use.nudge + shift).op("Ceil" if mode in ("ceil", "round_prefer_floor") else "Floor")
 
 
-def _interpolated(use: Use, x: Tensor, axis: int, points: Tensor, scale: Tensor) -> Tensor:
+def _interpolated(use: NodeWithInputs, x: Tensor, axis: int, points: Tensor, scale: Tensor) -> Tensor:
     """Build the linear or cubic interpolation of `x` at the coordinates `points` along one axis.
 
     With `antialias`, the filter is widened by the factor by which the axis shrinks.

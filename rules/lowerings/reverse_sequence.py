@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from ortcheck.graph.tensor import Tensor
 from ortcheck.graph.walk import Array
-from ortcheck.rules.lowerings import NotCoveredError, Use, attribute
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attribute
 
 OPERATORS = ("ReverseSequence",)
 
@@ -21,7 +21,7 @@ def covers(node: NodeProto) -> bool:
     return axes == {0, 1} and len(node.input) == 2 and all(node.input)
 
 
-def lower(use: Use, x: Tensor, lengths: Tensor) -> Tensor:
+def lower(use: NodeWithInputs, x: Tensor, lengths: Tensor) -> Tensor:
     """Build a ReverseSequence's result by gathering each time step from its mirrored position.
 
     Raises `NotCoveredError` if the lengths do not fit the input's shape.
@@ -42,7 +42,7 @@ def lower(use: Use, x: Tensor, lengths: Tensor) -> Tensor:
     return x.op("GatherElements", sources.ints().op("Expand", x.op("Shape")), axis=time_axis)
 
 
-def independent_result(use: Use) -> Array | None:
+def independent_result(use: NodeWithInputs) -> Array | None:
     """Compute the ReverseSequence in numpy, one sequence at a time."""
     result = use.x.copy()
     rows = np.moveaxis(result, use.attribute("batch_axis", 1), 0)

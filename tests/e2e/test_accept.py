@@ -52,7 +52,7 @@ def test_the_report_that_the_run_would_replace_is_refused(check):
 
 
 def test_a_file_that_is_no_report_is_refused():
-    assert "not a report" in refused(write(norms()), "--accept", "model.onnx")
+    assert "not an ortcheck report" in refused(write(norms()), "--accept", "model.onnx")
 
 
 def test_another_wrong_output_fails_though_it_is_not_the_worst():

@@ -141,7 +141,7 @@ def test_a_cluster_without_ortcheck_is_refused():
         print(cluster.scheduler_address, flush=True)
         sys.stdin.read()"""
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cluster:
-        with pytest.raises(ValueError, match="scheduler has no ortcheck"):
+        with pytest.raises(ValueError, match="scheduler lacks ortcheck"):
             ortcheck.check(write(HEALTHY), scheduler=cluster.stdout.readline().decode().strip())
         cluster.kill()
 
@@ -180,4 +180,4 @@ def test_a_graph_that_does_not_fit_in_one_file_is_still_judged_or_a_note_says_no
         {{ t = Transpose(w) m = MatMul(x, t) y = Relu(m) }}""")
     (result,) = ortcheck.check(write(source), **QUICK).results
     assert (result.verdict, bool(result.profiles)) == ("pass", saves_weights_apart)
-    assert any("only its outputs were" in note for note in result.notes) != saves_weights_apart
+    assert any("Only the outputs were compared" in note for note in result.notes) != saves_weights_apart

@@ -62,7 +62,7 @@ def test_external_data_that_is_not_there(location, size, cause):
         ({"X": X}, "did you mean 'x'?"),
         ({"x": X.T}, "has shape [4,2], but the model takes [N,4]"),
         ({"x": X.astype("i8") + 2**40 + 1}, "is int64, but the model takes float32"),
-        ({"x": X.astype("f8") * 1e300}, "beyond the model's type"),
+        ({"x": X.astype("f8") * 1e300}, "outside the range of the model's type"),
         ({"arr_0": X, "arr_1": X}, "2 unnamed arrays"),
         ({"x": np.array([{}], object)}, "pickled objects"),
         ({}, "holds no arrays"),
@@ -99,7 +99,7 @@ def test_data_files_that_cannot_be_read():
         (["--python", "false"], "did not start"),
         (["--tool", "transformers", "--model-type", "bret"], "did you mean 'bert'?"),
         (["--provider", "cudo"], "did you mean 'cuda'?"),
-        (["--custom-ops", "model.onnx"], "no library of operators"),
+        (["--custom-ops", "model.onnx"], "as a custom operator library"),
     ],
 )
 def test_bad_options(words, cause):
@@ -120,7 +120,7 @@ DEEP = "[" * 100_000 + "]" * 100_000
         ("--inputs", '[{"x": {"values": 3}}]', "damaged"),
         ("--inputs", "[[1, 2, 3]]", "has shape [1,3]"),
         ("--inputs", '{"lst": [["runner", [{"outputs": 1}]]]}', "damaged"),
-        ("--inputs", '[{"x": [[1, 2, 3, 1e300]]}]', "beyond the model's type"),
+        ("--inputs", '[{"x": [[1, 2, 3, 1e300]]}]', "outside the range of the model's type"),
         ("--inputs", '[{"x": [["a", "b", "c", "d"]]}]', "the model takes float32"),
     ],
 )

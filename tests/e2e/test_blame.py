@@ -133,6 +133,20 @@ def test_a_layer_that_fails_on_every_input_is_broken(runtime, width, verdict):
     assert check_text(source, runtime(TODAY)).verdict == verdict
 
 
+def test_a_stale_annotation_does_not_make_a_failure_certain(runtime):
+    source = text(f"""g (float[N,1,H,W] x) => (float[N,1] y) <float[851,1] w = {{{", ".join(["1"] * 851)}}},
+        float[N,851] flat> {{ flat = Flatten(x) y = MatMul(flat, w) }}""")  # runs at 23 by 37
+    assert check_text(source, runtime(TODAY)).verdict != "broken"
+
+
+@pytest.mark.parametrize("time", ["10", "T"])
+def test_generated_lengths_fit_the_time_axis_of_the_node_that_reads_them(runtime, time):
+    source = text(f"""g (float[N,40,{time}] x, int64[N] n) => (float[N,{time},40] y)
+        {{ t = Transpose<perm=[0, 2, 1]>(x) y = ReverseSequence<batch_axis=0, time_axis=1>(t, n) }}""")
+    result = check_text(source, runtime(TODAY))
+    assert (result.verdict, result.findings) == ("pass", [])
+
+
 def test_a_pass_that_onnxsim_registers_late_is_blamed(runtime):
     source = text(
         """g (float[4] x) => (float[A,B] y) <float[1,1] root = {1.4142135}, float one = {1}, float half = {0.5}>

@@ -59,7 +59,7 @@ def test_a_reference_at_batch_1_is_run_row_by_row(fixed):
     assert check_pair(CENTRED, reference, None).verdict == "pass"
     result = check_pair(CENTRED.replace("axes=[2]", "axes=[0,2]"), reference, None)
     assert (result.verdict, result.findings[0].nodes) == ("fault", ["mean"])
-    assert "each row alone is right" in result.findings[0].message
+    assert "each row of the batch is correct when run alone" in result.findings[0].message
 
 
 def test_a_quantized_file_is_compared_with_the_rows_of_its_reference():

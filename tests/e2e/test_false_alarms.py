@@ -14,7 +14,7 @@ import ortcheck
 from ortcheck.checks.export import advice
 from ortcheck.graph import payloads, walk
 from ortcheck.isolate.case import Case
-from ortcheck.isolate.disguise import disguise
+from ortcheck.isolate.randomize import randomize
 from ortcheck.runtime.trial import Sample
 
 MICROSOFT = ', "com.microsoft": 1'
@@ -135,7 +135,7 @@ def test_a_reproducer_holds_no_real_sparse_value(runtime, place):
 
 
 def disguised(ort, model, holds=lambda case: True):
-    case, real = disguise(Case(load(ort, model), (Sample("", {}),)), holds)
+    case, real = randomize(Case(load(ort, model), (Sample("", {}),)), holds)
     return case.model, real
 
 
@@ -207,7 +207,7 @@ def single(node, domains=""):
         (LATER_ATTRIBUTE, "1.17.3", "a feature", "loads it, so test a newer release"),
         (BATCH_FIRST, "1.20.1", "a feature", "lacks it too, so export"),
         (BATCH_FIRST, TODAY, "a feature", "no release is known to have it"),
-        (DOUBLE_LSTM, TODAY, "a feature", "give --inputs if the invented ones are the cause"),
+        (DOUBLE_LSTM, TODAY, "a feature", "give --inputs if the generated inputs are the cause"),
         (single("y = com.microsoft.BiasSoftmax<is_inner_broadcast=1>(x, x)", MICROSOFT), "1.20.1", "a kernel", "GPU"),
         (single("y = com.microsoft.ReluGrad(x, x)", MICROSOFT), TODAY, "a training operator", "for inference"),
         (

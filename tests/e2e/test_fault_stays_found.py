@@ -83,7 +83,7 @@ def judged(runtime, source, seed):
     sample = Sample("", {"x": np.random.default_rng(seed).standard_normal((64, 8), "f4"), "yes": np.array(True)})
     judgement = compare(against(session.levels(runtime, loaded(runtime, source))[-1], sample))
     assert judgement.candidate.outputs(sample) is not None
-    return judgement.mismatches, judgement.doubts
+    return judgement.mismatches, judgement.inconclusive
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

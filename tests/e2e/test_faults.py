@@ -158,7 +158,7 @@ def test_a_wrong_rule_blames_no_optimizer_and_gives_way_to_a_fence(runtime, monk
     monkeypatch.setattr(fewest, "rules_for", lambda stage: [replace(rule, pattern=pattern)])
     result = check(models.ONE_BAD_NORM.replace("ten = {10}", "ten = {4}"), runtime(TODAY), samples=2)
     assert [f.culprits for f in result.findings if f.severity == "error"] == [["LayerNormFusionL1"]]
-    assert ["fence" in edit for edit in result.fixes[0].edits] == [True]
+    assert ["inserted a no-op" in edit for edit in result.fixes[0].edits] == [True]
 
 
 def test_a_fix_is_proved_on_the_same_draws_though_it_moves_a_random_node(runtime):

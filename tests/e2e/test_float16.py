@@ -88,7 +88,7 @@ def test_alike_sites_are_one_finding_and_one_just_under_the_limit_is_kept_too():
     source = around(" ".join([norm("h", "a", 1000), norm("a", "b", 2000), norm("b", "c", 70), norm("c", "z", 1)]))
     result = checked(source)
     (finding,) = result.findings
-    assert finding.explanation.startswith("Of 2 alike sites, the worst is b_square: squares reach")
+    assert finding.explanation.startswith("This happens in 2 similar places. The worst is b_square: squares reach")
     kept = result.fixes[0].node_block_list
     assert "c_square" in kept and "z_square" not in kept and "c_square" not in finding.nodes
 
@@ -162,7 +162,7 @@ def test_a_float16_file_with_float32_left_in_it_is_repaired(middle):
     result = checked(source, inputs=None, tool=None)
     (finding,) = result.findings
     assert (result.verdict, finding.kind) == ("broken", "load-error")
-    assert "left it to make float32" in finding.explanation
+    assert "the node still outputs float32" in finding.explanation
     inputs = {"x": np.ones(4, np.float16), "n": np.arange(4)}
     assert outside.run(sys.executable, "out/model.fixed.onnx", inputs)[0].dtype == np.float16
 
@@ -181,7 +181,7 @@ def test_values_that_a_tie_changes_cannot_be_judged():
         best = ArgMax<axis=1, keepdims=0>(x) t = Gather(table, best) s = ReduceSum<keepdims=0>(x) y = Mul(t, s) }""")
     result = checked(source, CLOSE)
     assert (result.verdict, result.findings) == ("unchecked", [])
-    assert "tips a close decision" in result.reason
+    assert "flips a close decision" in result.reason
 
 
 def test_ids_that_pass_through_floats_are_no_tie():

@@ -83,8 +83,8 @@ def test_another_spelling_is_missed_at_a_named_node_and_rewritten(release, name,
 @pytest.mark.parametrize(
     ("name", "how", "words"),
     [
-        ("LayerNorm", "reciprocal", "inverse is a step that ONNX Runtime does not expect there"),
-        ("LayerNorm", "channels first", "mean reduces axis 1 of 3"),
+        ("LayerNorm", "reciprocal", "inverse is an operation that ONNX Runtime's fusion does not expect there"),
+        ("LayerNorm", "channels first", "mean reduces axis 1 of a rank-3 tensor"),
         ("BiasGelu", "a bias of three axes", "The bias of biased has 3 axes"),
     ],
 )
@@ -102,7 +102,7 @@ def test_the_reason_says_what_departs(release, name, how, words):
 )
 def test_a_formula_that_only_comes_close_is_explained_and_left_alone(release, name, body):
     _, (miss,) = misses(release(TODAY), model(body), name)
-    assert "slightly other values" in miss.reason
+    assert "slightly different values" in miss.reason
     assert not miss.repair
 
 
@@ -121,7 +121,7 @@ def test_an_inner_tensor_with_a_second_reader_is_not_computed_twice_to_fuse(rele
 
 def test_a_weight_that_is_also_an_input(release):
     miss = repaired(release(TODAY), model(CONV_NORM, inputs=", float[8,8,1] w"), "ConvBatchNorm")
-    assert miss.reason.startswith("w, which c reads, is also an input")
+    assert miss.reason.startswith("The initializer w, which c reads, is also an input")
 
 
 def test_a_batch_normalization_that_became_a_conv_of_its_own_is_not_fused(release):
@@ -143,8 +143,8 @@ def test_an_optimizer_that_gets_there_first(release):
 )
 def test_an_opset_that_a_release_does_not_match(release, version, name, opset, body):
     miss = repaired(release(version), model(body, opset), name)
-    assert f"onnxruntime {version} does not match" in miss.reason
-    assert f"at opset {opset}; at opset {opset - 1} it does" in miss.reason
+    assert f"onnxruntime {version} does not fuse" in miss.reason
+    assert f"at opset {opset}, but does at opset {opset - 1}" in miss.reason
 
 
 def test_options_that_switch_the_fusion_off(release):

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import models
+import numpy as np
 import pairs
 import pytest
 from models import TODAY, write
@@ -55,7 +56,7 @@ def test_a_pass_shows_what_was_tested_in_light_and_dark():
     report = ortcheck.check(write(models.HEALTHY), tool="none", samples=2, out="out")
     assert report.files == ["report.html"]
     with opened() as page:
-        assert page.inner_text("h1").startswith("No error on 2 ordinary")
+        assert page.inner_text("h1").startswith("No error on 2 generated")
         assert page.locator("circle.fine").count() and not page.locator("circle.off").count()
         background = "getComputedStyle(document.body).backgroundColor"
         light = page.evaluate(background)
@@ -113,3 +114,13 @@ def test_the_page_of_a_large_model_stays_small():
     (result,) = ortcheck.check("model.onnx", tool="none", samples=1, out="out").results
     assert result.profiles[0].regions == 700
     assert Path("out/report.html").stat().st_size < 60_000
+
+
+def test_the_table_has_a_red_cell_for_a_check_that_is_no_level():
+    inputs = {"x": np.float32([1, 2])}
+    source = models.text("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    ortcheck.check(write(source), inputs=inputs, expected={"y": inputs["x"]}, out="out")
+    with opened() as page:
+        headings, cells = (page.locator(f".matrix {tag}").all_text_contents() for tag in ("th", "td"))
+        row = dict(zip(headings, cells, strict=True))
+        assert (row["all"], row["model"], row["expected"]) == ("ok", "ok", "WRONG")

@@ -93,7 +93,7 @@ def test_with_no_majority_it_is_unchecked_and_expected_or_another_release_decide
 
     report = check(BORDER, [old, new], OUTSIDE)
     assert [result.verdict for result in report.results] == ["broken", "pass"]
-    assert report.notes == [f"model.onnx: 1.14.1 and {TODAY} part at warp, and {TODAY} is right."]
+    assert report.notes == [f"model.onnx: 1.14.1 and {TODAY} diverge at warp, and {TODAY} is correct."]
     assert report.results[0].fixes[0].proved_on == ["1.14.1", TODAY]
     assert all(outside.agree([right], outside.run(python, FIXED, OUTSIDE)) for python in (old, new))
 
@@ -101,7 +101,7 @@ def test_with_no_majority_it_is_unchecked_and_expected_or_another_release_decide
 def test_it_says_when_no_node_explains_expected(runtime):
     (result,) = check(LAST_WINDOW, runtime(TODAY), SIX, {"y": np.float32([[[1, 2]]])}).results
     assert (result.verdict, result.findings[0].nodes) == ("broken", [])
-    assert "No node was found" in result.findings[0].explanation
+    assert "could not trace the difference to a node" in result.findings[0].explanation
 
 
 def test_an_axis_with_two_lengths_is_renamed(runtime):

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import outside
 import pytest
@@ -55,7 +56,7 @@ def test_files_that_only_have_the_names_of_results_stay():
     pass_into("mine")
     pass_into("mine")
     done = outside.command("tune", "model.onnx", "--out", "mine")
-    assert (done.returncode, "not ortcheck's to replace" in done.stderr) == (2, True)
+    assert (done.returncode, "not written by ortcheck" in done.stderr) == (2, True)
     assert contents("mine").items() > before.items()
 
 
@@ -73,7 +74,7 @@ def test_a_foreign_report_and_what_it_lists_stay(report):
     Path("model.ortcheck/data.csv").write_text("1,2")
     before = contents("model.ortcheck")
     pass_into(None)
-    with pytest.raises(ValueError, match="not ortcheck's to replace"):
+    with pytest.raises(ValueError, match="not written by ortcheck"):
         pass_into("model.ortcheck")
     assert contents("model.ortcheck") == before
 
@@ -176,6 +177,33 @@ def test_a_rerun_replaces_the_fix_for_the_same_model(check):
     assert not Path("model.ortcheck", ASIDE).exists()
 
 
+def test_a_fix_for_another_release_is_moved_aside(runtime, check):
+    before = Path("model.ortcheck/session.json").read_bytes()
+    assert ASIDE in str(check(python=runtime("1.27.0")))
+    assert Path("model.ortcheck", ASIDE, "session.json").read_bytes() == before
+
+
+def test_two_models_that_differ_only_in_their_external_data_do_not_share_a_fix(check):
+    for folder, scale in (("a", 1), ("b", 2)):
+        model = onnx.parser.parse_model(WRONG_VALUES)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(600, scale, "f4"), "table"))
+        model.graph.node.append(onnx.helper.make_node("Neg", ["table"], ["negated"]))
+        model.graph.output.append(onnx.helper.make_tensor_value_info("negated", 1, [600]))
+        Path(folder).mkdir()
+        onnx.save(model, f"{folder}/model.onnx", save_as_external_data=True, location="weights")
+    check("a/model.onnx", out="shared")
+    fixed = Path("shared", FIXED.name).read_bytes()
+    check("b/model.onnx", out="shared", no_fix=True)
+    assert not Path("shared", FIXED.name).exists() and Path("shared", ASIDE, FIXED.name).read_bytes() == fixed
+
+
+def test_a_broken_link_named_like_a_version_is_refused():
+    write(HEALTHY, "models/model.onnx")
+    Path("models/v3.1").symlink_to("missing")
+    with pytest.raises(ValueError, match="is broken"):
+        ortcheck.check("./models", **QUICK)
+
+
 @pytest.mark.parametrize("new_export", [HEALTHY, WRONG_VALUES])
 def test_the_fix_for_an_earlier_export_is_moved_aside(check, new_export):
     fixed = FIXED.read_bytes()
@@ -202,7 +230,7 @@ def test_a_linked_subfolder_is_searched_once():
         Path(name).symlink_to(target)
     assert jobs.find_models([Path("zoo")], None) == models
     Path("zoo/unmounted").symlink_to("../nowhere")
-    with pytest.raises(ValueError, match="leads nowhere"):
+    with pytest.raises(ValueError, match=r"link .* is broken"):
         jobs.find_models([Path("zoo")], None)
 
 
@@ -238,7 +266,7 @@ def test_a_summary_may_lie_beside_the_results():
 def test_a_summary_that_fails_at_the_end_is_a_note():
     report = ortcheck.check(write(HEALTHY), junit="/dev/full", markdown="r.md", **QUICK)
     assert report.exit_status == 0
-    assert "The file of --junit was not written" in Path("r.md").read_text()
+    assert "The --junit file was not written" in Path("r.md").read_text()
 
 
 def test_results_below_a_checked_folder_are_no_models_but_the_users_own_are(out):

@@ -35,7 +35,7 @@ def webgpu():
     if importlib.metadata.version("onnxruntime-ep-webgpu") != "0.4.0":
         pytest.skip("needs onnxruntime-ep-webgpu 0.4.0, whose faults a later release may mend")
     if not os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"):
-        pytest.skip("needs a software Vulkan driver; see docs/providers.md")
+        pytest.skip("needs a software Vulkan driver; see docs/how-to/check-a-provider.md")
     return {"python": sys.executable, "provider": "webgpu"}
 
 
@@ -99,7 +99,7 @@ def test_a_fusion_that_only_the_provider_gets_wrong_takes_both_and_is_fenced(web
     (finding,), (fix,) = result.findings, result.fixes
     assert (result.levels["disable"], finding.level, finding.provider) == ("ok", "basic", "WebGpuExecutionProvider")
     assert all("LayerNormFusion" in name for name in finding.culprits) and finding.culprits
-    assert ["fence" in edit for edit in fix.edits] == [True]
+    assert ["inserted a no-op" in edit for edit in fix.edits] == [True]
 
 
 def test_an_approximation_is_a_fault_only_where_it_moves_an_output(webgpu):

@@ -168,7 +168,10 @@ def test_inputs_and_outputs_pair_by_order_and_across_widths():
     converted = "g (int32[N] a, float[N] b) => (float[N] y) { c = Cast<to=1>(a) y = %s(c, b) }"
     result = check_pair(text(converted % "Mul"), reference, inputs=None)
     assert result.verdict == "pass"
-    assert "a with ids, b with w, y with out" in result.notes[0] and "a (int32, there int64)" in result.notes[1]
+    assert (
+        "a with ids, b with w, y with out" in result.notes[0]
+        and "a (int32, but int64 in the reference)" in result.notes[1]
+    )
 
     assert check_pair(text(converted % "Add"), reference, inputs=None).verdict == "fault"
     (got,) = outputs(FIXED, {"a": np.array([2], np.int32), "b": np.array([4], np.float32)})
@@ -178,7 +181,9 @@ def test_inputs_and_outputs_pair_by_order_and_across_widths():
 def test_an_output_that_is_too_narrow_does_not_pass():
     body = "g (float[N] x) => (%s[N] y) <float k = {1e5}> { m = Mul(x, k) w = Cast<to=7>(m) y = Cast<to=%d>(w) }"
     result = check_pair(text(body % ("int16", 5)), text(body % ("int64", 7)), {"x": np.ones(3, np.float32)})
-    assert result.verdict == "fault" and "cannot hold the reference's 1e+05" in result.findings[0].message
+    assert (
+        result.verdict == "fault" and "cannot hold the reference's values of up to 1e+05" in result.findings[0].message
+    )
     assert not result.fixes
 
 
@@ -191,7 +196,7 @@ def test_an_output_that_is_too_narrow_does_not_pass():
     ],
 )
 def test_interfaces_that_cannot_be_paired_are_refused_with_both_shown(other):
-    with pytest.raises(ValueError, match=r"model has \(x: float32\[N,4\]\) -> .* and the reference \(x: "):
+    with pytest.raises(ValueError, match=r"model has \(x: float32\[N,4\]\) -> .* and the reference has \(x: "):
         check_pair(text("g (float[N,4] x) => (float[N,4] y) { y = Neg(x) }"), text(other), inputs=None)
     assert not Path("out/report.json").exists()
 

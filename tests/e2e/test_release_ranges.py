@@ -36,4 +36,4 @@ def test_a_range_that_ends_at_an_earlier_answer_says_so(no_index):
     Path("latest.txt").write_text(TODAY)
     targets = jobs.targets(Settings(ort=("1.30..latest",)))
     assert [target.release for target in targets] == ["1.30", "1.31", "1.32"]
-    assert "may not be whole" in targets[0].note
+    assert "may be incomplete" in targets[0].note

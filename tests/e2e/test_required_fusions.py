@@ -91,8 +91,8 @@ def test_the_offline_optimizer_has_its_own_count_of_attention():
     ("source", "name", "words"),
     [
         (model(GELU), "Geul", "did you mean 'Gelu'"),
-        (model(GELU), "LayerNorm", "there is no LayerNorm to fuse; model.onnx holds Gelu"),
-        (HEALTHY, "Gelu", "model.onnx holds no known pattern"),
+        (model(GELU), "LayerNorm", "there is no LayerNorm to fuse; model.onnx contains Gelu"),
+        (HEALTHY, "Gelu", "model.onnx contains no known pattern"),
     ],
 )
 def test_a_gate_that_could_never_fail_is_refused(source, name, words):

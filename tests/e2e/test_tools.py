@@ -203,5 +203,5 @@ def test_a_simplifier_whose_internals_moved_is_still_compared(name, monkeypatch)
     monkeypatch.setattr(tool, "setup", f"import sys, {private}\nsys.modules[{private!r}] = None\n{tool.setup}")
     result = check(source, None, name)
     assert result.verdict == "fault" and "below" in result.findings[0].nodes
-    assert any("no step could be named" in note for note in result.notes)
+    assert any("faulty pass could not be named" in note for note in result.notes)
     assert check(HEALTHY, None, name).verdict == "pass"

@@ -197,7 +197,7 @@ def test_ctrl_c_stops_the_generating_of_samples():
     words = [sys.executable, "-m", "ortcheck", write(source), "--samples", "10000", "--verbose"]
     default_interrupt = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **default_interrupt) as child:
-        next(line for line in child.stderr if "running it unoptimized" in line)
+        next(line for line in child.stderr if "running the unoptimized model" in line)
         child.send_signal(signal.SIGINT)
         assert "accepted" not in child.stderr.read()
     assert child.returncode == 130

@@ -37,8 +37,8 @@ def served_nodes(path):
 @pytest.mark.parametrize("part", [".", "report.json", "findings/1", "model.fixed.onnx", "../model.onnx"])
 def test_the_faulty_nodes_are_marked_in_each_form(results, part):
     names = [node.name for node in served_nodes(results / part)]
-    assert "ortcheck_guilty/b_pow" in names
-    assert not any(name.startswith("ortcheck_guilty/a_") for name in names)
+    assert "ortcheck_faulty/b_pow" in names
+    assert not any(name.startswith("ortcheck_faulty/a_") for name in names)
     assert any(name.startswith("ortcheck_fence") for name in names) == ("fixed" in part)
 
 
@@ -46,7 +46,7 @@ def test_the_optimized_form_marks_the_fused_node_and_the_file_stays(results):
     path = results / "findings/1/optimized.onnx"
     before = path.read_bytes()
     (node,) = served_nodes(path)
-    assert (node.op_type, node.name.partition("/")[0]) == ("LayerNormalization", "ortcheck_guilty")
+    assert (node.op_type, node.name.partition("/")[0]) == ("LayerNormalization", "ortcheck_faulty")
     assert path.read_bytes() == before
 
 
@@ -69,7 +69,7 @@ def test_netron_draws_the_finding(results):
         page.locator(".graph-node", has_text="Pow").wait_for()
         page.wait_for_selector("body.default")
         page.keyboard.press("ControlOrMeta+f")
-        page.get_by_text("ortcheck_guilty/b_pow").last.wait_for()
+        page.get_by_text("ortcheck_faulty/b_pow").last.wait_for()
         assert page.locator(".graph-node").count() == 9
 
 

@@ -25,6 +25,7 @@ class ExpectedCheck(Check):
     """The check that the model gives the outputs that the source framework gave."""
 
     name = "--expected"
+    column = "expected"
 
     @classmethod
     def select(cls, task: Task) -> Sequence[Self]:

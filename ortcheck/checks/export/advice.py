@@ -109,7 +109,7 @@ def _is_for_gpus(gap: Gap) -> bool:
         return False
     if gap.node.domain == "trt.plugins" or gap.node.op_type.endswith("_TRT"):
         return True
-    return support.is_contributed(gap.node) and bool(_GPU_ONLY.fullmatch(gap.node.op_type))
+    return support.is_contrib_op(gap.node) and bool(_GPU_ONLY.fullmatch(gap.node.op_type))
 
 
 def _advice_if_upgrade_unconfirmed(gap: Gap, model: Model, runtime: Runtime, newer: _NewerReleaseResult | None) -> str:
@@ -134,7 +134,7 @@ def _try_own_release(model: Model, runtime: Runtime, sample: Sample | None) -> _
         with contextlib.closing(own):
             if own.release <= runtime.release:
                 return None
-            outcome = own.run_afresh(model.source or model, [sample] if sample else [])
+            outcome = own.run_uncached(model.source or model, [sample] if sample else [])
             result = outcome.result(sample) if sample else outcome.failure
             failure = result if isinstance(result, Failure) else None
             return _NewerReleaseResult(own.version, own.release[:2] >= _NEWEST_KNOWN, failure)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ortcheck.checks.base import Check
-from ortcheck.checks.export.defects import Diagnosis, diagnose
+from ortcheck.checks.export.diagnosis import Diagnosis, diagnose
 from ortcheck.checks.result import CheckResult, Remedy, Results
 from ortcheck.checks.task import Task
 from ortcheck.graph.model import Model
@@ -15,6 +15,7 @@ from ortcheck.results import Finding, Fix, Kind, Severity
 class ExportCheck(Check):
     """The check that the unoptimized model loads, runs on the required inputs and uses no wrong kernel."""
 
+    column = "model"
     is_prerequisite = True
     depends_on_options = False
 

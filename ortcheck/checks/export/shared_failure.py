@@ -11,7 +11,7 @@ from onnx import NodeProto
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
 from ortcheck.inputs.demands import Relation
-from ortcheck.inputs.forecast import Forecaster
+from ortcheck.inputs.forecast import ShapePropagator
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.results import Kind, Origin
 from ortcheck.runtime.trial import Failure, Sample
@@ -54,7 +54,7 @@ class SharedFailure:
         """Return True if all input shapes are fixed, and propagating them gives a conflict at the failing node."""
         if model.fixed_input_shapes is None:
             return False
-        forecast = Forecaster(model).run(model.fixed_input_shapes, {})
+        forecast = ShapePropagator(model).run(model.fixed_input_shapes, {})
         clashing = {node.output[0] for node in forecast.refused}
         for (output, _), demand in forecast.demands.items():
             if not demand.is_met and demand.relation is not Relation.SLICE:
@@ -72,9 +72,15 @@ def _is_independent_of_inputs(model: Model, node: NodeProto) -> bool:
     computed = [name for name in walk.reads(node) if name not in model.index.constant]
     if not computed:
         return True
-    dims = shapes.dims(model.types.get(node.input[0])) if node.input else None
+    # The file's shape annotations may hold only for the size that it was exported at.
+    unannotated = walk.copy(model.proto)
+    unannotated.graph.ClearField("value_info")
+    for output in unannotated.graph.output:
+        output.ClearField("type")
+    types = shapes.infer(unannotated)
+    dims = shapes.dims(types.get(node.input[0])) if node.input else None
     # Dynamic quantization computes a scale and a zero point beside the data.
-    if not dims or any(name != node.input[0] and shapes.dims(model.types.get(name)) != [] for name in computed):
+    if not dims or any(name != node.input[0] and shapes.dims(types.get(name)) != [] for name in computed):
         return False
     if node.op_type in _PER_ROW:
         is_stacked = any(len(shapes.dims(model.type_of(name)) or ()) > 2 for name in node.input[1:] if name)

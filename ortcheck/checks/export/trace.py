@@ -35,7 +35,7 @@ def failing_node(model: Model, evidence: Evidence, failure: Failure, sample: Sam
 
     def prefix_fails(length: int) -> bool:
         prefix = cut.exposing(model, walk.outputs_of(nodes[:length]))
-        outcome = evidence.runtime.run_afresh(prefix, [sample] if sample else [])
+        outcome = evidence.runtime.run_uncached(prefix, [sample] if sample else [])
         return outcome.outputs(sample) is None if sample else outcome.failure is not None
 
     if not nodes or failure.kind is Kind.HANG or not prefix_fails(len(nodes)):

@@ -12,14 +12,14 @@ from onnx import NodeProto
 
 from ortcheck.checks.float16.conversion import Float16Conversion
 from ortcheck.checks.float16.network import PRODUCTS, NodeKey
-from ortcheck.graph import half_limits
+from ortcheck.graph import float16_limits
 
 # One cause, such as a cancellation, involves at most this many kinds of node (see `Network.role`). Beyond that, the
 # error is reported as rounding that adds up.
 _MAX_ROLES = 12
 _MIN_CANCELLATION = 8  # a sum that is this many times smaller than its inputs has lost three of float16's 11 bits
 _COARSE_MAGNITUDE = 64  # from this size on, neighbouring float16 values are at least 1/16 apart
-_UPPER_LIMIT_TEXT = f"the largest float16 value is {half_limits.LARGEST:.0f}"
+_UPPER_LIMIT_TEXT = f"the largest float16 value is {float16_limits.LARGEST:.0f}"
 _LOWER_LIMIT_TEXT = "float16 loses precision below 6.1e-5 and cannot represent values below 6e-8"
 
 
@@ -98,7 +98,7 @@ def _rounded_in_between(conversion: Float16Conversion) -> list[NodeKey]:
     """
     nodes = []
     for name, measured in conversion.ranges.items():
-        if measured.peak > half_limits.LARGEST and not measured.is_mask:
+        if measured.peak > float16_limits.LARGEST and not measured.is_mask:
             neighbours = conversion.network.touching(name)
             if conversion.half.isdisjoint(neighbours):
                 nodes += neighbours
@@ -124,10 +124,10 @@ class _ClueFinder:
         """Yield a clue for each finite input or output of the node that exceeds the largest float16 value."""
         for name in self._tensors(key):
             peak = self.conversion.ranges[name].peak
-            if half_limits.LARGEST < peak < float("inf") and self._is_constant(name):
+            if float16_limits.LARGEST < peak < float("inf") and self._is_constant(name):
                 reason = f"the constant {name} reaches {_number(peak)}, but {_UPPER_LIMIT_TEXT}"
                 yield _Clue(Trouble.CLAMPED_CONSTANT, key, name, reason, peak)
-            elif half_limits.LARGEST < peak < float("inf"):
+            elif float16_limits.LARGEST < peak < float("inf"):
                 reason = f"{self._noun(name)} reach {_number(peak)}, but {_UPPER_LIMIT_TEXT}"
                 yield _Clue(Trouble.OVERFLOW, key, name, reason, peak)
 
@@ -136,15 +136,15 @@ class _ClueFinder:
         for name in self._tensors(key):
             measured = self.conversion.ranges[name]
             if self._is_constant(name):
-                if measured.peak < half_limits.SMALLEST:
+                if measured.peak < float16_limits.SMALLEST:
                     reason = (
                         f"the constant {name} is {_number(measured.peak)}, but float16 conversion clamps it to 6e-8"
                     )
                     yield _Clue(Trouble.CLAMPED_CONSTANT, key, name, reason, -measured.peak)
-                elif measured.peak < half_limits.SMALLEST_NORMAL and self.conversion.network.holds_weights(key):
+                elif measured.peak < float16_limits.SMALLEST_NORMAL and self.conversion.network.holds_weights(key):
                     reason = f"the weight {name} stays under {_number(measured.peak)}, and {_LOWER_LIMIT_TEXT}"
                     yield _Clue(Trouble.UNDERFLOW, key, name, reason, -measured.peak)
-            elif measured.peak < half_limits.SMALLEST_NORMAL:
+            elif measured.peak < float16_limits.SMALLEST_NORMAL:
                 reason = f"{self._noun(name)} stay under {_number(measured.peak)}, and {_LOWER_LIMIT_TEXT}"
                 yield _Clue(Trouble.UNDERFLOW, key, name, reason, -measured.peak)
 
@@ -152,7 +152,7 @@ class _ClueFinder:
         """Yield a clue if a divisor, or the input of Log, Reciprocal or Sqrt, has a value too small for float16."""
         for name in _sensitive_inputs(self._node(key)):
             measured = self.conversion.ranges.get(name)
-            if measured and measured.least < half_limits.SMALLEST_NORMAL:
+            if measured and measured.least < float16_limits.SMALLEST_NORMAL:
                 reason = f"its input gets as small as {_number(measured.least)}, and {_LOWER_LIMIT_TEXT}"
                 yield _Clue(Trouble.UNDERFLOW, key, name, reason, -measured.least)
 
@@ -227,7 +227,7 @@ def _sensitive_inputs(node: NodeProto) -> Sequence[str]:
 
 def _spacing_text(magnitude: float) -> str:
     """Return a clause that says how far apart neighbouring float16 values are at this magnitude."""
-    return f"float16 values of that size are {_number(half_limits.step_at(magnitude))} apart"
+    return f"float16 values of that size are {_number(float16_limits.ulp_at(magnitude))} apart"
 
 
 def _number(value: float) -> str:

@@ -25,7 +25,7 @@ from ortcheck.compare.mismatch import Mismatch
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
-from ortcheck.graph.half_limits import LARGEST
+from ortcheck.graph.float16_limits import LARGEST
 from ortcheck.graph.model import Model
 from ortcheck.results import FLOAT16_MODEL, Origin, Severity, Stage
 from ortcheck.runtime import support
@@ -44,6 +44,7 @@ class Float16Check(Check):
     def __init__(self, *, is_named: bool) -> None:
         self.is_requested = is_named
         self.name = "--tool float16" if is_named else "float16"
+        self.column = "float16"
 
     @classmethod
     def select(cls, task: Task) -> Sequence[Self]:
@@ -59,7 +60,7 @@ class Float16Check(Check):
         return [cls(is_named=True)]
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
-        options = earlier.sound_options
+        options = earlier.options_without_faults
         if options is None:
             return None
         task = earlier.corrected(task)

@@ -14,7 +14,7 @@ from ortcheck.checks.float16.network import Network, NodeKey
 from ortcheck.checks.float16.ranges import Range
 from ortcheck.checks.float16.ties import Ties
 from ortcheck.compare.metrics.tolerance import Tolerance
-from ortcheck.graph import half_limits
+from ortcheck.graph import float16_limits
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
@@ -84,14 +84,17 @@ class Float16Conversion:
         """The non-constant tensors that fit into float16, but would overflow if `HEADROOM` times as large."""
         fixed = self.network.model.index.constant | self.network.constants.keys()
         peaks = {name: measured.peak for name, measured in self.ranges.items() if name not in fixed}
-        return frozenset(name for name, peak in peaks.items() if peak <= half_limits.LARGEST < peak * HEADROOM)
+        return frozenset(name for name, peak in peaks.items() if peak <= float16_limits.LARGEST < peak * HEADROOM)
 
     @cached_property
     def out_of_range(self) -> frozenset[NodeKey]:
         """The float16 nodes that read or write a tensor that overflows, nearly overflows, or underflows entirely."""
         nodes: set[NodeKey] = set()
         for name, measured in self.ranges.items():
-            if name in self.near_the_limit or not half_limits.SMALLEST_NORMAL <= measured.peak <= half_limits.LARGEST:
+            if (
+                name in self.near_the_limit
+                or not float16_limits.SMALLEST_NORMAL <= measured.peak <= float16_limits.LARGEST
+            ):
                 nodes.update(self.network.touching(name))
         return self.half.intersection(nodes)
 

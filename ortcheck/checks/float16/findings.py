@@ -6,7 +6,7 @@ from itertools import chain
 
 from ortcheck.checks.float16.causes import Cause
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.graph.half_limits import LARGEST
+from ortcheck.graph.float16_limits import LARGEST
 from ortcheck.results import Finding, Float16Run, Kind, Level, Severity, Stage, TensorRange, ToolRun
 
 

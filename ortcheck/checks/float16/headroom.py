@@ -1,7 +1,7 @@
 """Reports how close a model's float16 tensors come to overflowing."""
 
 from ortcheck.checks.float16.conversion import Float16Conversion
-from ortcheck.graph import half_limits
+from ortcheck.graph import float16_limits
 from ortcheck.results import TensorRange
 
 
@@ -28,7 +28,7 @@ def tightest(conversion: Float16Conversion, limit: float) -> TensorRange | None:
     """
     network = conversion.network
     constants = network.model.index.constant
-    fitting = [found for found in along_the_model(conversion) if found.peak <= half_limits.LARGEST]
+    fitting = [found for found in along_the_model(conversion) if found.peak <= float16_limits.LARGEST]
     # One test covers the same tensor in every repeated block.
     harmless_roles = set()
     for found in sorted(fitting, key=lambda found: -found.peak):

@@ -47,20 +47,20 @@ class Float16Judge:
         tied = {sample: self.ties.outputs_after(graph, sample, limit) for sample in wrong}
         if not any(tied.values()):
             return judgement
-        losses, labels = self.measure.of(judgement.usual_runs), label_outputs(self.baseline.model)
-        doubts = {}
+        losses, labels = self.measure.of(judgement.ordinary_outputs), label_outputs(self.baseline.model)
+        inconclusive = {}
         for sample in wrong:
             changed = [name for name in beyond(losses[sample], limit) if name in tied[sample] - labels]
             if changed:
-                doubts[sample] = (
+                inconclusive[sample] = (
                     f"float16 rounding flips a close decision, such as a near tie, and changes {changed[0]}"
                 )
         judgement = compare(replace(comparison, tolerance=WithinLoss(self.measure, limit, tied)))
-        agreed = [sample for sample in judgement.agreed if sample not in doubts]
-        return replace(judgement, agreed=agreed, doubts=doubts)
+        agreed = [sample for sample in judgement.agreed if sample not in inconclusive]
+        return replace(judgement, agreed=agreed, inconclusive=inconclusive)
 
     def worst_error(self, judgement: Judgement) -> float:
-        """Return the largest finite loss of any output in `judgement.usual_runs`, or 0 if there is none."""
-        losses = self.measure.of(judgement.usual_runs)
+        """Return the largest finite loss of any output in `judgement.ordinary_outputs`, or 0 if there is none."""
+        losses = self.measure.of(judgement.ordinary_outputs)
         sizes = [loss.size for by_name in losses.values() for loss in by_name.values()]
         return float(max(filter(math.isfinite, sizes), default=0))

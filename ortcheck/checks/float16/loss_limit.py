@@ -10,7 +10,7 @@ from ortcheck.checks.float16.conversion import Float16Conversion
 from ortcheck.checks.float16.network import NodeKey
 from ortcheck.compare.comparison import Judgement
 from ortcheck.compare.metrics.difference import GROSS
-from ortcheck.compare.metrics.loss import FAINT_LOSS, HALF_LIMIT
+from ortcheck.compare.metrics.loss import HALF_LIMIT, NEGLIGIBLE_LOSS
 from ortcheck.variants.rounded import Rounded
 
 # A small loss is a fault if it falls by this factor once the nodes that leave float16's range are kept in float32.
@@ -29,12 +29,12 @@ def limit_for(conversion: Float16Conversion, judgement: Judgement) -> float:
     if (
         conversion.tolerance
         or judgement.mismatches
-        or conversion.judge.worst_error(judgement) <= FAINT_LOSS
+        or conversion.judge.worst_error(judgement) <= NEGLIGIBLE_LOSS
         or not conversion.out_of_range
     ):
         return HALF_LIMIT
     remaining_loss = conversion.judge.worst_error(_judge_keeping(conversion, conversion.out_of_range))
-    return min(max(_MARGIN_ON_RANGES * remaining_loss, FAINT_LOSS), HALF_LIMIT)
+    return min(max(_MARGIN_ON_RANGES * remaining_loss, NEGLIGIBLE_LOSS), HALF_LIMIT)
 
 
 def is_trade_off(conversion: Float16Conversion, judgement: Judgement) -> bool:

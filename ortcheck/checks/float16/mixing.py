@@ -13,7 +13,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
 from ortcheck.checks.float16.network import HALF, SINGLE, Network, NodeKey, key_of
-from ortcheck.graph import half_limits, walk, weights
+from ortcheck.graph import float16_limits, walk, weights
 from ortcheck.graph.model import Model
 
 _SUFFIXES = {SINGLE: "float32", HALF: "float16"}
@@ -109,7 +109,7 @@ def _clamped(values: walk.Array) -> walk.Array:
     """Convert `values` to float16, clamping them so that none underflows to zero or overflows to infinity."""
     magnitudes = np.abs(values)
     is_ordinary = (magnitudes > 0) & (magnitudes < math.inf)
-    clamped = np.clip(magnitudes, half_limits.SMALLEST, half_limits.LARGEST).astype(np.float16)
+    clamped = np.clip(magnitudes, float16_limits.SMALLEST, float16_limits.LARGEST).astype(np.float16)
     special = np.where(is_ordinary, 0, values).astype(np.float16)
     return np.where(is_ordinary, np.where(values < 0, -clamped, clamped), special)
 

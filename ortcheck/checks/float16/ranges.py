@@ -51,7 +51,7 @@ def measure(network: Network, wide: Model, runtime: Runtime, samples: Sequence[S
     vector, names = _RangeProbe(network, walk.opset(proto)).add_to(proto.graph)
     proto.graph.ClearField("output")
     proto.graph.output.append(ValueInfoProto(name=vector))
-    outcome = runtime.run_afresh(wide.derive(proto), samples)
+    outcome = runtime.run_uncached(wide.derive(proto), samples)
     runs = [outputs[vector] for outputs in outcome.successes()]
     if not runs:
         failure = outcome.result(samples[0])

@@ -12,7 +12,7 @@ from itertools import chain
 from ortcheck.checks.float16.conversion import Float16Conversion
 from ortcheck.checks.float16.network import NodeKey
 from ortcheck.compare.comparison import Judgement
-from ortcheck.graph import half_limits
+from ortcheck.graph import float16_limits
 from ortcheck.isolate.minimal import minimal
 from ortcheck.variants.rounded import HEADROOM
 
@@ -101,7 +101,7 @@ class _Float32NodeSearch:
 
         A node that overflows or nearly overflows is kept without a test, because its group was found to be necessary.
         """
-        required = [key for key in nodes if self._peak_at(key) * HEADROOM > half_limits.LARGEST]
+        required = [key for key in nodes if self._peak_at(key) * HEADROOM > float16_limits.LARGEST]
         optional = [key for key in nodes if key not in required]
         return required + minimal(optional, lambda kept: self._repairs(required + kept))
 

@@ -18,7 +18,7 @@ from ortcheck.checks.result import CheckResult, Results
 from ortcheck.checks.task import Task
 from ortcheck.errors import UsageError, suggest
 from ortcheck.graph.model import Model
-from ortcheck.rules.fusions import is_among, patterns
+from ortcheck.rules.fusions import is_named_in, patterns
 
 
 class FusionsCheck(Check):
@@ -28,6 +28,7 @@ class FusionsCheck(Check):
 
     def __init__(self, *, is_requested: bool) -> None:
         self.is_requested = is_requested
+        self.column = "fusions" if is_requested else ""
         self._lock = threading.Lock()
         self._inventories: dict[Model, Inventory] = {}
 
@@ -44,7 +45,7 @@ class FusionsCheck(Check):
             self._inventory(task.model)
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
-        if earlier.sound_options is None:
+        if earlier.options_without_faults is None:
             return None
         optimized = task.as_shipped.run(()).graph
         if optimized is None or not task.as_shipped.is_on_cpu:
@@ -53,7 +54,7 @@ class FusionsCheck(Check):
 
         task.progress("counting fusions")
         inventory = self._inventory(task.model)
-        required = [pattern for pattern in inventory.sites if is_among(pattern, task.settings.require_fusion)]
+        required = [pattern for pattern in inventory.sites if is_named_in(pattern, task.settings.require_fusion)]
         if task.is_proof:  # only the required patterns can affect whether a fix passes
             inventory = replace(inventory, sites={pattern: inventory.sites[pattern] for pattern in required})
         options = replace(task.as_shipped.options, threads=1)
@@ -86,7 +87,7 @@ def _require_patterns(task: Task, inventory: Inventory) -> None:
     present = ", ".join(sorted(pattern.name for pattern in inventory.sites)) or "no known pattern"
     contents = f"{task.subject.path} contains {present}"
     for name in task.settings.require_fusion:
-        wanted = next((pattern for pattern in patterns() if is_among(pattern, [name])), None)
+        wanted = next((pattern for pattern in patterns() if is_named_in(pattern, [name])), None)
         if wanted is None:
             hint = suggest(name, [pattern.name for pattern in patterns()])
             raise UsageError(f"--require-fusion: no pattern is named {name!r}, and {contents}; {hint}")

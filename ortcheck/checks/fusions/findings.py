@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from ortcheck.checks.fusions.inventory import Inventory
-from ortcheck.checks.fusions.reasons import Miss
+from ortcheck.checks.fusions.reasons import UnfusedSites
 from ortcheck.graph.model import Model
 from ortcheck.report.render.words import count
 from ortcheck.results import Finding, Kind, Level, Missed, PatternCount, Severity, Stage
 
 
-def patterns(inventory: Inventory, all_misses: Sequence[Miss], products: Mapping[str, Model]) -> list[PatternCount]:
+def patterns(
+    inventory: Inventory, all_misses: Sequence[UnfusedSites], products: Mapping[str, Model]
+) -> list[PatternCount]:
     """Count how often each pattern occurs in the model, and how often ONNX Runtime and each offline tool fused it.
 
     `products` maps the name of each offline tool to the model that it produced.
@@ -25,7 +27,7 @@ def patterns(inventory: Inventory, all_misses: Sequence[Miss], products: Mapping
     return found
 
 
-def errors(inventory: Inventory, misses: Sequence[Miss], level: Level) -> list[Finding]:
+def errors(inventory: Inventory, misses: Sequence[UnfusedSites], level: Level) -> list[Finding]:
     """Return one error for each group of unfused sites in `misses`."""
     found = []
     for miss in misses:
@@ -45,7 +47,7 @@ def errors(inventory: Inventory, misses: Sequence[Miss], level: Level) -> list[F
     return found
 
 
-def _nodes(miss: Miss) -> list[str]:
+def _nodes(miss: UnfusedSites) -> list[str]:
     """Return the names of the nodes of all the unfused sites, without duplicates."""
     labels = []
     for site in miss.sites:

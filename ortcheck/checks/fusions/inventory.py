@@ -57,7 +57,7 @@ class _FusionDetector:
 
     def is_fused(self, site: PatternSite, pattern: Pattern) -> bool:
         """Return True if the site's essential nodes are gone and one of the pattern's fused operators replaces them."""
-        if any(map(self._remains, site.essential)) or pattern.is_left(site, self._optimized):
+        if any(map(self._remains, site.essential)) or pattern.is_unfused(site, self._optimized):
             return False
         if not site.essential and self._remains(site.nodes[0]):  # the original model has the fused operator already
             return True

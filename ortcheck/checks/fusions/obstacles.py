@@ -13,7 +13,7 @@ from onnx import ModelProto, NodeProto, TensorProto, defs, numpy_helper
 from ortcheck.graph import walk, weights
 from ortcheck.patterns import editing
 from ortcheck.patterns.graph import Graph
-from ortcheck.patterns.site import Change, PatternSite, Turn
+from ortcheck.patterns.site import Change, EditOrder, PatternSite
 
 OVERRIDABLE = "overridable"
 """The key of the change that removes initializers from the graph's inputs."""
@@ -50,7 +50,7 @@ def in_the_graph(graph: Graph, site: PatternSite) -> Iterator[Change]:
         last = site.labels[-1]
         reason = f"The result of {last} is an output of the graph, and this fusion skips such nodes."
         edit = partial(editing.fence_result, site=site)
-        yield Change("output", reason, edit, f"inserted a no-op between {last} and the graph's output", Turn.FENCE)
+        yield Change("output", reason, edit, f"inserted a no-op between {last} and the graph's output", EditOrder.FENCE)
 
 
 def _overridable(graph: Graph, site: PatternSite) -> dict[str, NodeProto]:
@@ -86,7 +86,7 @@ def optimizer_first(graph: Graph, site: PatternSite, optimizer: str) -> Change:
 
     reason = f"{optimizer} rewrites the nodes around {first} first. With that optimizer disabled, they are fused."
     done = f"inserted a no-op before {first} so that {optimizer} skips it"
-    return Change(f"optimizer {optimizer}", reason, edit, done, Turn.FENCE)
+    return Change(f"optimizer {optimizer}", reason, edit, done, EditOrder.FENCE)
 
 
 def element_type(graph: Graph, site: PatternSite) -> Iterator[Change]:
@@ -97,7 +97,7 @@ def element_type(graph: Graph, site: PatternSite) -> Iterator[Change]:
     dtype = graph.dtype(site.result)
     if dtype in (np.float16, np.float64):
         reason = f"{site.labels[0]} computes in {dtype}, and this release fuses the pattern only in float32."
-        yield Change(f"type {dtype}", reason, partial(_to_float32, graph=graph), turn=Turn.TYPE)
+        yield Change(f"type {dtype}", reason, partial(_to_float32, graph=graph), turn=EditOrder.TYPE)
 
 
 def _to_float32(proto: ModelProto, graph: Graph) -> None:
@@ -137,7 +137,7 @@ def older_opsets(graph: Graph, site: PatternSite, version: str) -> Iterator[Chan
             label = walk.label(since[newer])
             reason = f"onnxruntime {version} does not fuse {label} at opset {opset}, but does at opset {older}."
             done = f"lowered the opset from {opset} to {older}" if _mean_the_same(rest, opset, older) else None
-            yield Change(f"opset {older}", reason, partial(_set_opset, opset=older), done, Turn.OPSET)
+            yield Change(f"opset {older}", reason, partial(_set_opset, opset=older), done, EditOrder.OPSET)
 
 
 def _schema(node: NodeProto, opset: int) -> defs.OpSchema | None:

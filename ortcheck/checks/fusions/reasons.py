@@ -33,7 +33,7 @@ Hypothesis = Callable[[PatternSite], Sequence[Change]]
 
 
 @dataclass(frozen=True)
-class Miss:
+class UnfusedSites:
     """The sites of one pattern that are not fused for the same reason."""
 
     pattern: Pattern
@@ -47,14 +47,14 @@ class Miss:
 
 def explain_misses(
     runtime: Runtime, options: SessionOptions, inventory: Inventory, optimized: Model, thorough: Collection[Pattern]
-) -> list[Miss]:
+) -> list[UnfusedSites]:
     """Return the sites that are not fused in `optimized`, grouped by pattern and reason.
 
     For the patterns in `thorough`, every kind of site is tested, and a rewrite that makes it fuse is searched for.
     """
     missed = inventory.missed(optimized)
 
-    def explain(pattern: Pattern) -> list[Miss]:
+    def explain(pattern: Pattern) -> list[UnfusedSites]:
         investigation = _Investigation(runtime, options, inventory.graph, optimized, pattern in thorough)
         return investigation.explain(pattern, missed[pattern])
 
@@ -75,14 +75,14 @@ class _Investigation:
     is_thorough: bool
     """Whether to test every kind of site, search for a rewrite, and load the whole model if an excerpt fuses."""
 
-    def explain(self, pattern: Pattern, missed: Sequence[PatternSite]) -> list[Miss]:
+    def explain(self, pattern: Pattern, missed: Sequence[PatternSite]) -> list[UnfusedSites]:
         """Group a pattern's unfused sites by reason. One site of each kind is tested, and represents the others."""
         kinds: dict[object, list[PatternSite]] = {}
         for site in missed:
             # A pattern with fixed advice, such as Attention, is not tested, so its sites form a single group.
             kind = None if pattern.advice else self._kind_of(pattern, site)
             kinds.setdefault(kind, []).append(site)
-        by_reason: dict[object, Miss] = {}
+        by_reason: dict[object, UnfusedSites] = {}
         for number, sites in enumerate(sorted(kinds.values(), key=len, reverse=True)):
             is_tried = not pattern.advice and (self.is_thorough or number < _MAX_KINDS)
             explained = self._explain_by_experiment(pattern, sites) if is_tried else None
@@ -107,7 +107,7 @@ class _Investigation:
         operators = tuple(node.op_type if node else "" for node in (*producers, *site.nodes))
         return operators, tuple((change.key, change.done is None) for change in self._visible_changes(pattern, site))
 
-    def _explain_by_experiment(self, pattern: Pattern, sites: list[PatternSite]) -> tuple[object, Miss] | None:
+    def _explain_by_experiment(self, pattern: Pattern, sites: list[PatternSite]) -> tuple[object, UnfusedSites] | None:
         """Test the first of some similar sites to find out why they are not fused. Return None if no reason is found.
 
         The result is a key that is equal for equal reasons, and the sites with their explanation.
@@ -119,7 +119,9 @@ class _Investigation:
         if experiment is None:
             return None
         if self._is_switched_off(experiment):
-            return "options", Miss(pattern, sites, f"The session options keep {site.labels[0]} from being fused.")
+            return "options", UnfusedSites(
+                pattern, sites, f"The session options keep {site.labels[0]} from being fused."
+            )
         visible = self._visible_changes(pattern, site)
         for hidden, optimizer in self._hypotheses(experiment, site):
             if optimizer:
@@ -133,7 +135,7 @@ class _Investigation:
             causes = [*hidden(site), *needed]
             reason = " ".join(change.reason for change in causes)
             repair = self._repair(experiment, pattern, sites, hidden) if self.is_thorough else []
-            return tuple(change.key for change in causes), Miss(pattern, sites, reason, optimizer, repair)
+            return tuple(change.key for change in causes), UnfusedSites(pattern, sites, reason, optimizer, repair)
         return None
 
     def _experiment(self, pattern: Pattern, site: PatternSite) -> Experiment | None:
@@ -205,8 +207,8 @@ def _for_any_site(_site: PatternSite, change: Change) -> list[Change]:
     return [change]
 
 
-def _unexplained(pattern: Pattern, sites: list[PatternSite], advice: str | None) -> Miss:
+def _unexplained(pattern: Pattern, sites: list[PatternSite], advice: str | None) -> UnfusedSites:
     """Return the entry for unfused sites whose reason was not found, with `advice` appended to its message."""
     node = (sites[0].essential or sites[0].nodes)[-1]
     reason = f"It is not known why {walk.label(node)} was not fused."
-    return Miss(pattern, sites, f"{reason} {advice}" if advice else reason)
+    return UnfusedSites(pattern, sites, f"{reason} {advice}" if advice else reason)

@@ -6,7 +6,7 @@ from ortcheck.checks.equivalence import same_results
 from ortcheck.checks.fusions import obstacles
 from ortcheck.checks.fusions.experiment import changed
 from ortcheck.checks.fusions.inventory import Inventory
-from ortcheck.checks.fusions.reasons import Miss
+from ortcheck.checks.fusions.reasons import UnfusedSites
 from ortcheck.checks.result import Remedy
 from ortcheck.checks.task import Task
 from ortcheck.config.session_options import SessionOptions
@@ -15,7 +15,9 @@ from ortcheck.results import Fix
 from ortcheck.rules.fusions import Pattern
 
 
-def remedies(task: Task, inventory: Inventory, misses: Sequence[Miss], options: SessionOptions) -> Iterator[Remedy]:
+def remedies(
+    task: Task, inventory: Inventory, misses: Sequence[UnfusedSites], options: SessionOptions
+) -> Iterator[Remedy]:
     """Yield the model with all known rewrites applied, if fewer sites then remain unfused under `options`."""
     changes = []
     for miss in misses:

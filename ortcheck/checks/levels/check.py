@@ -102,12 +102,12 @@ def _result(task: Task, checked: CrossCheck, earlier: Results, *, may_repair: bo
     has_fault = any(not fault.is_trade_off for fault in search.errors)
     result = replace(
         result,
-        findings=[*checked.findings, *result.findings, *findings.of_narrow_provider(search)],
+        findings=[*checked.findings, *result.findings, *findings.of_reduced_precision_provider(search)],
         unchecked=result.unchecked or findings.why_no_evidence(task.sampling, search.comparison.samples),
         remedies=partial(_remedies, task, search, plan) if plan else tuple,
         notes=[*findings.notes_on_task(task), *checked.notes, *notes, *result.notes],
-        sound_options=search.repaired(search.comparison.candidate).options,
-        has_blank_baseline=checked.has_blank_baseline,
+        options_without_faults=search.repaired(search.comparison.candidate).options,
+        has_uniform_baseline=checked.has_uniform_baseline,
         explained=_earlier_session_findings(earlier) if has_fault else (),
     )
     if not task.is_proof:

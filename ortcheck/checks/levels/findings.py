@@ -10,7 +10,7 @@ from ortcheck.compare.metrics.difference import VISIBLE
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.rounding.narrow import is_narrow
 from ortcheck.graph.model import Model
-from ortcheck.inputs.generated.drawn import Drawn
+from ortcheck.inputs.generated.drawn import SampleResults
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.isolate.search import Search
 from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage
@@ -29,12 +29,12 @@ def notes_on_task(task: Task) -> list[str]:
         runtime = task.runtime
         notes += optimizers.notes_on_unknown(runtime, task.shipped.disabled)
         notes += config_keys.notes_on_unknown(dict(task.shipped.config), runtime.library, runtime.version)
-    if task.sampling.is_thinned:
+    if task.sampling.has_minimal_samples:
         notes.append("This model is expensive to run, so it got fewer samples than usual. Use --samples for more.")
     return notes
 
 
-def of_narrow_provider(search: Search) -> list[Finding]:
+def of_reduced_precision_provider(search: Search) -> list[Finding]:
     """Return a list with one finding if the execution provider computes float32 in reduced precision, as TF32 does.
 
     The list is empty if that does not visibly change the outputs, if the user gave a tolerance, or if there are errors.
@@ -72,7 +72,7 @@ def level_states(search: Search) -> dict[Level, str]:
     states = {}
     for candidate in search.candidates:
         at_level = [mismatch for mismatch in search.mismatches if mismatch.level is candidate.level]
-        mismatches = [mismatch for mismatch in at_level if not mismatch.is_among(search.harmless)]
+        mismatches = [mismatch for mismatch in at_level if not mismatch.is_excused_by(search.harmless)]
         if errors := _errors_among(mismatches, search):
             states[candidate.level] = errors[0].kind.value
         elif mismatches:
@@ -113,7 +113,7 @@ def why_no_evidence(sampling: Sampling, samples: Sequence[Sample]) -> str | None
     return None
 
 
-def _why_no_sample(drawn: Drawn, model: Model) -> str:
+def _why_no_sample(drawn: SampleResults, model: Model) -> str:
     """Return the message for a model that ran on no ordinary sample, with the cause and what to do next."""
     if drawn.failure:
         return f"the model does not load ({drawn.failure.summary}); run ortcheck check on it."

@@ -6,7 +6,7 @@ from ortcheck.checks.task import Task
 from ortcheck.compare.judge import compare
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.search import Search, without_faults
-from ortcheck.repair.fewest import EditPlan, binding_samples
+from ortcheck.repair.fewest import EditPlan, required_samples
 from ortcheck.repair.lowered import is_wrong_on_cpu
 from ortcheck.results import Fix, Level
 from ortcheck.runtime.trial import Sample
@@ -35,7 +35,7 @@ def of_options(search: Search) -> list[Remedy]:
     """
     candidate = search.comparison.candidate
     assert isinstance(candidate, Session)
-    comparison = search.comparison.with_samples(binding_samples(search))
+    comparison = search.comparison.with_samples(required_samples(search))
     ascending = [Level.DISABLE, *comparison.runtime.levels]
     if search.excused:
         # The baseline is or may be wrong somewhere, and a lower level would bring that error back.
@@ -45,6 +45,6 @@ def of_options(search: Search) -> list[Remedy]:
     for level in reversed(levels):
         repaired = search.repaired(candidate).at(level)
         mismatches = compare(comparison.against(without_faults(repaired, search.excused)), stop_early=True).mismatches
-        if all(mismatch.is_among(search.harmless) for mismatch in mismatches):
+        if all(mismatch.is_excused_by(search.harmless) for mismatch in mismatches):
             return [Remedy(options=repaired.options)]
     return []

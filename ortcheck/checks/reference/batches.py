@@ -22,9 +22,8 @@ from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
-from ortcheck.variants.recorded import Recorded
 from ortcheck.variants.session import AsWritten
-from ortcheck.variants.variant import Variant
+from ortcheck.variants.variant import Recorded, Variant
 
 _STACKED_ROWS = 3  # the size of a batch that is made from single samples
 _TENSORS_PER_PROBE = 32  # more tensors in one run need fewer runs, but more memory
@@ -99,7 +98,7 @@ def row_by_row(variant: Variant, converted: Model, batches: Sequence[Batch]) -> 
     runs = variant.run(all_rows(batches))
     actual = AsWritten(variant.runtime, converted).run([batch.sample for batch in batches])
     index = converted.index
-    outputs, doubts = {}, {}
+    outputs, inconclusive = {}, {}
     for batch in batches:
         rows = [runs.outputs(row) or {} for row in batch.rows]
         whole = actual.outputs(batch.sample) or {}
@@ -108,12 +107,12 @@ def row_by_row(variant: Variant, converted: Model, batches: Sequence[Batch]) -> 
         for name in names:
             joined[name] = _joined(converted, name, [row.get(name) for row in rows], whole.get(name))
         if missing := [name for name, value in joined.items() if value is None]:
-            doubts[batch.sample] = (
+            inconclusive[batch.sample] = (
                 f"the reference only runs a batch size of 1, and its values of {missing[0]} "
                 "cannot be concatenated into a batch"
             )
         outputs[batch.sample] = {name: value for name, value in joined.items() if value is not None}
-    return Recorded(variant.runtime, variant.model, outputs=outputs), doubts
+    return Recorded(variant.runtime, variant.model, outputs=outputs), inconclusive
 
 
 def against_rows(
@@ -123,8 +122,8 @@ def against_rows(
 
     The second result holds the inconclusive batches, with the reason for each.
     """
-    recorded, doubts = row_by_row(comparison.baseline, converted, batches)
-    return replace(comparison, baseline=recorded, samples=list(recorded.outputs)), doubts
+    recorded, inconclusive = row_by_row(comparison.baseline, converted, batches)
+    return replace(comparison, baseline=recorded, samples=list(recorded.outputs)), inconclusive
 
 
 def _joined(converted: Model, name: str, rows: Sequence[Any], whole: Any) -> Any:

@@ -29,6 +29,7 @@ class ReferenceCheck(Check):
     """The check that a model gives the same outputs as the file that it was converted from."""
 
     name = "--reference"
+    column = "reference"
 
     def __init__(self, reference: Model, model: Model) -> None:
         self._reference = reference
@@ -76,7 +77,7 @@ class ReferenceCheck(Check):
         return replace(
             result,
             findings=[*overflows, *result.findings],
-            judged=result.judged and replace(result.judged.with_doubts(rejected), source=reference.model),
+            judged=result.judged and replace(result.judged.with_inconclusive(rejected), source=reference.model),
             notes=[*reference.notes, *result.notes],
         )
 

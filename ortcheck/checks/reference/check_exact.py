@@ -27,7 +27,7 @@ def check_exact(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     """
     # Mismatched outputs are only suspected at first. Tracing them shows whether rounding noise explains them.
     by_outputs = files.by_outputs()
-    on_batches, doubts = batches.against_rows(by_outputs.comparison, files.converted, batched)
+    on_batches, inconclusive = batches.against_rows(by_outputs.comparison, files.converted, batched)
     judgements = [by_outputs, compare(on_batches)]
     suspicions = {found.sample: found for found in judgements[1].mismatches}
     suspect = [batch for batch in batched if batch.sample in suspicions]
@@ -37,12 +37,12 @@ def check_exact(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     if by_outputs.mismatches or suspect:
         task.progress("finding where it diverges from the reference")
     traced = exact.trace(files.with_samples([*decisive, *batches.all_rows(suspect)]))
-    doubts |= traced.doubts
+    inconclusive |= traced.inconclusive
     for batch in suspect:
-        if doubt := next(filter(None, map(traced.doubts.get, batch.rows)), None):
-            doubts[batch.sample] = doubt
+        if doubt := next(filter(None, map(traced.inconclusive.get, batch.rows)), None):
+            inconclusive[batch.sample] = doubt
     if suspect and not traced.divergences:
-        traced = _traced_in_batches(files, suspect, suspicions, doubts)
+        traced = _traced_in_batches(files, suspect, suspicions, inconclusive)
 
     errors = findings.of_divergences(traced.divergences, Severity.ERROR)
     warnings = []
@@ -64,7 +64,7 @@ def check_exact(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
     remedies = [findings.replace_regions(traced.repaired, traced.divergences)] if errors and traced.repaired else []
     return CheckResult(
         findings=[*errors, *warnings],
-        judged=SampleCoverage(agreed, differed, outputs=outputs).with_doubts(doubts),
+        judged=SampleCoverage(agreed, differed, outputs=outputs).with_inconclusive(inconclusive),
         differences=[largest] if largest else [],
         remedies=lambda: remedies,
         notes=traced.notes,
@@ -72,11 +72,11 @@ def check_exact(task: Task, files: Files, batched: Sequence[Batch]) -> CheckResu
 
 
 def _traced_in_batches(
-    files: Files, suspect: Sequence[Batch], suspicions: dict[Sample | None, Mismatch], doubts: dict[Sample, str]
+    files: Files, suspect: Sequence[Batch], suspicions: dict[Sample | None, Mismatch], inconclusive: dict[Sample, str]
 ) -> exact.Traced:
     """Locate a node that makes a row depend on the rest of its batch, given that each row is correct by itself.
 
-    The result is empty if rounding noise explains the difference. Inconclusive batches are added to `doubts`.
+    The result is empty if rounding noise explains the difference. Inconclusive batches are added to `inconclusive`.
     """
     wrong = list(suspect)
     if not files.tolerance:
@@ -88,8 +88,8 @@ def _traced_in_batches(
             whole = model.run([sample]).outputs(sample) or {}
             complete[sample] = {**whole, **joined}  # an output that could not be concatenated is compared with itself
         judgement = compare(Comparison(model, replace(rows, outputs=complete), list(complete)))
-        doubts |= judgement.doubts
-        wrong = [batch for batch in suspect if batch.sample not in (*judgement.agreed, *judgement.doubts)]
+        inconclusive |= judgement.inconclusive
+        wrong = [batch for batch in suspect if batch.sample not in (*judgement.agreed, *judgement.inconclusive)]
     if not wrong:
         return exact.Traced()
     divergence = replace(batches.locate(files, wrong[0], suspicions[wrong[0].sample]), is_only_in_batches=True)

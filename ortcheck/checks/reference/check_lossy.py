@@ -88,7 +88,7 @@ def _losses(lossy: Lossy, judgements: Sequence[Judgement]) -> dict[Sample | None
     """Return the largest loss of any output, for each sample."""
     losses: dict[Sample | None, float] = {}
     for judgement in judgements:
-        for sample, by_name in lossy.measure.of(judgement.usual_runs).items():
+        for sample, by_name in lossy.measure.of(judgement.ordinary_outputs).items():
             _, loss = worst_loss({sample: by_name})
             losses[sample] = loss.size
     return losses
@@ -115,8 +115,8 @@ def _why_far_beyond(lossy: Lossy, losses: Mapping[Sample | None, float]) -> str 
 def _judged(lossy: Lossy, batched: Sequence[Batch], options: SessionOptions) -> list[Judgement]:
     """Compare the files under `options`, and return two results: for whole samples, and for row-by-row batches."""
     comparison = lossy.comparison(lossy.files.converted, options)
-    on_batches, doubts = batches.against_rows(comparison, lossy.files.converted, batched)
-    return [_with_doubts(lossy, compare(comparison), {}), _with_doubts(lossy, compare(on_batches), doubts)]
+    on_batches, inconclusive = batches.against_rows(comparison, lossy.files.converted, batched)
+    return [_with_doubts(lossy, compare(comparison), {}), _with_doubts(lossy, compare(on_batches), inconclusive)]
 
 
 def _with_doubts(lossy: Lossy, judgement: Judgement, known: dict[Sample, str]) -> Judgement:
@@ -126,20 +126,20 @@ def _with_doubts(lossy: Lossy, judgement: Judgement, known: dict[Sample, str]) -
     them changed, the mismatch becomes one of values. `known` holds further inconclusive samples, which are added unless
     they have a mismatch.
     """
-    doubts, mismatches = dict(judgement.doubts), []
+    inconclusive, mismatches = dict(judgement.inconclusive), []
     for found in judgement.mismatches:
         if found.sample and found.kind is Kind.SHAPE and lossy.files.reference.index.is_sized_by_values(found.output):
-            loss = lossy.measure.of(judgement.usual_runs).get(found.sample, {}).get(found.output, Loss())
+            loss = lossy.measure.of(judgement.ordinary_outputs).get(found.sample, {}).get(found.output, Loss())
             if not lossy.limit < loss.size < math.inf:
-                doubts[found.sample] = f"{found}, possibly because lower precision flipped a close decision"
+                inconclusive[found.sample] = f"{found}, possibly because lower precision flipped a close decision"
                 continue
             found = replace(found, kind=Kind.VALUES)  # the rows were matched, and too many changed
         mismatches.append(found)
     for sample, why in known.items():
         if all(found.sample is not sample for found in mismatches):
-            doubts[sample] = why
-    agreed = [sample for sample in judgement.agreed if sample not in doubts]
-    return replace(judgement, agreed=agreed, mismatches=mismatches, doubts=doubts)
+            inconclusive[sample] = why
+    agreed = [sample for sample in judgement.agreed if sample not in inconclusive]
+    return replace(judgement, agreed=agreed, mismatches=mismatches, inconclusive=inconclusive)
 
 
 def _with_loss(

@@ -42,7 +42,7 @@ class Traced:
     """One entry for each wrong region."""
     repaired: Model | None = None
     """The converted model with the wrong regions replaced, or None if that did not make it match the reference."""
-    doubts: dict[Sample, str] = field(default_factory=dict)
+    inconclusive: dict[Sample, str] = field(default_factory=dict)
     """The samples on which the comparison is inconclusive, with the reason for each."""
     notes: list[str] = field(default_factory=list)
 
@@ -55,9 +55,9 @@ def trace(files: Files) -> Traced:
     divergences: list[Divergence] = []
     try:
         for _ in range(_MAX_ROUNDS):
-            found, doubts = _next_divergences(files)
+            found, inconclusive = _next_divergences(files)
             if not found:
-                return Traced(divergences, files.converted, doubts)
+                return Traced(divergences, files.converted, inconclusive)
             failure = found[0].mismatch.failure
             if divergences and failure and failure == divergences[-1].mismatch.failure:
                 break  # replacing the last region did not help
@@ -104,10 +104,10 @@ def _next_divergences(files: Files, *, on_edge_samples: bool = False) -> tuple[l
     pairing = Pairing.of_equals(*files.sides(best_sample))
     regions = _PairedRegions.of(files, pairing.with_guesses(files.converted.index.outputs))
     samples = sorted(errors, key=lambda sample: -errors[sample])
-    doubts: dict[Sample, str] = {}
+    inconclusive: dict[Sample, str] = {}
     while samples:
         judgement = regions.judge(samples)
-        doubts |= judgement.doubts
+        inconclusive |= judgement.inconclusive
         if not judgement.mismatches:
             break
         sample = judgement.mismatches[0].sample
@@ -115,7 +115,7 @@ def _next_divergences(files: Files, *, on_edge_samples: bool = False) -> tuple[l
         if found := _explain(regions, pairing, sample):
             return found, {}
         samples.remove(sample)
-    return [], doubts
+    return [], inconclusive
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ortcheck.checks.reference import fingerprints
 from ortcheck.checks.reference.pairing import FingerprintedModel, Pairing
 from ortcheck.compare.comparison import Comparison, Judgement
 from ortcheck.compare.judge import compare
-from ortcheck.compare.metrics.tolerance import AllClose, ShareOfPeak
+from ortcheck.compare.metrics.tolerance import AllClose, MaxRelativeError
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.rounding.noise import NEGLIGIBLE
 from ortcheck.graph.model import Model
@@ -43,7 +43,7 @@ class Files:
         Unless the user gave a tolerance, the limit is so tight that rounding noise may still explain a mismatch.
         """
         reference, converted = Outputs(self.runtime, self.reference), AsWritten(self.runtime, self.converted)
-        return compare(Comparison(reference, converted, self.samples, self.tolerance or ShareOfPeak(NEGLIGIBLE)))
+        return compare(Comparison(reference, converted, self.samples, self.tolerance or MaxRelativeError(NEGLIGIBLE)))
 
     def sides(self, sample: Sample) -> list[FingerprintedModel]:
         """Run both models on `sample`, and return each with its tensors' fingerprints, the reference first."""

@@ -161,4 +161,4 @@ def _drawings(pairing: Pairing, ends: Sequence[str]) -> list[Drawing]:
             boxes.append(box)
         else:  # a tensor, which is shown under its name in the reference file
             boxes.append(replace(box, name=names.unmarked(pairing.pairs.get(box.name, box.name))))
-    return [replace(theirs, boxes=boxes), draw("In your file", pairing.converted.model, "guilty", our_shapes)]
+    return [replace(theirs, boxes=boxes), draw("In your file", pairing.converted.model, "faulty", our_shapes)]

@@ -53,7 +53,7 @@ def take(runtime: Runtime, model: Model, sample: Sample) -> Fingerprints:
     for name, shape in shapes.items():
         if size := math.prod(shape):
             sizes[name] = size
-    picked = runtime.run_afresh(_with_fingerprint_outputs(model, sizes), [sample]).outputs(sample) if sizes else None
+    picked = runtime.run_uncached(_with_fingerprint_outputs(model, sizes), [sample]).outputs(sample) if sizes else None
 
     found = {}
     for name in names:

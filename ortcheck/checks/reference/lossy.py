@@ -18,7 +18,7 @@ from ortcheck.checks.reference.replacement import with_reference_nodes
 from ortcheck.compare.comparison import Comparison, Judgement
 from ortcheck.compare.judge import compare
 from ortcheck.compare.metrics.difference import EPS_16
-from ortcheck.compare.metrics.loss import FAINT_LOSS, LossMeasure, WithinLoss, worst_loss
+from ortcheck.compare.metrics.loss import NEGLIGIBLE_LOSS, LossMeasure, WithinLoss, worst_loss
 from ortcheck.compare.rounding import jitter
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.errors import UncheckedError
@@ -72,7 +72,7 @@ class Lossy:
         runtime, exact = self.files.runtime, self.measure.context
         model = jitter.with_jittered_constants(self.files.reference, jitter.is_weight, EPS_16)
         noisy_samples = {sample: jitter.jittered_samples(model, sample.values, EPS_16, 1)[0] for sample in exact}
-        outcome = runtime.run_afresh(model, list(noisy_samples.values()))
+        outcome = runtime.run_uncached(model, list(noisy_samples.values()))
         runs = {}
         for sample, noisy_sample in noisy_samples.items():
             if got := outcome.outputs(noisy_sample):
@@ -80,7 +80,7 @@ class Lossy:
         _, noise = worst_loss(self.measure.of(runs))
         if not noise.size:  # the noise had no effect, so it cannot set a limit
             return self.measure.limit
-        return min(max(_MARGIN_ON_ROUNDING * noise.size, FAINT_LOSS), self.measure.limit)
+        return min(max(_MARGIN_ON_ROUNDING * noise.size, NEGLIGIBLE_LOSS), self.measure.limit)
 
     def comparison(self, model: Model, options: SessionOptions = UNOPTIMIZED, share: float = 1) -> Comparison:
         """Build the comparison of `model`, the converted model or an edited copy, with the unoptimized reference.
@@ -99,7 +99,7 @@ class Lossy:
         want = self._variant(self.files.reference, UNOPTIMIZED).run([sample]).outputs(sample) or {}
         product = self._with_forced_rounding(model, UNOPTIMIZED).product()
         assert isinstance(product, Model)
-        got = self.files.runtime.run_afresh(product, [sample]).result(sample)
+        got = self.files.runtime.run_uncached(product, [sample]).result(sample)
         if isinstance(got, Failure):
             raise UncheckedError(f"a model that combines layers of both files does not run ({got.summary}).")
         return worst_loss(self.measure.of({sample: (want, self.padding.hidden(sample, got))}))[1].size

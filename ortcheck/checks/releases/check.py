@@ -11,9 +11,9 @@ from ortcheck.checks.task import Task
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
-from ortcheck.compare.metrics.tolerance import ShareOfPeak, for_optimizers
+from ortcheck.compare.metrics.tolerance import MaxRelativeError, for_optimizers
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.regions.by_node import MIN, differing_nodes
+from ortcheck.compare.regions.by_node import MIN_RELEASE_DIFFERENCE, differing_nodes
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.repair import timing
@@ -37,7 +37,9 @@ def compare_releases(task: Task, older: Runtime, newer: Runtime) -> CheckResult:
     if not samples:
         raise UncheckedError("no sample runs on both releases.")
     unoptimized = compare(
-        Comparison(Outputs(older, model), Outputs(newer, model), samples, tolerance or ShareOfPeak(MIN))
+        Comparison(
+            Outputs(older, model), Outputs(newer, model), samples, tolerance or MaxRelativeError(MIN_RELEASE_DIFFERENCE)
+        )
     )
     shipped = compare(replace(unoptimized.comparison, baseline=_shipped(task, older), candidate=_shipped(task, newer)))
     figure = largest_difference(older.version, [unoptimized, shipped])

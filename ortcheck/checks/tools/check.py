@@ -25,7 +25,7 @@ from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.diff import Diff
 from ortcheck.graph.model import Model
-from ortcheck.isolate.distinct_blocks import digest_of
+from ortcheck.isolate.distinct_blocks import distinct_blocks_of
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.isolate.severity import Policy
 from ortcheck.repair.fewest import EditPlan
@@ -54,6 +54,7 @@ class ToolCheck(Check):
         self._tool = tool
         self.is_requested = is_named
         self.name = f"--tool {tool.name()}" if is_named else tool.name()
+        self.column = tool.name()
         self._lock = threading.Lock()
         self._searches: dict[Model, Search | UncheckedError] = {}
 
@@ -73,7 +74,7 @@ class ToolCheck(Check):
             self._search_default_tool(replace(task, progress=lambda _: None))
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
-        options = earlier.sound_options
+        options = earlier.options_without_faults
         is_wrong_file = any(error.stage is Stage.REFERENCE for error in earlier.errors)
         if options is None or (is_wrong_file and not self.is_requested):
             return None
@@ -158,7 +159,7 @@ def _also_as_shipped(
         result,
         findings=[*shipped.findings, *baseline_findings, *result.findings],
         reproducers=[*shipped.reproducers, *result.reproducers],
-        judged=result.judged and result.judged.with_doubts(search.doubts),
+        judged=result.judged and result.judged.with_inconclusive(search.inconclusive),
         unchecked=result.unchecked or (None if search.errors else search.interruption),
     )
 
@@ -188,7 +189,7 @@ def _search_distinct_blocks(task: Task, whole: Comparison, policy: Policy) -> Se
     """
     given = [sample for sample in whole.samples if sample.origin is Origin.GIVEN]
     generated = [sample for sample in whole.samples if sample.origin is not Origin.GIVEN]
-    reduced = digest_of(task.runtime, whole.candidate.model, given + generated[:_MAX_GENERATED])
+    reduced = distinct_blocks_of(task.runtime, whole.candidate.model, given + generated[:_MAX_GENERATED])
     if reduced is None:
         return None
     comparison = replace(whole.on(reduced.model).with_samples(reduced.samples), tolerance=None)

@@ -15,7 +15,7 @@ import numpy as np
 from ortcheck.compare.metrics import scales
 from ortcheck.graph import shapes
 from ortcheck.graph.walk import Array
-from ortcheck.results import Kind
+from ortcheck.results import Kind, percent
 from ortcheck.runtime.trial import Values
 
 EPS = float(np.finfo(np.float32).eps)
@@ -87,14 +87,6 @@ class Difference:
         if self.overall < self.peak:
             return f"differs (max error {percent(self.peak)} of the largest value, not counting huge values)"
         return f"differs (max error {percent(self.peak)} of the largest value)"
-
-
-def percent(fraction: float, digits: int = 2) -> str:
-    """Format a fraction as a percentage with `digits` significant digits, such as "57%" or "0.0012%"."""
-    value = float(f"{100 * fraction:.{digits}g}")
-    if 1e-6 <= value < 1e6:  # outside this range, an exponent is easier to read than the zeros
-        return f"{np.format_float_positional(value, trim='-')}%"
-    return f"{value:g}%"
 
 
 def is_discrete(dtype: np.dtype[Any]) -> bool:

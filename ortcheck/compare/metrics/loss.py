@@ -19,13 +19,13 @@ import numpy as np
 
 from ortcheck.compare.metrics import changed_labels, detections, labels, scores
 from ortcheck.compare.metrics.changed_labels import Labels
-from ortcheck.compare.metrics.difference import GROSS, SENTINEL, Difference, difference_of, percent
+from ortcheck.compare.metrics.difference import GROSS, SENTINEL, Difference, difference_of
 from ortcheck.compare.metrics.near_ties import NearTies
 from ortcheck.compare.metrics.tolerance import Runs, Tolerance
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.results import Origin
+from ortcheck.results import Origin, percent
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 
@@ -36,7 +36,7 @@ Trained models that were quantized as ONNX Runtime recommends reach 0.19. Test a
 """
 HALF_LIMIT = 0.03
 """The largest acceptable loss of a float16 model, chosen so that trained models that convert correctly pass."""
-FAINT_LOSS = 0.005
+NEGLIGIBLE_LOSS = 0.005
 """The loss up to which a float16 error counts as normal rounding, and its cause is not investigated."""
 
 # A single slice may lose more than the whole output. In a correct int8 model, one channel has a loss of 0.13 where the
@@ -102,7 +102,7 @@ class LossMeasure:
         """Return the loss of each output on each sample, leaving out key-value caches."""
         losses: Losses = {sample: {} for sample in runs}
         all_names = chain.from_iterable(want for want, _ in runs.values())
-        names = scores.read_by_users(dict.fromkeys(all_names))
+        names = scores.without_kv_cache(dict.fromkeys(all_names))
         # Generated inputs may drive a model far out of its usual range, so they get a scale of their own.
         for origin in Origin:
             group = {sample: pair for sample, pair in runs.items() if sample.origin is origin}
@@ -121,7 +121,7 @@ class LossMeasure:
         names = detections.outputs_in_lists(self.model, names)
         differing = []
         for sample in runs:
-            if any(losses[sample].get(name, Loss()).size > FAINT_LOSS for name in names):
+            if any(losses[sample].get(name, Loss()).size > NEGLIGIBLE_LOSS for name in names):
                 differing.append(sample)
         matchings = detections.match(runs, names, self.limit, self._slice_limit) if differing else {}
         for sample in filter(matchings.__contains__, differing):
@@ -172,7 +172,7 @@ class LossMeasure:
         The measures cover the whole output, top classes, columns that became constant, each slice of a short axis, the
         values other than huge ones, and in float16 the worst single element.
         """
-        may_be_probabilities = scores.follows_a_squashing(self.model, name)
+        may_be_probabilities = scores.may_hold_probabilities(self.model, name)
         floor = _NEGLIGIBLE_PROBABILITY_CHANGE * self.limit if may_be_probabilities else None
         sizes = _relative_errors(pairs, pool, None, floor)
         found = {sample: [Loss(size[0], _describe(size[0]))] for sample, size in sizes.items()}

@@ -19,7 +19,7 @@ _WITH_WEIGHTS = frozenset({*_PRODUCTS, "Conv", "ConvInteger", "ConvTranspose", "
 _CACHE_OUTPUT = re.compile(r"^present|past_key|cache", re.IGNORECASE)
 
 
-def read_by_users(names: Iterable[str]) -> list[str]:
+def without_kv_cache(names: Iterable[str]) -> list[str]:
     """Return the output names other than a decoder's key-value cache, which only the model itself reads.
 
     If every output looks like a cache, all names are returned.
@@ -28,7 +28,7 @@ def read_by_users(names: Iterable[str]) -> list[str]:
     return [name for name in names if not _CACHE_OUTPUT.search(name)] or names
 
 
-def follows_a_squashing(model: Model, name: str) -> bool:
+def may_hold_probabilities(model: Model, name: str) -> bool:
     """Return True if a Sigmoid or Softmax follows the last layer with weights, so the output may hold probabilities."""
     index = model.index
     layer_outputs: set[str] = set()

@@ -41,7 +41,7 @@ class AllClose(Tolerance):
 
 
 @dataclass(frozen=True)
-class ShareOfPeak(Tolerance):
+class MaxRelativeError(Tolerance):
     """A limit on the max error as a fraction of each output's largest value. Integers and labels must be equal."""
 
     share: float

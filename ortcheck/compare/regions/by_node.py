@@ -20,7 +20,7 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample, Values
 from ortcheck.variants.session import Outputs
 
-MIN = VISIBLE / 10
+MIN_RELEASE_DIFFERENCE = VISIBLE / 10
 """The smallest max error, relative to a tensor's largest value, that counts as a difference between releases.
 
 Releases approximate functions differently, and in a long transform that adds up to 1e-5.
@@ -70,7 +70,7 @@ def _in_batch(older: Runtime, newer: Runtime, regions: Regions, batch: list[str]
         regions, batch = regions.without(unusable), [name for name in batch if name not in unusable]
     side_by_side = regions.apart(model, batch, values)
     feed = Sample("", feeds(side_by_side, values))
-    results = newer.run_afresh(side_by_side, [feed]).outputs(feed)
+    results = newer.run_uncached(side_by_side, [feed]).outputs(feed)
     if results is None:
         raise UncheckedError("the model's nodes could not be run separately.")
 
@@ -78,13 +78,13 @@ def _in_batch(older: Runtime, newer: Runtime, regions: Regions, batch: list[str]
     for name in batch:
         nodes = [model.index.nodes[i] for i in regions.nodes(model, [name]) if i in working]
         error = difference_of(values[name], results.get(result_name(name)))
-        if error.size <= MIN or any(map(tags.is_random, nodes)):
+        if error.size <= MIN_RELEASE_DIFFERENCE or any(map(tags.is_random, nodes)):
             continue
         alone = regions.apart(model, [name], values)
         comparison = Comparison(Outputs(older, alone), Outputs(newer, alone), [Sample("", feeds(alone, values))])
         judgement = compare(comparison)
-        if doubt := next(iter(judgement.doubts.values()), None):
+        if doubt := next(iter(judgement.inconclusive.values()), None):
             raise UncheckedError(f"{doubt}.")
         for mismatch in judgement.mismatches:
-            if mismatch.failure or mismatch.effect.size > MIN:
+            if mismatch.failure or mismatch.effect.size > MIN_RELEASE_DIFFERENCE:
                 yield replace(mismatch, nodes=tags.within(nodes), tensor=name, error=error)

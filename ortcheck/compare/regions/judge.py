@@ -164,7 +164,7 @@ class RegionJudge:
 
         model = regions.apart(regions.candidate, targets, values)
         feed = Sample("", feeds(model, values))
-        outputs = self._runtime.run_afresh(model, [feed], self._options).outputs(feed)
+        outputs = self._runtime.run_uncached(model, [feed], self._options).outputs(feed)
         if outputs is None:
             # The regions may have failed because the candidate has another shape or type under the same name.
             in_candidate = self._runtime.probe(regions.candidate, [self._sample], sorted(inner)).get(

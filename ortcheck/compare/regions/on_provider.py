@@ -4,7 +4,7 @@ Every node has a different kernel there, so every graph region is measured. The 
 because a provider's saved graph runs nowhere else and a provider that compiles saves none.
 
 A provider is allowed to approximate. So a region whose error exceeds its rounding noise is faulty only if that error
-alone moves a model output beyond the limit: `VISIBLE` in float32, and `PLAIN_IF_NARROW` in lower precision.
+alone moves a model output beyond the limit: `VISIBLE` in float32, and `REDUCED_PRECISION_LIMIT` in lower precision.
 """
 
 from dataclasses import dataclass, field, replace
@@ -28,7 +28,7 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
 from ortcheck.variants.variant import Variant
 
-PLAIN_IF_NARROW = VISIBLE_IF_QUANTIZED
+REDUCED_PRECISION_LIMIT = VISIBLE_IF_QUANTIZED
 """The limit on an output's max relative error if the model or the provider computes in less than float32."""
 # Regions are examined once an output's error exceeds its limit divided by this. A region with an error above `GROSS` is
 # not an approximation, so it is already faulty if it moves an output that far.
@@ -88,7 +88,7 @@ class ProviderJudge:
         results = judge.judge(regions, reshaped=True)
         if results and (node := self._first_random_node(results)):
             reason = f"the provider generates different random numbers than the CPU for {node}"
-            return ProviderFaults(outputs=UnexplainedOutputs(doubts=[reason]))
+            return ProviderFaults(outputs=UnexplainedOutputs(inconclusive=[reason]))
 
         outputs = OutputJudge(self._runtime, self._model, self._sample, self._want, floors=limits)
         suspects = _suspects(results) if results else []
@@ -102,17 +102,17 @@ class ProviderJudge:
         got = outcome.outputs(self._sample) or {}
         too_large = _beyond(errors, limits)
         estimate = outputs.by_own_noise(got, too_large) if too_large else UnexplainedOutputs()
-        if results and estimate.doubts and not estimate.unexplained:
+        if results and estimate.inconclusive and not estimate.unexplained:
             # Any rounding moves these outputs far. Accept them if the regions' measured errors explain the difference.
             upstream = outputs.by_rounding_upstream(got, too_large, results)
-            if not (upstream.unexplained or upstream.doubts):
+            if not (upstream.unexplained or upstream.inconclusive):
                 estimate = UnexplainedOutputs()
         return ProviderFaults(results, outputs=estimate)
 
     def _limit(self, output: str, *, is_narrow: bool) -> float:
         """Return the max relative error allowed in an output. `is_narrow` says the provider uses less than float32."""
         if is_narrow or self._precision_of(output) is not Precision.SINGLE:
-            return PLAIN_IF_NARROW
+            return REDUCED_PRECISION_LIMIT
         return VISIBLE
 
     def _regions(self, candidate: Variant) -> Regions:
@@ -161,7 +161,7 @@ class ProviderJudge:
             return True
         replaced = {suspect.tensor: result}
         sample = Sample("", {**self._sample.values, **replaced})
-        got = self._runtime.run_afresh(propagation.with_values(self._flat, replaced), [sample]).outputs(sample)
+        got = self._runtime.run_uncached(propagation.with_values(self._flat, replaced), [sample]).outputs(sample)
         if got is None:
             return True
         errors = compare_outputs(self._want, got)

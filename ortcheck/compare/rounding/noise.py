@@ -152,7 +152,7 @@ def _disturbed_runs(experiment: NoiseExperiment, step: float, *, both_ways: bool
     for signed_step in (step, -step) if both_ways else (step,):
         model = jitter.with_jittered_constants(experiment.model, jitter.is_weight, signed_step if both_ways else EPS)
         samples = jitter.jittered_samples(experiment.model, experiment.inputs, signed_step, draws)
-        runs += experiment.runtime.run_afresh(model, samples).successes()
+        runs += experiment.runtime.run_uncached(model, samples).successes()
     return runs
 
 
@@ -179,7 +179,7 @@ def of_folded_halves(experiment: NoiseExperiment, candidate: Model) -> dict[str,
         return tensor.data_type == TensorProto.FLOAT16 and _fingerprint(tensor, experiment.model) not in kept
 
     model = jitter.with_jittered_constants(experiment.model, is_folded, EPS_16)
-    runs = experiment.runtime.run_afresh(model, [Sample("", experiment.inputs)]).successes()
+    runs = experiment.runtime.run_uncached(model, [Sample("", experiment.inputs)]).successes()
     moved = {name: deviation(want, [run.get(name) for run in runs]) for name, want in experiment.results.items()}
     return {name: min(max(difference.l2, difference.peak), EPS_16) for name, difference in moved.items()}
 

@@ -96,7 +96,7 @@ def casts_to_half(runtime: Runtime, regions: Regions, side: Model, target: str, 
     # the region's result changes.
     region = regions.apart(side, [target], values)
     sample = Sample("", feeds(region, values))
-    want, got = (runtime.run_afresh(one, [sample]).outputs(sample) for one in (region, _negating(region, casts)))
+    want, got = (runtime.run_uncached(one, [sample]).outputs(sample) for one in (region, _negating(region, casts)))
     return want is None or got is None or bool(worst_output(want, got)[1])
 
 

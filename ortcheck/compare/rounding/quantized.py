@@ -190,7 +190,7 @@ def _run_pushed(
     for push in pushes:
         for signed in (push, -push):
             push_of[Sample("", {**inputs, _PUSH: np.array(signed, np.float32)})] = push
-    outcome = runtime.run_afresh(model, list(push_of))
+    outcome = runtime.run_uncached(model, list(push_of))
 
     found: dict[str, dict[float, list[Array]]] = {name: {push: [] for push in pushes} for name in targets}
     for sample, push in push_of.items():

@@ -16,8 +16,8 @@ from onnx import NodeProto
 
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.walk import Array
-from ortcheck.inputs.demands import Demand, Relation, Shape
-from ortcheck.inputs.forecast import Forecast, Forecaster
+from ortcheck.inputs.demands import Relation, Shape, SizeConstraint
+from ortcheck.inputs.forecast import ShapePropagation, ShapePropagator
 from ortcheck.inputs.generated import proposals
 from ortcheck.inputs.roles import Purpose, Role
 from ortcheck.inputs.usage import REARRANGING, Usage
@@ -50,9 +50,9 @@ class ArgumentValues:
     """Descriptions of arguments that ONNX forbids, although a runtime may accept them."""
     inference_failures: int = 0
     """The number of nodes for which shape inference fails."""
-    size_conflicts: list[Demand] = field(default_factory=list)
+    size_conflicts: list[SizeConstraint] = field(default_factory=list)
     """The pairs of sizes that an operator requires to be compatible, and that are not."""
-    declaration_conflicts: list[Demand] = field(default_factory=list)
+    declaration_conflicts: list[SizeConstraint] = field(default_factory=list)
     """The sizes that differ from the shapes declared in the model.
 
     Such a sample runs, but an optimizer may rely on the declared shapes.
@@ -85,7 +85,7 @@ class Arguments:
     """
 
     def __init__(
-        self, usage: Usage, forecaster: Forecaster, roles: Mapping[str, Role], open_vectors: Collection[str]
+        self, usage: Usage, forecaster: ShapePropagator, roles: Mapping[str, Role], open_vectors: Collection[str]
     ) -> None:
         """Find the inputs that become arguments. `open_vectors` names the inputs whose length may be chosen freely."""
         self._usage = usage
@@ -199,9 +199,9 @@ class Arguments:
                     self._draw(forecast, node, slot, wanted, values, settled, random)
         return self.assess(values, hints)
 
-    def _forecast(self, values: Mapping[str, Array]) -> Forecast:
+    def _forecast(self, values: Mapping[str, Array]) -> ShapePropagation:
         sizes = {name: np.shape(value) for name, value in values.items()}
-        return Forecast(self._forecaster, sizes, {name: values[name] for name in self.inputs})
+        return ShapePropagation(self._forecaster, sizes, {name: values[name] for name in self.inputs})
 
     def _wanted(self, node: NodeProto, values: Mapping[str, Array], hints: SizeHints) -> Shape:
         """Return the shape that the node's output should have: the declared shape, overridden by any size hints."""
@@ -221,7 +221,7 @@ class Arguments:
 
     def _choose_length(
         self,
-        forecast: Forecast,
+        forecast: ShapePropagation,
         node: NodeProto,
         slot: int,
         wanted: Shape,
@@ -237,7 +237,7 @@ class Arguments:
 
     def _draw(
         self,
-        forecast: Forecast,
+        forecast: ShapePropagation,
         node: NodeProto,
         slot: int,
         wanted: Shape,
@@ -284,7 +284,7 @@ class Arguments:
         if result is not None:
             forecast.assign(argument, result.astype(forecast.values.get(argument, result).dtype))
 
-    def _rearranged(self, name: str, direct: Mapping[str, Array], forecast: Forecast) -> Array | None:
+    def _rearranged(self, name: str, direct: Mapping[str, Array], forecast: ShapePropagation) -> Array | None:
         """Compute a tensor from the given values of the direct inputs. Return None if it cannot be computed."""
         if name in direct:
             return direct[name]
@@ -330,12 +330,12 @@ def _argument_slots(node: NodeProto) -> list[int]:
     return [slot for slot in proposals.arguments(node.op_type) if slot < len(node.input)]
 
 
-def _declaration_conflicts(shape: Shape, declared: Shape) -> list[Demand]:
+def _declaration_conflicts(shape: Shape, declared: Shape) -> list[SizeConstraint]:
     """Return an unmet demand for each axis on which `shape` differs from the `declared` shape."""
     if len(shape) != len(declared):
         # A wrong rank counts for more than a wrong size on every axis.
-        return [Demand(Relation.EQUAL, None, None)] * (len(declared) + 1)
-    pairs = (Demand(Relation.EQUAL, size, wanted) for size, wanted in zip(shape, declared, strict=True))
+        return [SizeConstraint(Relation.EQUAL, None, None)] * (len(declared) + 1)
+    pairs = (SizeConstraint(Relation.EQUAL, size, wanted) for size, wanted in zip(shape, declared, strict=True))
     return [demand for demand in pairs if not demand.is_met]
 
 

@@ -5,7 +5,7 @@ from numpy.random import Generator
 
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.walk import Array
-from ortcheck.inputs.forecast import Forecaster
+from ortcheck.inputs.forecast import ShapePropagator
 from ortcheck.inputs.roles import Purpose, Role
 from ortcheck.inputs.usage import Usage
 
@@ -17,7 +17,7 @@ _FIRST_RANGE = 10  # the exclusive upper bound at the start, the same as for pla
 class Divisors:
     """The divisors of integer Div and Mod nodes that are computed from the values of model inputs."""
 
-    def __init__(self, usage: Usage, forecaster: Forecaster, roles: dict[str, Role]) -> None:
+    def __init__(self, usage: Usage, forecaster: ShapePropagator, roles: dict[str, Role]) -> None:
         self._forecaster = forecaster
         self._roles = roles
         self._sources: dict[str, list[str]] = {}

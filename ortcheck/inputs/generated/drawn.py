@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Drawn:
+class SampleResults:
     """A set of samples, with the unoptimized model's outputs if it accepted a sample, or else its failure."""
 
     accepted: dict[Sample, Values] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Drawn:
 
 
 @dataclass
-class Survey(Drawn):
+class SizeSweep(SampleResults):
     """Samples that vary one dynamic axis at a time, to show at which sizes the model runs."""
 
     sizes: dict[str, dict[int, Sample]] = field(default_factory=dict)

@@ -18,9 +18,9 @@ import numpy as np
 from ortcheck.config.settings import Settings
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.inputs.forecast import Forecaster
+from ortcheck.inputs.forecast import ShapePropagator
 from ortcheck.inputs.generated import values
-from ortcheck.inputs.generated.drawn import Drawn, Survey
+from ortcheck.inputs.generated.drawn import SampleResults, SizeSweep
 from ortcheck.inputs.generated.limits import Limits
 from ortcheck.inputs.generated.validity import Corrected, Validity
 from ortcheck.inputs.generated.values import Floats, Integers, Mask, Style
@@ -31,7 +31,7 @@ from ortcheck.results import Kind, Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Failure, Sample, Values
 
-__all__ = ["TINY", "Drawn", "Generator", "Survey"]
+__all__ = ["TINY", "Generator", "SampleResults", "SizeSweep"]
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class Generator:
         usage = Usage(model)
         self.roles = {name: role_of(usage, name) for name in model.index.inputs}
         self.sizer = Sizer(usage, self.roles, settings)
-        forecaster = Forecaster(usage.model)
+        forecaster = ShapePropagator(usage.model)
         self._limits = Limits(usage, forecaster, self.sizer, self.roles)
         self._validity = Validity(usage, forecaster, self.roles, self.sizer, settings.seed)
         self._forbidden: dict[Sample, str] = {}  # samples that ONNX forbids, with the reason
@@ -121,7 +121,7 @@ class Generator:
             logger.debug("the role of input %s: %s", name, role)
         logger.debug("ordinary samples to generate: %d (estimated model cost: %.1f MB)", self._count, self.cost / 1e6)
 
-    def draw(self) -> Drawn:
+    def draw(self) -> SampleResults:
         """Generate the ordinary and edge-case samples, run them on the unoptimized model, and return the results.
 
         Each rejected ordinary sample is replaced by a sample with sizes that are known to run, if any are found.
@@ -155,13 +155,13 @@ class Generator:
         drawn.accepted = {sample: drawn.accepted[sample] for sample in edges_last}
         return drawn
 
-    def survey(self) -> Survey:
+    def survey(self) -> SizeSweep:
         """Run samples that vary one dynamic axis at a time, starting from a sample that the model accepts.
 
         The survey is empty if the model accepts no sample. A sample that may have failed because of its values is left
         out of `Survey.sizes`.
         """
-        survey = Survey()
+        survey = SizeSweep()
         if not self._has_drawn:
             self.draw()
         if not self._working:
@@ -246,12 +246,12 @@ class Generator:
         """Whether the unoptimized model loads. Correcting values assumes a well-formed graph, so it requires this."""
         return self._runtime.run(self._model.source or self._model, ()).failure is None
 
-    def _draw_preferred(self) -> tuple[list[Sample], Drawn]:
+    def _draw_preferred(self) -> tuple[list[Sample], SampleResults]:
         """Generate and run the ordinary samples at the preferred sizes, together with the edge-case samples.
 
         Return the ordinary samples, and the results of all the samples.
         """
-        drawn = Drawn()
+        drawn = SampleResults()
         size_choices = [self._preferred(number) for number in range(self._count)]
         if self._is_text and len(size_choices) > 1:
             size_choices[-1] = self._limits.fit(self.sizer.with_long_text(size_choices[-1], heavy=self.is_heavy))
@@ -282,12 +282,12 @@ class Generator:
                 samples[size] = self.sample(f"{axis} = {size}", size_choice, recipe.style)
         return samples
 
-    def _fails_by_its_values(self, sample: Sample, drawn: Drawn) -> bool:
+    def _fails_by_its_values(self, sample: Sample, drawn: SampleResults) -> bool:
         """Return True if the sample was rejected and its values, rather than its sizes, may be the cause."""
         failure = drawn.rejected.get(sample)
         return failure is not None and (sample in self._may_have_bad_values or self._validity.may_cause(failure))
 
-    def _attempt(self, drawn: Drawn, samples: Sequence[Sample]) -> None:
+    def _attempt(self, drawn: SampleResults, samples: Sequence[Sample]) -> None:
         """Run the samples and record the results in `drawn`. A sample that ONNX forbids is rejected without a run."""
         if samples:
             drawn.attempt(self._model, self._runtime, [sample for sample in samples if sample not in self._forbidden])
@@ -326,12 +326,12 @@ class Generator:
         combination = number // 2 if number % 2 else recipe.style.combination
         return self._ordinary(number, recipe.size_choice, recipe.style.integers, combination)
 
-    def _search_for_working(self, drawn: Drawn) -> list[Sample]:
+    def _search_for_working(self, drawn: SampleResults) -> list[Sample]:
         """Try fallback sizes and values, and return a few samples that the model accepts, or an empty list."""
         logger.debug("the model rejects all the preferred input sizes; trying other sizes")
         candidates = self._fallback_samples()
         while batch := list(islice(candidates, _FALLBACKS_PER_TRIAL)):
-            found = Drawn()
+            found = SampleResults()
             self._attempt(found, batch)
             if found.accepted:
                 return sorted(found.accepted, key=self._relies_on_broadcasting)[:_MAX_FALLBACKS_KEPT]
@@ -356,7 +356,7 @@ class Generator:
                 for combination in combinations:
                     yield self._ordinary(0, size_choice, integers, combination)
 
-    def _keep_finite(self, drawn: Drawn) -> None:
+    def _keep_finite(self, drawn: SampleResults) -> None:
         """Replace each ordinary sample that gives NaN or infinity with positive inputs, if those give finite outputs.
 
         The original values were then outside the model's domain, so the original is kept as an edge-case sample.
@@ -368,7 +368,7 @@ class Generator:
                 positive_versions[sample] = self.sample(
                     sample.name, recipe.size_choice, replace(recipe.style, floats=Floats.POSITIVE)
                 )
-        retried = Drawn()
+        retried = SampleResults()
         self._attempt(retried, list(positive_versions.values()))
         for sample, positive in positive_versions.items():
             if positive in retried.accepted and _all_finite(retried.accepted[positive]):

@@ -15,8 +15,8 @@ import numpy as np
 
 from ortcheck.graph import shapes
 from ortcheck.graph.walk import Array
-from ortcheck.inputs.demands import Demand, Relation
-from ortcheck.inputs.forecast import DemandKey, Forecaster
+from ortcheck.inputs.demands import Relation, SizeConstraint
+from ortcheck.inputs.forecast import DemandKey, ShapePropagator
 from ortcheck.inputs.roles import COUNTS, Purpose, Role
 from ortcheck.inputs.sizes import SizeChoice, Sizer
 from ortcheck.inputs.usage import Usage
@@ -48,7 +48,7 @@ class Limits:
     limit: a faulty export may have frozen that size, and the user should be told.
     """
 
-    def __init__(self, usage: Usage, forecaster: Forecaster, sizer: Sizer, roles: Mapping[str, Role]) -> None:
+    def __init__(self, usage: Usage, forecaster: ShapePropagator, sizer: Sizer, roles: Mapping[str, Role]) -> None:
         self._usage = usage
         self._forecaster = forecaster
         self._sizer = sizer
@@ -56,7 +56,7 @@ class Limits:
         self.leaders: dict[str, str] = {}
         """For each axis that must equal another axis, the name of the axis from which it takes its size."""
         self._links: dict[DemandKey, Link] = {}
-        self._demands_by_shapes: dict[tuple[tuple[int, ...], ...], dict[DemandKey, Demand]] = {}
+        self._demands_by_shapes: dict[tuple[tuple[int, ...], ...], dict[DemandKey, SizeConstraint]] = {}
 
     def learn(self) -> None:
         """Find the limits by propagating shapes at several input sizes, without running the model."""
@@ -226,7 +226,7 @@ class Limits:
         rounded_down = shorter - shorter % multiple
         return rounded_down or shorter
 
-    def _demands(self, size_choice: SizeChoice) -> dict[DemandKey, Demand]:
+    def _demands(self, size_choice: SizeChoice) -> dict[DemandKey, SizeConstraint]:
         """Return the demands of all nodes at the chosen sizes. The result is cached by input shapes."""
         sizes = self._sizer.shapes(size_choice)
         key = tuple(sizes.values())

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from ortcheck.inputs.forecast import Forecaster
+from ortcheck.graph import walk
+from ortcheck.inputs.forecast import ShapePropagator
 from ortcheck.inputs.generated.arguments import Arguments, ArgumentValues
 from ortcheck.inputs.generated.divisors import Divisors
 from ortcheck.inputs.generated.values import Integers, Mask, Style
-from ortcheck.inputs.roles import Role
+from ortcheck.inputs.roles import READ_AS_LENGTHS, Purpose, Role
 from ortcheck.inputs.sizes import Sizer
 from ortcheck.inputs.usage import Usage
 from ortcheck.runtime.trial import Failure
@@ -37,16 +38,24 @@ class Corrected:
 class Validity:
     """A corrector for model inputs that become operator arguments or divisors. It assumes a well-formed graph."""
 
-    def __init__(self, usage: Usage, forecaster: Forecaster, roles: dict[str, Role], sizer: Sizer, seed: int) -> None:
+    def __init__(
+        self, usage: Usage, forecaster: ShapePropagator, roles: dict[str, Role], sizer: Sizer, seed: int
+    ) -> None:
         self._arguments = Arguments(usage, forecaster, roles, sizer.open_vectors())
         self._divisors = Divisors(usage, forecaster, roles)
+        self._forecaster = forecaster
+        self._length_readers = {
+            name: [node for node, slot in usage.uses(name) if (node.op_type, slot) in READ_AS_LENGTHS]
+            for name, role in roles.items()
+            if role.purpose is Purpose.LENGTH
+        }
         self._seed = seed
         self._found: dict[object, ArgumentValues] = {}
 
     @property
     def is_needed(self) -> bool:
-        """Whether any model input becomes an operator argument or an integer divisor."""
-        return bool(self._arguments.inputs or self._divisors.nodes)
+        """Whether any model input becomes an operator argument, an integer divisor or a sequence length."""
+        return bool(self._arguments.inputs or self._divisors.nodes or any(self._length_readers.values()))
 
     def correct(self, values: Mapping[str, Any], style: Style, random: Generator, *, is_edge: bool) -> Corrected:
         """Return the sample's values with valid operator arguments and nonzero divisors, as far as possible.
@@ -56,6 +65,7 @@ class Validity:
         """
         # Shape propagation handles only tensors, so sequences are left out.
         tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        tensors |= self._lengths_within_sequences(tensors)
         violation = None
         is_doubtful = False
         if self._arguments.inputs:
@@ -74,6 +84,24 @@ class Validity:
         if not has_nonzero_divisors:
             violation = "an integer divisor of 0"
         return Corrected({**values, **tensors}, violation, is_doubtful)
+
+    def _lengths_within_sequences(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Return shorter values for each input of lengths that exceeds the time axis of a node that reads it."""
+        if not any(self._length_readers.values()):
+            return {}
+        propagated = self._forecaster.run({name: value.shape for name, value in tensors.items()}, {})
+        shortened = {}
+        for name, readers in self._length_readers.items():
+            lengths = tensors[name]
+            for node in readers:
+                axis = walk.attribute(node, "time_axis", walk.attribute(node, "layout", 0))
+                shape = propagated.shape(node.input[0]) or ()
+                steps = shape[axis] if axis < len(shape) else None
+                if steps and lengths.max(initial=0) > steps:
+                    # Shift all lengths, so that the rows keep their different amounts of padding.
+                    shifted = np.maximum(lengths.astype(np.int64) - (lengths.max() - steps), np.minimum(lengths, 1))
+                    lengths = shortened[name] = np.asarray(shifted, lengths.dtype)
+        return shortened
 
     def may_cause(self, failure: Failure) -> bool:
         """Return True if the error message names a node whose argument or divisor comes from the model inputs."""

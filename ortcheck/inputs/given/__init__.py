@@ -39,7 +39,7 @@ class Given:
     notes: list[str] = field(default_factory=list)
 
 
-def named_in(settings: Settings, model: Model, path: Path) -> Given:
+def read_from_settings(settings: Settings, model: Model, path: Path) -> Given:
     """Read the inputs and expected outputs that the settings name, for the model that was loaded from `path`."""
     models = [path, *filter(None, [settings.reference])]
     if not settings.inputs_of_expected:

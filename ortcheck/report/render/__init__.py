@@ -1,1 +1,1 @@
-"""Shows a report. Text from a model stays text in every form."""
+"""Render a report for the terminal, HTML, Markdown and JUnit. Text from a model is escaped in every format."""

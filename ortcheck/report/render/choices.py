@@ -1,4 +1,4 @@
-"""The table that answers which of several conversions of one model to ship."""
+"""Build the table that compares several conversions of one model, to help choose which to ship."""
 
 import os
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ def table(results: Sequence[Result]) -> list[list[str]]:
 
 
 def _cells(result: Result) -> list[str]:
+    """Return the verdict, size, time, loss, top-1 agreement and KL divergence of one model, as text."""
     cells = [str(result.verdict), _number((result.size_bytes or 0) / 1e6), _number(result.milliseconds)]
     figure = next((found for found in result.differences if found.against == "reference"), None)
     if figure is None:
@@ -29,7 +30,7 @@ def _cells(result: Result) -> list[str]:
     # A file of the same precision, or one under the user's tolerance, has no loss that was measured as such.
     loss = figure.loss if figure.limit_on == "loss" else figure.relative_l2
     agreement = "-" if figure.top_class_agreement is None else f"{100 * figure.top_class_agreement:g}%"
-    return [*cells, "ruined" if loss is None else f"{loss:.2g}", agreement, _number(figure.kl_divergence)]
+    return [*cells, "n/a" if loss is None else f"{loss:.2g}", agreement, _number(figure.kl_divergence)]
 
 
 def _number(value: float | None) -> str:

@@ -1,10 +1,10 @@
-"""Sentences about what a check exercised: the sizes that it tried, what was fused, and what it never reached."""
+"""Describe what a check exercised: the input sizes, the fusions, and the branches that no sample reached."""
 
 from collections.abc import Sequence
 
 from ortcheck.config.provider import short_name
 from ortcheck.report.render import words
-from ortcheck.results import Coverage, Origin, Result
+from ortcheck.results import Coverage, Kind, Origin, Result
 
 _MAX_GROUPS = 3
 _MAX_NAMES = 3
@@ -13,9 +13,9 @@ _MAX_LENGTH = 100  # with its label and the count of other inputs, this wraps to
 
 
 def sizes(coverage: Coverage) -> str:
-    """The range of each input's axes, as `ids, mask [1..3,5..16]; scale [1]`. Empty if there is nothing to tell.
+    """Format the range of sizes tested for each input, as `ids, mask [1..3,5..16]; scale [1]`.
 
-    Edge samples are left out: their empty axes would make every range start at 0.
+    Edge-case samples are left out, as their empty axes would make every range start at 0.
     """
     shapes_by_input: dict[str, list[list[int]]] = {}
     for sample in coverage.samples:
@@ -42,7 +42,7 @@ def sizes(coverage: Coverage) -> str:
 
 
 def _shape_range(shapes: Sequence[list[int]]) -> str:
-    """As `[1..3,8]`, and once for each rank, should the rank vary."""
+    """Format the range of each axis, as `[1..3,8]`. Shapes of different rank are listed separately."""
     ranges = []
     for rank in sorted({len(shape) for shape in shapes}):
         of_this_rank = [shape for shape in shapes if len(shape) == rank]
@@ -69,7 +69,7 @@ def _names(names: Sequence[str]) -> str:
 
 
 def fused(coverage: Coverage) -> str:
-    """How many sites of each pattern were fused. For a model with no known pattern, what the optimizers made."""
+    """State how many occurrences of each pattern were fused, or else which fused operators the optimizers made."""
     if coverage.patterns:
         counts = [f"{pattern.name} {pattern.fused} of {pattern.sites}" for pattern in coverage.patterns]
         return f"Fused: {', '.join(counts)}"
@@ -79,25 +79,22 @@ def fused(coverage: Coverage) -> str:
         return f"Fused into: {words.some(counts, 6)}"
     if coverage.fired:
         return "The optimizers changed the graph, but made no fused operator."
-    return "No level changed the graph."
+    return "No optimization level changed the graph."
 
 
 def missed(result: Result) -> list[str]:
-    """A line for each reason why sites were not fused, unless a finding gives it already."""
-    in_findings = {finding.explanation for finding in result.findings}
+    """Return one line for each reason why patterns were not fused, except for patterns that have a finding."""
+    reported = [finding.nodes for finding in result.findings if finding.kind == Kind.UNFUSED]
     sites_by_reason: dict[str, list[str]] = {}
     for pattern in result.coverage.patterns:
         for entry in pattern.missed:
-            sites_by_reason.setdefault(entry.reason, []).append(f"{entry.sites} {pattern.name}")
-    return [
-        f"{' and '.join(sites)} not fused: {reason}"
-        for reason, sites in sites_by_reason.items()
-        if reason not in in_findings
-    ]
+            if entry.nodes not in reported:
+                sites_by_reason.setdefault(entry.reason, []).append(f"{entry.sites} {pattern.name}")
+    return [f"{' and '.join(sites)} not fused: {reason}" for reason, sites in sites_by_reason.items()]
 
 
 def placement(result: Result) -> str:
-    """Which nodes the provider runs. Empty on the CPU."""
+    """Describe which nodes the execution provider runs and which fall back to the CPU. Empty on the CPU."""
     placed = result.coverage.placement
     if placed is None:
         return ""
@@ -114,10 +111,10 @@ def placement(result: Result) -> str:
 
 
 def gaps(coverage: Coverage) -> list[str]:
-    """What the samples did not exercise, and so a pass says little about."""
+    """Return lines that name the `If` branches no sample took, and the outputs that never changed."""
     lines = []
     if coverage.branches_not_taken:
-        lines.append(f"Never taken: {words.some(coverage.branches_not_taken, 2)}")
+        lines.append(f"Branches that no sample took: {words.some(coverage.branches_not_taken, 2)}")
     if coverage.constant_outputs:
-        lines.append(f"Stayed constant: {words.some(coverage.constant_outputs, 3)}")
+        lines.append(f"Outputs that were the same for every sample: {words.some(coverage.constant_outputs, 3)}")
     return lines

@@ -1,9 +1,9 @@
-"""Sentences and bars for how far the outputs were from each thing that the model was compared with."""
+"""Describe how far the model's outputs were from each baseline, in sentences, table cells and chart bars."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortcheck.results import Kind, LayerDamage, OutputDifference, Result
+from ortcheck.results import Kind, LayerDamage, OutputDifference, Result, percent
 
 UPGRADE_COLUMNS = ["change", "ms"]
 _MAX_BARS = 20
@@ -12,7 +12,7 @@ _TITLES = {"unoptimized": "the unoptimized model", "expected": "--expected", "re
 
 
 def title(difference: OutputDifference) -> str:
-    """What was compared with."""
+    """Name the baseline that a difference was measured against."""
     if _is_of_a_release(difference):
         return f"onnxruntime {difference.against}"
     return _TITLES.get(difference.against) or f"the {difference.against} result"
@@ -29,7 +29,7 @@ def compares_releases(results: Sequence[Result]) -> bool:
 
 
 def upgrade_cells(result: Result) -> list[str]:
-    """For a table of releases: how far the outputs are from those of the one before, and the time of a run."""
+    """Return two cells for the table of releases: the output change since the previous release, and the run time."""
     change = "-"
     for difference in filter(_is_of_a_release, result.differences):
         change = "other" if difference.error is None else f"{difference.error:.1g}"
@@ -37,25 +37,37 @@ def upgrade_cells(result: Result) -> list[str]:
 
 
 def sentence(difference: OutputDifference) -> str:
-    """As `Against the reference: logits is off by 0.04 of its peak; the top class agrees in 98%.`"""
+    """Describe a difference, as `Compared with the reference: max error in logits is 4% of its largest value.`"""
+    start = f"Compared with {title(difference)}:"
     if difference.error == 0:
-        return f"Against {title(difference)}: no difference."
-    size = "differs in shape or in exact values"
+        return f"{start} no difference."
+    limit = difference.limit
+    figures = []
     if difference.error is not None:
-        size = f"is off by {difference.error:.2g} of its peak"
-    if difference.loss is not None and difference.error is None:  # labels or detections, which have no peak
-        size = f"has a loss of {difference.loss:.2g}"
-    elif difference.loss is not None:
-        size += f", a loss of {difference.loss:.2g}"
-    if difference.limit is not None:
-        size += f" (limit {difference.limit:.2g})"
+        figure = f"max error in {difference.output} is {percent(difference.error)} of its largest value"
+        if limit is not None and difference.limit_on == "error":
+            figure += f" (limit {percent(limit)})"
+        figures.append(figure)
+    if difference.loss is not None:
+        figure = f"the loss (RMS error / standard deviation) is {difference.loss:.2g}"
+        if not figures:  # labels or detections, which have no largest value
+            figure = f"the loss in {difference.output} is {difference.loss:.2g}"
+        if limit is not None and difference.limit_on == "loss":
+            figure += f" (limit {limit:.2g})"
+        figures.append(figure)
+    if not figures:
+        figures.append(f"{difference.output} differs in its shape, its labels or its NaNs")
     if difference.top_class_agreement is not None:
-        size += f"; the top class agrees in {100 * difference.top_class_agreement:g}%"
-    return f"Against {title(difference)}: {difference.output} {size}."
+        figures.append(f"the top class agrees in {100 * difference.top_class_agreement:g}% of rows")
+    return f"{start} {'; '.join(figures)}."
 
 
 def for_the_terminal(result: Result) -> list[str]:
-    """A tool has a line of its own there. Where a level fails, the figure of the samples that ran would mislead."""
+    """Return the sentences about differences that the terminal shows.
+
+    Offline tools have their own lines. The difference from the unoptimized model is left out if a level fails, as it
+    covers only the samples that ran.
+    """
     shown = set(_TITLES)
     if not _FAILURES.isdisjoint(result.levels.values()):
         shown.remove("unoptimized")
@@ -64,14 +76,14 @@ def for_the_terminal(result: Result) -> list[str]:
 
 @dataclass(frozen=True)
 class DamageBar:
-    """One layer's damage, as a percentage of the chart's width."""
+    """One layer's bar in the chart of errors by layer. `width` is a percentage."""
 
     layer: LayerDamage
     width: float
 
 
 def bars(layers: Sequence[LayerDamage]) -> list[DamageBar]:
-    """For the worst layers, which come first. A damage without a size fills the width."""
+    """Return the chart bars for the worst layers, which come first in `layers`. A NaN fills the whole width."""
     shown = layers[:_MAX_BARS]
     widest = max(layer.damage or 0 for layer in shown) or 1
     return [DamageBar(layer, 100 if layer.damage is None else round(100 * layer.damage / widest, 1)) for layer in shown]

@@ -1,44 +1,43 @@
-"""The report as one page, with no script and nothing to fetch."""
+"""Render the report as one HTML page, with no script and nothing to fetch."""
 
 from dataclasses import dataclass
 from itertools import groupby
 
-from ortcheck.report.render import choices, differences, layout, plot, ranges, templates, words
+from ortcheck.report.render import choices, differences, layout, plot, ranges, states, templates, words
 from ortcheck.results import Finding, Fix, Report, Result
 from ortcheck.tuning_results import Tuning
 
 
 @dataclass(frozen=True)
 class ModelSection:
-    """One model, with what its runtimes have in common told once."""
+    """The part of the page for one model. Findings and fixes that its runtimes share appear once."""
 
     results: list[Result]
     lead: Result
-    """The result that matters most."""
+    """The result with the worst verdict."""
     findings: list[tuple[Finding, list[str]]]
-    """Each with the releases that have it."""
+    """Each distinct finding, with the releases that have it."""
     models: list[Fix]
     """The fixes that have a model to ship."""
     sessions: list[tuple[Fix, str]]
-    """The fixes that have session options, each with a release that it was proved on."""
+    """The fixes that have session options, each with a release that it was verified on."""
 
 
 def render(report: Report) -> str:
-    """The text of report.html, with the worst model first."""
+    """Return the text of report.html, with the worst model first."""
     by_model = groupby(report.results, lambda result: result.model)
     subjects = [_subject(list(results)) for _, results in by_model]
     subjects.sort(key=lambda subject: words.rank(subject.lead))
     verdicts: list[str] = [subject.lead.verdict for subject in subjects]
     if report.errors:
         verdicts.append(words.REFUSED)
-    tool_names = [tool.name for result in report.results for tool in result.tools]
     return templates.html(
         "report.html.jinja",
         report=report,
         subjects=subjects,
         verdict=min(verdicts, key=words.VERDICTS.index),
-        levels=words.levels_of(report.results),
-        tools=list(dict.fromkeys(tool_names)),
+        columns=states.columns(report.results),
+        states=states,
         lay_out=layout.lay_out,
         plot=plot.plot,
         chart=ranges.chart,
@@ -48,11 +47,12 @@ def render(report: Report) -> str:
 
 
 def render_tuning(tuned: Tuning) -> str:
-    """The text of the report.html that `tune` writes."""
+    """Return the text of the report.html that `tune` writes."""
     return templates.html("tuning.html.jinja", tuned=tuned)
 
 
 def _subject(results: list[Result]) -> ModelSection:
+    """Merge one model's results on all runtimes into a section of the page."""
     # Each is keyed by what makes two of them the same to a reader.
     findings: dict[str, tuple[Finding, list[str]]] = {}
     models: dict[str, Fix] = {}

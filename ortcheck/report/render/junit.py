@@ -1,4 +1,4 @@
-"""The report as JUnit XML: a test case for each model and runtime."""
+"""Render the report as JUnit XML, with one test case for each model and runtime."""
 
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -12,7 +12,7 @@ _TAGS = {Verdict.FAULT: "failure", Verdict.BROKEN: "failure", Verdict.UNCHECKED:
 
 
 def render(report: Report) -> str:
-    """The text of the `--junit` file."""
+    """Return the text of the `--junit` file."""
     suite = Element("testsuite", name="ortcheck")
     for result in report.results:
         suite.append(_test_case(result))
@@ -37,7 +37,10 @@ def render(report: Report) -> str:
 
 
 def _number_twins(suite: Element) -> None:
-    """Two interpreters may have one release, and a viewer shows only one case of a name."""
+    """Append a number to duplicate test case names, as viewers show only one case of each name.
+
+    Duplicates arise when two interpreters have the same release of ONNX Runtime.
+    """
     seen: Counter[tuple[str, str]] = Counter()
     for case in suite:
         key = case.attrib["classname"], case.attrib["name"]

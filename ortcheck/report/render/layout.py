@@ -1,4 +1,4 @@
-"""Places the boxes of a drawing. Graphviz is told only their sizes, never a name."""
+"""Lay out the boxes of a graph drawing with Graphviz. Graphviz gets only their sizes, never text from the model."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,17 +31,17 @@ class Placed:
 
 @dataclass(frozen=True)
 class Layout:
-    """A drawing that is ready for the template."""
+    """A drawing with all positions computed, ready for the SVG template."""
 
     width: float
     height: float
     boxes: list[Placed]
     arrows: list[str]
-    """SVG paths."""
+    """The SVG path of each arrow."""
 
 
 class _Texts(NamedTuple):
-    """What a box shows: the operator and its detail on one line, the name and the shape on the next."""
+    """The text in a box: the operator and its detail on one line, the name and the shape on the next."""
 
     operator: str
     detail: str
@@ -50,7 +50,7 @@ class _Texts(NamedTuple):
 
 
 def lay_out(drawing: Drawing) -> Layout | None:
-    """Places the boxes from top to bottom, and routes the arrows between them. None without pygraphviz."""
+    """Place the boxes from top to bottom and route the arrows. Return None if pygraphviz is not installed."""
     try:
         from pygraphviz import AGraph
     except ImportError:
@@ -68,7 +68,7 @@ def lay_out(drawing: Drawing) -> Layout | None:
     *_, right, top = map(float, graph.graph_attr["bb"].split(","))
 
     def points(text: str) -> list[tuple[float, float]]:
-        """From Graphviz's `x,y x,y`, whose y goes up where an SVG's goes down."""
+        """Parse Graphviz's `x,y x,y` into SVG coordinates, whose y axis points down."""
         found = []
         for pair in text.split():
             x, y = map(float, pair.split(","))

@@ -1,14 +1,14 @@
-"""The report as Markdown, for a pull request."""
+"""Render the report as Markdown, for a pull request."""
 
 import re
 from collections.abc import Iterator
 
-from ortcheck.report.render import choices, tools, words
+from ortcheck.report.render import choices, states, tools, words
 from ortcheck.results import Report, Result, ToolRun
 
 
 def code(text: str) -> str:
-    """A code span, in which nothing is markup, a link or a mention."""
+    """Wrap text in a code span, so that nothing in it becomes markup, a link or a mention."""
     text = words.printable(text)
     if "`" not in text:
         return f"`{text or ' '}`"
@@ -17,7 +17,7 @@ def code(text: str) -> str:
 
 
 def block(text: str, language: str = "text") -> str:
-    """A code block that the text cannot end early."""
+    """Wrap text in a code block that the text itself cannot close."""
     fence = _fence(text, shortest=3)
     lines = text.rstrip("\n").split("\n")
     body = "\n".join(map(words.printable, lines))
@@ -25,13 +25,13 @@ def block(text: str, language: str = "text") -> str:
 
 
 def _fence(text: str, shortest: int) -> str:
-    """More backticks than the text has in a row."""
+    """Return a run of backticks that is longer than any in the text."""
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     return "`" * max(shortest, longest_run + 1)
 
 
 def render(report: Report) -> str:
-    """The text of the `--markdown` file: a table of verdicts, then each result that has more to say."""
+    """Return the text of the `--markdown` file: a table of verdicts, then the findings and fixes of each result."""
     parts = [f"## ortcheck: {words.tally(report)}", _verdict_table(report)]
     if compared := choices.table(report.results):
         parts.append(_table(compared[0], [[code(model), *cells] for model, *cells in compared[1:]]))
@@ -46,22 +46,22 @@ def render(report: Report) -> str:
 
 
 def _verdict_table(report: Report) -> str:
-    levels = words.levels_of(report.results)
+    columns = states.columns(report.results)
     rows = []
     for result in report.results:
-        states = words.level_cells(result, levels, missing="")
-        rows.append([code(result.model), code(result.runtime.version), f"**{result.verdict}**", *states])
-    no_states = [""] * len(levels)
+        cells = states.cells(result, columns, missing="")
+        rows.append([code(result.model), code(result.runtime.version), f"**{result.verdict}**", *cells])
+    no_states = [""] * len(columns)
     for refusal in report.errors:
         rows.append([code(refusal.model), "", f"**{words.REFUSED}**", *no_states])
-    return _table(["Model", "ONNX Runtime", "Verdict", *levels], rows)
+    return _table(["Model", "ONNX Runtime", "Verdict", *columns], rows)
 
 
 def _tool_table(tool: ToolRun) -> str:
     rows = []
     for fusion in tools.listed_fusions(tool):
         rows.append([code(fusion.name), tools.sites(tool, fusion), tools.FUSION_STATES[fusion.state]])
-    return _table([code(tools.title(tool)), "Sites", "Result"], rows)
+    return _table([code(tools.title(tool)), "Places changed", "Result"], rows)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -81,7 +81,10 @@ def _result(result: Result) -> Iterator[str]:
         lines = [words.titled(finding), *words.details(finding)]
         yield block("\n  ".join(map(words.printable, lines)))
     for tool in result.tools:
-        yield block(words.printable(tools.outcome(tool, result))) if tool.float16 else _tool_table(tool)
+        if tool.float16:
+            yield block(words.printable(tools.outcome(tool, result)))
+        else:
+            yield _tool_table(tool)
         for sentence in tools.retyped(tool):
             yield block(words.printable(sentence))
     for fix in result.fixes:

@@ -1,4 +1,7 @@
-"""Places each region's error and noise on a logarithmic axis. Positions are percentages, so that any width fits."""
+"""Compute the plot of each graph region's error and rounding noise, on a logarithmic axis.
+
+Positions are percentages, so that the plot fits any width.
+"""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +20,7 @@ _MAX_POWER = 0
 
 @dataclass(frozen=True)
 class Mark:
-    """Where one region's dot and the top of its noise bar go."""
+    """The position of one region's error dot, and the height of its noise bar."""
 
     point: Point
     x: float
@@ -27,17 +30,17 @@ class Mark:
 
 @dataclass(frozen=True)
 class Plot:
-    """All that the template needs to draw a profile. `ticks` has the height of each label of the axis."""
+    """The marks and axis labels of the error plot. `ticks` maps each label to its height."""
 
     marks: list[Mark]
     ticks: dict[str, float]
     width: float
-    """Of the bar that shows one region's noise."""
+    """The width of one region's noise bar."""
     worst: Mark | None
 
 
 def plot(profile: Profile) -> Plot:
-    """Places the points of a profile, which has at least one."""
+    """Compute the positions for a profile, which must have at least one point."""
     marks = []
     for point in profile.points:
         x = round(100 * (point.place + 0.5) / profile.regions, 2)

@@ -1,10 +1,10 @@
-"""Places the range of each tensor on a logarithmic axis, between float16's limits. Positions are percentages."""
+"""Compute the chart of each tensor's value range against the limits of float16. Positions are percentages."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortcheck.graph.half_limits import LARGEST, SMALLEST, SMALLEST_NORMAL
+from ortcheck.graph.float16_limits import LARGEST, SMALLEST, SMALLEST_NORMAL
 from ortcheck.results import TensorRange
 
 _MAX_BARS = 240
@@ -13,7 +13,7 @@ _MIN_POWER, _MAX_POWER = -10, 8  # of ten, at the bottom and the top
 
 @dataclass(frozen=True)
 class RangeBar:
-    """From a tensor's least magnitude up to its peak."""
+    """A vertical bar from a tensor's smallest to its largest absolute value."""
 
     shown: TensorRange
     x: float
@@ -23,7 +23,7 @@ class RangeBar:
 
 @dataclass(frozen=True)
 class Chart:
-    """All that the template needs. `ticks` and `limits` have the height of each label."""
+    """The bars and labels of the range chart. `ticks` and `limits` map each label to its height."""
 
     bars: list[RangeBar]
     ticks: dict[str, float]
@@ -31,7 +31,10 @@ class Chart:
 
 
 def chart(ranges: Sequence[TensorRange]) -> Chart:
-    """Of many tensors, it shows the faulty or else the largest one of each stretch."""
+    """Compute the range chart.
+
+    With too many tensors to draw, each bar stands for a group of consecutive ones, and shows the faulty or largest.
+    """
     step = math.ceil(len(ranges) / _MAX_BARS)
     stretches = [ranges[start : start + step] for start in range(0, len(ranges), step)]
     bars = []

@@ -1,91 +1,88 @@
-"""Sentences about what an offline tool did."""
+"""Describe what an offline tool did to the model."""
 
 from ortcheck.report.render import words
-from ortcheck.results import Float16Run, Fusion, Origin, Result, Severity, ToolRun, Verdict
+from ortcheck.results import Finding, Float16Run, Fusion, Origin, Result, Severity, Stage, ToolRun, Verdict
 
 _NOT_FIRED = "not fired"
 FUSION_STATES = {
-    "right": "right",
-    "wrong": "WRONG",
-    "warning": "wrong on unusual inputs",
-    "unknown": "not told apart",
-    _NOT_FIRED: "fired nowhere",
+    "right": "ok",
+    "wrong": "wrong",
+    "warning": "wrong on edge-case inputs",
+    "unknown": "not isolated",
+    _NOT_FIRED: "not applied",
 }
+_ON_BLOCKS = "one copy of each repeated block was tested"
 
 
 def title(tool: ToolRun) -> str:
-    """The heading of a tool's table, with the model type that it was given."""
+    """Return the heading of a tool's table, with the model type that the tool was given."""
     name = tool.title or tool.name
     if model_type := tool.arguments.get("model_type"):
         name += f" as {model_type}"
-    return name if tool.is_on_whole_model else f"{name}, on one of each distinct site"
+    return name if tool.is_on_whole_model else f"{name} ({_ON_BLOCKS})"
 
 
 def outcome(tool: ToolRun, result: Result) -> str:
-    """The answer for one tool, as `Offline transformer optimizer: right. Attention fused at 0 of 6 sites.`"""
+    """Summarize one offline tool's result, as `Offline transformer optimizer: OK. It fused 0 of 6 Attention.`"""
     if tool.float16:
-        return _in_float16(tool, tool.float16, result)
-    where = "" if tool.is_on_whole_model else ", on one of each distinct site"
-    text = f"{tool.title or tool.name}{where}: {_judgement(tool, result)}."
+        return _in_float16(tool.float16, result)
+    where = "" if tool.is_on_whole_model else f" ({_ON_BLOCKS})"
+    text = f"{tool.title or tool.name}: {_judgement(tool, result)}{where}."
+    if not tool.is_named and _findings_of(tool.name, result) and not words.errors(result):
+        text += " That matters only if you use this tool."
     for pattern in result.coverage.patterns:
-        # A session hardly ever fuses attention, so that is what these tools are run for.
+        # A session hardly ever fuses attention, so that is what people run these tools for.
         if pattern.name == "Attention" and tool.counts_sites and tool.name in pattern.fused_by_tool:
-            text += f" Attention fused at {pattern.fused_by_tool[tool.name]} of {words.count(pattern.sites, 'site')}."
+            text += f" It fused {pattern.fused_by_tool[tool.name]} of {pattern.sites} Attention."
     return text
 
 
-def _in_float16(tool: ToolRun, run: Float16Run, result: Result) -> str:
-    subject = "Converted to float16" if run.was_converted else "As it is in float16"
-    text = f"{subject}, with every tensor rounded: "
+def _findings_of(stage: str, result: Result) -> list[Finding]:
+    return [finding for finding in result.findings if finding.stage == stage]
+
+
+def _in_float16(run: Float16Run, result: Result) -> str:
+    """Summarize the run with simulated float16 rounding: its error, and how close it came to an overflow."""
+    subject = "Converted to float16 and run" if run.was_converted else "Run"
+    text = f"{subject} with simulated float16 rounding:"
     if run.error is None:
-        is_warning = state(result, tool.name) == words.WARNING
-        advice = " --tool float16 writes a fix." if is_warning else ""
-        return f"{text}WRONG.{advice}"
-    text += f"right to within {run.error:.2g} of the peak."
+        severities = {finding.severity for finding in _findings_of(Stage.FLOAT16, result)}
+        if severities == {Severity.WARNING}:
+            return f"{text} see the warning above. --tool float16 writes a fix."
+        return f"{text} WRONG."
+    text += f" OK, with a loss of {run.error:.2g} against float32."
     if run.headroom:
         times = f"{run.headroom:.0f}" if run.headroom >= 10 else f"{run.headroom:.2g}"
-        text += f" Headroom: {times} times, at {run.largest_tensor}."
+        text += f" The largest values, in {run.largest_tensor}, could grow {times} times before they overflow."
     if not any(sample.origin is Origin.GIVEN for sample in result.coverage.samples):
-        text += " Real --inputs are better evidence than these invented ones."
+        text += " Overflow depends on the data, so check with real --inputs too."
     return text
 
 
 def _judgement(tool: ToolRun, result: Result) -> str:
+    """Say in a few words whether a tool's output is correct, and name its faulty steps if not."""
+    findings = _findings_of(tool.name, result)
     wrong = [fusion.name for fusion in tool.fusions if fusion.state == "wrong"]
-    if wrong:
+    if wrong and any(finding.severity == Severity.ERROR for finding in findings):
         return f"WRONG in {words.some(wrong, 3)}"
+    if wrong:
+        return f"{words.some(wrong, 3)} would break this model"
     wrong_on_edge_samples = [fusion.name for fusion in tool.fusions if fusion.state == "warning"]
     if wrong_on_edge_samples:
-        return f"wrong on unusual inputs, in {words.some(wrong_on_edge_samples, 3)}"
-    for finding in result.findings:
-        if finding.stage == tool.name:  # though no step was blamed
-            return words.does(finding)
+        return f"{words.some(wrong_on_edge_samples, 3)} would break this model on edge-case inputs"
+    if findings:  # no single step was blamed
+        return words.does(findings[0])
     if not result.coverage.samples:
-        return "not judged, as no sample ran"
-    if result.verdict == Verdict.UNCHECKED:  # the doubt may be about this tool
+        return "not checked, as no sample ran"
+    if result.verdict == Verdict.UNCHECKED:  # this tool may be the reason
         return "no error seen"
-    if all(fusion.state == _NOT_FIRED for fusion in tool.fusions):
-        return "right, but it found nothing to fuse" if tool.counts_sites else "right"
-    return "right"
-
-
-def state(result: Result, name: str) -> str | None:
-    """Like the state of a level. None if the tool did not run, or nothing is known as no sample did."""
-    if not any(tool.name == name for tool in result.tools):
-        return None
-    findings = [finding for finding in result.findings if finding.stage == name]
-    for finding in findings:
-        if finding.severity == Severity.ERROR:
-            return finding.kind
-    if findings:
-        return words.WARNING
-    if result.coverage.samples:
-        return words.OK
-    return None
+    if tool.counts_sites and all(fusion.state == _NOT_FIRED for fusion in tool.fusions):
+        return "OK, but it found nothing to fuse"
+    return "OK"
 
 
 def listed_fusions(tool: ToolRun) -> list[Fusion]:
-    """The doubtful steps, the right ones, then the fusions that did not fire."""
+    """Return a tool's steps in display order: faulty or unclear, then correct, then fusions that were not applied."""
     doubtful = []
     right = []
     not_fired = []
@@ -100,12 +97,12 @@ def listed_fusions(tool: ToolRun) -> list[Fusion]:
 
 
 def sites(tool: ToolRun, fusion: Fusion) -> str:
-    """For a table: at how many sites a step fired, where the tool tells."""
-    return str(fusion.sites) if tool.counts_sites else "not told"
+    """Return the table cell with the number of places that a step changed, if the tool reports it."""
+    return str(fusion.sites) if tool.counts_sites else "not reported"
 
 
 def step_lines(tool: ToolRun) -> list[str]:
-    """The model type that the tool was given, a line for each step that fired, and one for the others."""
+    """Return the terminal lines for a tool's steps: one for each applied step, and one that lists the others."""
     lines = []
     if model_type := tool.arguments.get("model_type"):
         lines.append(f"Model type: {model_type}")
@@ -114,14 +111,14 @@ def step_lines(tool: ToolRun) -> list[str]:
         if fusion.state == _NOT_FIRED:
             not_fired.append(fusion.name)
         elif tool.counts_sites:
-            lines.append(f"{fusion.name}: {words.count(fusion.sites, 'site')}, {FUSION_STATES[fusion.state]}")
+            lines.append(f"{fusion.name}: {words.count(fusion.sites, 'place')}, {FUSION_STATES[fusion.state]}")
         else:
             lines.append(f"{fusion.name}: {FUSION_STATES[fusion.state]}")
     if not_fired:
-        lines.append(f"Fused nowhere: {', '.join(not_fired)}")
+        lines.append(f"Not applied: {', '.join(not_fired)}")
     return lines
 
 
 def retyped(tool: ToolRun) -> list[str]:
-    """A sentence for each input whose type the tool changes, which the caller of the model must know."""
-    return [f"It turns input {name} into {dtype}." for name, dtype in tool.retyped_inputs.items()]
+    """Return a sentence for each model input whose type the tool changes, as callers must adapt to that."""
+    return [f"The tool changes the type of input {name} to {dtype}." for name, dtype in tool.retyped_inputs.items()]

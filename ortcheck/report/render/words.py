@@ -1,4 +1,4 @@
-"""The sentences that every form of the report shares: about verdicts, levels, findings and fixes."""
+"""The wording that all report formats share: verdicts, findings and fixes."""
 
 import os
 from collections import Counter
@@ -23,32 +23,25 @@ from ortcheck.results import (
 REFUSED = "refused"
 VERDICTS = (Verdict.FAULT, Verdict.BROKEN, REFUSED, Verdict.UNCHECKED, Verdict.PASS)  # the worst first
 
-# The state of a level is one of these two, or the kind of its first error.
-OK = "ok"
-WARNING = "warning"
-STATES: dict[str, str] = {
-    OK: "ok",
-    WARNING: "warning",
-    Kind.VALUES: "WRONG",
-    Kind.SHAPE: "WRONG",
-    Kind.DTYPE: "WRONG",
-    Kind.PRECISION: "WRONG",
-    Kind.LOAD_ERROR: "FAILS",
-    Kind.RUN_ERROR: "FAILS",
-    Kind.CRASH: "CRASHES",
-    Kind.HANG: "HANGS",
+_TALLY_LABELS = {
+    Verdict.FAULT: "with a fault",
+    Verdict.BROKEN: "broken",
+    REFUSED: "refused",
+    Verdict.UNCHECKED: "unchecked",
+    Verdict.PASS: "passed",
 }
+_SAMPLE_KINDS = {Origin.GIVEN: "given", Origin.ORDINARY: "generated", Origin.EDGE: "edge-case"}
 DOES = {
-    Kind.VALUES: "changes values",
-    Kind.SHAPE: "changes a shape",
-    Kind.DTYPE: "changes a type",
+    Kind.VALUES: "gives wrong values",
+    Kind.SHAPE: "gives a wrong shape",
+    Kind.DTYPE: "gives a wrong element type",
     Kind.PRECISION: "trades precision for speed",
     Kind.LOAD_ERROR: "keeps the model from loading",
     Kind.RUN_ERROR: "makes the model fail",
     Kind.CRASH: "crashes the process",
     Kind.HANG: "hangs the process",
 }
-"""What a culprit does, for each kind of finding."""
+"""The verb phrase that follows the culprit in a headline, for each kind of finding."""
 _MODEL_DOES = {
     Kind.LOAD_ERROR: "does not load",
     Kind.RUN_ERROR: "fails",
@@ -59,7 +52,7 @@ _SHORTEST_TIMING = 1  # milliseconds; a shorter run measures the call, not the m
 
 
 def printable(text: str) -> str:
-    """The text with control characters, such as newlines and escape codes, spelt out."""
+    """Return the text with control characters, such as newlines and terminal escape codes, spelled out."""
     return "".join(map(_printable_character, text))
 
 
@@ -70,19 +63,19 @@ def _printable_character(character: str) -> str:
 
 
 def capitalized(text: str) -> str:
-    """Unlike `str.capitalize`, this leaves the other letters as they are."""
+    """Make the first letter upper case. Unlike `str.capitalize`, this leaves the other letters unchanged."""
     return text[:1].upper() + text[1:]
 
 
 def count(number: int, noun: str) -> str:
-    """As `1 node` or `2 nodes`."""
+    """Format a number with its noun, as `1 node` or `2 nodes`."""
     if number == 1:
         return f"1 {noun}"
     return f"{number} {noun}s"
 
 
 def some(names: Iterable[str], most: int) -> str:
-    """The first `most` names and a count of the rest, as `a, b and 3 more`."""
+    """Join the first `most` names and count the rest, as `a, b and 3 more`."""
     names = list(names)
     text = ", ".join(names[:most])
     if len(names) > most:
@@ -91,7 +84,7 @@ def some(names: Iterable[str], most: int) -> str:
 
 
 def edits(fix: Fix, most: int) -> str:
-    """The first `most` edits and a count of the rest. An edit is a whole phrase, so `and 3 more` would read into it."""
+    """Join the first `most` edit descriptions of a fix, and add a clause that counts the rest."""
     text = ", ".join(fix.edits[:most])
     if len(fix.edits) > most:
         text += f", and made {count(len(fix.edits) - most, 'more edit')}"
@@ -99,29 +92,29 @@ def edits(fix: Fix, most: int) -> str:
 
 
 def clauses(*texts: str) -> str:
-    """Those that are not empty, joined by semicolons."""
+    """Join the non-empty texts with semicolons."""
     return "; ".join(text for text in texts if text)
 
 
 def rank(result: Result) -> int:
-    """A key that sorts the worst verdict first."""
+    """Return a sort key that puts the worst verdict first."""
     return VERDICTS.index(result.verdict)
 
 
 def errors(result: Result) -> list[Finding]:
-    """The findings that decide the verdict."""
+    """Return the findings that are errors, not warnings."""
     return [finding for finding in result.findings if finding.severity == Severity.ERROR]
 
 
 def cause(result: Result) -> str:
-    """Why the verdict is not a pass. Empty if it is one."""
+    """Return the first error's headline, or else why the model is unchecked. Empty for a pass."""
     if found := errors(result):
         return headline(found[0])
     return result.reason or ""
 
 
 def answer(result: Result) -> str:
-    """The verdict as a sentence."""
+    """State the verdict of a result as one sentence."""
     text = cause(result)
     if not text:
         return no_error(result, tested(result.coverage))
@@ -131,96 +124,84 @@ def answer(result: Result) -> str:
 
 
 def no_error(result: Result, samples: str) -> str:
-    """A pass as a sentence. `samples` says what it holds for."""
+    """State a pass as one sentence. `samples` describes the samples that were tested."""
     if result.findings:
         return f"No error on {samples}, with {count(len(result.findings), 'warning')}"
     return f"No error on {samples}"
 
 
 def tally(report: Report) -> str:
-    """How many results have each verdict, as `1 fault, 2 pass`."""
+    """Count the results by verdict, as `1 with a fault, 2 passed`."""
     counts = Counter[str](result.verdict for result in report.results)
     counts[REFUSED] = len(report.errors)
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
+    return ", ".join(f"{counts[verdict]} {_TALLY_LABELS[verdict]}" for verdict in VERDICTS if counts[verdict])
 
 
 def tested(coverage: Coverage) -> str:
-    """How many samples ran, as `6 ordinary and 8 edge samples`."""
+    """Count the samples by origin, as `6 generated and 8 edge-case samples`."""
     counts = Counter(sample.origin for sample in coverage.samples)
-    parts = [f"{counts[origin]} {origin}" for origin in Origin if counts[origin]]
+    parts = [f"{counts[origin]} {_SAMPLE_KINDS[origin]}" for origin in Origin if counts[origin]]
     noun = "sample" if len(coverage.samples) == 1 else "samples"
+    if len(parts) > 2:
+        parts = [", ".join(parts[:-1]), parts[-1]]
     return f"{' and '.join(parts) or 'no'} {noun}"
 
 
-def level_states(result: Result) -> dict[Level, str]:
-    """The states that may be shown. A level that only loaded the model, with no sample to run, is not `ok`."""
-    if result.coverage.samples:
-        return result.levels
-    return {level: state for level, state in result.levels.items() if state != OK}
-
-
-def levels_of(results: Iterable[Result]) -> list[Level]:
-    """The columns of a table: each level that has a state in some result, the lowest first."""
-    known: set[Level] = set()
-    for result in results:
-        known.update(level_states(result))
-    return [level for level in Level if level in known]
-
-
-def level_cells(result: Result, levels: Sequence[Level], missing: str) -> list[str]:
-    """A row of that table, with `missing` for a level that has no state."""
-    states = level_states(result)
-    return [STATES[states[level]] if level in states else missing for level in levels]
-
-
 def does(finding: Finding) -> str:
-    """Say what the culprit does, such as "changes values"."""
+    """Return the verb phrase for a finding, such as "gives wrong values"."""
     return f"raises {finding.exception}" if finding.exception else DOES[finding.kind]
 
 
 def headline(finding: Finding) -> str:
-    """Who does what, and where."""
+    """Summarize a finding in one line: its cause, its symptom and the nodes."""
     if finding.kind == Kind.UNFUSED:
         return finding.message
     where = f" at {_place(finding.nodes)}" if finding.nodes else ""
     if finding.stage == Stage.REFERENCE:
         failure = _MODEL_DOES.get(finding.kind)
-        what_happens = f"Unlike the reference, the model {failure}" if failure else "The model parts from the reference"
+        what_happens = (
+            f"Unlike the reference, the model {failure}" if failure else "The model diverges from the reference"
+        )
         return f"{what_happens} at {finding.nodes[0]}" if finding.nodes else what_happens
     if finding.stage != Stage.MODEL:
         return f"{_culprit(finding)} {does(finding)}{where}"
     what_happens = f"The model {_MODEL_DOES.get(finding.kind, 'is wrong')}{where}"
     if finding.severity == Severity.WARNING and not finding.is_accepted:
-        return f"{what_happens} for some inputs, with optimization off too"
-    return f"{what_happens} with optimization off: no optimizer is to blame"
+        return f"{what_happens} for some inputs, even with optimization disabled"
+    return f"{what_happens} with optimization disabled, so no optimizer is to blame"
 
 
 def _culprit(finding: Finding) -> str:
+    """Name the optimizer, provider, tool or release that causes a finding."""
     steps = " + ".join(finding.culprits)
     if finding.provider:
         provider = short_name(finding.provider)
         return f"{steps} on {provider}" if steps else provider
     if finding.stage == Stage.SESSION:
-        return steps or f"Level {finding.level}"
+        return steps or f"Optimization level {finding.level}"
     if finding.stage == Stage.RELEASE:
-        return f"Release {steps}"
-    if steps:
-        return f"{finding.stage}: {steps}"
-    return finding.stage
+        return f"Upgrading to onnxruntime {steps}"
+    if finding.stage == Stage.FLOAT16:
+        return f"In float16, {steps}" if steps else "float16"
+    tool = f"offline tool {finding.stage}"
+    return f"{steps} ({tool})" if steps else f"The {tool}"
 
 
 def _place(nodes: Sequence[str]) -> str:
-    """The module that the nodes share, or else the first of them."""
+    """Name the location of a finding: the module that its nodes share, or else the first node."""
     shared_start = os.path.commonprefix(list(nodes))  # noqa: RUF071 - these are no paths
     module = shared_start.rpartition("/")[0]
     if len(nodes) > 1 and module.count("/") > 1:
         return f"{module} ({count(len(nodes), 'node')})"
-    are_short = sum(map(len, nodes[:3])) < 40
-    return some(nodes, 3 if are_short else 1)
+    if len(nodes) <= 3 and sum(map(len, nodes)) < 40:
+        return ", ".join(nodes)
+    if len(nodes) == 1:
+        return nodes[0]
+    return f"{nodes[0]} and {count(len(nodes) - 1, 'other node')}"
 
 
 def titled(finding: Finding) -> str:
-    """The headline, marked if the finding is only a warning."""
+    """Return a finding's headline, with a prefix if it is a warning or an accepted error."""
     if finding.is_accepted:
         return f"Accepted: {headline(finding)}"
     if finding.severity == Severity.WARNING:
@@ -228,18 +209,24 @@ def titled(finding: Finding) -> str:
     return headline(finding)
 
 
-def details(finding: Finding) -> list[str]:
-    """The paragraphs below the headline."""
+def symptom(finding: Finding) -> str:
+    """Describe what was observed, and on which sample. For a missed fusion, give the reason instead."""
     if finding.kind == Kind.UNFUSED:  # its message is the headline
-        return [finding.explanation or ""]
-    message = finding.message
+        return finding.explanation or ""
     if finding.sample:
-        message += f" (on {finding.sample})"
-    paragraphs = [message]
+        return f"{finding.message} (on {finding.sample})"
+    return finding.message
+
+
+def background(finding: Finding) -> list[str]:
+    """Return the paragraphs that explain a finding's cause and what to do about it."""
+    if finding.kind == Kind.UNFUSED:
+        return []
+    paragraphs = []
     if finding.setting:
-        paragraphs.append(f"Setting {finding.setting} removes it.")
+        paragraphs.append(f"Setting {finding.setting} removes the problem.")
     if finding.source:
-        paragraphs.append(f"From {finding.source}")
+        paragraphs.append(f"Exported from {finding.source}")
     if finding.trace and finding.severity == Severity.ERROR:
         paragraphs.append(" ".join(finding.trace))
     if finding.explanation:
@@ -247,18 +234,23 @@ def details(finding: Finding) -> list[str]:
     return paragraphs
 
 
+def details(finding: Finding) -> list[str]:
+    """Return all paragraphs below a finding's headline."""
+    return [symptom(finding), *background(finding)]
+
+
 def unfixed(fix: Fix) -> str:
-    """Say what a partial fix leaves. Empty for a fix that passes the command that wrote it."""
+    """List the problems that a partial fix leaves, as a sentence. Empty for a complete fix."""
     return f"Not fixed: {'; '.join(fix.unfixed)}." if fix.unfixed else ""
 
 
 def what_session_does(session: ReportedSession, nodes_on_cpu: Sequence[str] = ()) -> str:
-    """How session options differ from the defaults."""
+    """Describe how session options differ from the defaults."""
     changes = []
     if nodes_on_cpu:
-        changes.append(f"leaves {some(nodes_on_cpu, 2)} to the CPU")
+        changes.append(f"runs {some(nodes_on_cpu, 2)} on the CPU")
     if session.level != Level.ALL:
-        changes.append(f"lowers the level to {session.level}")
+        changes.append(f"lowers the optimization level to {session.level}")
     if session.disabled_optimizers:
         changes.append(f"disables {', '.join(session.disabled_optimizers)}")
     for key, value in session.config.items():
@@ -267,7 +259,10 @@ def what_session_does(session: ReportedSession, nodes_on_cpu: Sequence[str] = ()
 
 
 def speed(fix: Fix, part: str) -> str:
-    """How fast a fix's `model` or `session` runs beside the original. Empty unless both were measured well."""
+    """Compare the speed of a fix with the original. Empty if either was not timed or ran too briefly to time.
+
+    `part` is `"model"` or `"session"`.
+    """
     if "default" in fix.milliseconds:
         original_time = fix.milliseconds["default"]
         original = "the original's speed"
@@ -281,16 +276,17 @@ def speed(fix: Fix, part: str) -> str:
 
 
 def fusions_kept(fix: Fix, part: str) -> str:
-    """The fused operators of a fix's `model` or `session`, against those of default options where these run."""
+    """Compare the fused operators of a fix with those of the original under default options.
+
+    `part` is `"model"` or `"session"`.
+    """
     kept = Counter(fix.fusions.get(part, {}))
     default = Counter(fix.fusions.get("default", {}))
-    lost = [f"{kept[operator]} of {default[operator]} {operator}" for operator in default - kept]
-    if lost:
-        gained = [f"{number} {operator}" for operator, number in (kept - default).items()]
-        text = f"keeps {some(lost, 2)} fusions"
-        if gained:
-            text += f"; gains {some(gained, 2)}"
-        return text
+    if default - kept:
+        # A lost operator may only have been fused further, so both sides are given as plain counts.
+        changed = [operator for operator in default | kept if default[operator] != kept[operator]]
+        counts = [f"{kept[operator]} {operator} (was {default[operator]})" for operator in changed]
+        return f"the optimized graph has {some(counts, 4)}"
     if not kept:
         return ""
     fusions = count(kept.total(), "fusion")

@@ -78,7 +78,7 @@ class FusionOptimizer(Tool):
     def steps(self) -> list[str]:
         return list(self.offered_steps(self.runtime)[self.architecture.model_type])
 
-    def makers(self, outcome: Outcome, tensor: str) -> list[str]:
+    def steps_that_created(self, outcome: Outcome, tensor: str) -> list[str]:
         """Return the applied fusions whose name matches the operator of the node that computes `tensor`.
 
         This works because a fusion is named after the operator that it creates.

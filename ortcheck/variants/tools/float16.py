@@ -52,7 +52,7 @@ class Float16(Tool):
         "import onnxruntime.transformers.onnx_model\n"
         "from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST as steps"
     )
-    remedy = "pip install --upgrade onnxruntime sympy"
+    install_hint = "pip install --upgrade onnxruntime sympy"
     lowers_precision = True
 
     def script(self) -> str:

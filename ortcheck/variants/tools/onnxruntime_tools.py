@@ -10,7 +10,7 @@ class OnnxruntimeTools(FusionOptimizer):
 
     title = "onnxruntime-tools"
     setup = setup_code(_MODULE, "MODEL_CLASSES")
-    remedy = 'install ortcheck with its extra, as in pip install ".[onnxruntime-tools]"'
+    install_hint = 'install ortcheck with its extra, as in pip install ".[onnxruntime-tools]"'
     import_line = f"from {_MODULE} import MODEL_CLASSES, BertOptimizationOptions, optimize_model"
     options_class = "BertOptimizationOptions"
     table = "MODEL_CLASSES"

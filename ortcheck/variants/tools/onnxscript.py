@@ -48,7 +48,7 @@ class Onnxscript(Tool):
 
     title = "onnxscript's optimizer"
     setup = _SETUP
-    remedy = 'install ortcheck with its extra, as in pip install ".[onnxscript]"'
+    install_hint = 'install ortcheck with its extra, as in pip install ".[onnxscript]"'
 
     def script(self) -> str:
         passes = sorted(step for step in self.skipped if step.endswith("Pass"))

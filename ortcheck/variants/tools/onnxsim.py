@@ -21,7 +21,7 @@ class Onnxsim(Tool):
 
     title = "onnxsim"
     setup = _SETUP
-    remedy = "pip install onnxsim"
+    install_hint = "pip install onnxsim"
 
     def script(self) -> str:
         keywords = "".join(f", {keyword}=True" for keyword in self._skipped_phases())

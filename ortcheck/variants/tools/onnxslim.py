@@ -21,7 +21,7 @@ class Onnxslim(Tool):
 
     title = "onnxslim"
     setup = _SETUP
-    remedy = 'install ortcheck with its extra, as in pip install ".[onnxslim]"'
+    install_hint = 'install ortcheck with its extra, as in pip install ".[onnxslim]"'
 
     def script(self) -> str:
         arguments = ["onnx.load(source)"]

@@ -43,8 +43,8 @@ def in_a_spectrum(x):
     [
         (frozen_length, ""),
         (in_a_spectrum, ""),
-        (other_branch, ", which the trace does not enter: it is scripted, or a branch that the example skips"),
-        (frozen_branch, ", which PyTorch skips on this sample: the trace froze a branch or a loop"),
+        (other_branch, ", which was not traced: that code is scripted, or is in a branch that the example skips"),
+        (frozen_branch, ", which PyTorch skips on this sample: tracing hard-coded a branch or a loop count"),
     ],
 )
 def test_the_first_wrong_line_is_named_with_its_module(function, ending):
@@ -56,4 +56,4 @@ def test_the_first_wrong_line_is_named_with_its_module(function, ending):
         export(module, torch.randn(1, 20), "m.onnx", input_names=["x"], dynamic_axes=AXES)
 
     place = f"in module '1.1' (Function) at test_torch_departure.py:{number}"
-    assert str(raised.value).splitlines()[1].endswith(f"It first departs from PyTorch {place}{ending}")
+    assert str(raised.value).splitlines()[1].endswith(f"It first diverges from PyTorch {place}{ending}")

@@ -99,7 +99,7 @@ def test_sizes_that_pytorch_rejects_give_way_to_others():
 
 def test_an_axis_with_one_size_is_owned_up_to():
     report = export(nn.Linear(20, 2), torch.randn(2, 20), "m.onnx", input_names=["x"], dynamic_axes=AXES)
-    assert any(note.startswith("Axis 'length' was checked only at 20") for note in report.results[0].notes)
+    assert any(note.startswith("Axis 'length' was checked only at size 20") for note in report.results[0].notes)
 
 
 def test_dim_chooses_the_sizes():
@@ -131,7 +131,7 @@ def test_a_proved_fix_is_applied_and_the_report_is_of_the_fixed_file(runtime):
     module = nn.Sequential(nn.Linear(4, 6), nn.GELU())
     (result,) = export(module, torch.randn(2, 3, 4), "m.onnx", opset=11, python=runtime("1.3.0")).results
 
-    assert result.notes[1].startswith("Applied a proved fix for onnxruntime 1.3.0: ")
+    assert result.notes[1].startswith("Applied a verified fix for onnxruntime 1.3.0: ")
     assert (result.verdict, result.sha256) == ("pass", hashlib.sha256(Path("m.onnx").read_bytes()).hexdigest())
     assert check("m.onnx", python=runtime("1.3.0"), tool="none").exit_status == 0
 
@@ -227,7 +227,7 @@ def test_a_fourier_transform_of_a_fixed_size_leaves_the_other_axes_dynamic(witho
         ({"args": (3,)}, "no input that is a tensor"),
         ({"path": "."}, "is a folder"),
         ({"input_names": "x"}, "give a list"),
-        ({"output_names": ["a", "b"]}, "each of the 1 outputs"),
+        ({"output_names": ["a", "b"]}, r"one name per output \(1 in all\)"),
         ({"output_names": ["input"]}, "two tensors are named 'input'"),
         ({"dynamic_axes": {"inptu": [0]}}, "did you mean 'input'"),
         ({"dynamic_axes": {"input": [2]}}, "no axis 2"),
@@ -239,7 +239,7 @@ def test_a_fourier_transform_of_a_fixed_size_leaves_the_other_axes_dynamic(witho
         ({"path": io.BytesIO()}, "give the name of a file"),
         ({"export_params": False}, "without its weights"),
         ({"dynamic_shapes": {"inptu": {0: "n"}}}, "did you mean 'input'"),
-        ({"dynamic_shapes": ({0: "n"}, None)}, "does not mirror args"),
+        ({"dynamic_shapes": ({0: "n"}, None)}, "does not match the structure of args"),
         ({"dynamic_shapes": ({2: "n"},)}, "no axis 2"),
         ({"dynamic_shapes": ({0: 1.5},)}, "an axis cannot be 1.5"),
         ({"timeout": 0}, "timeout cannot be 0"),

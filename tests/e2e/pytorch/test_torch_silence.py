@@ -27,7 +27,7 @@ def test_a_constant_that_the_dynamo_optimizer_drops_is_kept_and_the_optimizer_is
     notes = export(module, torch.randn(2, 30), "m.onnx", dynamic_axes=AXES, dynamo=True).results[0].notes
 
     assert notes[0] == "Exported by the dynamo exporter, with its optimizer off."
-    assert "own optimizer was the cause" in notes[1]
+    assert "own optimizer breaks this model" in notes[1]
     assert f"dropped the constant {constant} " in notes[2]
     assert_matches(module, "m.onnx", torch.tensor([[0.0, 3.0, 0.5]]))
 
@@ -62,9 +62,9 @@ def phase(x):
     [
         (standardized_levels, "the comparison is loose"),
         (phase, "the comparison is loose"),
-        (lambda x: x.topk(5), "no finite and stable 'output_1'"),
-        (lambda x: x.argsort(), "no finite and stable 'output'"),
-        (lambda x: x / x.abs().amax(), "no finite and stable 'output'"),
+        (lambda x: x.topk(5), "no finite and stable result for 'output_1'"),
+        (lambda x: x.argsort(), "no finite and stable result for 'output'"),
+        (lambda x: x / x.abs().amax(), "no finite and stable result for 'output'"),
     ],
     ids=["cancellation", "sign of zero", "ties in topk", "ties in a sort", "zero over zero"],
 )

@@ -42,7 +42,9 @@ class Branching(nn.Module):
 
 
 def test_where_that_cannot_be_done_the_original_module_is_asked_for():
-    with pytest.raises(RuntimeError, match=r"no export of Branching works.*pass the original module") as raised:
+    with pytest.raises(
+        RuntimeError, match=r"every attempt to export Branching failed.*pass the original module"
+    ) as raised:
         export(torch.jit.script(Branching()), torch.randn(1, 40), "m.onnx")
     assert "dynamo" not in str(raised.value)
 

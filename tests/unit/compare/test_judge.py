@@ -16,7 +16,7 @@ from ortcheck.compare.regions import batches
 from ortcheck.results import Origin
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants import session
-from ortcheck.variants.recorded import Recorded
+from ortcheck.variants.variant import Recorded
 
 RANDOM = np.random.default_rng(0)
 
@@ -58,7 +58,7 @@ def test_with_a_tolerance_outputs_decide(ort, atol, agreement):
 def test_a_rewrite_that_only_met_nan_is_untested(ort):
     source = text("g (float[N,4] x) => (bool[N,4] y) { a = Abs(x) b = Neg(a) c = Log(b) d = Sin(c) y = IsNaN(d) }")
     judgement = compare(two_files(ort, source, source.replace("Sin", "Cos"), sample()))
-    assert (judgement.mismatches, "only NaN to d" in why_untested(judgement)) == ([], True)
+    assert (judgement.mismatches, "only NaN at d" in why_untested(judgement)) == ([], True)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_regions_are_judged_in_batches_where_their_tensors_are_too_large_togethe
         return found
 
     monkeypatch.setattr(ort, "probe", counting)
-    monkeypatch.setattr(batches, "MOST_ELEMENTS", 1000)
+    monkeypatch.setattr(batches, "MAX_ELEMENTS", 1000)
     assert wrong_tensors(two_files(ort, source, changed, large)) == ["x5"]
     assert max(fetched) <= 1000 + 2 * 400 < sum(fetched)
 
@@ -119,8 +119,8 @@ def judged_without_regions(ort, source, values, change):
     given = Sample("", values, Origin.GIVEN)
     changed = change(reference.run([given]).outputs(given)["y"].copy())
     judgement = compare(Comparison(reference, Recorded(ort, reference.model, outputs={given: {"y": changed}}), [given]))
-    assert (judgement.agreement == "inconclusive") == bool(judgement.doubts)
-    return [mismatch.kind for mismatch in judgement.mismatches], list(judgement.doubts.values())
+    assert (judgement.agreement == "inconclusive") == bool(judgement.inconclusive)
+    return [mismatch.kind for mismatch in judgement.mismatches], list(judgement.inconclusive.values())
 
 
 def test_a_few_ties_in_an_integer_output_excuse_no_more_than_a_few(ort):
@@ -144,8 +144,8 @@ def test_an_output_that_is_all_noise_cannot_be_judged(ort):
 
 def test_a_harmless_mismatch_excuses_none_that_moves_an_output():
     harmless = Mismatch("values", None, nodes=frozenset([1]))
-    assert Mismatch("values", None, nodes=frozenset([1, 2]), effect=Difference(peak=1e-6)).is_among([harmless])
-    assert not Mismatch("values", None, effect=Difference(peak=0.5)).is_among([harmless])
+    assert Mismatch("values", None, nodes=frozenset([1, 2]), effect=Difference(peak=1e-6)).is_excused_by([harmless])
+    assert not Mismatch("values", None, effect=Difference(peak=0.5)).is_excused_by([harmless])
 
 
 def test_every_sample_is_judged_unless_the_caller_asks_to_stop_early(ort):

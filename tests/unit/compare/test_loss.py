@@ -50,7 +50,7 @@ def test_scores_beside_boxes_in_pixels_have_a_scale_of_their_own(ort):
     got = want.copy()
     got[:, 4] = 0
     loss = loss_of(ort, [(want, got)])
-    assert loss.size > QUANTIZED_LIMIT and loss.text == "is constant in entry 4 of axis 1, which varied"
+    assert loss.size > QUANTIZED_LIMIT and loss.text == "is constant at index 4 of axis 1, where it should vary"
 
 
 def test_a_slice_may_be_further_off_than_the_whole(ort):
@@ -93,8 +93,8 @@ def test_a_new_nan_or_infinity_is_beyond_every_limit(ort, value):
 
 
 def test_a_cache_is_not_what_users_read():
-    assert scores.read_by_users(["present.0.key", "logits", "present.29.value"]) == ["logits"]
-    assert scores.read_by_users(["present.0.key"]) == ["present.0.key"]
+    assert scores.without_kv_cache(["present.0.key", "logits", "present.29.value"]) == ["logits"]
+    assert scores.without_kv_cache(["present.0.key"]) == ["present.0.key"]
 
 
 @pytest.mark.parametrize("convert", [np.log, np.asarray], ids=["logits", "probabilities"])

@@ -15,7 +15,7 @@ X = np.random.default_rng(0).standard_normal(200).astype("f4")
 
 
 class InNumpy:
-    def run_afresh(self, model, samples):
+    def run_uncached(self, model, samples):
         evaluator = ReferenceEvaluator(model.proto)
         runs = [evaluator.run(None, dict(sample.values)) for sample in samples]
         return Outcome(

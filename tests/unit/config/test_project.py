@@ -115,3 +115,19 @@ def test_inputs_on_the_command_line_do_not_drop_the_expected_outputs(inputs, sig
 def test_too_many_samples_are_refused():
     with pytest.raises(UsageError, match="at most 10,000"):
         ortcheck.check(write(HEALTHY), samples=1_000_000)
+
+
+@pytest.mark.parametrize("common_inputs", ["", 'inputs = "in.npz"'])
+def test_a_models_inputs_keep_the_common_expected_outputs(common_inputs):
+    table = '[tool.ortcheck.models."*.onnx"]\ninputs = "in.npz"'
+    Path("pyproject.toml").write_text(f'[tool.ortcheck]\nexpected = "out.npz"\n{common_inputs}\n{table}')
+    assert [path.name for path in project.Projects().settings(Path("model.onnx"), {}).expected] == ["out.npz"]
+
+
+@pytest.mark.parametrize(("pattern", "named"), [("prod/*.onnx", "v2"), ("v2/*", "prod"), ("prod/m.onnx", "v2")])
+def test_a_pattern_applies_under_either_name_of_a_linked_folder(pattern, named):
+    Path("v2").mkdir()
+    Path("prod").symlink_to("v2")
+    Path("pyproject.toml").write_text(f'[tool.ortcheck.models."{pattern}"]\nstrict = true')
+    assert project.Projects().settings(Path(named, "m.onnx"), {}).strict
+    assert not project.Projects().settings(Path("v3/m.onnx"), {}).strict

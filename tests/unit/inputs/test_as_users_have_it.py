@@ -115,7 +115,7 @@ def test_one_sample_in_memory(read, inputs):
 def test_for_a_model_with_one_input_each_array_is_a_sample(read):
     assert lists(read(RELU, X)) == [{"x": X.tolist()}]
     assert lists(read(RELU, [X, -X])) == [{"x": X.tolist()}, {"x": (-X).tolist()}]
-    with pytest.raises(ValueError, match="'x' is no array"):
+    with pytest.raises(ValueError, match="'x' is not an array"):
         read(RELU, {"x": [[1, 2, 3], [4]]})
 
 

@@ -7,7 +7,7 @@ from models import attention, numbers, write
 
 from ortcheck.config.settings import Settings
 from ortcheck.graph.load import load
-from ortcheck.inputs.forecast import Forecast
+from ortcheck.inputs.forecast import ShapePropagation
 from ortcheck.inputs.generated.generator import Generator
 
 
@@ -140,6 +140,6 @@ def test_the_log_gives_each_role_and_why_a_sample_was_rejected(ort, caplog):
 def test_an_ordinary_model_takes_one_trial_and_no_forecast(ort, monkeypatch):
     trials, run = [], ort.run
     monkeypatch.setattr(ort, "run", lambda *arguments: trials.append(arguments) or run(*arguments))
-    monkeypatch.delattr(Forecast, "steps")
+    monkeypatch.delattr(ShapePropagation, "steps")
     Generator(load(write(attention()), ort.folder), ort, Settings()).draw()
     assert len(trials) == 1

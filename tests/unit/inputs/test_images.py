@@ -78,7 +78,7 @@ def test_a_hugging_face_configuration_one_folder_up(ort, settings, size):
     configure("preprocessor_config.json", do_normalize=True, image_mean=[0.5] * 3, image_std=[0.5] * 3, **settings)
     found = read(ort)
     x = found.samples[0].values["x"]
-    assert x.shape[2:] == size and "preprocessor_config.json says" in found.notes[0]
+    assert x.shape[2:] == size and "according to" in found.notes[0] and "preprocessor_config.json" in found.notes[0]
     np.testing.assert_allclose(x[0, :, 0, 0], np.array(ORANGE) / 127.5 - 1, rtol=1e-5)
 
 

@@ -51,7 +51,7 @@ def test_the_policy_and_the_sample_decide_what_is_an_error(careless, origin, pol
 def test_a_right_candidate_has_no_fault_and_is_conclusive(careless):
     right = careless.without(["cos_of_abs", "sin_of_neg"])
     search = find_faults([against(right, sample(0), sample(1))], Policy())
-    assert (search.faults, search.doubts, search.skipped, search.why_incomplete()) == ([], {}, [], None)
+    assert (search.faults, search.inconclusive, search.skipped, search.why_incomplete()) == ([], {}, [], None)
 
 
 def test_a_tool_needs_only_a_script_to_be_blamed(ort):

@@ -46,7 +46,7 @@ def test_a_fix_that_is_not_proved_is_not_written(ort, swapper, monkeypatch):
     monkeypatch.setattr("ortcheck.isolate.search.Search.cured", lambda self, variant: variant.without(["Exp"]))
     result = check(task_for(ort, **swapper))
     assert (result.verdict, result.fixes, list(Path("out").glob("*.onnx"))) == ("fault", [], [])
-    assert any("the proof failed" in note for note in result.notes)
+    assert any("failed verification" in note for note in result.notes)
 
 
 @pytest.mark.parametrize("left_out", running.CHECKS)

@@ -51,4 +51,4 @@ def test_a_check_that_did_not_run_is_no_pass(task):
 
 def test_a_difference_beyond_its_limit_is_no_pass_without_a_finding(task):
     result = CheckResult(differences=[OutputDifference("reference", "y", 11, 11, limit=0.1)])
-    assert "y is beyond its limit" in gaps(task, result).reasons[0]
+    assert "in y (against reference) exceeds its limit" in gaps(task, result).reasons[0]

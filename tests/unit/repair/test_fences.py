@@ -48,7 +48,7 @@ def test_a_fence_is_annotated_with_the_type_in_its_own_branch(ort):
 
 def test_a_fence_is_described_by_its_kind_and_its_place(ort):
     model = load(ort, text("g (float[2] x) => (float[2] y) { [flip] y = Neg(x) }"))
-    assert Fence(0, 0, FenceKind.RESHAPE).describe(model) == "added a fence (a no-op Reshape) on input 0 of flip"
+    assert Fence(0, 0, FenceKind.RESHAPE).describe(model) == "inserted a no-op before flip (Reshape on input 0)"
     described = {Fence(0, 0, kind, is_output=True).describe(model) for kind in FenceKind}
     assert len(described) == len(FenceKind)
-    assert all("fence" in words and words.endswith("on output 0 of flip") for words in described)
+    assert all("no-op after flip" in words and words.endswith("on output 0)") for words in described)

@@ -12,5 +12,5 @@ def test_the_fewest_edits_are_one_fence_for_each_site(ort):
     careless = Careless(ort, loaded(ort, TWO_FAULTS), SessionOptions(Level.ALL))
     search = find_faults([against(careless, sample())], Policy())
     plan = fewest_edits(search)
-    assert sorted(edit.describe(search.model).split()[-1] for edit in plan.edits) == ["cos", "sin"]
+    assert sorted(edit.describe(search.model).split()[4] for edit in plan.edits) == ["cos", "sin"]
     assert compare(search.comparison.against(careless.on(plan.model))).agreement == "same"

@@ -60,7 +60,11 @@ def test_a_fix_has_the_shapes_of_the_original_optimized_or_not(tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
-    [("y", "z", "other inputs"), ("float[N,2] x", "double[N,2] x", "type"), ("[N,2] x", "[1,2] x", "fewer sizes")],
+    [
+        ("y", "z", "different inputs"),
+        ("float[N,2] x", "double[N,2] x", "type"),
+        ("[N,2] x", "[1,2] x", "dynamic dimension"),
+    ],
 )
 def test_a_fix_keeps_the_interface(tmp_path, old, new, words):
     original, fixed = (Model(parser.parse_model(source), tmp_path) for source in (SOURCE, SOURCE.replace(old, new)))

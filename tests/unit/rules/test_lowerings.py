@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 from random_nodes import FAMILIES, data, use_of
 
-from ortcheck.rules.lowerings import NotCoveredError, Use, lowering_of
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, lowering_of
 
 torch = pytest.importorskip("torch", reason="needs the extra torch")
 F = torch.nn.functional
@@ -186,6 +186,8 @@ def test_log_sum_exp_agrees_with_pytorch_on_huge_and_infinite_values(opset, keep
 )
 def test_a_lowering_refuses_a_mode_that_it_lacks(operator, attributes, operands):
     names = ["x", *("" if value is None else f"in{place}" for place, value in enumerate(operands))]
-    use = Use(helper.make_node(operator, names, ["y"], **attributes), 18, [np.ones((1, 1, 4, 4), "f4"), *operands])
+    use = NodeWithInputs(
+        helper.make_node(operator, names, ["y"], **attributes), 18, [np.ones((1, 1, 4, 4), "f4"), *operands]
+    )
     with pytest.raises(NotCoveredError):
         use.lowered()

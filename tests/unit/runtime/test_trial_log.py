@@ -35,7 +35,7 @@ def test_a_file_goes_by_its_name_and_a_remembered_trial_has_no_line(ort, lines):
 
 def test_a_piece_goes_by_its_size_and_hash_and_a_failure_names_its_sample(ort, lines):
     model = load(write(HEALTHY), ort.folder)
-    ort.run_afresh(model.derive(model.proto), [GOOD, TOO_WIDE])
+    ort.run_uncached(model.derive(model.proto), [GOOD, TOO_WIDE])
     (line,) = lines()
     assert re.match(r"trial of 3 nodes #[0-9a-f]{8}: level disable, 2 samples: 1 ok, run-error on 'too wide'", line)
     assert "invalid dimensions" in line

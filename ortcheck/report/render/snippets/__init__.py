@@ -1,4 +1,4 @@
-"""Code that applies session options without ortcheck, in five languages."""
+"""Generate code that applies session options without ortcheck, in five languages."""
 
 import json
 
@@ -20,7 +20,7 @@ _OTHER_LANGUAGES = {
 
 
 def snippets(session: SessionFile, model: str, library: str | None = None) -> dict[str, str]:
-    """By language, the code that opens `model` with these options and a `library` of custom operators."""
+    """Return, for each language, the code that opens `model` with these options and custom operator `library`."""
     code = {"Python": languages.python(session.options, model, library)}
     for language, write in _OTHER_LANGUAGES.items():
         caveats = _on_the_provider(session.options.provider, language) + _on_the_release(session)
@@ -29,7 +29,7 @@ def snippets(session: SessionFile, model: str, library: str | None = None) -> di
 
 
 def _on_the_provider(provider: Provider, language: str) -> list[str]:
-    """What the code leaves to its reader. Each language has other calls for each provider."""
+    """Return comment lines for the execution provider setup that the snippet does not do itself."""
     is_in_the_code = language == "JavaScript" and provider.name == WEBGPU
     if provider.name == CPU or (is_in_the_code and len(provider.options) == bool(provider.nodes_on_cpu)):
         return []
@@ -43,7 +43,7 @@ def _on_the_provider(provider: Provider, language: str) -> list[str]:
 
 
 def _on_the_release(session: SessionFile) -> list[str]:
-    """Outside Python, an old one cannot switch an optimizer off."""
+    """Return comment lines if the release is too old to disable optimizers outside Python."""
     caveats = []
     release = RuntimeInfo(session.runtime or "").release
     if session.options.disabled and release and release < _FIRST_RELEASE_WITH_KEY:

@@ -1,6 +1,6 @@
-"""A function for each language, which gives the lines that open a session.
+"""One function for each language, which returns the lines of code that create a session.
 
-JSON's escapes make a string literal in each of the four languages that are not Python.
+JSON's string escapes are valid in C++, C#, Java and JavaScript, so `json.dumps` writes their string literals.
 """
 
 import json
@@ -15,7 +15,7 @@ DISABLE_KEY = "optimization.disable_specified_optimizers"
 
 
 class _LevelNames(NamedTuple):
-    """C++, C# and Python all use those of `worker.LEVELS`."""
+    """The name of an optimization level in Java and JavaScript. The other languages use `worker.LEVELS`."""
 
     java: str
     javascript: str
@@ -31,12 +31,12 @@ _LEVELS = {
 
 
 def disable_value(options: SessionOptions) -> str:
-    """The value of the config entry `DISABLE_KEY`."""
+    """Return the value of the config entry `DISABLE_KEY`, which lists the optimizers to disable."""
     return ";".join(sorted(options.disabled))  # not the comma that ONNX Runtime's header names
 
 
 def python(options: SessionOptions, model: str, library: str | None) -> list[str]:
-    """For the `onnxruntime` package, whose keyword for disabling optimizers is older than the config entry."""
+    """Return the Python snippet. It disables optimizers by keyword, which older releases support too."""
     lines = [
         "import onnxruntime as ort",
         "options = ort.SessionOptions()",
@@ -64,7 +64,7 @@ def python(options: SessionOptions, model: str, library: str | None) -> list[str
 
 
 def python_setup(provider: Provider) -> list[str]:
-    """What a process does once before it can use the provider. For a plugin, these lines define `device`."""
+    """Return the Python lines that load a provider once per process. For a plugin, they define `device`."""
     lines = []
     if "CUDA" in provider.name or "tensorrt" in provider.name.lower():
         lines += ['if hasattr(ort, "preload_dlls"):', "    ort.preload_dlls()  # the CUDA libraries that pip installed"]
@@ -78,12 +78,12 @@ def python_setup(provider: Provider) -> list[str]:
 
 
 def python_provider(provider: Provider) -> str:
-    """One that is built in, as an item of `providers`."""
+    """Return the Python literal for a built-in provider, as an item of `InferenceSession`'s `providers`."""
     return ascii((provider.name, provider.options) if provider.options else provider.name)
 
 
 def cpp(options: SessionOptions, model: str, library: str | None) -> list[str]:
-    """For `onnxruntime_cxx_api.h`."""
+    """Return the C++ snippet, for `onnxruntime_cxx_api.h`."""
     lines = [
         "Ort::SessionOptions options;",
         f"options.SetGraphOptimizationLevel({worker.LEVELS[options.level]});",
@@ -99,7 +99,7 @@ def cpp(options: SessionOptions, model: str, library: str | None) -> list[str]:
 
 
 def csharp(options: SessionOptions, model: str, library: str | None) -> list[str]:
-    """For `Microsoft.ML.OnnxRuntime`."""
+    """Return the C# snippet, for `Microsoft.ML.OnnxRuntime`."""
     lines = [
         "using var options = new SessionOptions();",
         f"options.GraphOptimizationLevel = GraphOptimizationLevel.{worker.LEVELS[options.level]};",
@@ -115,7 +115,7 @@ def csharp(options: SessionOptions, model: str, library: str | None) -> list[str
 
 
 def java(options: SessionOptions, model: str, library: str | None) -> list[str]:
-    """For `ai.onnxruntime`."""
+    """Return the Java snippet, for `ai.onnxruntime`."""
     lines = [
         "var options = new OrtSession.SessionOptions();",
         f"options.setOptimizationLevel(OrtSession.SessionOptions.OptLevel.{_LEVELS[options.level].java});",
@@ -131,7 +131,7 @@ def java(options: SessionOptions, model: str, library: str | None) -> list[str]:
 
 
 def javascript(options: SessionOptions, model: str, library: str | None) -> list[str]:
-    """For `onnxruntime-web` and `onnxruntime-node`, which cannot load a library."""
+    """Return the JavaScript snippet, for onnxruntime-web and onnxruntime-node. They cannot load a `library`."""
     lines = []
     if _config(options):
         lines.append("// onnxruntime-node ignores `extra` before 1.21; there, ship the fixed model.")
@@ -153,7 +153,7 @@ def javascript(options: SessionOptions, model: str, library: str | None) -> list
 
 
 def _config(options: SessionOptions) -> dict[str, str]:
-    """The config entries, with the one that disables optimizers."""
+    """Return the session config entries, including the entry that disables optimizers."""
     config = dict(sorted(options.config))
     if options.disabled:
         config[DISABLE_KEY] = disable_value(options)
@@ -161,7 +161,7 @@ def _config(options: SessionOptions) -> dict[str, str]:
 
 
 def _nested(config: dict[str, str]) -> dict[str, dict[str, str]]:
-    """JavaScript takes `a.b = c` as `{a: {b: c}}`."""
+    """Convert config entries from `a.b = c` to the `{a: {b: c}}` form that JavaScript takes."""
     groups: dict[str, dict[str, str]] = {}
     for key, value in config.items():
         group, _, name = key.partition(".")

@@ -1,4 +1,4 @@
-"""Fills the templates beside this file. Jinja2 is imported only when a file is to be written."""
+"""Render the Jinja templates in this folder. Jinja2 is imported only when a file is written."""
 
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -10,12 +10,12 @@ if TYPE_CHECKING:
 
 
 def html(name: str, **values: Any) -> str:
-    """Fills an HTML template. Every value is escaped and made printable."""
+    """Render an HTML template. Every value is escaped, and control characters are spelled out."""
     return _environment(is_html=True).get_template(name).render(values)
 
 
 def text(name: str, **values: Any) -> str:
-    """Nothing is escaped here: a model's text must go through `literal`, `code` or `block`."""
+    """Render a text template without escaping. Text from a model must go through `literal`, `code` or `block`."""
     return _environment(is_html=False).get_template(name).render(values)
 
 
@@ -39,5 +39,5 @@ def _environment(*, is_html: bool) -> "Environment":
 
 
 def _printable(value: object) -> object:
-    """A macro's result is a subclass of `str`, and is finished already."""
+    """Spell out control characters in plain strings. A macro's output is a `str` subclass, and is left alone."""
     return words.printable(value) if type(value) is str else value

@@ -1,4 +1,4 @@
-"""What the commands print: one screen, answer first."""
+"""The terminal output of the commands. A report fits one screen, with the verdict first."""
 
 from ortcheck.report.render.terminal.report import lines
 from ortcheck.report.render.terminal.screen import show

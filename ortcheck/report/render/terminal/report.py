@@ -1,33 +1,43 @@
-"""A whole report on one screen: one result in full, one model's runtimes as a table, or a line for each model."""
+"""Fit a whole report on one screen: one result in full, a table of runtimes, or a line for each model.
+
+A report that is too long is laid out again with fewer paragraphs. No paragraph is cut to save room.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from ortcheck.report.render import choices, differences, words
-from ortcheck.report.render.terminal.result import Detail, finding_lines, fix_lines, result_lines
+from ortcheck.report.render import choices, differences, states, words
+from ortcheck.report.render.terminal.result import Detail, Extras, finding_lines, fix_lines, result_lines
 from ortcheck.report.render.terminal.screen import BLANK, COLOURS, HEIGHT, WIDTH, Line, wrap
-from ortcheck.results import Finding, Fix, Level, Report, Result
+from ortcheck.results import Finding, Fix, Report, Result
 
-_FULL_DETAIL = Detail(max_findings=3, max_lines=4, max_models=HEIGHT, shows_recipes=True, shows_tool_steps=True)
+_FULL_DETAIL = Detail(max_findings=3, max_models=HEIGHT, extras=Extras.RECIPES)
+# Tried in this order, until the report fits the screen.
 _DETAILS = (
     _FULL_DETAIL,
-    Detail(max_findings=3, max_lines=2, max_models=20, shows_tool_steps=True),
-    Detail(max_findings=3, max_lines=2, max_models=12),
-    Detail(max_findings=2, max_lines=1, max_models=8),
-    Detail(max_findings=1, max_lines=1, max_models=4),
+    Detail(max_findings=3, max_models=20, extras=Extras.TOOL_STEPS),
+    Detail(max_findings=3, max_models=12, extras=Extras.WARNING_BACKGROUND),
+    Detail(max_findings=3, max_models=10, extras=Extras.MEASUREMENTS),
+    Detail(max_findings=2, max_models=8, extras=Extras.MEASUREMENTS),
+    Detail(max_findings=2, max_models=6, extras=Extras.NONE),
+    Detail(max_findings=1, max_models=4, extras=Extras.MEASUREMENTS),
+    Detail(max_findings=1, max_models=3, extras=Extras.NONE),
 )
 _COLUMN_WIDTH = 11
 _MAX_ROWS = 8
 
 
 def lines(report: Report, folder: Path | None) -> list[Line]:
-    """As much of the report as fits the screen. `folder` is where the results were written."""
+    """Return as much of the report as fits the screen. `folder` is where the results were written, if anywhere."""
     for detail in _DETAILS:
         screen = list(_report(report, folder, detail))
         if len(screen) <= HEIGHT:
             return screen
-    return [*screen[: HEIGHT - 2], Line("...", "dim"), *_where_to_read_on(folder, is_cut=True)]
+    end = HEIGHT - 2
+    while screen[end].is_continuation:  # drop a paragraph whole, rather than cut it
+        end -= 1
+    return [*screen[:end], Line("...", "dim"), *_where_to_read_on(folder, is_cut=True)]
 
 
 def _report(report: Report, folder: Path | None, detail: Detail) -> Iterator[Line]:
@@ -40,9 +50,9 @@ def _report(report: Report, folder: Path | None, detail: Detail) -> Iterator[Lin
         yield from _many_models(report.results, detail)
         yield from _choices(report.results, detail)
     for refusal in report.errors[: detail.max_models]:
-        yield from wrap(f"REFUSED    {refusal.message}", style="red", max_lines=detail.max_lines + 1)
+        yield from wrap(f"REFUSED    {refusal.message}", style="red")
     for note in report.notes[: detail.max_models]:
-        yield from wrap(note, style="bold", max_lines=2 * detail.max_lines + 2)
+        yield from wrap(note, style="bold")
     if len(report.results) + len(report.errors) > 1:
         yield from wrap(words.tally(report), style="bold")
     yield from _where_to_read_on(folder, is_cut=detail != _FULL_DETAIL)
@@ -56,7 +66,7 @@ def _where_to_read_on(folder: Path | None, *, is_cut: bool) -> Iterator[Line]:
 
 
 def _many_models(results: Sequence[Result], detail: Detail) -> Iterator[Line]:
-    """Each verdict with its cause. Where not all fit, the worst."""
+    """Yield the verdict and its cause for each result. If not all fit, show those with the worst verdicts."""
     has_several_runtimes = len({result.runtime for result in results}) > 1
     shown = results
     if len(results) > detail.max_models:
@@ -68,17 +78,19 @@ def _many_models(results: Sequence[Result], detail: Detail) -> Iterator[Line]:
         yield Line(words.printable(heading), f"bold {COLOURS[result.verdict]}")
         if cause := words.cause(result):
             if others := words.errors(result)[1:]:
-                cause += f" and {len(others)} more"
-            yield from wrap(cause, indent=_COLUMN_WIDTH, max_lines=detail.max_lines)
-        else:
-            warnings = [words.titled(finding) for finding in result.findings]
-            yield from wrap(words.some(warnings, 1), indent=_COLUMN_WIDTH, max_lines=1)
+                cause += f" (and {words.count(len(others), 'more error')})"
+            yield from wrap(cause, indent=_COLUMN_WIDTH)
+        elif result.findings:
+            warning = words.titled(result.findings[0])
+            if others := result.findings[1:]:
+                warning += f" (and {words.count(len(others), 'more warning')})"
+            yield from wrap(warning, indent=_COLUMN_WIDTH)
     if len(shown) < len(results):
-        yield Line(f"And {len(results) - len(shown)} more.", "dim")
+        yield Line(f"And {words.count(len(results) - len(shown), 'more result')}.", "dim")
 
 
 def _choices(results: Sequence[Result], detail: Detail) -> Iterator[Line]:
-    """The table of several conversions of one model. A long name gives way to the figures."""
+    """Yield the table that compares several conversions of one model. Long names are shortened to fit."""
     table = choices.table(results)[: detail.max_models + 1]
     if not table:
         return
@@ -94,7 +106,7 @@ def _choices(results: Sequence[Result], detail: Detail) -> Iterator[Line]:
 
 
 def _one_model(results: Sequence[Result], folder: Path | None, detail: Detail) -> Iterator[Line]:
-    """A table of releases by levels, then each distinct finding and fix once."""
+    """Yield one model's table of releases, then each distinct finding and fix once."""
     yield from wrap(results[0].model, style="bold")
     yield from _table(results)
 
@@ -111,28 +123,33 @@ def _one_model(results: Sequence[Result], folder: Path | None, detail: Detail) -
     errors_first = sorted(findings.values(), key=lambda finding: finding.severity)
     yield from finding_lines(errors_first, folder, detail)
     for reason in reasons[:2]:
-        yield from wrap(reason, max_lines=detail.max_lines)
+        yield from wrap(reason)
     yield from fix_lines(fixes.values(), folder, detail)
 
 
 def _table(results: Sequence[Result]) -> Iterator[Line]:
-    levels = words.levels_of(results)
+    """Yield a table with a row for each release and a column for each optimization level."""
+    levels = states.level_columns(results)
     is_timed = any(result.milliseconds for result in results)
+
+    def cells(result: Result) -> list[str]:
+        return [result.verdict, *states.cells(result, levels, missing="-")]
+
+    def row(result: Result, prefix: str = "") -> Line:
+        upgrade = differences.upgrade_cells(result) if is_timed else []
+        return _row([prefix + result.runtime.version, *cells(result), *upgrade], COLOURS[result.verdict])
+
     yield _row(["runtime", "verdict", *levels, *(differences.UPGRADE_COLUMNS if is_timed else ())], "dim")
-    if len(results) > _MAX_ROWS:  # a stretch of releases that behave alike shows only its ends
-        stretches = [list(alike) for _, alike in groupby(results, lambda result: _cells(result, levels))]
-    else:
-        stretches = [[result] for result in results]
-    for stretch in stretches:
-        for dots, result in zip(("", ".."), (*stretch[:1], *stretch[1:][-1:]), strict=False):
-            upgrade = differences.upgrade_cells(result) if is_timed else []
-            yield _row([dots + result.runtime.version, *_cells(result, levels), *upgrade], COLOURS[result.verdict])
+    if len(results) <= _MAX_ROWS:
+        yield from map(row, results)
+    else:  # of consecutive releases that behave alike, show only the first and the last
+        for _, alike in groupby(results, cells):
+            first, *others = alike
+            yield row(first)
+            if others:
+                yield row(others[-1], prefix="..")
     if is_timed:
-        yield Line("  change: of the outputs from the release before, as a share of their peak", "dim")
-
-
-def _cells(result: Result, levels: Sequence[Level]) -> list[str]:
-    return [result.verdict, *words.level_cells(result, levels, missing="-")]
+        yield Line("  change: max difference from the previous release / largest output value", "dim")
 
 
 def _row(cells: Sequence[str], style: str) -> Line:

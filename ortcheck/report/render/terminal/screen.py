@@ -1,4 +1,4 @@
-"""Styled lines of text: how they are wrapped and printed."""
+"""Wrap and print styled lines of text."""
 
 import sys
 import textwrap
@@ -10,35 +10,38 @@ from ortcheck.results import Verdict
 
 WIDTH = 80
 HEIGHT = 28
+_MAX_PARAGRAPH_LINES = 12  # only quoted text, such as a huge error message of the runtime, gets this long
 COLOURS = {Verdict.PASS: "green", Verdict.FAULT: "red", Verdict.BROKEN: "red", Verdict.UNCHECKED: "yellow"}
 
 
 class Line(NamedTuple):
-    """Text, and its style on a terminal as Rich names it."""
+    """One line of text, with its Rich style."""
 
     text: str
     style: str = ""
+    is_continuation: bool = False
+    """True if the line continues the paragraph of the line before."""
 
 
 BLANK = Line("")
 
 
-def wrap(text: str, *, indent: int = 0, style: str = "", max_lines: int = 4) -> list[Line]:
-    """A paragraph of printable text. Long words stay whole, so that paths and names can be copied."""
+def wrap(text: str, *, indent: int = 0, style: str = "") -> list[Line]:
+    """Wrap text into a paragraph. Long words stay whole, so that paths and names can be copied."""
     wrapper = textwrap.TextWrapper(
         width=WIDTH,
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent or 2),
-        max_lines=max_lines,
+        max_lines=_MAX_PARAGRAPH_LINES,
         placeholder=" ...",
         break_long_words=False,
         break_on_hyphens=False,
     )
-    return [Line(line, style) for line in wrapper.wrap(printable(text))]
+    return [Line(line, style, number > 0) for number, line in enumerate(wrapper.wrap(printable(text)))]
 
 
 def show(lines: Iterable[Line]) -> None:
-    """Prints to standard output, in colour if that is a terminal."""
+    """Print lines to standard output, in colour if it is a terminal."""
     if not sys.stdout.isatty():
         sys.stdout.write("".join(f"{_encodable(line.text)}\n" for line in lines))
         return

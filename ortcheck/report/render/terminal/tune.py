@@ -1,4 +1,4 @@
-"""What `ortcheck tune` prints."""
+"""The terminal output of `ortcheck tune`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +14,15 @@ _NODES_SHOWN = 3
 
 
 def tuning(tuned: Tuning, folder: Path) -> Iterator[Line]:
-    """The gain, a table of all that was tried, and where the time goes. `folder` is where the results were written."""
+    """Yield the lines for a tuning: the speed-up, a table of candidates, the profile, and the files in `folder`."""
     colour = "green" if tuned.is_conclusive else "yellow"
     yield from wrap(f"TUNED  {tuned.model}: {tuning_words.gain(tuned)}", style=f"bold {colour}")
     yield from wrap(f"onnxruntime {tuned.runtime.version}, timed on {tuned.sample}", indent=2)
     if tuned.culprits:
         culprits = ", ".join(tuned.culprits)
-        yield from wrap(f"Default options are wrong, so all of these avoid {culprits}.", indent=2, style="red")
+        yield from wrap(
+            f"Default options give wrong results, so every candidate disables {culprits}.", indent=2, style="red"
+        )
     yield BLANK
     yield Line(f"  {'ms':>7} {'spread':>6}  {'error':>7}  options", "dim")
     for candidate in tuned.candidates:
@@ -53,7 +55,7 @@ def _profile(tuned: Tuning) -> Iterator[Line]:
     nodes = [f"{one.name} {tuning_words.share(tuned, one.milliseconds):.0f}%" for one in tuned.slowest_nodes]
     yield BLANK
     yield from wrap(f"The time goes to {words.some(operators, _OPERATORS_SHOWN)}.")
-    yield from wrap(f"The slowest nodes: {', '.join(nodes[:_NODES_SHOWN])}", max_lines=3)
+    yield from wrap(f"The slowest nodes: {', '.join(nodes[:_NODES_SHOWN])}")
 
 
 def _rewrite(tuned: Tuning, folder: Path) -> Iterator[Line]:

@@ -1,4 +1,4 @@
-"""What `ortcheck view` prints."""
+"""The terminal output of `ortcheck view`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ from ortcheck.report.render.terminal.screen import Line
 
 
 def viewing(model: Path, url: str, marked: int) -> Iterator[Line]:
-    """Where Netron is served, and how to find the `marked` nodes in it."""
+    """Yield the lines that give Netron's address, and say how to find the `marked` nodes."""
     yield Line(words.printable(f"Netron shows {model} at {url}"), "bold")
     if marked:
         yield Line(f"Search there (Ctrl+F) for ortcheck to find {words.count(marked, 'marked node')}.")

@@ -136,7 +136,7 @@ def _significant_failures(sampling: Sampling, evidence: Evidence) -> dict[Sample
 def _runs(model: Model, evidence: Evidence, sample: Sample | None) -> bool:
     """Return True if the model runs on the sample or, if `sample` is None, if the model loads."""
     if sample is None:
-        return evidence.runtime.run_afresh(model, []).failure is None
+        return evidence.runtime.run_uncached(model, []).failure is None
     return evidence.run(model, sample.values) is not None
 
 

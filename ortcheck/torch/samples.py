@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ortcheck.errors import UsageError
-from ortcheck.torch import culprit
+from ortcheck.torch import source_location
 from ortcheck.torch.call import Axes, Call, default_label
 
 AxisSizes = dict[str, int]
@@ -66,7 +66,7 @@ class TorchRunner:
         except UsageError:
             raise
         except Exception as error:
-            why = culprit.describe(error, self.call.module)
+            why = source_location.describe(error, self.call.module)
             raise UsageError(f"the module fails on args in PyTorch itself: {why}; correct that first.") from None
 
         # Change one axis at a time, and then all axes together, each to the first other size that PyTorch accepted.

@@ -26,11 +26,11 @@ from ortcheck.graph.load import load
 from ortcheck.graph.walk import Array
 from ortcheck.runtime import trial
 from ortcheck.runtime.runner import Runtime
-from ortcheck.torch import child_process, culprit, noise
+from ortcheck.torch import child_process, noise, source_location
 from ortcheck.torch.attempts import Exporter, Strategy
 from ortcheck.torch.call import Call, real_tensors
 from ortcheck.torch.pairs import name_of
-from ortcheck.torch.reference import TorchSample
+from ortcheck.torch.samples import TorchSample
 
 _MAX_ELEMENTS = 1 << 26  # caps the memory of all recorded results together; later results are not compared
 
@@ -50,7 +50,7 @@ def describe(
             return None
         model = load(path, runtime.folder)
         inputs = trial.Sample("", {name: sample.inputs[name].numpy(force=True) for name in model.index.inputs})
-        outputs = runtime.run_afresh(model, [inputs]).outputs(inputs)
+        outputs = runtime.run_uncached(model, [inputs]).outputs(inputs)
         if outputs is not None:
             in_order = [outputs[name] for name in model.index.outputs]
             return _first_divergence(recording, dict(zip(recording.exported, in_order, strict=False)))
@@ -177,7 +177,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.places: _Locations = {}
         self.results: dict[str, Tensor] = {}
-        self._locator = culprit.Locator(root)
+        self._locator = source_location.Locator(root)
         self._only = only
         self._visits: Counter[str] = Counter()
         self._elements = 0

@@ -12,7 +12,7 @@ SMALLEST = 2.0**-24
 _MANTISSA_BITS = 10
 
 
-def step_at(magnitude: float) -> float:
+def ulp_at(magnitude: float) -> float:
     """Return the spacing (one ULP) between adjacent float16 values at this magnitude."""
     _, exponent = math.frexp(min(max(magnitude, SMALLEST_NORMAL), LARGEST / 2))
     return math.ldexp(1, exponent - 1 - _MANTISSA_BITS)

@@ -12,7 +12,7 @@ from models import LOSSY, LOSSY_CONSTANTS, NORM_CONSTANTS, ONE_BAD_NORM, TODAY, 
 
 import ortcheck
 from ortcheck.api import check_paths
-from ortcheck.config.settings import ExportTerms
+from ortcheck.config.settings import ExportSettings
 from ortcheck.errors import UncheckedError
 from ortcheck.isolate import fault
 
@@ -24,7 +24,7 @@ def test_the_reproducer_of_a_fault_beside_a_huge_column_fails(runtime):
     source = text(f"""g (float[4,8] x) => (float[4,8] y) <{NORM_CONSTANTS}, float[8] far = {{0,0,0,0,0,0,0,1e7}}>
         {{ {norm("x", "y", "four").replace("shift", "far")} }}""")
     (finding,) = check_text(source, runtime(TODAY), out="out").findings
-    assert "huge values aside" in finding.message
+    assert "not counting huge values" in finding.message
     done = subprocess.run([runtime(TODAY), f"out/{finding.reproducer}/repro.py"], capture_output=True)
     assert b"Not equal to tolerance" in done.stderr
 
@@ -90,7 +90,7 @@ def test_a_reference_that_reads_stray_memory_blames_no_optimizer(runtime, ending
         [unwritten] p = Pad<mode="edge">(s, pads) {ending} }}""")
     result = check_text(source, runtime("1.23.2"), {"x": X[:4, :8]}, no_fix=False)
     assert (result.verdict, result.findings, result.fixes) == ("unchecked", [], [])
-    assert "from unwritten on" in result.reason
+    assert "starting at unwritten" in result.reason
 
 
 def test_a_session_option_that_only_the_first_session_obeys_is_obeyed(runtime, tmp_path):
@@ -102,7 +102,7 @@ def test_a_session_option_that_only_the_first_session_obeys_is_obeyed(runtime, t
         assert [name for finding in result.findings for name in finding.culprits] == culprits
 
 
-@pytest.mark.parametrize("step", ["locate", "blame", "reduce", "disguise"])
+@pytest.mark.parametrize("step", ["locate", "blame", "reduce", "randomize"])
 def test_a_fault_that_was_seen_outlasts_trouble_in_the_search(runtime, monkeypatch, step):
     def run_out_of_memory(*_):
         raise UncheckedError("a trial ran out of memory; try --jobs 1 or smaller inputs.")
@@ -110,7 +110,7 @@ def test_a_fault_that_was_seen_outlasts_trouble_in_the_search(runtime, monkeypat
     monkeypatch.setattr(fault, step, run_out_of_memory)
     result = check_text(ONE_BAD_NORM, runtime(TODAY))
     assert result.verdict == "fault"
-    assert bool(result.findings[0].culprits) == (step in ("reduce", "disguise"))
+    assert bool(result.findings[0].culprits) == (step in ("reduce", "randomize"))
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"])
@@ -145,4 +145,4 @@ def test_an_export_that_adds_a_batch_axis_is_not_as_expected():
     path = write(text("g (float[1,3] x) => (float[1,3] y) { y = Neg(x) }"))
     np.save("x.npy", X[:1, :3])
     np.save("y.npy", -X[0, :3])
-    assert check_paths([path], {"inputs": "x.npy", "expected": "y.npy"}, export=ExportTerms()).exit_status == 1
+    assert check_paths([path], {"inputs": "x.npy", "expected": "y.npy"}, export=ExportSettings()).exit_status == 1

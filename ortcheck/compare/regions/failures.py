@@ -6,7 +6,7 @@ from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Failure
 
 
-def nodes_behind(failure: Failure, model: Model, baseline: Model | None, candidate: Model | None) -> frozenset[int]:
+def failing_nodes(failure: Failure, model: Model, baseline: Model | None, candidate: Model | None) -> frozenset[int]:
     """Return the tags of the user's nodes at which a failure happened, or an empty set if they are not known.
 
     If an optimizer created the failing node, the result is the nodes that the optimizer replaced. Finding those needs

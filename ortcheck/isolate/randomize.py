@@ -11,7 +11,7 @@ from ortcheck.graph import payloads, sparse, walk, weights
 from ortcheck.graph.walk import Array
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.minimal import minimal
-from ortcheck.isolate.reduce import Holds
+from ortcheck.isolate.reduce import CasePredicate
 
 _MAX_SEEDS = 3  # random seeds to try before keeping some real values; each costs a comparison
 _MAX_RANDOM_INTEGER = 2.0**62  # numpy draws int64, so the upper bound must fit in that type
@@ -19,7 +19,7 @@ _WORDS = ("a", "b", "c")  # the values that random string tensors are drawn from
 _DISTINCT_INTEGERS = ("keys_", "cats_", "classlabels_", "int64_vocabulary", "pool_")  # attributes that list keys
 
 
-def disguise(case: Case, holds: Holds) -> tuple[Case, list[str]]:
+def randomize(case: Case, holds: CasePredicate) -> tuple[Case, list[str]]:
     """Replace as many weights and inputs with random values as possible while `holds` stays true.
 
     Returns the new case, and the names of the tensors and attributes that still contain the user's real values.
