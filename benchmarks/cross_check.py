@@ -1,6 +1,6 @@
-"""What the second opinion on kernels adds to a check.  python benchmarks/second_opinion.py FOLDER...
+"""What the cross-check of kernels adds to a check.  python benchmarks/cross_check.py FOLDER...
 
-Each folder holds model.onnx. A check is a whole process, with invented samples and no offline tool.
+Each folder holds model.onnx. A check is a whole process, with generated samples and no offline tool.
 """
 
 import subprocess

@@ -2,7 +2,7 @@
 
 python benchmarks/fusions.py FOLDER...
 
-Each folder holds model.onnx. A check is a whole process, with invented samples and no offline tool. The times are the
+Each folder holds model.onnx. A check is a whole process, with generated samples and no offline tool. The times are the
 medians of three.
 """
 

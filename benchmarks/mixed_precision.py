@@ -3,7 +3,7 @@
 pip install onnxconverter-common && python benchmarks/mixed_precision.py FOLDER...
 
 Each folder holds a float32 model.onnx and inputs.npz, which both tools are given. The other tool needs a tolerance, and
-gets the limit that counts as a cure here. Each result is then run with every float16 tensor rounded.
+gets the limit that ortcheck applies to its own fix. Each result is then run with every float16 tensor rounded.
 """
 
 import contextlib
@@ -57,7 +57,7 @@ def by_ortcheck(folder: Path, scratch: Path) -> Path:
 
 
 def error_when_rounded(folder: Path, path: Path) -> float:
-    """As a share of the peak. Infinite for NaN, and for a file that does not run."""
+    """Return the max error relative to the largest value. Infinite for NaN, and for a file that does not run."""
     sample = Sample("", dict(np.load(folder / "inputs.npz")))
     with jobs.opened(jobs.Target(), Settings()) as runtime:
         want = runtime.run(folder / "model.onnx", [sample]).outputs(sample)

@@ -1,7 +1,7 @@
-"""How many faint faults does the judge see?  python benchmarks/planted_faults.py FOLDER...
+"""How many small faults does ortcheck find?  python benchmarks/planted_faults.py FOLDER...
 
 Each folder holds a healthy model.onnx. One fault at a time is planted in its optimized graph, at the first, middle
-and last node that can take it, and judged on one invented sample.
+and last node that can take it, and judged on one generated sample.
 """
 
 import sys

@@ -37,7 +37,7 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
 
     \b
     Other commands, each with its own --help:
-      ortcheck tune MODEL    find the fastest session options that give correct results
+      ortcheck tune MODEL    find the fastest correct session options
       ortcheck optimizers    list the optimizers of a runtime, by level
       ortcheck view PATH     open a result or a model in Netron
     """

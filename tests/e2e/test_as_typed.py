@@ -77,7 +77,7 @@ def test_files_as_the_shell_expands_them():
     done = outside.command("--inputs", "a.npz", "b.npz", write(HEALTHY), "--json")
     (result,) = json.loads(done.stdout)["results"]
     assert [sample["name"] for sample in result["coverage"]["samples"]] == ["a.npz", "b.npz"]
-    with pytest.raises(ValueError, match="give it with --inputs"):
+    with pytest.raises(ValueError, match="pass it with --inputs"):
         load(Path("a.npz"), Path())
 
 

@@ -91,7 +91,7 @@ def test_values_that_must_stay_real_are_named(runtime):
     finding, folder = reproducer(models.EDGE_ONLY, runtime(TODAY), inputs="zeros.npz", samples=None)
     (name,) = finding.real_values
     assert name in np.load(folder / "inputs.npz")
-    assert f"random ones would not do: `{name}`" in (folder / "issue.md").read_text()
+    assert f"does not occur with random ones: `{name}`" in (folder / "issue.md").read_text()
     assert f"real values of {name}" in Path("out/report.html").read_text()
     assert repro(runtime(TODAY), folder).returncode != 0
 

@@ -66,7 +66,7 @@ def test_version_and_optimizers(runtime):
     listed = outside.command("optimizers", "--python", runtime(TODAY)).stdout.split()
     order = ["basic", "DivMulFusion", "extended", "BiasGeluFusion", "layout", "NchwcTransformer", "all"]
     assert [word for word in listed if word in order] == order
-    assert "cannot switch" in outside.command("optimizers", "--python", runtime("1.3.0")).stdout
+    assert "cannot disable" in outside.command("optimizers", "--python", runtime("1.3.0")).stdout
 
 
 @pytest.mark.parametrize("out", [None, "model.ortcheck"])
@@ -124,7 +124,7 @@ def test_a_fix_that_is_checked_in_its_own_folder_stays_and_locks_nothing(runtime
 
 def test_a_report_raises_a_readable_error(runtime):
     ortcheck.check(write(HEALTHY)).raise_for_status()
-    with pytest.raises(AssertionError, match="DivMulFusion changes a shape"):
+    with pytest.raises(AssertionError, match="DivMulFusion gives a wrong shape"):
         ortcheck.check(write(WRONG_SHAPE), python=runtime(TODAY), no_fix=True).raise_for_status()
 
 

@@ -54,7 +54,7 @@ def test_the_float16_file_is_made_from_the_fixed_model(runtime):
     result = check_text(model(body, ", float thousand = {1000}"), runtime(TODAY), X, tool="float16", no_fix=False)
     own, half = result.fixes
     assert (half.unfixed, "started from model.fixed.onnx" in half.edits) == ([], True)
-    assert [left.startswith("float16") for left in own.unfixed] == [True]
+    assert [left.startswith("In float16") for left in own.unfixed] == [True]
     (want,) = outside.run(runtime(TODAY), "model.onnx", X, level="disable")
     (got,) = outside.run(runtime(TODAY), Path("model.ortcheck", half.model), X)
     np.testing.assert_allclose(got, want, atol=0.02)

@@ -69,7 +69,7 @@ def test_a_trade_off_that_flips_many_labels_or_makes_nan_is_a_fault(runtime, ele
 
 
 @pytest.mark.parametrize(
-    ("start", "word"), [("u = Log(early)", "NaN"), ("u = Relu(early)", "one value")], ids=["NaN", "zeros"]
+    ("start", "word"), [("u = Log(early)", "NaN"), ("u = Relu(early)", "one repeated value")], ids=["NaN", "zeros"]
 )
 @pytest.mark.parametrize("options", [{}, {"atol": 1e-4}], ids=["measured", "tolerance"])
 def test_samples_that_exercise_nothing_are_no_evidence(runtime, start, word, options):

@@ -96,7 +96,7 @@ def test_alike_sites_are_one_finding_and_one_just_under_the_limit_is_kept_too():
 def test_a_pass_tells_the_headroom_and_doubts_generated_inputs():
     done = outside.command(write(UNHARMED["a norm that fits"]), "--tool", "float16", "--out", "out")
     assert done.returncode == 0
-    assert "at z_square. Real --inputs are better evidence" in " ".join(done.stdout.split())
+    assert "check with real --inputs" in " ".join(done.stdout.split())
 
     run = checked(UNHARMED["a norm that fits"]).tools[0].float16
     weight = onnx.numpy_helper.to_array(onnx.load("model.onnx").graph.initializer[-2])

@@ -36,7 +36,7 @@ def zoo():
 def test_a_folder_has_one_summary_and_a_bad_file_stops_nothing(runtime, zoo):
     done = outside.command(f"./{zoo}", "--python", runtime(TODAY), "--junit", "ci/r.xml", "--markdown", "r.md")
     assert done.returncode == 1
-    assert "1 fault, 1 refused, 1 unchecked, 1 pass" in done.stdout
+    assert "1 with a fault, 1 refused, 1 unchecked, 1 passed" in done.stdout
     report = json.loads(Path("results.ortcheck/report.json").read_text())
     assert [result["verdict"] for result in report["results"]] == ["pass", "fault", "unchecked"]
     assert Path("results.ortcheck", report["results"][1]["fixes"][0]["model"]).exists()

@@ -57,7 +57,7 @@ def test_json(run):
 def test_html(run):
     assert is_plain((run / "out/report.html").read_text())
     with opened(run / "out") as page:
-        assert MARK in page.inner_text("h1") and MARK in page.locator(".box.guilty title").first.text_content()
+        assert MARK in page.inner_text("h1") and MARK in page.locator(".box.faulty title").first.text_content()
         assert "{{7*7}}" in page.inner_text("h1")
         assert page.locator("img, script").count() == 0
 
@@ -90,7 +90,7 @@ def test_repro_script(run, runtime):
 
 
 def test_netron(run):
-    assert f"ortcheck_guilty/M{HOSTILE}" in [node.name for node in served_nodes(run / "out")]
+    assert f"ortcheck_faulty/M{HOSTILE}" in [node.name for node in served_nodes(run / "out")]
 
 
 def test_no_name_becomes_a_path(run):

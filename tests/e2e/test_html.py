@@ -104,7 +104,7 @@ def test_two_files_are_drawn_side_by_side():
         assert page.locator("figure", has_text="In the reference").locator(".original .name").all_text_contents() == [
             "up0"
         ]
-        assert page.locator("figure", has_text="In your file").locator(".guilty .name").all_text_contents() == ["UP0"]
+        assert page.locator("figure", has_text="In your file").locator(".faulty .name").all_text_contents() == ["UP0"]
 
 
 def test_the_page_of_a_large_model_stays_small():

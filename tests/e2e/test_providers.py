@@ -79,7 +79,7 @@ def test_a_wrong_kernel_is_found_at_each_site_and_both_fixes_and_the_reproducer_
     folder = Path("model.ortcheck", finding.reproducer)
     done = subprocess.run([sys.executable, folder / "repro.py"], capture_output=True, text=True, check=False)
     assert (done.returncode, "Mismatched elements" in done.stderr) == (1, True)
-    assert (folder / "issue.md").read_text().startswith("# [WebGpu] `Conv` changes values")
+    assert (folder / "issue.md").read_text().startswith("# [WebGpu] `Conv` gives wrong values")
 
     gate = check_text(END_PADS, inputs=IMAGE, session="model.ortcheck/session.json", **webgpu)
     placed = gate.coverage.placement

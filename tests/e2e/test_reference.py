@@ -220,4 +220,4 @@ def test_it_is_a_setting_too_and_the_report_has_the_figures():
     (result,) = json.loads(Path("out/report.json").read_text())["results"]
     assert [found["against"] for found in result["differences"]] == ["reference", "unoptimized"]
     assert result["verdict"] == "fault" and not result["fixes"]
-    assert "Against the reference: y is off by" in Path("out/report.html").read_text()
+    assert "Compared with the reference: max error in y is" in Path("out/report.html").read_text()

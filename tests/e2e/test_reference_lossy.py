@@ -70,7 +70,7 @@ def test_the_ruined_layer_is_ranked_first_and_put_back(style):
     assert len(operators(FIXED)) <= len(operators("model.onnx")) and any("Quantize" in op for op in operators(FIXED))
 
     assert "down1" in result.fixes[0].edits[0]
-    assert "Damage by layer" in Path("out/report.html").read_text()
+    assert "Error by layer" in Path("out/report.html").read_text()
 
 
 def test_no_fix_puts_most_of_the_layers_back():

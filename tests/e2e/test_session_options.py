@@ -46,7 +46,7 @@ def test_a_session_has_the_options_and_warns_of_another_runtime_or_model():
     SessionFile(CURE.options, runtime="1.17.3", sha256="0").write(Path("s.json"))
     with pytest.warns(UserWarning) as warned:
         session = ortcheck.session(write(WRONG_VALUES), "s.json")
-    assert ["1.17.3" in str(warned[0].message), "another model" in str(warned[1].message)] == [True, True]
+    assert ["1.17.3" in str(warned[0].message), "different model" in str(warned[1].message)] == [True, True]
     np.testing.assert_array_equal(session.run(None, {"x": X, "v": V})[0], X.T @ V)
 
 

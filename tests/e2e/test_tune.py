@@ -36,7 +36,7 @@ def test_the_profile_is_of_the_optimized_graph_and_is_drawn(tuned):
     result = tuned(model(GELU))
     assert {operator.name: operator.nodes for operator in result.operators} == {"Sin": 1, "Gelu": 1, "Neg": 1}
     assert (len(result.slowest_nodes), result.rewrite) == (3, None)
-    assert words.gain(result) == "no change is faster beyond the noise"
+    assert words.gain(result) == "no other options are measurably faster"
     with opened() as page:
         assert page.locator(".chart .bar rect").count() == 6
 
@@ -50,7 +50,7 @@ def test_a_rewritten_model_is_offered_only_if_it_wins(tuned, runtime):
     assert ortcheck.check(fixed, python=runtime(TODAY), **gate).exit_status == 0
 
     result = tuned(MISSED_GELU)
-    assert words.rewrite(result).endswith("100% of this speed: no gain beyond the noise.")
+    assert words.rewrite(result).endswith("100% of this speed, which is no measurable gain.")
     assert result.rewrite.model is None
     assert {kept.name for kept in result.kept} == {"model.fixed.onnx", "session.fixed.json"}
 

@@ -214,7 +214,7 @@ def symptom(finding: Finding) -> str:
     if finding.kind == Kind.UNFUSED:  # its message is the headline
         return finding.explanation or ""
     if finding.sample:
-        return f"{finding.message} (on {finding.sample})"
+        return f"{finding.message} (test input: {finding.sample})"
     return finding.message
 
 

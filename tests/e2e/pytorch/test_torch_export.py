@@ -231,7 +231,7 @@ def test_a_fourier_transform_of_a_fixed_size_leaves_the_other_axes_dynamic(witho
         ({"output_names": ["input"]}, "two tensors are named 'input'"),
         ({"dynamic_axes": {"inptu": [0]}}, "did you mean 'input'"),
         ({"dynamic_axes": {"input": [2]}}, "no axis 2"),
-        ({"dynamic_axes": {"input": {0: "n", 1: "n"}}}, "'n' is both 2 and 4"),
+        ({"dynamic_axes": {"input": {0: "n", 1: "n"}}}, "'n' has both size 2 and size 4"),
         ({"dim": {"batch": 3}}, "no input has a dynamic axis 'batch'"),
         ({"dynamic_axes": {"input": {1: "n"}}, "dim": {"n": 3}}, "PyTorch itself rejects n=3"),
         ({"opset_version": 17, "opset": 18}, "mean the same"),

@@ -43,7 +43,7 @@ def test_a_tool_gets_its_result_without_the_faulty_step(ort, swapper):
 
 
 def test_a_fix_that_is_not_proved_is_not_written(ort, swapper, monkeypatch):
-    monkeypatch.setattr("ortcheck.isolate.search.Search.cured", lambda self, variant: variant.without(["Exp"]))
+    monkeypatch.setattr("ortcheck.isolate.search.Search.repaired", lambda self, variant: variant.without(["Exp"]))
     result = check(task_for(ort, **swapper))
     assert (result.verdict, result.fixes, list(Path("out").glob("*.onnx"))) == ("fault", [], [])
     assert any("failed verification" in note for note in result.notes)

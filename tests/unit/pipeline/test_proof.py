@@ -13,7 +13,7 @@ from ortcheck.pipeline.fix import prove_remedy
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "objection"),
+    ("old", "new", "rejection_reason"),
     [
         ("Exp(", "Exp(", None),
         ("Exp(", "Abs(", "y differs (max error"),

@@ -56,11 +56,11 @@ def test_a_pass_says_what_it_holds_for():
         "PASS  m.onnx",
         "  No error on the samples tried.",
         "",
-        f"Tested on onnxruntime {TODAY} (CPU) with 2 ordinary samples:",
+        f"Tested on onnxruntime {TODAY} (CPU) with 2 generated samples:",
         "  Input sizes: x [1..3,8]",
         "  Optimization levels: basic ok, extended ok",
         "  Fused into: 5 Gemm, 2 Gelu",
-        "  Offline transformer optimizer: right.",
+        "  Offline transformer optimizer: OK.",
         "Details: out/report.html",
     ]
 
@@ -73,14 +73,14 @@ def test_a_fault_leads_with_its_cause_and_what_to_ship():
     assert screen(result)[:8] == [
         "FAULT  m.onnx",
         "",
-        "GeluFusion changes values at act",
+        "GeluFusion gives wrong values at act",
         "  y is off",
         "",
-        "Ship this, verified on 4 new samples:",
+        "Fix: ship this (verified on 4 new samples):",
         "  out/fixed.onnx",
         "    a fence; runs at 97% of the original's speed",
     ]
-    assert "keeps 0 of 2 Gelu fusions; gains 2 BiasGelu" in html.render(Report([result]))
+    assert "has 0 Gelu (was 2), 2 BiasGelu (was 0)" in html.render(Report([result]))
 
 
 @pytest.mark.parametrize(
@@ -101,11 +101,12 @@ def test_speed_is_told_only_where_it_was_measured_well(milliseconds, told):
 @pytest.mark.parametrize(
     ("states", "changes", "told"),
     [
-        (["right", "wrong"], {}, "WRONG in Step1"),
-        (["warning"], {}, "wrong on unusual inputs, in Step0"),
-        (["not fired"], {}, "right, but it found nothing to fuse"),
-        (["unknown"], {"findings": [replace(FINDING, stage=Stage("transformers"))]}, "changes values"),
-        (["right"], {"coverage": Coverage()}, "not judged, as no sample ran"),
+        (["right", "wrong"], {"findings": [replace(FINDING, stage=Stage("transformers"))]}, "WRONG in Step1"),
+(["right", "wrong"], {}, "Step1 would break this model"),
+        (["warning"], {}, "Step0 is wrong on edge-case inputs"),
+        (["not fired"], {}, "OK, but it found nothing to fuse"),
+        (["unknown"], {"findings": [replace(FINDING, stage=Stage("transformers"))]}, "gives wrong values"),
+        (["right"], {"coverage": Coverage()}, "not checked, as no sample ran"),
         (["right"], {"verdict": Verdict.UNCHECKED}, "no error seen"),
     ],
 )
@@ -114,7 +115,7 @@ def test_a_tool_is_called_right_only_if_it_was_seen_to_be(states, changes, told)
 
 
 def test_a_title_falls_back_to_the_name_and_stays_out_of_the_json():
-    assert "  transformers: right." in screen(passed(tools=[replace(tool("right"), title="")]))
+    assert "  transformers: OK." in screen(passed(tools=[replace(tool("right"), title="")]))
     assert "title" not in Report([passed(tools=[tool("right")])]).to_json()
 
 
@@ -155,8 +156,8 @@ def test_of_many_models_each_has_its_first_cause():
     assert screen(passed(), faulty)[:4] == [
         "PASS       m.onnx",
         "FAULT      bad.onnx",
-        "           GeluFusion changes values at act and 1 more",
-        "1 fault, 1 pass",
+        "           GeluFusion gives wrong values at act (and 1 more error)",
+        "1 with a fault, 1 passed",
     ]
 
 
@@ -174,7 +175,20 @@ def crowd(number, findings):
 @pytest.mark.parametrize(("results", "findings"), [(1, 1), (1, 40), (60, 2)])
 def test_the_terminal_fits_one_screen_and_the_page_has_the_rest(results, findings):
     report = Report(crowd(results, findings))
-    lines = [text for text, _ in terminal.lines(report, Path("out"))]
+    lines = [line.text for line in terminal.lines(report, Path("out"))]
     assert len(lines) <= 28 and max(map(len, lines)) <= 80
     assert lines[0].startswith("FAULT") and lines[-1].endswith("report.html")
     assert f"{results - 1}.onnx" in html.render(report)
+
+
+def test_a_crowded_screen_leaves_paragraphs_out_and_cuts_none():
+    long = replace(FINDING, message="word " * 90 + "end", explanation="because " * 60 + "end")
+    lines = screen(passed(verdict=Verdict.FAULT, findings=[long] * 3))
+    assert len(lines) <= 28 and not any(line.endswith("...") for line in lines)
+    assert sum(line.endswith("end") for line in lines) == 2 and "And 2 more findings; --json shows all." in lines
+
+
+def test_a_pass_never_shows_wrong():
+    accepted = replace(FINDING, severity=Severity.WARNING, is_accepted=True)
+    lines = screen(passed(findings=[accepted], levels={Level.ALL: Kind.VALUES}, tools=[tool("wrong")]))
+    assert not any("WRONG" in line for line in lines)
