@@ -4,6 +4,7 @@ python benchmarks/speed.py POLYGRAPHY_PYTHON healthy FOLDER...   six samples aga
 python benchmarks/speed.py POLYGRAPHY_PYTHON detect FOLDER...    our whole job against its detection alone
 python benchmarks/speed.py POLYGRAPHY_PYTHON reduce FOLDER...    our whole job against its reduction alone
 python benchmarks/speed.py - default FOLDER...                   ortcheck with no option, against --tool none
+python benchmarks/speed.py - serving FOLDER...                   the same, against no checks of serving and memory
 
 Each folder holds model.onnx and inputs.npz. Polygraphy's environment must not have PyTorch, which slows its start.
 """
@@ -30,6 +31,15 @@ for level in ("DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_LAYOUT",
     session = ort.InferenceSession(sys.argv[1], options)
     for path in sys.argv[2:]:
         session.run(None, dict(numpy.load(path)))
+"""
+WITHOUT_SERVING = """
+from ortcheck.checks.memory.check import MemoryCheck
+from ortcheck.checks.serving.check import ServingCheck
+from ortcheck.cli import main
+from ortcheck.pipeline import running
+
+running.CHECKS = [kind for kind in running.CHECKS if kind not in LEFT_OUT]
+main()
 """
 
 
@@ -84,6 +94,12 @@ def contest(work: str, model: Path, inputs: Path) -> dict[str, Callable[[], None
     if work == "default":
         plain = (sys.executable, "-m", "ortcheck", model)
         return {"ortcheck": lambda: run(*plain), "--tool none": lambda: run(*plain, "--tool", "none")}
+    if work == "serving":  # both start in the same way, so that only the two checks differ
+        full, reduced = (WITHOUT_SERVING.replace("LEFT_OUT", kinds) for kinds in ("()", "(ServingCheck, MemoryCheck)"))
+        return {
+            "ortcheck": lambda: run(sys.executable, "-c", full, model),
+            "without them": lambda: run(sys.executable, "-c", reduced, model),
+        }
     if work == "healthy":
         samples = six_samples(inputs)
         return {

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from ortcheck import results
 from ortcheck.batch import run
 from ortcheck.config import session_file
-from ortcheck.config.settings import ExportSettings
+from ortcheck.config.settings import ExportSettings, cores
 from ortcheck.report.render import snippets, terminal
 from ortcheck.runtime import scratch, worker
 
@@ -146,7 +146,8 @@ def check_paths(
 def session(model: AnyPath, options: AnyPath, *, custom_ops: AnyPath | None = None) -> Any:
     """Create an `onnxruntime.InferenceSession` for `model` with the options of a `session.json` file.
 
-    Warns if the options were verified on another release of ONNX Runtime, or for another model.
+    Warns if the options were verified on another release of ONNX Runtime or for another model, or were tuned for
+    another number of cores.
     """
     stored = session_file.read(Path(options))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -159,6 +160,9 @@ def session(model: AnyPath, options: AnyPath, *, custom_ops: AnyPath | None = No
     with Path(model).open("rb") as file:
         if stored.sha256 and stored.sha256 != hashlib.file_digest(file, "sha256").hexdigest():
             warnings.warn(f"{options} was verified for a different model than {model}.", stacklevel=2)
+    if stored.cores not in (None, cores()):
+        message = f"The thread count in {options} was tuned for {stored.cores} cores, and this process has {cores()}"
+        warnings.warn(f"{message}; run ortcheck tune here.", stacklevel=2)
 
     session_options = stored.options
     if session_options.disabled:

@@ -23,7 +23,16 @@ FIXED_SESSION = "session.fixed.json"
 REDUCED_MODEL = "model.onnx"
 OPTIMIZED_MODEL = "optimized.onnx"
 # The fields that report.json leaves out.
-_DISPLAY_ONLY = ("drawings", "profiles", "title", "counts_sites", "ranges", "checks", "has_further_edits")
+_DISPLAY_ONLY = (
+    "drawings",
+    "profiles",
+    "title",
+    "counts_sites",
+    "ranges",
+    "checks",
+    "has_further_edits",
+    "level_costs",
+)
 
 
 def percent(fraction: float, digits: int = 2) -> str:
@@ -64,6 +73,8 @@ class Stage(_Word):
     FLOAT16 = "float16"
     REFERENCE = "reference"
     RELEASE = "release"
+    SERVING = "serving"
+    """Repeated runs, threads, batching or padding, as opposed to one run on one thread."""
 
     @classmethod
     def _missing_(cls, value: object) -> "Stage":
@@ -93,6 +104,8 @@ class Kind(_Word):
     """A difference that ONNX Runtime accepts on purpose, in exchange for speed."""
     UNFUSED = "unfused"
     """The outputs are correct, but a required fusion was not applied."""
+    MEMORY = "memory"
+    """The outputs are correct, but an optimizer makes the session much larger."""
 
 
 class Level(_Word):
@@ -189,6 +202,8 @@ class Finding:
     """The Python exception that an offline tool raised, for a finding of kind `crash`."""
     is_accepted: bool = False
     """True for an error that became a warning because the `--accept` report lists it."""
+    title: str = field(default="", repr=False, compare=False)
+    """The headline without the nodes, if the check words it itself."""
 
 
 @dataclass(frozen=True)
@@ -198,6 +213,11 @@ class ReportedSession:
     level: Level
     disabled_optimizers: list[str]
     config: dict[str, str]
+    intra_op_threads: int | None = None
+    inter_op_threads: int | None = None
+    execution_mode: str = "sequential"
+    enable_mem_pattern: bool = True
+    enable_cpu_mem_arena: bool = True
 
 
 @dataclass(frozen=True)
@@ -347,6 +367,17 @@ class Coverage:
     constant_outputs: list[str] = field(default_factory=list)
     patterns: list[PatternCount] = field(default_factory=list)
     placement: Placement | None = None
+    unfolded: dict[str, int] = field(default_factory=dict)
+    """The nodes of the optimized graph that still compute constants in every run, counted by operator."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The time that a session takes to load, and the memory that it adds to its process at its peak."""
+
+    load_milliseconds: float
+    peak_megabytes: float | None
+    """None where the operating system does not report it."""
 
 
 @dataclass(frozen=True)
@@ -411,6 +442,10 @@ class Result:
     """The converted models that passed the check and were written to the results folder."""
     checks: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     """The state of each check that ran, by its column heading. The states are those of `levels`, or `unchecked`."""
+    cost: Cost | None = None
+    """The load time and peak memory with the deployed options. It is stored only when several releases are compared."""
+    level_costs: dict[Level, Cost] = field(default_factory=dict, repr=False, compare=False)
+    """The same for each optimization level that was measured."""
 
     def with_files_moved(self, moved: Callable[[str | None], str | None]) -> "Result":
         """Return a copy in which every path to a fix or reproducer is replaced by `moved(path)`."""

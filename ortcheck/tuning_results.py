@@ -1,13 +1,27 @@
 """The data of `ortcheck tune`. The fields of these dataclasses are those of `tuning.json`."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from ortcheck.results import Document, ReportedSession, RuntimeInfo, StoredFix
 
 
+class Goal(StrEnum):
+    """What `ortcheck tune` optimizes."""
+
+    LATENCY = "latency"
+    """The median time of a request."""
+    THROUGHPUT = "throughput"
+    """Requests per second."""
+    MEMORY = "memory"
+    """The peak memory of loading and running."""
+    STARTUP = "startup"
+    """The time to load the model and answer the first request."""
+
+
 @dataclass(frozen=True)
 class Candidate:
-    """One set of session options that `ortcheck tune` tried, with its time in each round."""
+    """One set of session options that `ortcheck tune` tried, with its median request time in each round."""
 
     name: str
     state: str
@@ -16,6 +30,14 @@ class Candidate:
     is_chosen: bool
     absolute_error: float | None = None
     """The max absolute error. `error` is that error divided by the output's largest absolute value."""
+    p95_milliseconds: float | None = None
+    """Like the figures below, this is the median over the rounds, and None for options that were not measured."""
+    runs_per_second: float | None = None
+    load_milliseconds: float | None = None
+    first_run_milliseconds: float | None = None
+    peak_megabytes: float | None = None
+    spread: float | None = None
+    """The gap between the best and the worst round in the figure that is being tuned, divided by its median."""
 
 
 @dataclass(frozen=True)
@@ -83,3 +105,10 @@ class Tuning(Document):
     notes: list[str] = field(default_factory=list)
     kept: list[StoredFix] = field(default_factory=list)
     """The fixes of earlier runs that were left in the folder."""
+    goal: Goal = Goal.LATENCY
+    concurrency: int = 1
+    timed_samples: int = 1
+    cpu: str = ""
+    cores: int | None = None
+    was_busy: bool = False
+    """True if other processes took CPU time during the measurement, which makes it inconclusive."""

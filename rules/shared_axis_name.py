@@ -70,7 +70,7 @@ def describe(model: Model, site: Site) -> str:
     (tensor, _), (old, new) = next(iter(renamings.items()))
     if tensor not in (*model.index.inputs, *model.index.outputs):
         return f"removed the axis name {old} from the intermediate tensors, which do not all have the same length"
-    description = f"renamed the axis {old} of {tensor} to {new}"
+    description = f"renamed the axis {old!r} of the tensor {tensor} to {new!r}"
     others = len(renamings) - 1
     if others:
         noun = "axis" if others == 1 else "axes"

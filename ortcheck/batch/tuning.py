@@ -11,19 +11,24 @@ from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError
 from ortcheck.report import earlier, folder, record
 from ortcheck.results import SESSION
-from ortcheck.tuning_results import Tuning
+from ortcheck.tuning_results import Goal, Tuning
 
 
 def tune(
     model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.ProgressCallback
 ) -> tuple[Tuning, Path]:
-    """Find the fastest correct session options for one model. Return the outcome and the folder that holds it."""
-    settings = project.Projects().settings(model, options)
+    """Find the best correct session options for one model. Return the outcome and the folder that holds it."""
+    options = dict(options)
+    goal = Goal(options.pop("goal", None) or Goal.LATENCY)
+    concurrency = options.pop("concurrency", None) or 1
+    settings = replace(project.Projects().settings(model, options), concurrency=concurrency)
     with log.logged_run({model: settings}, progress) as step:
-        return _tune(model, settings, out, step)
+        return _tune(model, settings, goal, out, step)
 
 
-def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.ProgressCallback) -> tuple[Tuning, Path]:
+def _tune(
+    model: Path, settings: Settings, goal: Goal, out: Path | None, progress: jobs.ProgressCallback
+) -> tuple[Tuning, Path]:
     target, *more = jobs.targets(settings)
     if more:
         raise UsageError("tune works on one runtime; name one with --ort or --python.")
@@ -36,8 +41,8 @@ def _tune(model: Path, settings: Settings, out: Path | None, progress: jobs.Prog
         from ortcheck.tune import search
 
         tuned = search.tune(
-            Task.open(model, runtime, replace(settings, expected=(), inputs_of_expected=()), staged, progress)
+            Task.open(model, runtime, replace(settings, expected=(), inputs_of_expected=()), staged, progress), goal
         )
         this_run = replace(this_run, models=[(tuned.model, tuned.sha256)])
-        tuned = folder.publish_tuning(replace(tuned, notes=notes), staged, destination, this_run)
+        tuned = folder.publish_tuning(replace(tuned, notes=[*notes, *tuned.notes]), staged, destination, this_run)
     return tuned, destination

@@ -15,7 +15,7 @@ from ortcheck.batch.across import DoneJob
 from ortcheck.batch.jobs import ProgressCallback
 from ortcheck.config import accepted
 from ortcheck.errors import UncheckedError
-from ortcheck.results import Finding, Origin, OutputDifference, Result, Severity, Stage, Verdict
+from ortcheck.results import Cost, Finding, Origin, OutputDifference, Result, Severity, Stage, Verdict
 
 
 class Upgrade(NamedTuple):
@@ -38,6 +38,8 @@ def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list
     ran = [job for job, result in by_release if result.coverage.samples]
     if len(ran) < 2:
         return list(checks), []
+    from ortcheck.checks.releases.check import optimization_changes
+
     upgrades, times = _measure(ran, progress)
     steps = list(zip(pairwise(ran), upgrades, strict=True))
 
@@ -60,16 +62,20 @@ def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list
         results[older.subfolder] = before
         results[newer.subfolder] = _with_upgrade(upgrade, before, after, newer)
         notes += _who_is_right(upgrade, before, after)
-    timed = [DoneJob(job, replace(results[job.subfolder], milliseconds=times.get(job.subfolder))) for job, _ in checks]
+        notes += optimization_changes(before, after)
+    timed = []
+    for job, _ in checks:
+        milliseconds, cost = times.get(job.subfolder, (None, None))
+        timed.append(DoneJob(job, replace(results[job.subfolder], milliseconds=milliseconds, cost=cost)))
     return timed, notes
 
 
 def _measure(
     oldest_first: Sequence[jobs.Job], progress: ProgressCallback
-) -> tuple[list[Upgrade], dict[str, float | None]]:
+) -> tuple[list[Upgrade], dict[str, tuple[float | None, Cost | None]]]:
     """Run the model on each two consecutive releases, and compare them.
 
-    Return an `Upgrade` for each release after the first, and each release's run time in milliseconds by job subfolder.
+    Return an `Upgrade` for each release after the first, and each release's run time and cost by job subfolder.
     """
     from ortcheck.checks.releases import check as releases
     from ortcheck.checks.task import Task
@@ -77,7 +83,7 @@ def _measure(
 
     newest = oldest_first[-1]
     upgrades: list[Upgrade] = []
-    times: dict[str, float | None] = {}
+    times: dict[str, tuple[float | None, Cost | None]] = {}
     with jobs.opened(newest.target, newest.settings) as newest_runtime:
         # The newest runtime stays open throughout, because it owns the model and the samples.
         task = Task.open(newest.model, newest_runtime, newest.settings, newest_runtime.folder)
@@ -93,7 +99,7 @@ def _measure(
                     progress(f"comparing onnxruntime {' with '.join(runtime.version for runtime in runtimes)}")
                     for job, runtime in zip(pair, runtimes, strict=True):
                         if job.subfolder not in times:
-                            times[job.subfolder] = releases.milliseconds(task, runtime)
+                            times[job.subfolder] = releases.measure(task, runtime)
                     result = releases.compare_releases(task, *runtimes)
                     upgrades.append(Upgrade(result.findings, result.differences, verdict.why_unchecked(task, result)))
             except UncheckedError as error:

@@ -13,6 +13,7 @@ from ortcheck.compare.comparison import Judgement
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.results import (
+    Cost,
     Coverage,
     Finding,
     Fix,
@@ -155,6 +156,7 @@ class CheckResult:
     """Converted models to write to the results folder if the verdict is a pass, by file name."""
     tool: ToolRun | None = None
     levels: Mapping[Level, str] = field(default_factory=dict)
+    costs: Mapping[Level, Cost] = field(default_factory=dict)
     coverage: Coverage | None = None
     patterns: Sequence[PatternCount] = ()
     layers: Sequence[LayerDamage] = ()

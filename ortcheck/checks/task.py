@@ -38,8 +38,6 @@ class CheckedFile:
     model: Model
     runtime: RuntimeInfo
     custom_ops: Path | None
-    threads: int
-    """The number of intra-op threads in the user's `--session` file, or 0 for ONNX Runtime's default."""
     accepted: Accepted
     """The known errors that `--accept` turns into warnings."""
 
@@ -71,8 +69,7 @@ class Task:
         shipped = session_file.read(settings.session).options if settings.session else None
         info = RuntimeInfo(runtime.version, runtime.provider.name)
         known = accepted.read(settings.accept).for_model(path) if settings.accept else Accepted()
-        threads = shipped.threads if shipped else 0
-        subject = CheckedFile(path, digest.result(), model, info, runtime.custom_ops, threads, known)
+        subject = CheckedFile(path, digest.result(), model, info, runtime.custom_ops, known)
         samples = given.read_from_settings(settings, model, path)
         sampling = Sampling(model, runtime, settings, samples)
         return cls(subject, sampling, shipped, folder, progress)
@@ -100,6 +97,10 @@ class Task:
     def on(self, model: Model) -> "Task":
         """Return a copy of the task for an edited model. The copy draws its own samples."""
         return replace(self, sampling=replace(self.sampling, model=model))
+
+    def restarted(self) -> "Task":
+        """Return the same task without any samples or measurements, so that they are collected again."""
+        return replace(self.on(self.model), memo=Memo())
 
     def without_tolerance(self) -> "Task":
         """Return a copy with the same samples that ignores `--atol` and `--rtol`, and judges by rounding noise."""
@@ -155,6 +156,8 @@ class Task:
         samples = repeatable.unrepeated(first, again)
         if not samples:
             return {}
+        if repeatable.depends_on_earlier_runs(self.runtime, model, samples[0], first[samples[0]]):
+            self.runtime.use_fresh_sessions()
         reason = repeatable.why_not(self.runtime, model, samples[0])
         if len(samples) == len(first):
             raise UncheckedError(

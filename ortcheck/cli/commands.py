@@ -10,6 +10,7 @@ import click
 from ortcheck.cli import options, progress
 from ortcheck.config.settings import Settings, interpret
 from ortcheck.report.render import terminal
+from ortcheck.tuning_results import Goal
 
 app = click.Group(context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -56,11 +57,15 @@ def check(models: tuple[Path, ...], json: bool | None, scheduler: str | None, **
 
 @app.command()
 @click.argument("model", type=Path)
+@click.option("--goal", type=click.Choice([goal.value for goal in Goal]), help="What to optimize (default latency).")
+@click.option(
+    "--concurrency", metavar="N", type=click.IntRange(1, 256), help="Requests that share the session at once."
+)
 @options.taking("inputs shape dim samples seed atol rtol python ort provider custom-ops out json timeout verbose")
 def tune(model: Path, out: Path | None, json: bool | None, **given: Any) -> int:
-    """Find the fastest session options that give correct results, and write them to session.json.
+    """Find the best session options that give correct results, and write them to session.json.
 
-    The first sample is the one that is timed. Lossy switches are chosen only within --atol or --rtol.
+    All of --inputs are timed, or else one generated sample. Lossy switches are chosen only within --atol or --rtol.
     """
     with progress.shown() as show:
         from ortcheck.batch import tuning

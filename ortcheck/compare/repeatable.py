@@ -25,6 +25,13 @@ def unrepeated(first: Mapping[Sample, Values], again: Outcome) -> list[Sample]:
     return [sample for sample in tried if worst_output(first[sample], again.outputs(sample) or {})[1]]
 
 
+def depends_on_earlier_runs(runtime: Runtime, model: Model, sample: Sample, after_others: Values) -> bool:
+    """Return True if a sample has one repeatable result in a new session, and `after_others` is a different result."""
+    alone, dirty = (runtime.run_uncached(model, [sample], dirty_memory=is_dirty) for is_dirty in (False, True))
+    first = alone.outputs(sample)
+    return first is not None and not unrepeated({sample: first}, dirty) and bool(worst_output(first, after_others)[1])
+
+
 def repeats_inside(runtime: Runtime, model: Model, samples: Sequence[Sample]) -> bool:
     """Return True if a model gives the same results when it runs again in memory filled with different bytes.
 

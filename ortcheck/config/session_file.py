@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,15 @@ _FIELD_DEFAULTS: dict[str, Any] = {
     "provider": CPU,
     "provider_options": {},
     "intra_op_threads": None,
+    "inter_op_threads": None,
+    "execution_mode": "sequential",
+    "enable_mem_pattern": True,
+    "enable_cpu_mem_arena": True,
+    "cores": None,
     "runtime": None,
     "sha256": None,
 }
+_ALWAYS_WRITTEN = ("schema", "level", "disabled_optimizers", "config", "provider", "provider_options")
 
 
 @dataclass(frozen=True)
@@ -33,22 +39,18 @@ class SessionFile:
     """The version of ONNX Runtime."""
     sha256: str | None = None
     """The SHA-256 hash of the model."""
+    cores: int | None = None
+    """The number of CPU cores that the thread counts were tuned for, if they were."""
 
     def write(self, path: Path) -> None:
-        """Write the session options to `path` as JSON, omitting fields that are None."""
-        options = self.options
-        fields = {
-            "schema": SCHEMA,
-            "level": options.level,
-            "disabled_optimizers": sorted(options.disabled),
-            "config": dict(sorted(options.config)),
-            "provider": options.provider.name,
-            "provider_options": options.provider.options,
-            "intra_op_threads": options.threads or None,
-            "runtime": self.runtime,
-            "sha256": self.sha256,
+        """Write the session options to `path` as JSON."""
+        provider = self.options.provider
+        fields = {"schema": SCHEMA, **asdict(self.options.described())}
+        fields |= {"provider": provider.name, "provider_options": provider.options}
+        fields |= {"cores": self.cores, "runtime": self.runtime, "sha256": self.sha256}
+        stored = {
+            key: value for key, value in fields.items() if key in _ALWAYS_WRITTEN or value != _FIELD_DEFAULTS[key]
         }
-        stored = {key: value for key, value in fields.items() if value is not None}
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(stored, indent=1) + "\n", "utf-8")
 
@@ -82,6 +84,8 @@ def parse(stored: Any) -> SessionFile:
     fields["level"] = _level_named(fields["level"])
     if fields["level"] not in list(Level):
         raise UsageError(f"there is no level {fields['level']!r}; {suggest(str(fields['level']), Level)}")
+    if isinstance(fields["execution_mode"], str):  # ONNX Runtime's own name is ORT_PARALLEL
+        fields["execution_mode"] = fields["execution_mode"].lower().removeprefix("ort_")
     _check_types(fields)
     options = SessionOptions(
         level=Level(fields["level"]),
@@ -89,8 +93,12 @@ def parse(stored: Any) -> SessionFile:
         config=frozenset(fields["config"].items()),
         threads=fields["intra_op_threads"] or 0,
         provider=Provider(fields["provider"], fields["provider_options"]),
+        inter_op_threads=fields["inter_op_threads"] or 0,
+        is_parallel=fields["execution_mode"] == "parallel",
+        has_mem_pattern=fields["enable_mem_pattern"],
+        has_arena=fields["enable_cpu_mem_arena"],
     )
-    return SessionFile(options, fields["runtime"], fields["sha256"])
+    return SessionFile(options, fields["runtime"], fields["sha256"], fields["cores"])
 
 
 def _level_named(name: object) -> object:
@@ -113,14 +121,19 @@ def _check_schema(schema: object) -> None:
 def _check_types(fields: Mapping[str, Any]) -> None:
     """Raise `UsageError` if a field of `session.json` has the wrong type."""
     names = fields["disabled_optimizers"]
-    threads = fields["intra_op_threads"]
     requirements = {
         "disabled_optimizers must be a list of names": isinstance(names, list) and _all_text(names),
         "config must map keys to text": _maps_to_text(fields["config"]),
         "provider must be a name": isinstance(fields["provider"], str),
         "provider_options must map keys to text": _maps_to_text(fields["provider_options"]),
-        "intra_op_threads must be a whole number": threads is None or (type(threads) is int and threads >= 0),
+        'execution_mode must be "sequential" or "parallel"': fields["execution_mode"] in ("sequential", "parallel"),
     }
+    for key in ("intra_op_threads", "inter_op_threads", "cores"):
+        requirements[f"{key} must be a whole number"] = fields[key] is None or (
+            type(fields[key]) is int and fields[key] >= 0
+        )
+    for key in ("enable_mem_pattern", "enable_cpu_mem_arena"):
+        requirements[f"{key} must be true or false"] = isinstance(fields[key], bool)
     for requirement, is_met in requirements.items():
         if not is_met:
             raise UsageError(f"{requirement}; correct it.")

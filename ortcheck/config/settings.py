@@ -99,6 +99,8 @@ class Settings:
     """The nodes whose results differed when this ONNX Runtime release was compared with another release."""
     inputs_of_expected: tuple[Source, ...] = ()
     """The inputs from `pyproject.toml`, if `expected` belongs to them and the caller gave different `inputs`."""
+    concurrency: int = 1
+    """How many requests share the session at once. `ortcheck tune` sets it."""
     shares_reference: bool = False
     """Whether other models in the same run are compared with the same `--reference` file."""
 

@@ -193,7 +193,10 @@ class Sizer:
                     yield size_choice
 
     def _arrangements(self, size: int) -> Iterator[dict[str, int]]:
-        """Yield several ways to assign `size` to the axes that the user did not size."""
+        """Yield choices of input sizes that use `size`, for the axes that the user did not size.
+
+        It goes on all axes but the batch, on the batch too, on one axis at a time, and then with small batches.
+        """
         unpinned = [axis for axis in self.axes if axis.name not in self.pinned]
         batches = [axis.name for axis in unpinned if axis.is_batch]
         others = [axis.name for axis in unpinned if not axis.is_batch]

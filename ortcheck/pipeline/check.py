@@ -36,11 +36,17 @@ from ortcheck.results import (
 def check(task: Task) -> Result:
     """Run every check that applies, write fixes and reproducers to the task's folder, and return the result."""
     checks = running.select(task)
+    used_fresh_sessions = task.runtime.uses_fresh_sessions
     try:
         results = running.run(task, checks)
     except UncheckedError as error:
+        if task.runtime.uses_fresh_sessions != used_fresh_sessions:
+            return check(task.restarted())
         lacks = error.lack if isinstance(error, UnsupportedError) else None
         return replace(_result(task, [], str(error)), lacks=lacks)
+    if task.runtime.uses_fresh_sessions != used_fresh_sessions:
+        # The model's results depend on earlier runs, so whatever was measured in shared sessions is void.
+        return check(task.restarted())
 
     fixes = fix(Draft(task, checks, results)) if results.errors and not task.settings.no_fix else Fixes()
     result = _report(task, checks, results, fixes)
@@ -103,6 +109,7 @@ def _report(task: Task, checks: Sequence[Check], results: Results, fixes: Fixes)
         result,
         levels=levels,
         checks=states,
+        level_costs=next((dict(part.costs) for part in parts if part.costs), {}),
         fixes=fixes.proved,
         tools=[part.tool for part in parts if part.tool],
         coverage=replace(coverage, patterns=patterns),

@@ -15,6 +15,7 @@ from ortcheck.pipeline.proof import Draft, Proof
 from ortcheck.repair import timing
 from ortcheck.report.render.snippets import snippets
 from ortcheck.results import SESSION, Fix, Level, ReportedSession
+from ortcheck.tuning_results import Goal
 from ortcheck.variants import session
 from ortcheck.variants.race import race
 
@@ -73,15 +74,16 @@ def converted(source: Draft, proof: Proof) -> Fix:
     return replace(fix, edits=[*fix.edits, f"started from {source.path.name}"], recipe=recipe)
 
 
-def write_session(task: Task, options: SessionOptions) -> tuple[ReportedSession, dict[str, str]]:
+def write_session(
+    task: Task, options: SessionOptions, cores: int | None = None
+) -> tuple[ReportedSession, dict[str, str]]:
     """Write `session.json`. Return the options for the report, and code that applies them, by language."""
     subject = task.subject
-    stored = SessionFile(options, subject.runtime.version, subject.sha256)
+    stored = SessionFile(options, subject.runtime.version, subject.sha256, cores)
     stored.write(task.folder / SESSION)
     # Without "./", the loader would look for the library on the system's search path.
     library = f"./{subject.custom_ops.name}" if subject.custom_ops else None
-    described = ReportedSession(options.level, sorted(options.disabled), dict(sorted(options.config)))
-    return described, snippets(stored, subject.path.name, library)
+    return options.described(), snippets(stored, subject.path.name, library)
 
 
 def _with_model(fix: Fix, draft: Draft) -> Fix:
@@ -98,7 +100,7 @@ def _with_model(fix: Fix, draft: Draft) -> Fix:
 
 def _with_session(fix: Fix, task: Task) -> Fix:
     """Write the task's session options to `session.json`, and return `fix` with their description."""
-    options = replace(task.as_shipped.options, threads=task.subject.threads)
+    options = task.as_shipped.options
     described, code = write_session(task, options)
     return replace(
         fix, session=described, session_file=SESSION, snippets=code, nodes_on_cpu=options.provider.nodes_on_cpu
@@ -137,7 +139,11 @@ def _speed(original: Draft, proofs: Mapping[str, Proof]) -> tuple[dict[str, floa
     if not all(remedy.is_for_speed for remedy in remedies):
         return timing.of_fixes(task.as_shipped, fixes, sample), []
 
-    timings = race({"default": task.as_shipped, **fixes}, sample, task.progress)
+    rivals = {
+        name: replace(one, options=one.options.on_one_thread())
+        for name, one in {"default": task.as_shipped, **fixes}.items()
+    }
+    timings = {name: rounds.timing(Goal.LATENCY) for name, rounds in race(rivals, [sample], task.progress).items()}
     milliseconds = {name: one.milliseconds for name, one in timings.items() if one.is_finite}
     before, after = timings["default"], timings["model"]
     if after.beats(before) or before.beats(after):

@@ -11,8 +11,10 @@ from ortcheck.checks.export.check import ExportCheck
 from ortcheck.checks.float16.check import Float16Check
 from ortcheck.checks.fusions.check import FusionsCheck
 from ortcheck.checks.levels.check import LevelsCheck
+from ortcheck.checks.memory.check import MemoryCheck
 from ortcheck.checks.reference.check import ReferenceCheck
 from ortcheck.checks.result import CheckResult, Results
+from ortcheck.checks.serving.check import ServingCheck
 from ortcheck.checks.task import Task
 from ortcheck.checks.tools.check import ToolCheck
 from ortcheck.errors import UncheckedError
@@ -22,6 +24,8 @@ CHECKS: tuple[type[Check], ...] = (
     ReferenceCheck,
     ExpectedCheck,
     LevelsCheck,
+    ServingCheck,
+    MemoryCheck,
     ToolCheck,
     Float16Check,
     FusionsCheck,

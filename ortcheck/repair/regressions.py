@@ -101,7 +101,7 @@ class BeforeAndAfter:
         return None
 
     def new_shape(self) -> str | None:
-        """Describe an output whose shape or type in the fix matches neither run of the original, or return None.
+        """Describe an output whose shape or type differs from the original's, both unoptimized and as deployed, if any.
 
         Outputs whose size depends on the data, such as those of NonMaxSuppression, are ignored.
         """

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ortcheck.config.session_options import SessionOptions
-from ortcheck.results import Level
+from ortcheck.results import Cost, Level
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.variant import Variant
 
@@ -28,8 +28,18 @@ def of_fixes(original: Variant, fixes: Mapping[str, Variant], sample: Sample) ->
     return {name: time for name, time in times.items() if time is not None}
 
 
-def milliseconds(variant: Variant, sample: Sample, runs: int = _TIMED_RUNS) -> float | None:
+def milliseconds(variant: Variant, sample: Sample) -> float | None:
     """Return the time in milliseconds of the fastest of several runs of a sample, or None if the model does not run."""
+    return measure(variant, sample, _TIMED_RUNS)[0]
+
+
+def measure(variant: Variant, sample: Sample, runs: int) -> tuple[float | None, Cost | None]:
+    """Return the time in milliseconds of the fastest of several runs, and the session's load time and peak memory.
+
+    Both are None if the model does not run.
+    """
     repeats = [Sample(sample.name, sample.values) for _ in range(runs)]
-    seconds = variant.runtime.run_uncached(variant.model, repeats, variant.options).seconds
-    return round(1000 * min(seconds.values()), 3) if seconds else None
+    outcome = variant.runtime.run_uncached(variant.model, repeats, variant.options)
+    if not outcome.seconds:
+        return None, None
+    return round(1000 * min(outcome.seconds.values()), 3), outcome.cost

@@ -21,6 +21,7 @@ PAGE = "report.html"
 TUNING = "tuning.json"
 
 _Sealable = TypeVar("_Sealable", Report, Tuning)
+_MEASURED = ("milliseconds", "cost")  # these fields of report.json differ from run to run
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
@@ -145,5 +146,5 @@ def _without_timings(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_timings(item) for item in value]
     if isinstance(value, dict):
-        return {key: _without_timings(item) for key, item in value.items() if key != "milliseconds"}
+        return {key: _without_timings(item) for key, item in value.items() if key not in _MEASURED}
     return value

@@ -34,7 +34,9 @@ class _Worker:
         # BLAS threads would slow down the start and make forking unsafe.
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
         # Use huge pages: a trial touches most of its memory only once, so page faults can take a third of its time.
-        environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+        # A "plain" worker does without, so that its times and sizes are those of a user's own process.
+        if "plain" not in command[3:]:
+            environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,

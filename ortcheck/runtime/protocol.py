@@ -42,6 +42,11 @@ class Reply:
     log: str
     """What ONNX Runtime printed while it loaded the model."""
 
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most memory that the trial added to its process. None if the operating system does not report it."""
+        return max(filter(None, (event.get("peak") for event in (self.load, *self.runs))), default=None)
+
     def optimizers(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Return the names of the optimizers that ran, in order, and the names of those that changed the graph.
 
@@ -61,6 +66,7 @@ class WorkerClient:
         # The first session in a process fixes some config entries, such as denormal handling, for all later sessions.
         # So trials with config entries go to "cold" workers, which have not opened a warm-up session.
         self._cold_pool = Pool(pool.python, "worker.py", "cold", size=pool.size, warm=0)
+        self._plain_pool = Pool(pool.python, "worker.py", "cold", "plain", size=1, warm=0)
         self._folder = folder
         self._custom_ops = custom_ops
         self._memory = MemoryBudget()
@@ -70,6 +76,7 @@ class WorkerClient:
         """Stop all worker processes."""
         self._pool.close()
         self._cold_pool.close()
+        self._plain_pool.close()
 
     def plugins(self, timeout: float) -> dict[str, str]:
         """Map the name of each plugin execution provider to the installed package that provides it."""
@@ -88,17 +95,25 @@ class WorkerClient:
         profile_to: Path | None = None,
         log_level: int | None = None,
         dirty_memory: bool = False,
+        fresh: bool = False,
+        concurrency: int = 1,
+        timed_passes: int = 0,
     ) -> Reply:
         """Load `model` in a child process, run the samples, and return the worker's reply.
 
         `timeout` applies separately to the load and to each sample, in seconds. The optimized graph is written to
         `save_to`, its weights to `save_weights_to` (which must be in the same folder), and the profiler's trace to
-        `profile_to`. With `dirty_memory`, newly allocated memory is filled with a non-zero byte pattern.
+        `profile_to`. With `dirty_memory`, newly allocated memory is filled with a non-zero byte pattern. With
+        `fresh`, each sample runs in a session that has run nothing else. `concurrency` samples run at once.
+
+        With `timed_passes`, the reply has the timing events of `worker_measure.time_runs` instead of outputs.
         """
         scratch = self._folder / uuid.uuid4().hex  # the stem of the files that the worker writes
         request = {
             "model": str(model if isinstance(model, Path) else model.path),
-            "random": isinstance(model, Model) and model.is_random,
+            "fresh": fresh,
+            "concurrency": concurrency,
+            "timed_passes": timed_passes,
             "samples": [self._store(sample) for sample in samples],
             **options.as_request(),
             "custom_ops": str(self._custom_ops.absolute()) if self._custom_ops else None,
@@ -117,6 +132,8 @@ class WorkerClient:
             request["placement"] = log_level == LOG_VERBOSE
 
         pool = self._cold_pool if options.config else self._pool
+        if timed_passes:
+            pool = self._plain_pool
         with self._memory.room_for(model):
             start = time.perf_counter()
             events = pool.ask(request)

@@ -2,6 +2,9 @@
 
 A trial loads one model with one set of session options in a child process, and runs some samples on it. The child
 process protects ortcheck from crashes and hangs in ONNX Runtime.
+
+Trials run on one thread whatever their options say, so that their results repeat and several fit on the machine. Only
+`serve`, `benchmark` and `profile` use the threads of the options.
 """
 
 import hashlib
@@ -10,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +21,7 @@ from onnx import ModelProto
 
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
+from ortcheck.config.settings import cores
 from ortcheck.errors import UncheckedError, UsageError
 from ortcheck.graph import weights
 from ortcheck.graph.model import Model
@@ -33,7 +38,7 @@ from ortcheck.runtime.protocol import (
     is_out_of_memory,
     result_of,
 )
-from ortcheck.runtime.trial import Outcome, Sample, Values
+from ortcheck.runtime.trial import Benchmark, Failure, Outcome, Sample, Values
 from ortcheck.runtime.trial_cache import TrialCache, TrialKey
 
 T = TypeVar("T")
@@ -66,6 +71,7 @@ class Runtime:
         self._client = WorkerClient(pool, folder, custom_ops)
         self._tool_pools: dict[str, Pool] = {}
         self._cache = TrialCache()
+        self.uses_fresh_sessions = False
         self._graphs_by_digest: dict[bytes, Model] = {}
 
     def close(self) -> None:
@@ -73,6 +79,14 @@ class Runtime:
         self._client.close()
         for pool in list(self._tool_pools.values()):
             pool.close()
+
+    def use_fresh_sessions(self) -> None:
+        """Forget all cached trials, and from now on run each sample in a session that has run nothing else.
+
+        That is slower, but needed once a model's results are seen to depend on the earlier runs of its session.
+        """
+        self.uses_fresh_sessions = True
+        self._cache = TrialCache()
 
     def tool_pool(self, python: str, setup: str) -> Pool:
         """Return the worker pool for an offline tool, starting it on first use.
@@ -130,7 +144,7 @@ class Runtime:
 
     def load(self, model: Model, options: SessionOptions, log_level: int | None = None) -> Reply:
         """Load a model without running any sample, and return the worker's reply, which includes the log."""
-        return self._client.ask(model, (), options, self.timeout, log_level=log_level)
+        return self._client.ask(model, (), options.on_one_thread(), self.timeout, log_level=log_level)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call `function` on each item in parallel threads, and return the results in order.
@@ -162,9 +176,10 @@ class Runtime:
             # Normalize the provider, so that level `disable` shares its cache entry with the baseline.
             options = replace(options, provider=Provider())
 
-        key = TrialKey.of(model, options, save, dirty_memory)
-        with self._cache.lock(key):
-            outcome = self._cache.get(key, timeout or self.timeout)
+        cache = self._cache  # `use_fresh_sessions` may replace it meanwhile
+        key = TrialKey.of(model, options.on_one_thread(), save, dirty_memory)
+        with cache.lock(key):
+            outcome = cache.get(key, timeout or self.timeout)
             if outcome is None:
                 outcome = self.run_uncached(
                     model, samples, options, save=save, timeout=timeout, dirty_memory=dirty_memory
@@ -179,7 +194,7 @@ class Runtime:
                 if missing:
                     more = self.run_uncached(model, missing, options, timeout=timeout, dirty_memory=dirty_memory)
                     outcome = _extended(outcome, more, missing)
-            self._cache.put(key, outcome)
+            cache.put(key, outcome)
 
         if outcome.failure:
             return outcome
@@ -242,11 +257,13 @@ class Runtime:
         reply = self._client.ask(
             model,
             samples,
-            options,
+            options.on_one_thread(),
             timeout or self.timeout,
             save_to=graph_path,
             log_level=LOG_INFO if save else None,
             dirty_memory=dirty_memory,
+            # A random operator's generator cannot be reset, so only an unused session repeats its numbers.
+            fresh=self.uses_fresh_sessions or (isinstance(model, Model) and model.is_random),
         )
         if _machine_lacks_memory(reply, samples, options):
             raise UncheckedError("a trial ran out of memory; try --jobs 1 or smaller inputs.")
@@ -269,7 +286,35 @@ class Runtime:
                 runs[sample] = rest.result(sample)
 
         graph = self._read_graph(graph_path) if graph_path else None
-        return Outcome(runs=runs, graph=graph, steps=steps, fired=fired, seconds=seconds)
+        return Outcome(None, runs, graph, steps, fired, seconds, reply.load["seconds"], reply.peak_bytes)
+
+    def serve(
+        self, model: Model | Path, requests: Sequence[Sample], options: SessionOptions, concurrency: int = 1
+    ) -> list[Values | Failure]:
+        """Run the requests in one multi-threaded session, and return the result of each. A sample may occur twice.
+
+        The list ends early at a request that crashes or hangs. Nothing is cached.
+        """
+        # A race needs two threads, even on a machine with one core.
+        options = replace(options, threads=options.threads or max(cores(), 2))
+        reply = self._client.ask(model, requests, options, self.timeout, concurrency=concurrency)
+        if any(map(is_out_of_memory, (reply.load, *reply.runs))):
+            raise UncheckedError("a session ran out of memory; try --jobs 1 or smaller inputs.")
+        if "failure" in reply.load:
+            return [failure_of(reply.load, Kind.LOAD_ERROR)]
+        return list(map(result_of, reply.runs))
+
+    def benchmark(
+        self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions, passes: int, concurrency: int = 1
+    ) -> Benchmark | None:
+        """Load the model in a new process, and time `passes` passes over the samples. Return None if anything fails."""
+        reply = self._client.ask(model, samples, options, self.timeout, timed_passes=passes, concurrency=concurrency)
+        if any("failure" in event for event in (reply.load, *reply.runs)):
+            return None
+        timed = [event for event in reply.runs if not event["is_warm_up"]]
+        latencies = list(chain.from_iterable(event["latencies"] for event in timed))
+        rate = len(latencies) / sum(event["seconds"] for event in timed)
+        return Benchmark(reply.load["seconds"], reply.runs[0]["seconds"], latencies, rate, reply.peak_bytes)
 
     def _graph_with_external_data(
         self, model: Model | Path, options: SessionOptions, timeout: float | None
@@ -312,7 +357,8 @@ def _extended(known: Outcome, more: Outcome, samples: Sequence[Sample]) -> Outco
     runs = dict(known.runs)
     for sample in samples:
         runs[sample] = more.result(sample)
-    return replace(known, runs=runs, seconds={**known.seconds, **more.seconds})
+    peak = max(filter(None, (known.peak_bytes, more.peak_bytes)), default=None)
+    return replace(known, runs=runs, seconds={**known.seconds, **more.seconds}, peak_bytes=peak)
 
 
 def _machine_lacks_memory(reply: Reply, samples: Sequence[Sample], options: SessionOptions) -> bool:

@@ -1,12 +1,12 @@
 """Define the inputs and results of a trial: one load of a model in a child process, plus its runs."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ortcheck.graph.model import Model
-from ortcheck.results import Kind, Origin
+from ortcheck.results import Cost, Kind, Origin
 
 # The parts of ONNX Runtime's error messages.
 _STATUS_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
@@ -97,6 +97,14 @@ class Outcome:
     """The optimizers that changed the graph."""
     seconds: Mapping[Sample, float] = field(default_factory=dict)
     """The run time of each sample."""
+    load_seconds: float = 0
+    peak_bytes: int | None = None
+    """The most memory that loading and running added to the process. None if the operating system does not say."""
+
+    @property
+    def cost(self) -> Cost:
+        """The load time and the peak memory, rounded for the report."""
+        return cost_of(self.load_seconds, self.peak_bytes)
 
     def result(self, sample: Sample) -> Values | Failure:
         """Return the sample's outputs, or the `Failure` if the model did not load or the sample did not run."""
@@ -130,3 +138,20 @@ class Outcome:
         if len(still_known) == len(self.runs):
             return self
         return replace(self, runs=still_known)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """The speed and the size of one session in a process of its own. Times are in seconds."""
+
+    load: float
+    first_run: float
+    latencies: Sequence[float]
+    """The time of each request after the warm-up."""
+    runs_per_second: float
+    peak_bytes: int | None
+
+
+def cost_of(load_seconds: float, peak_bytes: float | None) -> Cost:
+    """Convert a load time and a peak memory to the report's units."""
+    return Cost(round(1000 * load_seconds, 1), None if peak_bytes is None else round(peak_bytes / 1e6, 1))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ortcheck.config.provider import Provider
-from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind
 from ortcheck.runtime.pool import Message
@@ -52,8 +52,14 @@ def _describe_options(options: SessionOptions) -> list[str]:
         details.append(" ".join(["without", *sorted(options.disabled)]))
     for key, value in sorted(options.config):
         details.append(f"{key}={value}")
-    if options.threads != UNOPTIMIZED.threads:
+    if options.threads != 1:
         details.append(f"threads {options.threads or 'auto'}")
+    switches = {
+        "parallel": options.is_parallel,
+        "no memory pattern": not options.has_mem_pattern,
+        "no arena": not options.has_arena,
+    }
+    details += [name for name, is_set in switches.items() if is_set]
     if options.provider != Provider():
         provider_options = [f"{key}={value}" for key, value in options.provider.options.items()]
         details.append(" ".join(["on", options.provider.name, *provider_options]))

@@ -12,17 +12,20 @@ import os
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator
 
 import numpy as np
 
 if TYPE_CHECKING or __package__:
+    from ortcheck.runtime.worker_measure import MemoryMeter, time_runs
     from ortcheck.runtime.worker_providers import CPU, attach, plugins
     from ortcheck.runtime.worker_supervisor import LIBC, STDERR, Message, failure, in_new_child, serve, start_method
     from ortcheck.runtime.worker_values import read_values, write_values
 else:  # running as a script, under an interpreter that may not have ortcheck
     sys.path.append(str(Path(__file__).parent))  # with PYTHONSAFEPATH, Python does not look beside a script
+    from worker_measure import MemoryMeter, time_runs
     from worker_providers import CPU, attach, plugins
     from worker_supervisor import LIBC, STDERR, Message, failure, in_new_child, serve, start_method
     from worker_values import read_values, write_values
@@ -76,6 +79,11 @@ def open_session(request: Message) -> Any:
     options = ort.SessionOptions()
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[request["level"]])
     options.intra_op_num_threads = request["threads"]
+    options.inter_op_num_threads = request.get("inter_op_threads", 0)
+    if request.get("parallel"):
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    options.enable_mem_pattern = request.get("mem_pattern", True)
+    options.enable_cpu_mem_arena = request.get("arena", True)
     options.log_severity_level = request.get("log_level", _LOG_WARNINGS)
     options.optimized_model_filepath = request.get("save") or ""
     if request.get("save_weights"):
@@ -106,28 +114,53 @@ def open_session(request: Message) -> Any:
 
 def trial(request: Message) -> Iterator[Message]:
     """Load the request's model and run its samples. Yield one event for the load, then one event per sample."""
+    memory = MemoryMeter()
+    start = time.perf_counter()
     session = open_session(request)
+    load_seconds = time.perf_counter() - start
     provider, _ = request["provider"]
     if provider not in session.get_providers():
         sys.stdout.flush()
         raise FellBackError(f"{provider} fell back to the CPU")
     output_names = [output.name for output in session.get_outputs() if not _NOT_IN_NUMPY.search(output.type)]
-    yield {"assigned": _partition_sizes(session, provider) if request.get("placement") else []}
+    assigned = _partition_sizes(session, provider) if request.get("placement") else []
+    yield {"assigned": assigned, "seconds": load_seconds, "peak": memory.peak()}
 
+    if request.get("timed_passes"):
+        feeds = [_feeds_for(session, read_values(inputs)) for inputs in request["samples"]]
+        for event in time_runs(functools.partial(session.run, output_names), feeds, request):
+            yield {**event, "peak": memory.peak()}
+    elif request.get("concurrency", 1) > 1:
+        with ThreadPoolExecutor(request["concurrency"]) as threads:
+            yield from threads.map(lambda one: next(_run_sample(session, output_names, one)), _by_sample(request))
+    else:
+        for event in _run_in_turn(session, output_names, request):
+            yield {**event, "peak": memory.peak()}
+
+
+def _by_sample(request: Message) -> list[Message]:
+    """Split a request into one request for each sample.
+
+    These need no timeout of their own, because the supervisor already enforces one on this process.
+    """
+    samples = enumerate(request["samples"])
+    return [{**request, "inputs": inputs, "number": number, "timeout": None} for number, inputs in samples]
+
+
+def _run_in_turn(session: Any, output_names: list[str], request: Message) -> Iterator[Message]:
+    """Run the request's samples one after another, and yield one event for each."""
     if request.get("dirty_memory") and hasattr(LIBC, "mallopt"):
         LIBC.mallopt(_M_PERTURB, 0xFF ^ _DIRTY_BYTE)
 
-    # A random operator's generator cannot be reset, so each sample needs an unused session: a forked copy or a new one.
-    is_random = request["random"] and not request.get("profile")
-    for number, inputs in enumerate(request["samples"]):
-        # The sample needs no timeout of its own, because the supervisor already enforces one on this process.
-        sample_request = {**request, "inputs": inputs, "number": number, "timeout": None}
-        if is_random and _can_fork_session(request):
+    # With `fresh`, each sample needs an unused session: a forked copy or a new one.
+    is_fresh = request["fresh"] and not request.get("profile")
+    for number, sample_request in enumerate(_by_sample(request)):
+        if is_fresh and _can_fork_session(request):
             job = functools.partial(_run_sample, session, output_names)
             with in_new_child(job) as run_in_fork:
                 yield from run_in_fork(sample_request)
             continue
-        if is_random and number > 0:
+        if is_fresh and number > 0:
             session = open_session({**request, "save": None})
         events = list(_run_sample(session, output_names, sample_request))
         # Write the profile before sending the last event, which ends the trial.

@@ -164,7 +164,7 @@ def shipped(runtime: Runtime, model: Model, stored: SessionOptions) -> Session:
         provider.name == stored.provider.name
     ):  # options from --provider are added to the stored ones, and take precedence
         provider = replace(provider, options={**stored.provider.options, **provider.options})
-    options = replace(stored, threads=stored.threads or 1, provider=provider)
+    options = replace(stored, provider=provider)
     if options.level not in (Level.DISABLE, *runtime.levels):
         options = replace(options, level=Level.ALL)  # a release without the `layout` level does that work at `all`
     return Session(runtime, model, options, is_exact=True)

@@ -137,7 +137,7 @@ class Recorded(Variant):
     It has no graph, so only the model's outputs can be compared with it.
     """
 
-    outputs: Mapping[Sample, Values] = field(default_factory=dict, compare=False)
+    outputs: Mapping[Sample, Values | Failure] = field(default_factory=dict, compare=False)
 
     def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
         return Outcome(runs={sample: self.outputs[sample] for sample in samples})

@@ -88,9 +88,9 @@ def shapes_and_cause(model: Model, evidence: Evidence, node: NodeProto, sample: 
 
     lines = []
     if _listed(failing, operands):
-        lines.append(f"{node.op_type} gets {_listed(failing, operands)}.")
+        lines.append(f"The inputs of {node.op_type} are {_listed(failing, operands)}.")
     if working and _listed(working, operands) != _listed(failing, operands):
-        lines.append(f"On a sample that works, it gets {_listed(working, operands)}.")
+        lines.append(f"On a different input that ortcheck found to work, they are {_listed(working, operands)}.")
     if cause := _cause(model, upstream, failing, working):
         lines.append(cause)
     return lines
@@ -111,7 +111,7 @@ def _cause(model: Model, upstream: list[str], failing: Shapes, working: Shapes) 
         if not shapes.admits(declared, failing[name]):
             conflict = f"the model declares {shapes.text(declared or [])}"
         elif name in working and len(working[name]) != len(failing[name]):
-            conflict = f"it is {shapes.text(working[name])} on a sample that works"
+            conflict = f"it is {shapes.text(working[name])} on the input that works"
         else:
             continue
         origin = walk.label(index.nodes[index.producer[name]]) if name in index.producer else "the sample"

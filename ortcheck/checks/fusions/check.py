@@ -57,7 +57,7 @@ class FusionsCheck(Check):
         required = [pattern for pattern in inventory.sites if is_named_in(pattern, task.settings.require_fusion)]
         if task.is_proof:  # only the required patterns can affect whether a fix passes
             inventory = replace(inventory, sites={pattern: inventory.sites[pattern] for pattern in required})
-        options = replace(task.as_shipped.options, threads=1)
+        options = task.as_shipped.options
         misses = explain_misses(task.runtime, options, inventory, optimized, thorough=required)
         errors = [miss for miss in misses if miss.pattern in required]
         products = {result.tool.name: result.product for result in earlier.all if result.tool and result.product}

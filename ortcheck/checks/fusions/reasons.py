@@ -76,7 +76,10 @@ class _Investigation:
     """Whether to test every kind of site, search for a rewrite, and load the whole model if an excerpt fuses."""
 
     def explain(self, pattern: Pattern, missed: Sequence[PatternSite]) -> list[UnfusedSites]:
-        """Group a pattern's unfused sites by reason. One site of each kind is tested, and represents the others."""
+        """Group the places where a pattern was not fused by the reason for that.
+
+        Similar places are tested only once. Unless `is_thorough` is set, only the largest groups are tested.
+        """
         kinds: dict[object, list[PatternSite]] = {}
         for site in missed:
             # A pattern with fixed advice, such as Attention, is not tested, so its sites form a single group.

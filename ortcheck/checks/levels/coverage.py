@@ -1,5 +1,6 @@
 """Builds the report's summary of what the levels check tested and what it did not."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ortcheck.compare.metrics.difference import EPS, difference_of
 from ortcheck.graph.diff import Diff
+from ortcheck.graph.model import Model
 from ortcheck.isolate.search import Search
 from ortcheck.results import Coverage, Origin, SampleInfo
 from ortcheck.runtime.trial import Sample, Values
@@ -29,9 +31,16 @@ def of_search(search: Search, branches_not_taken: list[str]) -> Coverage:
         samples=[_described(sample) for sample in samples],
         fired=list(dict.fromkeys(fired)),
         fused=Diff(search.unoptimized, graphs[-1]).fusions() if graphs else {},
+        unfolded=_unfolded(graphs[-1]) if graphs else {},
         branches_not_taken=branches_not_taken,
         constant_outputs=_constant_outputs(usual_outputs),
     )
+
+
+def _unfolded(optimized: Model) -> dict[str, int]:
+    """Count by operator the nodes of an optimized graph that compute constants."""
+    working = set(optimized.index.working)
+    return dict(Counter(node.op_type for i, node in enumerate(optimized.index.nodes) if i not in working))
 
 
 def _described(sample: Sample) -> SampleInfo:

@@ -18,16 +18,15 @@ from ortcheck.checks.reference.pairing import Pairing
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.metrics.difference import VISIBLE, difference_of
 from ortcheck.compare.mismatch import Mismatch
+from ortcheck.compare.rows import first_dependent_node
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
-from ortcheck.runtime.trial import Sample, Values
+from ortcheck.runtime.trial import Sample
 from ortcheck.variants.session import AsWritten
 from ortcheck.variants.variant import Recorded, Variant
 
 _STACKED_ROWS = 3  # the size of a batch that is made from single samples
-_TENSORS_PER_PROBE = 32  # more tensors in one run need fewer runs, but more memory
-_SHARE_OF_EFFECT = 0.1  # a tensor that changes by less than this fraction of the output's error is not the cause
 
 
 @dataclass(frozen=True)
@@ -171,36 +170,8 @@ def locate(files: Files, batch: Batch, mismatch: Mismatch) -> Divergence:
 
     If no such node is found, the returned divergence has no location.
     """
-    model, index = files.converted, files.converted.index
-    names: list[str] = []
-    for i in index.working:
-        names.extend(name for name in index.nodes[i].output if name in index.value_dependent)
-    min_change = _SHARE_OF_EFFECT * min(mismatch.effect.size, 1)
-    for start in range(0, len(names), _TENSORS_PER_PROBE):
-        chunk = names[start : start + _TENSORS_PER_PROBE]
-        values = files.runtime.probe(model, [batch.sample, batch.rows[0]], chunk)
-        whole, alone = values.get(batch.sample, {}), values.get(batch.rows[0], {})
-        for name in chunk:
-            if _change_of_first_row(alone, whole, name, len(batch.rows)) > min_change:
-                pairing = Pairing.of_equals(*files.sides(batch.rows[0]))
-                return Divergence(mismatch, pairing, failing.next_pairs(pairing, index.producer[name]))
-    return Divergence(mismatch)
-
-
-def _change_of_first_row(alone: Values, whole: Values, name: str, rows: int) -> float:
-    """Return how much a tensor's first row differs between running alone and running in a batch of `rows` rows.
-
-    Return 0 if that row cannot be identified in the batched tensor.
-    """
-    one, many = alone.get(name), whole.get(name)
-    if not (isinstance(one, np.ndarray) and isinstance(many, np.ndarray) and one.ndim == many.ndim and one.size):
-        return 0
-    grown = [axis for axis, size in enumerate(one.shape) if many.shape[axis] != size]
-    if not grown:
-        return difference_of(one, many).size
-    axis = grown[0]
-    if len(grown) > 1 or many.shape[axis] != rows * one.shape[axis]:
-        return 0
-    # The batch axis may have been merged with another axis. The first row is then either one block or strided.
-    picks = np.arange(one.shape[axis])
-    return min(difference_of(one, np.take(many, places, axis)).size for places in (picks, rows * picks))
+    position = first_dependent_node(files.runtime, files.converted, batch.sample, batch.rows[0], mismatch.effect.size)
+    if position is None:
+        return Divergence(mismatch)
+    pairing = Pairing.of_equals(*files.sides(batch.rows[0]))
+    return Divergence(mismatch, pairing, failing.next_pairs(pairing, position))

@@ -84,7 +84,8 @@ def _traced_in_batches(
         rows, _ = batches.row_by_row(model, files.converted, suspect)
         # `compare` measures the rounding noise of the baseline, so the runnable model must take that role.
         complete = {}
-        for sample, joined in rows.outputs.items():
+        for sample in rows.outputs:
+            joined = rows.run([sample]).outputs(sample) or {}
             whole = model.run([sample]).outputs(sample) or {}
             complete[sample] = {**whole, **joined}  # an output that could not be concatenated is compared with itself
         judgement = compare(Comparison(model, replace(rows, outputs=complete), list(complete)))

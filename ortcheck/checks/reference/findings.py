@@ -59,6 +59,10 @@ def _finding(severity: Severity, sites: Sequence[Divergence]) -> Finding:
         in_model = some(_labels(first, 0), _MAX_NAMED) or "nothing"
         in_reference = some(_labels(first, 1), _MAX_NAMED) or "nothing"
         explanation = f"Your file has {in_model} where the reference has {in_reference}."
+        if in_model == in_reference:
+            explanation = (
+                f"Both files have {in_model} here, with different results. Compare the attributes and constants."
+            )
         if len(sites) > 1:
             explanation += f" This is the first of {len(sites)} similar places."
     message = str(mismatch)
@@ -109,7 +113,7 @@ def _damage(layer: LayerDamage) -> str:
 def layers(along_the_model: Sequence[Layer], divergence: Divergence) -> list[LayerDamage]:
     """Return the report's ranking of layers, sorted by the loss that each causes, worst first.
 
-    The layers whose ends are in `divergence` are marked as those that the fix restores from the reference.
+    A layer is marked as restored by the fix if its output tensors are among those that `divergence` replaces.
     """
     ranked = []
     for place, layer in sorted(enumerate(along_the_model), key=lambda item: -item[1].damage):

@@ -247,7 +247,7 @@ class Layers:
     def _without_wrong_guesses(self, layers: list[Layer]) -> list[Layer]:
         """Merge adjacent layers that each cause a large loss alone, but a much smaller one together.
 
-        The tensor between two such layers was paired wrongly.
+        That means that the tensor between them was matched with the wrong tensor of the reference.
         """
         harmful = [layer for layer in layers if layer.damage > self.lossy.limit]
         for earlier, later in pairwise(harmful):

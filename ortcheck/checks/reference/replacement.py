@@ -99,7 +99,7 @@ def _unused_prefix(model: Model) -> str:
 def _inner_name(prefix: str, name: str) -> str:
     """Return the name that a tensor inside the inserted nodes gets in the fixed model.
 
-    Unpaired tensors get an extra `inner/`, because a paired and an unpaired tensor may have had the same name.
+    A tensor with no counterpart in the other model also gets `inner/`, so that its name cannot clash with one that has.
     """
     own = names.unmarked(name)
     return prefix + name if own == name else f"{prefix}inner/{own}"

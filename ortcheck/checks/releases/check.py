@@ -3,6 +3,7 @@
 The findings come from the unoptimized runs, because the levels check has already covered each release's optimizers.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from ortcheck.compare.regions.by_node import MIN_RELEASE_DIFFERENCE, differing_n
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags
 from ortcheck.repair import timing
-from ortcheck.results import Finding, Level, Severity, Stage
+from ortcheck.results import Cost, Finding, Kind, Level, Result, Severity, Stage
 from ortcheck.runtime.runner import Runtime
 from ortcheck.variants.session import AsWritten, Outputs
 
@@ -75,13 +76,35 @@ def _worth_tracing(task: Task, mismatches: Sequence[Mismatch]) -> list[Mismatch]
     return list(dict.fromkeys(picked))
 
 
-def milliseconds(task: Task, runtime: Runtime) -> float | None:
-    """Return the time of one run on `runtime` with the shipped options, or None if it cannot be measured.
+def measure(task: Task, runtime: Runtime) -> tuple[float | None, Cost | None]:
+    """Return the time of one run on `runtime` with the shipped options, and the session's load time and peak memory.
 
-    Every release is timed on the same sample.
+    Every release is measured on the same sample. Both results are None if it does not run.
     """
     samples = task.sampling.drawn.usual
-    return timing.milliseconds(_shipped(task, runtime), samples[0], _TIMED_RUNS) if samples else None
+    return timing.measure(_shipped(task, runtime), samples[0], _TIMED_RUNS) if samples else (None, None)
+
+
+def optimization_changes(older: Result, newer: Result) -> list[str]:
+    """Return a note on the fusions and constant foldings that the newer release loses or gains, if there are any."""
+    states = {*older.levels.values(), *newer.levels.values()}
+    if not states.isdisjoint({Kind.LOAD_ERROR, Kind.CRASH, Kind.HANG}):
+        return []  # there may be no optimized graph to count in
+    before, after = older.coverage, newer.coverage
+    changes = {
+        "no longer fuses {}": Counter(before.fused) - Counter(after.fused),
+        "now fuses {}": Counter(after.fused) - Counter(before.fused),
+        "no longer folds {} into constants": Counter(after.unfolded) - Counter(before.unfolded),
+        "now folds {} into constants": Counter(before.unfolded) - Counter(after.unfolded),
+    }
+    clauses = []
+    for template, counts in changes.items():
+        if counts:
+            clauses.append(template.format(", ".join(f"{number} {operator}" for operator, number in counts.items())))
+    if not clauses:
+        return []
+    changed = "; ".join(clauses)
+    return [f"{newer.model}: compared with {older.runtime.version}, {newer.runtime.version} {changed}."]
 
 
 def _shipped(task: Task, runtime: Runtime) -> Outputs:

@@ -53,7 +53,7 @@ class ToolCheck(Check):
     def __init__(self, tool: type[Tool], *, is_named: bool) -> None:
         self._tool = tool
         self.is_requested = is_named
-        self.name = f"--tool {tool.name()}" if is_named else tool.name()
+        self.name = f"--tool {tool.name()}" if is_named else f"The default offline tool, {tool.name()},"
         self.column = tool.name()
         self._lock = threading.Lock()
         self._searches: dict[Model, Search | UncheckedError] = {}
@@ -183,8 +183,8 @@ def _search_distinct_blocks(task: Task, whole: Comparison, policy: Policy) -> Se
     Return None if the whole model must be searched instead. That is the case if:
 
     - the model is not reduced, or the reduced model does not run on its samples;
-    - the reduced model differs under `--strict`, where the fault is an error and needs a fix for the whole model;
-    - it differs and the user gave a tolerance, which applies only to the whole model's outputs;
+    - the tool changes the reduced model's results, and `--strict` makes that an error, whose fix needs the whole model;
+    - the tool changes them and the user gave a tolerance, which applies only to the whole model's outputs;
     - it has a failure that the whole model does not have.
     """
     given = [sample for sample in whole.samples if sample.origin is Origin.GIVEN]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from ortcheck.report.render import words
 from ortcheck.results import Result
 
 
@@ -23,17 +24,11 @@ def table(results: Sequence[Result]) -> list[list[str]]:
 
 def _cells(result: Result) -> list[str]:
     """Return the verdict, size, time, loss, top-1 agreement and KL divergence of one model, as text."""
-    cells = [str(result.verdict), _number((result.size_bytes or 0) / 1e6), _number(result.milliseconds)]
+    cells = [str(result.verdict), words.number((result.size_bytes or 0) / 1e6), words.number(result.milliseconds)]
     figure = next((found for found in result.differences if found.against == "reference"), None)
     if figure is None:
         return [*cells, "-", "-", "-"]
     # A file of the same precision, or one under the user's tolerance, has no loss that was measured as such.
     loss = figure.loss if figure.limit_on == "loss" else figure.relative_l2
     agreement = "-" if figure.top_class_agreement is None else f"{100 * figure.top_class_agreement:g}%"
-    return [*cells, "n/a" if loss is None else f"{loss:.2g}", agreement, _number(figure.kl_divergence)]
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+    return [*cells, "n/a" if loss is None else f"{loss:.2g}", agreement, words.number(figure.kl_divergence)]

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortcheck.results import Kind, LayerDamage, OutputDifference, Result, percent
+from ortcheck.report.render import words
+from ortcheck.results import Kind, LayerDamage, OutputDifference, Result, Stage, Verdict, percent
 
-UPGRADE_COLUMNS = ["change", "ms"]
+UPGRADE_COLUMNS = ["change", "ms", "load ms", "MB"]
 _MAX_BARS = 20
 _FAILURES = frozenset({Kind.LOAD_ERROR, Kind.RUN_ERROR, Kind.CRASH, Kind.HANG})
 _TITLES = {"unoptimized": "the unoptimized model", "expected": "--expected", "reference": "the reference"}
@@ -29,29 +30,36 @@ def compares_releases(results: Sequence[Result]) -> bool:
 
 
 def upgrade_cells(result: Result) -> list[str]:
-    """Return two cells for the table of releases: the output change since the previous release, and the run time."""
+    """Return the cells of `UPGRADE_COLUMNS`: the output change since the previous release, the times and the memory."""
     change = "-"
     for difference in filter(_is_of_a_release, result.differences):
         change = "other" if difference.error is None else f"{difference.error:.1g}"
-    return [change, "-" if result.milliseconds is None else f"{result.milliseconds:.3g}"]
+    costs = (result.cost.load_milliseconds, result.cost.peak_megabytes) if result.cost else (None, None)
+    return [change, *map(words.number, (result.milliseconds, *costs))]
 
 
-def sentence(difference: OutputDifference) -> str:
+def sentence(difference: OutputDifference, *, is_rounding: bool = False) -> str:
     """Describe a difference, as `Compared with the reference: max error in logits is 4% of its largest value.`"""
-    start = f"Compared with {title(difference)}:"
+    start = (
+        "Optimized, compared with unoptimized:"
+        if difference.against == "unoptimized"
+        else f"Compared with {title(difference)}:"
+    )
     if difference.error == 0:
         return f"{start} no difference."
     limit = difference.limit
     figures = []
-    if difference.error is not None:
+    is_judged_by_loss = difference.limit_on == "loss" and difference.loss is not None
+    if difference.error is not None and not is_judged_by_loss:
         figure = f"max error in {difference.output} is {percent(difference.error)} of its largest value"
         if limit is not None and difference.limit_on == "error":
             figure += f" (limit {percent(limit)})"
+        elif is_rounding:
+            figure += ", which rounding explains"
         figures.append(figure)
     if difference.loss is not None:
-        figure = f"the loss (RMS error / standard deviation) is {difference.loss:.2g}"
-        if not figures:  # labels or detections, which have no largest value
-            figure = f"the loss in {difference.output} is {difference.loss:.2g}"
+        measure = "" if difference.error is None else " (RMS error / standard deviation)"  # labels have neither
+        figure = f"the loss{measure} in {difference.output} is {difference.loss:.2g}"
         if limit is not None and difference.limit_on == "loss":
             figure += f" (limit {limit:.2g})"
         figures.append(figure)
@@ -71,7 +79,12 @@ def for_the_terminal(result: Result) -> list[str]:
     shown = set(_TITLES)
     if not _FAILURES.isdisjoint(result.levels.values()):
         shown.remove("unoptimized")
-    return [sentence(difference) for difference in result.differences if difference.against in shown]
+    is_rounding = result.verdict == Verdict.PASS and all(found.stage != Stage.SESSION for found in result.findings)
+    differences = [difference for difference in result.differences if difference.against in shown]
+    return [
+        sentence(one, is_rounding=is_rounding and one.against == "unoptimized" and one.limit is None)
+        for one in differences
+    ]
 
 
 @dataclass(frozen=True)

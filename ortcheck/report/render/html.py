@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ortcheck.report.render import choices, differences, layout, plot, ranges, states, templates, words
+from ortcheck.report.render.scatter import scatter
 from ortcheck.results import Finding, Fix, Report, Result
 from ortcheck.tuning_results import Tuning
 
@@ -48,7 +49,7 @@ def render(report: Report) -> str:
 
 def render_tuning(tuned: Tuning) -> str:
     """Return the text of the report.html that `tune` writes."""
-    return templates.html("tuning.html.jinja", tuned=tuned)
+    return templates.html("tuning.html.jinja", tuned=tuned, scatter=scatter(tuned))
 
 
 def _subject(results: list[Result]) -> ModelSection:

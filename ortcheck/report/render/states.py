@@ -18,6 +18,7 @@ LABELS: dict[str, str] = {
     Kind.DTYPE: "WRONG",
     Kind.PRECISION: "WRONG",
     Kind.UNFUSED: "UNFUSED",
+    Kind.MEMORY: "TOO LARGE",
     Kind.LOAD_ERROR: "FAILS",
     Kind.RUN_ERROR: "FAILS",
     Kind.CRASH: "CRASHES",

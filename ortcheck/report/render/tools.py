@@ -66,7 +66,7 @@ def _judgement(tool: ToolRun, result: Result) -> str:
     if wrong and any(finding.severity == Severity.ERROR for finding in findings):
         return f"WRONG in {words.some(wrong, 3)}"
     if wrong:
-        return f"{words.some(wrong, 3)} would break this model"
+        return f"its step {words.some(wrong, 3)} would break this model"
     wrong_on_edge_samples = [fusion.name for fusion in tool.fusions if fusion.state == "warning"]
     if wrong_on_edge_samples:
         return f"{words.some(wrong_on_edge_samples, 3)} is wrong on edge-case inputs"

@@ -3,31 +3,65 @@
 from statistics import median
 
 from ortcheck.report.render import words
-from ortcheck.tuning_results import Candidate, Tuning
+from ortcheck.tuning_results import Candidate, Goal, Tuning
+
+COLUMNS = ("p50 ms", "p95 ms", "runs/s", "load ms", "MB", "spread", "error")
+_BETTER = {Goal.LATENCY: "faster", Goal.THROUGHPUT: "faster", Goal.MEMORY: "smaller", Goal.STARTUP: "quicker to start"}
 
 
 def gain(tuned: Tuning) -> str:
-    """State the result of tuning in one clause: the speed-up and the options that give it, or why there is none."""
+    """State the result of tuning in one clause: the gain and the options that give it, or why there is none."""
     start = tuned.candidates[0]
     chosen = next(candidate for candidate in tuned.candidates if candidate.is_chosen)
     if chosen is not start:
-        return f"{median(start.milliseconds) / median(chosen.milliseconds):.2f} times as fast with {chosen.name}"
+        return f"{_improvement(tuned.goal, start, chosen)} with {chosen.name}"
+    if tuned.was_busy:
+        return "not conclusive, as other processes were using the CPU; run it again when the machine is idle"
     if not tuned.is_conclusive:
-        return "the timings vary too much to tell what is faster; run it again when the machine is quiet"
+        return "not conclusive, as the measurements vary too much; run it again when the machine is idle"
     if tuned.rewrite and tuned.rewrite.is_faster:
         return "no option is measurably faster, but a rewritten model is"
-    return "no other options are measurably faster"
+    return f"no other options are measurably {_BETTER[tuned.goal]}"
 
 
-def time(candidate: Candidate) -> str:
-    """Format a candidate's median time in milliseconds. Empty if it gave wrong results, and so was not timed."""
-    return f"{median(candidate.milliseconds):.3g}" if candidate.milliseconds else ""
+def _improvement(goal: Goal, start: Candidate, chosen: Candidate) -> str:
+    """Compare two candidates in the figure that is being tuned, and give any latency that is paid for it."""
+    speed = median(start.milliseconds) / median(chosen.milliseconds)
+    if goal is Goal.LATENCY:
+        return f"{speed:.2f} times as fast"
+    if goal is Goal.THROUGHPUT:
+        return f"{words.number(chosen.runs_per_second)} runs/s instead of {words.number(start.runs_per_second)}"
+    if goal is Goal.MEMORY:
+        text = f"{words.number(chosen.peak_megabytes)} MB instead of {words.number(start.peak_megabytes)}"
+    else:
+        text = f"the first answer after {words.number(startup(chosen))} ms instead of {words.number(startup(start))}"
+    return f"{text}, at {speed:.0%} of the speed,"
 
 
-def spread(candidate: Candidate) -> str:
-    """Format the gap between a candidate's fastest and slowest round, as a percentage of its median."""
-    times = candidate.milliseconds
-    return f"{(max(times) - min(times)) / median(times):.0%}" if times else ""
+def startup(candidate: Candidate) -> float:
+    """Return the milliseconds that a measured candidate takes to load and to answer its first request."""
+    return (candidate.load_milliseconds or 0) + (candidate.first_run_milliseconds or 0)
+
+
+def conditions(tuned: Tuning) -> str:
+    """Describe what was measured, and on which machine."""
+    samples = tuned.sample if tuned.timed_samples == 1 else f"{tuned.timed_samples} samples"
+    machine = f"{tuned.cpu} ({words.count(tuned.cores or 1, 'core')})"
+    requests = words.count(tuned.concurrency, "request")
+    return f"onnxruntime {tuned.runtime.version} on {machine}, timed on {samples}, {requests} at a time"
+
+
+def cells(tuned: Tuning, candidate: Candidate) -> list[str]:
+    """Return a candidate's figures for the table's `COLUMNS`. Options that give wrong results are not measured."""
+    figures = [
+        median(candidate.milliseconds) if candidate.milliseconds else None,
+        candidate.p95_milliseconds,
+        candidate.runs_per_second,
+        candidate.load_milliseconds,
+        candidate.peak_megabytes,
+    ]
+    spread = "-" if candidate.spread is None else f"{candidate.spread:.0%}"
+    return [*map(words.number, figures), spread, error(tuned, candidate)]
 
 
 def error(tuned: Tuning, candidate: Candidate) -> str:

@@ -74,6 +74,13 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}s"
 
 
+def number(value: float | None) -> str:
+    """Format a measurement for a table, with three significant digits or as a whole number. None becomes `-`."""
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def some(names: Iterable[str], most: int) -> str:
     """Join the first `most` names and count the rest, as `a, b and 3 more`."""
     names = list(names)
@@ -157,6 +164,8 @@ def headline(finding: Finding) -> str:
     if finding.kind == Kind.UNFUSED:
         return finding.message
     where = f" at {_place(finding.nodes)}" if finding.nodes else ""
+    if finding.title:
+        return f"{finding.title}{where}"
     if finding.stage == Stage.REFERENCE:
         failure = _MODEL_DOES.get(finding.kind)
         what_happens = (
@@ -255,6 +264,16 @@ def what_session_does(session: ReportedSession, nodes_on_cpu: Sequence[str] = ()
         changes.append(f"disables {', '.join(session.disabled_optimizers)}")
     for key, value in session.config.items():
         changes.append(f"sets {key}={value}")
+    if session.intra_op_threads:
+        changes.append(f"uses {count(session.intra_op_threads, 'intra-op thread')}")
+    if session.execution_mode == "parallel":
+        changes.append("runs independent nodes in parallel")
+    if session.inter_op_threads:
+        changes.append(f"uses {count(session.inter_op_threads, 'inter-op thread')}")
+    if not session.enable_mem_pattern:
+        changes.append("disables the memory pattern")
+    if not session.enable_cpu_mem_arena:
+        changes.append("disables the memory arena")
     return ", ".join(changes) or "default options"
 
 

@@ -23,6 +23,8 @@ def test_a_file_of_format_1_reads_however_it_was_saved(encoding):
         ({"disabled_optimizer": []}, "did you mean 'disabled_optimizers'"),
         ({"disabled_optimizers": "GeluFusion"}, "a list of names"),
         ({"level": "extend"}, "did you mean 'extended'"),
+        ({"execution_mode": "concurrent"}, "sequential"),
+        ({"enable_mem_pattern": "false"}, "true or false"),
         ({"schema": 2}, "upgrade ortcheck"),
     ],
 )

@@ -44,6 +44,14 @@ def python(options: SessionOptions, model: str, library: str | None) -> list[str
     ]
     if options.threads:
         lines.append(f"options.intra_op_num_threads = {options.threads}")
+    if options.inter_op_threads:
+        lines.append(f"options.inter_op_num_threads = {options.inter_op_threads}")
+    if options.is_parallel:
+        lines.append("options.execution_mode = ort.ExecutionMode.ORT_PARALLEL")
+    if not options.has_mem_pattern:
+        lines.append("options.enable_mem_pattern = False")
+    if not options.has_arena:
+        lines.append("options.enable_cpu_mem_arena = False")
     for key, value in sorted(options.config):
         lines.append(f"options.add_session_config_entry({key!a}, {value!a})")
     if library:
@@ -90,6 +98,14 @@ def cpp(options: SessionOptions, model: str, library: str | None) -> list[str]:
     ]
     if options.threads:
         lines.append(f"options.SetIntraOpNumThreads({options.threads});")
+    if options.inter_op_threads:
+        lines.append(f"options.SetInterOpNumThreads({options.inter_op_threads});")
+    if options.is_parallel:
+        lines.append("options.SetExecutionMode(ORT_PARALLEL);")
+    if not options.has_mem_pattern:
+        lines.append("options.DisableMemPattern();")
+    if not options.has_arena:
+        lines.append("options.DisableCpuMemArena();")
     for key, value in _config(options).items():
         lines.append(f"options.AddConfigEntry({json.dumps(key)}, {json.dumps(value)});")
     if library:
@@ -106,6 +122,14 @@ def csharp(options: SessionOptions, model: str, library: str | None) -> list[str
     ]
     if options.threads:
         lines.append(f"options.IntraOpNumThreads = {options.threads};")
+    if options.inter_op_threads:
+        lines.append(f"options.InterOpNumThreads = {options.inter_op_threads};")
+    if options.is_parallel:
+        lines.append("options.ExecutionMode = ExecutionMode.ORT_PARALLEL;")
+    if not options.has_mem_pattern:
+        lines.append("options.EnableMemoryPattern = false;")
+    if not options.has_arena:
+        lines.append("options.EnableCpuMemArena = false;")
     for key, value in _config(options).items():
         lines.append(f"options.AddSessionConfigEntry({json.dumps(key)}, {json.dumps(value)});")
     if library:
@@ -122,6 +146,14 @@ def java(options: SessionOptions, model: str, library: str | None) -> list[str]:
     ]
     if options.threads:
         lines.append(f"options.setIntraOpNumThreads({options.threads});")
+    if options.inter_op_threads:
+        lines.append(f"options.setInterOpNumThreads({options.inter_op_threads});")
+    if options.is_parallel:
+        lines.append("options.setExecutionMode(OrtSession.SessionOptions.ExecutionMode.PARALLEL);")
+    if not options.has_mem_pattern:
+        lines.append("options.setMemoryPatternOptimization(false);")
+    if not options.has_arena:
+        lines.append("options.setCPUArenaAllocator(false);")
     for key, value in _config(options).items():
         lines.append(f"options.addConfigEntry({json.dumps(key)}, {json.dumps(value)});")
     if library:
@@ -146,6 +178,14 @@ def javascript(options: SessionOptions, model: str, library: str | None) -> list
         lines.append(f"  executionProviders: [{json.dumps(provider)}],")
     if options.threads:
         lines.append(f"  intraOpNumThreads: {options.threads},")
+    if options.inter_op_threads:
+        lines.append(f"  interOpNumThreads: {options.inter_op_threads},")
+    if options.is_parallel:
+        lines.append('  executionMode: "parallel",')
+    if not options.has_mem_pattern:
+        lines.append("  enableMemPattern: false,")
+    if not options.has_arena:
+        lines.append("  enableCpuMemArena: false,")
     if config := _config(options):
         lines.append(f"  extra: {json.dumps(_nested(config))},")
     lines.append("});")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ortcheck.report.render import choices, differences, states, words
 from ortcheck.report.render.terminal.result import Detail, Extras, finding_lines, fix_lines, result_lines
-from ortcheck.report.render.terminal.screen import BLANK, COLOURS, HEIGHT, WIDTH, Line, wrap
+from ortcheck.report.render.terminal.screen import BLANK, COLOURS, HEIGHT, WIDTH, Line, columns, wrap
 from ortcheck.results import Finding, Fix, Report, Result
 
 _FULL_DETAIL = Detail(max_findings=3, max_models=HEIGHT, extras=Extras.RECIPES)
@@ -135,24 +135,19 @@ def _table(results: Sequence[Result]) -> Iterator[Line]:
     def cells(result: Result) -> list[str]:
         return [result.verdict, *states.cells(result, levels, missing="-")]
 
-    def row(result: Result, prefix: str = "") -> Line:
+    def row(result: Result, prefix: str = "") -> tuple[list[str], str]:
         upgrade = differences.upgrade_cells(result) if is_timed else []
-        return _row([prefix + result.runtime.version, *cells(result), *upgrade], COLOURS[result.verdict])
+        return [prefix + result.runtime.version, *cells(result), *upgrade], COLOURS[result.verdict]
 
-    yield _row(["runtime", "verdict", *levels, *(differences.UPGRADE_COLUMNS if is_timed else ())], "dim")
+    rows = [(["runtime", "verdict", *levels, *(differences.UPGRADE_COLUMNS if is_timed else ())], "dim")]
     if len(results) <= _MAX_ROWS:
-        yield from map(row, results)
+        rows += map(row, results)
     else:  # of consecutive releases that behave alike, show only the first and the last
         for _, alike in groupby(results, cells):
             first, *others = alike
-            yield row(first)
+            rows.append(row(first))
             if others:
-                yield row(others[-1], prefix="..")
+                rows.append(row(others[-1], prefix=".."))
+    yield from columns(rows)
     if is_timed:
         yield Line("  change: max difference from the previous release / largest output value", "dim")
-
-
-def _row(cells: Sequence[str], style: str) -> Line:
-    width = min(_COLUMN_WIDTH, (WIDTH - 2) // len(cells))
-    text = "".join(f"{words.printable(cell)} ".ljust(width) for cell in cells)
-    return Line(f"  {text.rstrip()}", style)

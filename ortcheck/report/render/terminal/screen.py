@@ -2,7 +2,7 @@
 
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ortcheck.report.render.words import printable
@@ -38,6 +38,18 @@ def wrap(text: str, *, indent: int = 0, style: str = "") -> list[Line]:
         break_on_hyphens=False,
     )
     return [Line(line, style, number > 0) for number, line in enumerate(wrapper.wrap(printable(text)))]
+
+
+def columns(rows: Sequence[tuple[Sequence[str], str]]) -> list[Line]:
+    """Align rows of cells in columns. Each row comes with its style."""
+    texts = [list(map(printable, cells)) for cells, _ in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    gap = "  " if sum(widths) + 2 * len(widths) <= WIDTH else " "
+    lines = []
+    for cells, (_, style) in zip(texts, rows, strict=True):
+        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
+        lines.append(Line(f"  {gap.join(padded)}".rstrip(), style))
+    return lines
 
 
 def show(lines: Iterable[Line]) -> None:

@@ -7,26 +7,24 @@ from ortcheck.report.render import tuning as tuning_words
 from ortcheck.report.render import words
 from ortcheck.report.render.terminal.screen import BLANK, Line, wrap
 from ortcheck.results import SESSION
-from ortcheck.tuning_results import Candidate, Tuning
+from ortcheck.tuning_results import Tuning
 
 _OPERATORS_SHOWN = 5
 _NODES_SHOWN = 3
 
 
 def tuning(tuned: Tuning, folder: Path) -> Iterator[Line]:
-    """Yield the lines for a tuning: the speed-up, a table of candidates, the profile, and the files in `folder`."""
+    """Yield the lines for a tuning: the gain, a table of candidates, the profile, and the files in `folder`."""
     colour = "green" if tuned.is_conclusive else "yellow"
     yield from wrap(f"TUNED  {tuned.model}: {tuning_words.gain(tuned)}", style=f"bold {colour}")
-    yield from wrap(f"onnxruntime {tuned.runtime.version}, timed on {tuned.sample}", indent=2)
+    yield from wrap(tuning_words.conditions(tuned), indent=2)
     if tuned.culprits:
         culprits = ", ".join(tuned.culprits)
         yield from wrap(
             f"Default options give wrong results, so every candidate disables {culprits}.", indent=2, style="red"
         )
     yield BLANK
-    yield Line(f"  {'ms':>7} {'spread':>6}  {'error':>7}  options", "dim")
-    for candidate in tuned.candidates:
-        yield _row(tuned, candidate)
+    yield from _table(tuned)
     yield from wrap(tuning_words.about_errors(tuned), indent=2, style="dim")
     yield from _profile(tuned)
     yield from _rewrite(tuned, folder)
@@ -38,14 +36,18 @@ def tuning(tuned: Tuning, folder: Path) -> Iterator[Line]:
         yield Line(words.printable(f"Details: {folder / tuned.page}"))
 
 
-def _row(tuned: Tuning, candidate: Candidate) -> Line:
-    timing = f"{tuning_words.time(candidate):>7} {tuning_words.spread(candidate):>6}"
-    text = f"{timing}  {tuning_words.error(tuned, candidate):>7}  {candidate.name}"
-    if candidate.state != "right":
-        text += f" ({candidate.state})"
-    if candidate.is_chosen:
-        return Line(f"> {text}", "bold")
-    return Line(f"  {text}")
+def _table(tuned: Tuning) -> Iterator[Line]:
+    """Yield a row of figures for each candidate. A long name continues on the next lines."""
+    rows = [list(tuning_words.COLUMNS), *(tuning_words.cells(tuned, candidate) for candidate in tuned.candidates)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    header, *figures = (" ".join(map(str.rjust, row, widths)) for row in rows)
+    yield Line(f"  {header}  options", "dim")
+    for candidate, text in zip(tuned.candidates, figures, strict=True):
+        name = candidate.name if candidate.state == "right" else f"{candidate.name} ({candidate.state})"
+        marker, style = (">", "bold") if candidate.is_chosen else (" ", "")
+        first, *rest = wrap(name, indent=len(header) + 4, style=style)
+        yield Line(f"{marker} {text}  {first.text.lstrip()}", style)
+        yield from rest
 
 
 def _profile(tuned: Tuning) -> Iterator[Line]:

@@ -102,7 +102,7 @@ def test_speed_is_told_only_where_it_was_measured_well(milliseconds, told):
     ("states", "changes", "told"),
     [
         (["right", "wrong"], {"findings": [replace(FINDING, stage=Stage("transformers"))]}, "WRONG in Step1"),
-(["right", "wrong"], {}, "Step1 would break this model"),
+        (["right", "wrong"], {}, "Step1 would break this model"),
         (["warning"], {}, "Step0 is wrong on edge-case inputs"),
         (["not fired"], {}, "OK, but it found nothing to fuse"),
         (["unknown"], {"findings": [replace(FINDING, stage=Stage("transformers"))]}, "gives wrong values"),

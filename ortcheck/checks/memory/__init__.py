@@ -1,0 +1,1 @@
+"""Checks that graph optimization does not make the session much larger."""
