@@ -114,7 +114,7 @@ def describe(model: Model, site: Site) -> str:
     (tag,) = site.nodes
     body, position = tags.locate(model.proto, tag)
     raised = f", and raised the opset to {FIRST_OPSET}" if _needs_newer_opset(model.proto) else ""
-    return f"rewrote the {body.node[position].op_type} {site.label(model)} with simpler operators{raised}"
+    return f"rewrote the {body.node[position].op_type} node {site.label(model)} with simpler operators{raised}"
 
 
 def _needs_newer_opset(proto: ModelProto) -> bool:

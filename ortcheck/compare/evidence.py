@@ -31,7 +31,7 @@ class Tested:
     """A record of how well the samples so far have exercised each rewritten graph region."""
 
     def __init__(self, samples: Sequence[Sample], outputs: Sequence[Values]) -> None:
-        """Start an empty record. `outputs` holds the baseline's outputs for each of the `samples`."""
+        """Start with no region tested. `outputs` holds the baseline's outputs for each of the `samples`."""
         self._has_given_sample = any(sample.origin == Origin.GIVEN for sample in samples)
         self._is_empty_on_purpose = _have_empty_input(samples)
         self._outputs = outputs

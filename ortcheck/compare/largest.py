@@ -53,7 +53,7 @@ def largest_difference(against: str, judgements: Sequence[Judgement]) -> OutputD
 
 
 def _worst_loss(judgements: Sequence[Judgement]) -> tuple[str, Loss] | None:
-    """Return the name and loss of the output with the largest loss, or None if no comparison limits the loss."""
+    """Return the name and loss of the worst output, or None if no comparison has a `WithinLoss` tolerance."""
     found = []
     for judgement in judgements:
         if isinstance(tolerance := judgement.comparison.tolerance, WithinLoss):

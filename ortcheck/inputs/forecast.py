@@ -1,8 +1,8 @@
 """Propagates shapes and small tensor values through a graph, without running ONNX Runtime.
 
 A forecast is the result of that propagation for one set of input shapes. It uses ONNX shape inference node by node, and
-`onnx.reference` for small values. It also records the demands of each node: the pairs of sizes that the operator
-requires to be compatible (see `demands`).
+`onnx.reference` for small values. It also records the constraints of each node: the pairs of sizes that the operator
+requires to be compatible (see `constraints`).
 """
 
 import math
@@ -17,11 +17,11 @@ from onnx import GraphProto, NodeProto, TypeProto, ValueInfoProto, defs, helper,
 from ortcheck.graph import shapes, tags, walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
-from ortcheck.inputs import demands
-from ortcheck.inputs.demands import Operands, Shape, SizeConstraint
+from ortcheck.inputs import constraints
+from ortcheck.inputs.constraints import Operands, Shape, SizeConstraint
 
-DemandKey = tuple[str, int]
-"""The identity of a demand: the name of its node's first output, and its index among that node's demands."""
+ConstraintKey = tuple[str, int]
+"""The identity of a constraint: the name of its node's first output, and its index among that node's constraints."""
 
 _MAX_ELEMENTS = 1 << 18  # larger tensors get a shape but no value, which bounds time and memory
 _MAX_FOR_INFERENCE = 64  # no operator takes its output shape from a value with more elements
@@ -103,7 +103,7 @@ class ShapePropagation:
         types, constants = forecaster.constants
         self._types = dict(types)
         self.values = {**constants, **values}
-        self.demands: dict[DemandKey, SizeConstraint] = {}
+        self.constraints: dict[ConstraintKey, SizeConstraint] = {}
         self.refused: list[NodeProto] = []
         """The nodes for which shape inference fails, or gives a negative size."""
         self.visited: list[NodeProto] = []
@@ -172,15 +172,15 @@ class ShapePropagation:
         yield from self._propagate(body.node)
 
     def _step(self, node: NodeProto) -> None:
-        """Record one node's demands, infer its output types, and compute its outputs if they are small."""
+        """Record one node's constraints, infer its output types, and compute its outputs if they are small."""
         operands = self.operands(node)
         types = {name: self._types[name] for name in walk.reads(node) if name in self._types}
-        for number, demand in enumerate(demands.of(operands)):
-            self.demands[node.output[0], number] = demand
-            if demand.place and demand.left is not None and not demand.is_met:
+        for number, constraint in enumerate(constraints.of(operands)):
+            self.constraints[node.output[0], number] = constraint
+            if constraint.place and constraint.left is not None and not constraint.is_met:
                 # Continue as if the size matched, so that incompatible sizes at later nodes are found too.
-                slot, axis = demand.place
-                types[node.input[slot]] = _resized(types[node.input[slot]], axis, demand.left)
+                slot, axis = constraint.place
+                types[node.input[slot]] = _resized(types[node.input[slot]], axis, constraint.left)
         for name in node.output:
             self._types.pop(name, None)  # a sibling branch may have used the name
             self.values.pop(name, None)
@@ -200,7 +200,7 @@ class ShapePropagation:
         node = operands.node
         if node.op_type in _SHAPE_ONLY_OPERATORS:
             return _shape_or_size_output(operands)
-        count = demands.elements(self.shape(node.output[0]) or ())
+        count = constraints.elements(self.shape(node.output[0]) or ())
         if (count or 0) > _MAX_ELEMENTS or tags.is_random(node) or any(walk.subgraphs(node)):
             return {}
         names = list(filter(None, node.input))
@@ -216,7 +216,7 @@ def _shape_or_size_output(operands: Operands) -> dict[str, Array]:
     if shape is None:
         return {}
     shape = shape[walk.attribute(node, "start") : walk.attribute(node, "end")]
-    count = demands.elements(shape)
+    count = constraints.elements(shape)
     if count is None or count > np.iinfo(np.int64).max:
         return {}
     return {node.output[0]: np.array(shape if node.op_type == "Shape" else count, np.int64)}

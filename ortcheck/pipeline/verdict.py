@@ -48,7 +48,7 @@ def state(findings: Sequence[Finding], why_unchecked: str | None) -> str:
 
 def gaps(task: Task, checks: Sequence[Check], results: Results) -> Gaps:
     """Collect what each check left unjudged, split into reasons that prevent a pass and mere notes."""
-    general, of_options, notes = [], [], []
+    general, of_options, optional, notes = [], [], [], []
     for check in checks:
         result = results.by_check.get(check)
         if result is None:
@@ -57,11 +57,12 @@ def gaps(task: Task, checks: Sequence[Check], results: Results) -> Gaps:
         if reason is None:
             notes += _inconclusive_notes(check, result)
         elif result.is_optional:
-            notes.append(f"{check.name} was not checked: {reason}")
+            optional.append((check.name or check.column.capitalize(), reason))
         elif check.name:
             of_options.append(f"{check.name} was not checked: {reason}")
         else:
             general.append(reason)
+    notes += [f"{name} was not checked: {reason}" for name, reason in optional if reason not in general]
     # A problem that stops one of the basic checks usually stops all later checks too, so report only the first.
     reasons = general[:1] or of_options
     if not reasons and not results.errors:

@@ -179,7 +179,8 @@ def _partition_sizes(session: Any, provider: str) -> list[int]:
 def _can_fork_session(request: Message) -> bool:
     """Return True if a process that has this request's session open can be forked safely.
 
-    Threads do not survive a fork, and a non-CPU provider or a custom operator library may have started some.
+    Threads do not survive a fork. So the session must be single-threaded, and have neither a non-CPU provider nor a
+    custom operator library, which may start threads of their own.
     """
     provider, _ = request["provider"]
     may_have_threads = request["threads"] != 1 or provider != CPU or request["custom_ops"]

@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.model import Model
-from ortcheck.inputs.demands import Relation
+from ortcheck.inputs.constraints import Relation
 from ortcheck.inputs.forecast import ShapePropagator
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.results import Kind, Origin
@@ -56,8 +56,8 @@ class SharedFailure:
             return False
         forecast = ShapePropagator(model).run(model.fixed_input_shapes, {})
         clashing = {node.output[0] for node in forecast.refused}
-        for (output, _), demand in forecast.demands.items():
-            if not demand.is_met and demand.relation is not Relation.SLICE:
+        for (output, _), constraint in forecast.constraints.items():
+            if not constraint.is_met and constraint.relation is not Relation.SLICE:
                 clashing.add(output)
         # Only nodes of the main graph count, because other input values may never enter a subgraph.
         return any(clashing.intersection(node.output) for node in filter(self._is_failing_node, model.index.nodes))

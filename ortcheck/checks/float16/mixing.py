@@ -38,7 +38,10 @@ class Mixer:
         self._opsets[""] = walk.opset(network.model.proto)
 
     def can_change(self, key: NodeKey) -> bool:
-        """Return True if the node has float tensors, and its operator supports float16 as well as float32."""
+        """Return True if the node can be switched between float32 and float16.
+
+        Constant, Shape, Size and nodes with sequences never can. A Cast can only if its output is a float.
+        """
         node = self.network.nodes[key]
         names = [name for name in (*node.input, *node.output) if name]
         declared = [self.network.model.scopes.type_of(name) for name in names]

@@ -42,6 +42,7 @@ class MemoryCheck(Check):
         return [cls(is_requested=task.settings.strict)] if task.runtime.provider.name == CPU else []
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
+        task = earlier.corrected(task)
         shipped, samples = task.as_shipped, task.usual_samples
         if not samples:
             return None

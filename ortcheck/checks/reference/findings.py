@@ -100,7 +100,7 @@ def _loss(divergence: Divergence) -> str:
 def _ranking(ranked: Sequence[LayerDamage], severity: Severity) -> str | None:
     """Return the explanation that names the worst layers and, for a warning, asks for real inputs; or None."""
     worst = [f"{layer.name} ({_damage(layer)})" for layer in ranked[:_MAX_NAMED]]
-    sentences = [f"Relative output error if only one layer is converted: {', '.join(worst)}."] if worst else []
+    sentences = [f"The loss if only one layer is converted: {', '.join(worst)}."] if worst else []
     if severity is Severity.WARNING:
         sentences.append("Generated inputs may overstate the error; give real --inputs.")
     return " ".join(sentences) or None

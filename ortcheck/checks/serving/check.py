@@ -35,6 +35,7 @@ class ServingCheck(Check):
             replay.changed()
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
+        task = earlier.corrected(task)
         if not task.usual_samples:
             return None
         options = task.as_shipped.options

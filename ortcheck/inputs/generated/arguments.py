@@ -16,7 +16,7 @@ from onnx import NodeProto
 
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.walk import Array
-from ortcheck.inputs.demands import Relation, Shape, SizeConstraint
+from ortcheck.inputs.constraints import Relation, Shape, SizeConstraint
 from ortcheck.inputs.forecast import ShapePropagation, ShapePropagator
 from ortcheck.inputs.generated import proposals
 from ortcheck.inputs.roles import Purpose, Role
@@ -308,9 +308,9 @@ class Arguments:
             if node in self.nodes and (violation := proposals.violation(forecast.operands(node))):
                 attempt.violations.append(f"{violation} for {node.op_type} {walk.label(node)!r}")
         attempt.inference_failures = sum(node.output[0] in self._affected for node in forecast.refused)
-        for (output, _), demand in forecast.demands.items():
-            if output in self._affected and not demand.is_met and demand.relation is not Relation.SLICE:
-                attempt.size_conflicts.append(demand)
+        for (output, _), constraint in forecast.constraints.items():
+            if output in self._affected and not constraint.is_met and constraint.relation is not Relation.SLICE:
+                attempt.size_conflicts.append(constraint)
         results = chain.from_iterable(node.output for node in forecast.visited)
         for name in results:
             shape = forecast.shape(name)
@@ -331,12 +331,14 @@ def _argument_slots(node: NodeProto) -> list[int]:
 
 
 def _declaration_conflicts(shape: Shape, declared: Shape) -> list[SizeConstraint]:
-    """Return an unmet demand for each axis on which `shape` differs from the `declared` shape."""
+    """Return a violated `SizeConstraint` for each axis whose size differs from the `declared` one.
+
+    A wrong rank gives one more violation than there are declared axes, so that it counts as the worse result.
+    """
     if len(shape) != len(declared):
-        # A wrong rank counts for more than a wrong size on every axis.
         return [SizeConstraint(Relation.EQUAL, None, None)] * (len(declared) + 1)
     pairs = (SizeConstraint(Relation.EQUAL, size, wanted) for size, wanted in zip(shape, declared, strict=True))
-    return [demand for demand in pairs if not demand.is_met]
+    return [constraint for constraint in pairs if not constraint.is_met]
 
 
 def _next_hints(best: ArgumentValues, random: Generator) -> SizeHints:
@@ -350,8 +352,8 @@ def _next_hints(best: ArgumentValues, random: Generator) -> SizeHints:
         if random.random() < _CHANCE_TO_KEEP_HINT:
             hints[name] = dict(sizes)
     options = []
-    for demand in (best.size_conflicts or best.declaration_conflicts)[:1]:
-        for have, want in ((demand.left, demand.right), (demand.right, demand.left)):
+    for constraint in (best.size_conflicts or best.declaration_conflicts)[:1]:
+        for have, want in ((constraint.left, constraint.right), (constraint.right, constraint.left)):
             for name, shape in best.outputs.items():
                 for axis, size in enumerate(shape):
                     if size == have and want:

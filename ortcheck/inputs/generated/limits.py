@@ -2,8 +2,8 @@
 
 There are three kinds of limit: two dynamic axes must be equal, the size of one axis follows from another, or an axis
 must not be longer than a table such as a position embedding. All are found without running the model, by propagating
-shapes at several sizes (see `forecast`) and comparing the resulting demands. A demand is a pair of sizes, `left` and
-`right`, that an operator requires to be compatible.
+shapes at several sizes (see `forecast`) and comparing the resulting constraints. A constraint is a pair of sizes,
+`left` and `right`, that an operator requires to be compatible.
 """
 
 import logging
@@ -15,8 +15,8 @@ import numpy as np
 
 from ortcheck.graph import shapes
 from ortcheck.graph.walk import Array
-from ortcheck.inputs.demands import Relation, SizeConstraint
-from ortcheck.inputs.forecast import DemandKey, ShapePropagator
+from ortcheck.inputs.constraints import Relation, SizeConstraint
+from ortcheck.inputs.forecast import ConstraintKey, ShapePropagator
 from ortcheck.inputs.roles import COUNTS, Purpose, Role
 from ortcheck.inputs.sizes import SizeChoice, Sizer
 from ortcheck.inputs.usage import Usage
@@ -34,7 +34,7 @@ _FIRST_PROBE = 7  # the smallest probe size, in units of `_PROBE_STEP`
 
 @dataclass(frozen=True)
 class Link:
-    """The dynamic axes that the left size and the right size of a demand depend on."""
+    """The dynamic axes that the left size and the right size of a constraint depend on."""
 
     left: frozenset[str]
     right: frozenset[str]
@@ -55,8 +55,8 @@ class Limits:
         self._roles = roles
         self.leaders: dict[str, str] = {}
         """For each axis that must equal another axis, the name of the axis from which it takes its size."""
-        self._links: dict[DemandKey, Link] = {}
-        self._demands_by_shapes: dict[tuple[tuple[int, ...], ...], dict[DemandKey, SizeConstraint]] = {}
+        self._links: dict[ConstraintKey, Link] = {}
+        self._constraints_by_shapes: dict[tuple[tuple[int, ...], ...], dict[ConstraintKey, SizeConstraint]] = {}
 
     def learn(self) -> None:
         """Find the limits by propagating shapes at several input sizes, without running the model."""
@@ -127,7 +127,7 @@ class Limits:
     def _matched_axis_pairs(self, scale: int) -> set[tuple[str, str]]:
         """Return the pairs of axes whose sizes some operator requires to match.
 
-        Each axis is given a unique size, multiplied by `scale`, so that a size in a demand identifies its axis.
+        Each axis is given a unique size, multiplied by `scale`, so that a size in a constraint identifies its axis.
         """
         axis_of_size = {}
         for place, axis in enumerate(self._sizer.axes):
@@ -136,19 +136,19 @@ class Limits:
             axis_of_size[size] = axis.name
         size_choice = SizeChoice({name: size for size, name in axis_of_size.items()})
         pairs = set()
-        for demand in self._demands(size_choice).values():
-            if demand.left in axis_of_size and demand.right in axis_of_size and not demand.is_bound:
-                pairs.add((axis_of_size[demand.left], axis_of_size[demand.right]))
+        for constraint in self._constraints(size_choice).values():
+            if constraint.left in axis_of_size and constraint.right in axis_of_size and not constraint.is_bound:
+                pairs.add((axis_of_size[constraint.left], axis_of_size[constraint.right]))
         return pairs
 
     def _learn_links(self) -> None:
-        """Double each axis in turn, and record the demands that relate two axes or bound an axis by a table."""
+        """Double each axis in turn, and record the constraints that relate two axes or bound an axis by a table."""
         base = self.tied(self._sizer.preferred(1, heavy=False))
-        before = self._demands(base)
+        before = self._constraints(base)
         after = {}
         for name in self._independent_axes()[:_MAX_AXES]:
             doubled = self._changed(base, {name: 2 * base.sizes[name]})
-            after[name] = self._demands(doubled)
+            after[name] = self._constraints(doubled)
         for key, old in before.items():
             new = {name: found[key] for name, found in after.items() if key in found}
             left = frozenset(name for name in new if new[name].left not in (old.left, None))
@@ -159,15 +159,17 @@ class Limits:
             if is_table or is_between_axes:
                 self._links[key] = Link(left, right)
 
-    def _broken_limit(self, size_choice: SizeChoice) -> DemandKey | None:
+    def _broken_limit(self, size_choice: SizeChoice) -> ConstraintKey | None:
         """Return the key of the known limit that the chosen sizes break.
 
         Return None if they break no limit, or if the model would first fail for a reason that is not a known limit.
         """
         if not self._links:
             return None
-        unmet = {key: demand for key, demand in self._demands(size_choice).items() if not demand.is_met}
-        first_failure = next((key for key, demand in unmet.items() if demand.relation is not Relation.SLICE), None)
+        unmet = {key: constraint for key, constraint in self._constraints(size_choice).items() if not constraint.is_met}
+        first_failure = next(
+            (key for key, constraint in unmet.items() if constraint.relation is not Relation.SLICE), None
+        )
         if first_failure is None:
             return None
         # A Slice past the end of a table does not fail. Its result is too short, and a later node fails instead.
@@ -178,17 +180,17 @@ class Limits:
                 return key
         return first_failure if first_failure in self._links else None
 
-    def _size_changes(self, size_choice: SizeChoice, key: DemandKey, movable: list[str]) -> Iterator[Sizes]:
-        """Yield changes to one axis that meet the demand `key`, or that come closer if it is a table's bound."""
-        demand = self._demands(size_choice)[key]
+    def _size_changes(self, size_choice: SizeChoice, key: ConstraintKey, movable: list[str]) -> Iterator[Sizes]:
+        """Yield changes to one axis that meet the constraint `key`, or that come closer if it is a table's bound."""
+        constraint = self._constraints(size_choice)[key]
         link = self._links[key]
-        if not demand.left or not demand.right:
+        if not constraint.left or not constraint.right:
             return
         if not link.right:
             reaching = [name for name in movable if name in link.left]
             longest = sorted(reaching, key=size_choice.sizes.__getitem__)[::-1]
             # If several axes index the table, such as height and width, each shrinks by the same factor.
-            share = (demand.right / demand.left) ** (1 / max(len(longest), 1))
+            share = (constraint.right / constraint.left) ** (1 / max(len(longest), 1))
             for name in longest:
                 if size_choice.sizes[name] > 1:
                     yield {name: self._shortened(size_choice.sizes[name], share)}
@@ -197,11 +199,11 @@ class Limits:
             if (name in link.left) == (name in link.right):
                 continue
             if name in link.left:
-                have, want = demand.left, demand.right
+                have, want = constraint.left, constraint.right
             else:
-                have, want = demand.right, demand.left
+                have, want = constraint.right, constraint.left
             for size in self._guess_sizes(size_choice.sizes[name], have, want):
-                moved = self._demands(self._changed(size_choice, {name: size})).get(key)
+                moved = self._constraints(self._changed(size_choice, {name: size})).get(key)
                 if moved and moved.is_met and moved.left and moved.right:
                     yield {name: size}
 
@@ -226,15 +228,15 @@ class Limits:
         rounded_down = shorter - shorter % multiple
         return rounded_down or shorter
 
-    def _demands(self, size_choice: SizeChoice) -> dict[DemandKey, SizeConstraint]:
-        """Return the demands of all nodes at the chosen sizes. The result is cached by input shapes."""
+    def _constraints(self, size_choice: SizeChoice) -> dict[ConstraintKey, SizeConstraint]:
+        """Return the constraints of all nodes at the chosen sizes. The result is cached by input shapes."""
         sizes = self._sizer.shapes(size_choice)
         key = tuple(sizes.values())
-        if key not in self._demands_by_shapes:
-            self._demands_by_shapes[key] = self._forecaster.run(
+        if key not in self._constraints_by_shapes:
+            self._constraints_by_shapes[key] = self._forecaster.run(
                 sizes, self._values_with_largest_positions(sizes)
-            ).demands
-        return self._demands_by_shapes[key]
+            ).constraints
+        return self._constraints_by_shapes[key]
 
     def _values_with_largest_positions(self, sizes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
         """Build input values that index farthest into a position embedding: no padding, and the largest offset."""

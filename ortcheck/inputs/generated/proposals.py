@@ -15,7 +15,7 @@ import numpy as np
 from numpy.random import Generator
 
 from ortcheck.graph import walk
-from ortcheck.inputs.demands import Operands, Shape
+from ortcheck.inputs.constraints import Operands, Shape
 
 
 @dataclass(frozen=True)

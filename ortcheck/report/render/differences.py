@@ -46,7 +46,7 @@ def sentence(difference: OutputDifference, *, is_rounding: bool = False) -> str:
         else f"Compared with {title(difference)}:"
     )
     if difference.error == 0:
-        return f"{start} no difference."
+        return f"{start} the outputs are identical."
     limit = difference.limit
     figures = []
     is_judged_by_loss = difference.limit_on == "loss" and difference.loss is not None
@@ -73,11 +73,13 @@ def sentence(difference: OutputDifference, *, is_rounding: bool = False) -> str:
 def for_the_terminal(result: Result) -> list[str]:
     """Return the sentences about differences that the terminal shows.
 
-    Offline tools have their own lines. The difference from the unoptimized model is left out if a level fails, as it
-    covers only the samples that ran.
+    Offline tools have their own lines. The difference from the unoptimized model is left out if a level has an error,
+    as the finding gives it.
     """
     shown = set(_TITLES)
-    if not _FAILURES.isdisjoint(result.levels.values()):
+    if not _FAILURES.isdisjoint(result.levels.values()) or any(
+        error.stage == Stage.SESSION for error in words.errors(result)
+    ):
         shown.remove("unoptimized")
     is_rounding = result.verdict == Verdict.PASS and all(found.stage != Stage.SESSION for found in result.findings)
     differences = [difference for difference in result.differences if difference.against in shown]

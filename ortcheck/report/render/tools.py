@@ -50,10 +50,13 @@ def _in_float16(run: Float16Run, result: Result) -> str:
         if severities == {Severity.WARNING}:
             return f"{text} see the warning above. --tool float16 writes a fix."
         return f"{text} WRONG."
-    text += f" OK, with a loss of {run.error:.2g} against float32."
+    has_error = any(finding.severity == Severity.ERROR for finding in _findings_of(Stage.FLOAT16, result))
+    state = "OK only with optimization disabled" if has_error else "OK"
+    text += f" {state}, with a loss (RMS error / standard deviation) of {run.error:.2g} against float32."
     if run.headroom:
         times = f"{run.headroom:.0f}" if run.headroom >= 10 else f"{run.headroom:.2g}"
-        text += f" The largest values, in {run.largest_tensor}, could grow {times} times before they overflow."
+        text += f" The tensor '{run.largest_tensor}' has the largest values."
+        text += f" They could grow {times} times before they overflow."
     if not any(sample.origin is Origin.GIVEN for sample in result.coverage.samples):
         text += " Overflow depends on the data, so check with real --inputs too."
     return text
@@ -62,12 +65,12 @@ def _in_float16(run: Float16Run, result: Result) -> str:
 def _judgement(tool: ToolRun, result: Result) -> str:
     """Say in a few words whether a tool's output is correct, and name its faulty steps if not."""
     findings = _findings_of(tool.name, result)
-    wrong = [fusion.name for fusion in tool.fusions if fusion.state == "wrong"]
+    wrong = [fusion.step for fusion in tool.fusions if fusion.state == "wrong"]
     if wrong and any(finding.severity == Severity.ERROR for finding in findings):
-        return f"WRONG in {words.some(wrong, 3)}"
+        return f"WRONG in its step {words.some(wrong, 3)}"
     if wrong:
         return f"its step {words.some(wrong, 3)} would break this model"
-    wrong_on_edge_samples = [fusion.name for fusion in tool.fusions if fusion.state == "warning"]
+    wrong_on_edge_samples = [fusion.step for fusion in tool.fusions if fusion.state == "warning"]
     if wrong_on_edge_samples:
         return f"{words.some(wrong_on_edge_samples, 3)} is wrong on edge-case inputs"
     if findings:  # no single step was blamed
@@ -111,7 +114,8 @@ def step_lines(tool: ToolRun) -> list[str]:
         if fusion.state == _NOT_FIRED:
             not_fired.append(fusion.name)
         elif tool.counts_sites:
-            lines.append(f"{fusion.name}: {words.count(fusion.sites, 'place')}, {FUSION_STATES[fusion.state]}")
+            name = fusion.name if fusion.name == fusion.step else f"{fusion.name} ({fusion.step})"
+            lines.append(f"{name}: {words.count(fusion.sites, 'place')}, {FUSION_STATES[fusion.state]}")
         else:
             lines.append(f"{fusion.name}: {FUSION_STATES[fusion.state]}")
     if not_fired:

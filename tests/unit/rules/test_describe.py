@@ -13,7 +13,7 @@ from ortcheck.runtime.trial import Sample
 @pytest.mark.parametrize(
     ("name", "tags", "words"),
     [
-        ("wrong_kernel", [0], "rewrote the AveragePool y with simpler operators"),
+        ("wrong_kernel", [0], "rewrote the AveragePool node y with simpler operators"),
         ("bias_gelu_operand_order", [1], "swapped the operands of the Add biased,"),
         ("frozen_reshape", [0, 1], "made the Reshape split (and 1 other node) follow"),
         ("layer_norm_exponent", [2], "replaced the Pow raised, whose exponent is 4,"),

@@ -143,7 +143,9 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
     if sizes and shows_measurements:
         yield from wrap(f"Input sizes: {sizes}", indent=2)
     if levels := _levels(result):
-        yield from wrap(f"Optimization levels: {levels}", indent=2)
+        is_converted = any(tool.float16 and tool.float16.was_converted for tool in result.tools)
+        of_which = " of the float32 model" if is_converted else ""
+        yield from wrap(f"Optimization levels{of_which}: {levels}", indent=2)
     yield from wrap(coverage.placement(result), indent=2)
     is_pass = result.verdict == Verdict.PASS
     if shows_measurements:

@@ -1,7 +1,7 @@
 """Lists the constraints that each operator puts on the sizes of its inputs.
 
-A demand is one such constraint between two sizes. For example, MatMul demands that the last axis of its first input
-equal the inner axis of its second input.
+A constraint relates two sizes. For example, MatMul requires that the last axis of its first input equal the inner axis
+of its second input.
 """
 
 import math
@@ -26,7 +26,7 @@ _BROADCASTING = frozenset(
 
 
 class Relation(Enum):
-    """The way in which the two sizes of a demand must be related."""
+    """The way in which the two sizes of a constraint must be related."""
 
     EQUAL = auto()
     BROADCAST = auto()
@@ -93,14 +93,14 @@ class Operands:
         return [] if value is None else [int(number) for number in value.flat]
 
     def pair(self, left: OperandAxis, right: OperandAxis, relation: Relation = Relation.EQUAL) -> SizeConstraint:
-        """Build the demand that two axes of the node's inputs have the given relation."""
+        """Build the constraint that two axes of the node's inputs have the given relation."""
         return SizeConstraint(relation, self.size(*left), self.size(*right), right)
 
 
 def of(operands: Operands) -> Iterator[SizeConstraint]:
     """Yield the constraints that a node puts on the sizes of its inputs.
 
-    Their order depends only on the ranks of the inputs, so the demands of two samples can be matched by position.
+    Their order depends only on the ranks of the inputs, so the constraints of two samples can be matched by position.
     """
     operator = operands.node.op_type
     if operator in _BROADCASTING:
@@ -110,7 +110,7 @@ def of(operands: Operands) -> Iterator[SizeConstraint]:
 
 
 def _broadcast(operands: Operands, skipped: int = 0) -> Iterator[SizeConstraint]:
-    """Yield the demands that every pair of inputs can be broadcast together, ignoring the last `skipped` axes."""
+    """Yield the constraints that every pair of inputs can be broadcast together, ignoring the last `skipped` axes."""
     for right in range(len(operands.shapes)):
         for left in range(right):
             rank = min(len(operands.shape(left)), len(operands.shape(right)))
@@ -142,7 +142,7 @@ def _gemm(operands: Operands) -> Iterator[SizeConstraint]:
 
 
 def _einsum(operands: Operands) -> Iterator[SizeConstraint]:
-    """Yield the demands that all axes with the same letter in an Einsum equation can be broadcast together."""
+    """Yield the constraints that all axes with the same letter in an Einsum equation can be broadcast together."""
     equation = walk.attribute(operands.node, "equation", b"").decode(errors="replace")
     terms = equation.replace(" ", "").split("->")[0].split(",")
     first: dict[str, OperandAxis] = {}
@@ -161,12 +161,12 @@ def _conv(operands: Operands) -> Iterator[SizeConstraint]:
 
 
 def _per_channel(operands: Operands) -> Iterator[SizeConstraint]:
-    """Yield the demand that the first axis of input 1 (the weights or scale) equals the channels of input 0."""
+    """Yield the constraint that the first axis of input 1 (the weights or scale) equals the channels of input 0."""
     yield operands.pair((1, 0), (0, 1))
 
 
 def _recurrent(operands: Operands) -> Iterator[SizeConstraint]:
-    """Yield the demands of an RNN, GRU or LSTM on its input size, batch size, directions and hidden size."""
+    """Yield the constraints of an RNN, GRU or LSTM on its input size, batch size, directions and hidden size."""
     batch = 1 - walk.attribute(operands.node, "layout", 0)
     yield operands.pair((1, 2), (0, 2))
     for place in ((4, 0), (5, batch), (6, batch)):  # sequence_lens, initial_h and initial_c
@@ -187,7 +187,7 @@ def _expand(operands: Operands) -> Iterator[SizeConstraint]:
 
 
 def _reshape(operands: Operands) -> Iterator[SizeConstraint]:
-    """Yield the demand that a Reshape keeps the number of elements, if its target is known and has no -1."""
+    """Yield the constraint that a Reshape keeps the number of elements, if its target is known and has no -1."""
     target: list[int | None] = list(operands.integers(1))
     if not walk.attribute(operands.node, "allowzero", 0):
         target = [operands.size(0, axis) if size == 0 else size for axis, size in enumerate(target)]
@@ -196,7 +196,7 @@ def _reshape(operands: Operands) -> Iterator[SizeConstraint]:
 
 
 def _gather(operands: Operands) -> Iterator[SizeConstraint]:
-    """Yield the demand that the gathered axis is long enough for every index, if the indices are known."""
+    """Yield the constraint that the gathered axis is long enough for every index, if the indices are known."""
     if (ids := operands.value(1)) is not None and ids.size:
         needed = max(int(ids.max()) + 1, -int(ids.min()))
         yield SizeConstraint(Relation.LOOKUP, needed, operands.size(0, walk.attribute(operands.node, "axis", 0)))
@@ -221,7 +221,7 @@ def _gather_nd(operands: Operands) -> Iterator[SizeConstraint]:
 
 
 def _slice(operands: Operands) -> Iterator[SizeConstraint]:
-    """Yield the demands that each sliced axis is long enough for the slice not to be truncated."""
+    """Yield the constraints that each sliced axis is long enough for the slice not to be truncated."""
     starts = operands.integers(1)
     ends = operands.integers(2)
     axes = operands.integers(3) or range(len(starts))
