@@ -12,10 +12,11 @@ from ortcheck.graph.model import Model
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 
+DYNAMIC_QUANTIZERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"})
 _TENSORS_PER_PROBE = 32  # more tensors in one run need fewer runs, but more memory
 # A tensor that changes by less than this fraction of the output's change is not the cause. It is small because a
 # quantizer's first step is amplified by all later layers.
-_SHARE_OF_EFFECT = 0.01
+SHARE_OF_EFFECT = 0.01
 
 
 def first_dependent_node(runtime: Runtime, model: Model, whole: Sample, part: Sample, effect: float) -> int | None:
@@ -27,7 +28,7 @@ def first_dependent_node(runtime: Runtime, model: Model, whole: Sample, part: Sa
     names: list[str] = []
     for i in index.working:
         names.extend(name for name in index.nodes[i].output if name in index.value_dependent)
-    min_change = _SHARE_OF_EFFECT * min(effect, 1)
+    min_change = SHARE_OF_EFFECT * min(effect, 1)
     for start in range(0, len(names), _TENSORS_PER_PROBE):
         chunk = names[start : start + _TENSORS_PER_PROBE]
         values = runtime.probe(model, [whole, part], chunk)

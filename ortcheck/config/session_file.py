@@ -27,7 +27,6 @@ _FIELD_DEFAULTS: dict[str, Any] = {
     "runtime": None,
     "sha256": None,
 }
-_ALWAYS_WRITTEN = ("schema", "level", "disabled_optimizers", "config", "provider", "provider_options")
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,8 @@ class SessionFile:
         provider = self.options.provider
         fields = {"schema": SCHEMA, **asdict(self.options.described())}
         fields |= {"provider": provider.name, "provider_options": provider.options}
-        fields |= {"cores": self.cores, "runtime": self.runtime, "sha256": self.sha256}
-        stored = {
-            key: value for key, value in fields.items() if key in _ALWAYS_WRITTEN or value != _FIELD_DEFAULTS[key]
-        }
+        verified_on = {"cores": self.cores, "runtime": self.runtime, "sha256": self.sha256}
+        stored = fields | {key: value for key, value in verified_on.items() if value is not None}
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(stored, indent=1) + "\n", "utf-8")
 

@@ -38,6 +38,10 @@ class Tensor:
             return value
         return Tensor(self.build, self.build.floats(value, np.dtype(np.float32)))
 
+    def scalar(self, value: int) -> "Tensor":
+        """Return `value` as an int64 scalar in the same graph."""
+        return Tensor(self.build, self.build.ints(value))
+
     def to(self, dtype: type) -> "Tensor":
         """Cast this tensor to a numpy dtype."""
         return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
@@ -48,7 +52,7 @@ class Tensor:
 
     def item(self, position: int) -> "Tensor":
         """Return the element of this vector at `position`, as a float32 scalar."""
-        return self.op("Gather", Tensor(self.build, self.build.ints(position))).to(np.float32)
+        return self.op("Gather", self.scalar(position)).to(np.float32)
 
     def size(self, axis: int) -> "Tensor":
         """Return the length of an axis, as a float32 scalar."""

@@ -11,6 +11,7 @@ from ortcheck.errors import UncheckedError
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given, named_sizes
+from ortcheck.inputs.decoder import Decoder
 from ortcheck.inputs.generated.generator import TINY, Generator, SampleResults, SizeSweep
 from ortcheck.inputs.named_sizes import NamedSize
 from ortcheck.inputs.roles import Purpose, role_of
@@ -52,16 +53,22 @@ class Sampling:
         return [name for name in self.model.index.inputs if role_of(usage, name).purpose is Purpose.MASK]
 
     @cached_property
+    def decoder(self) -> Decoder | None:
+        """The model's tokens and cache if it is a decoder, or else None."""
+        return Decoder.of(Usage(self.model))
+
+    @cached_property
     def drawn(self) -> SampleResults:
         """The main samples of the check, with the unoptimized model's result on each.
 
         These are the user's samples, generated samples if the user gave none or set `--samples`, and a sample for each
-        `--dim` or `--shape` size that the others do not cover.
+        `--dim` or `--shape` size that the others do not cover. A decoder that was given only prompts also gets a step.
         """
         sizes = self.named_sizes
         drawn = SampleResults()
         if self.given.samples:
             drawn.attempt(self.model, self.runtime, self.given.samples)
+            drawn.add(self._accepted(self._missing_step(drawn)))
         if not self.given.samples or (self.settings.samples and not drawn.failure):
             generated = self.generator.draw()
             drawn = SampleResults(
@@ -71,6 +78,15 @@ class Sampling:
             if not drawn.failure and not any(map(size.is_in, drawn.usual)):
                 self._try_size(drawn, size)
         return drawn
+
+    def _missing_step(self, drawn: SampleResults) -> list[Sample]:
+        """Return a list with one step that continues a user's prompt, or an empty list if no step is needed."""
+        if self.decoder is None or any(self.decoder.cached_length(sample.values) for sample in drawn.accepted):
+            return []
+        for sample, outputs in drawn.accepted.items():
+            if values := self.decoder.last_step(sample.values, outputs):
+                return [Sample(f"the last token of {sample.name}, with the cache of the others", values)]
+        return []
 
     def _try_size(self, drawn: SampleResults, size: NamedSize) -> None:
         """Add samples of the requested size to `drawn`, or record in `drawn.failed_sizes` that the model rejects it.

@@ -18,6 +18,7 @@ from ortcheck.errors import UsageError, suggest
 from ortcheck.graph import shapes, walk
 from ortcheck.graph.shapes import Dims
 from ortcheck.inputs import strides
+from ortcheck.inputs.decoder import CACHE, Decoder, cache_sizes
 from ortcheck.inputs.roles import Purpose, Role
 from ortcheck.inputs.usage import Usage
 
@@ -41,7 +42,6 @@ _MAX_UNIT_BY_RANK = {4: 64, 5: 16}  # images and volumes, whose element count gr
 _MAX_UNIT = 4096  # for inputs of other ranks
 _MAX_WORK = 1 << 28  # input elements times nodes; this much takes a few seconds for each check
 _ALWAYS_AFFORDABLE_STRIDE = 32  # a stride up to this is never reduced to meet `_MAX_WORK`
-CACHE = re.compile(r"past|cache")
 _STATE = re.compile(r"state|hidden|^[hc]\d?$")
 _AUDIO = re.compile(r"audio|wav|sample|speech|signal")
 _PLACEHOLDER_NAME = re.compile(r"\?|\*|-1|None|unk__\d+")  # these do not identify an axis
@@ -83,6 +83,7 @@ class Sizer:
         self._usage = usage
         self._roles = roles
         self._settings = settings
+        self.decoder = Decoder.of(usage)
         inputs = usage.model.index.inputs
         self.declared = {name: shapes.dims(shapes.element(value.type)) for name, value in inputs.items()}
         _check_size_options(self.declared, settings)
@@ -146,7 +147,43 @@ class Sizer:
                 place += 1
             pinned = self.pinned.get(axis.name, (size,))
             sizes[axis.name] = pinned[number % len(pinned)]
-        return SizeChoice(sizes, rank=2 + number % 3)
+        return SizeChoice(sizes, rank=2 + number % 3).with_sizes(self._decoder_sizes(number))
+
+    def _decoder_sizes(self, number: int) -> dict[str, int]:
+        """Return the sizes that make the sample with this number one of the ways in which a decoder is used.
+
+        The samples cycle through a prompt, a step, several tokens after a cache, and another step.
+        """
+        if number % 2:
+            return self._unpinned(dict.fromkeys(self._new_tokens_axes(), 1))
+        # A merged decoder's branch with a cache is exported for one token only.
+        if number % 4 == 0 or (self.decoder and self.decoder.switch):
+            return self._unpinned(dict.fromkeys(self._cache_axes(), 0))
+        # GroupQueryAttention takes several tokens after a cache only in a batch of 1.
+        return self._unpinned({axis.name: 1 for axis in self.axes if axis.is_batch}) if self.decoder else {}
+
+    def prompt_sizes(self, length: int) -> dict[str, int]:
+        """Return the sizes that make a decoder's sample a single prompt of `length` tokens."""
+        sizes: dict[str | None, int] = {axis.name: 1 for axis in self.axes if axis.is_batch}
+        return self._unpinned(
+            sizes | dict.fromkeys(self._new_tokens_axes(), length) | dict.fromkeys(self._cache_axes(), 0)
+        )
+
+    def _unpinned(self, sizes: Mapping[str | None, int]) -> dict[str, int]:
+        return {name: size for name, size in sizes.items() if name and name not in self.pinned}
+
+    def _axis_name(self, name: str, place: int) -> str | None:
+        """Return the name of an input's axis, or None if its size is fixed."""
+        dim = (self._dims[name] or [])[place]
+        return dim.name if isinstance(dim, Axis) else None
+
+    def _cache_axes(self) -> list[str | None]:
+        """List the name of the growing axis of each cache of a decoder."""
+        return [self._axis_name(*cache) for cache in self.decoder.cache_axes.items()] if self.decoder else []
+
+    def _new_tokens_axes(self) -> list[str | None]:
+        """List the name of the token axis of each of a decoder's inputs that have one entry per new token."""
+        return [self._axis_name(*entry) for entry in self.decoder.token_axes.items()] if self.decoder else []
 
     def token_axes(self) -> list[str]:
         """List the names of the axes that grow with the length of a text, except those that the user sized.
@@ -245,14 +282,12 @@ class Sizer:
                 found[name] = tuple(
                     _size(dim.name, size_choice.sizes) if isinstance(dim, Axis) else dim for dim in dims
                 )
-        # A decoder's attention mask covers the cached tokens as well as the new tokens.
-        past = self.cached_length(size_choice)
-        id_shapes = [found[name] for name, role in self._roles.items() if role.purpose is Purpose.IDS]
-        ids = next(filter(None, id_shapes), None)
-        if past is not None and ids and size_choice.mask_spans_cache:
-            for name, dims in self._dims.items():
-                if self._roles[name].purpose is Purpose.MASK and dims and isinstance(dims[-1], Axis):
-                    found[name] = (*found[name][:-1], past + ids[-1])
+        if self.decoder and size_choice.mask_spans_cache:
+            tokens = self.decoder.tokens
+            total = self.cached_length(found) + found[tokens][self.decoder.token_axes[tokens]]
+            for name in self.decoder.masks:
+                if self._dims[name] and self._axis_name(name, -1):
+                    found[name] = (*found[name][:-1], total)
         return found
 
     def open_vectors(self) -> list[str]:
@@ -263,20 +298,14 @@ class Sizer:
                 found.append(name)
         return found
 
-    def cached_length(self, size_choice: SizeChoice) -> int | None:
-        """Return the number of tokens in a decoder's key-value cache, or None if there is no dynamic cache axis."""
-        axis = self.cache_axis()
-        return None if axis is None else size_choice.sizes[axis]
+    def cached_length(self, input_shapes: InputShapes) -> int:
+        """Return the number of tokens in a decoder's key-value cache, or 0 if the model is not a decoder."""
+        caches = self.decoder.cache_axes if self.decoder else {}
+        return max((input_shapes[name][axis] for name, axis in caches.items()), default=0)
 
     def cache_axis(self) -> str | None:
         """Return the name of the axis along which a decoder's key-value cache grows, or None if there is none."""
-        for name, dims in self._dims.items():
-            if not dims or not CACHE.search(name):
-                continue
-            for dim in dims[1:]:
-                if isinstance(dim, Axis) and not dim.is_batch:
-                    return dim.name
-        return None
+        return next(filter(None, self._cache_axes()), None)
 
     def _axes_of(self, name: str) -> list[int | Axis] | None:
         """Return an input's dimensions, each a fixed size or a dynamic `Axis`. Return None if its rank is unknown."""
@@ -323,11 +352,11 @@ class Sizer:
         return min(self.stride, _MAX_UNIT_BY_RANK.get(rank, _MAX_UNIT))
 
     def _sizes_fixed_by_weights(self, name: str, rank: int) -> dict[int, int]:
-        """Return the sizes, by axis index, that the weights of a Conv, MatMul or Gemm force on an input.
+        """Return the sizes, by axis index, that a Conv, MatMul, Gemm or attention operator forces on an input.
 
         Such an axis may be declared dynamic, but only one size can run.
         """
-        found = {}
+        found = cache_sizes(self._usage, name)
         for node, slot in self._usage.uses(name, through={"Cast", "Identity", "Relu"}):
             weight = node.input[1] if slot == 0 and len(node.input) > 1 else ""
             dims = self._usage.dims(weight)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ortcheck.checks.base import Check
+from ortcheck.checks.decoder.check import DecoderCheck
 from ortcheck.checks.expected.check import ExpectedCheck
 from ortcheck.checks.export.check import ExportCheck
 from ortcheck.checks.float16.check import Float16Check
@@ -25,6 +26,7 @@ CHECKS: tuple[type[Check], ...] = (
     ExpectedCheck,
     LevelsCheck,
     ServingCheck,
+    DecoderCheck,
     MemoryCheck,
     ToolCheck,
     Float16Check,

@@ -7,7 +7,7 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary, finalize
@@ -98,6 +98,7 @@ class WorkerClient:
         fresh: bool = False,
         concurrency: int = 1,
         timed_passes: int = 0,
+        feedback: Mapping[str, str] | None = None,
     ) -> Reply:
         """Load `model` in a child process, run the samples, and return the worker's reply.
 
@@ -105,6 +106,7 @@ class WorkerClient:
         `save_to`, its weights to `save_weights_to` (which must be in the same folder), and the profiler's trace to
         `profile_to`. With `dirty_memory`, newly allocated memory is filled with a non-zero byte pattern. With
         `fresh`, each sample runs in a session that has run nothing else. `concurrency` samples run at once.
+        `feedback` maps inputs that a sample may lack to the outputs of earlier samples that supply them.
 
         With `timed_passes`, the reply has the timing events of `worker_measure.time_runs` instead of outputs.
         """
@@ -114,6 +116,7 @@ class WorkerClient:
             "fresh": fresh,
             "concurrency": concurrency,
             "timed_passes": timed_passes,
+            "feedback": dict(feedback or {}),
             "samples": [self._store(sample) for sample in samples],
             **options.as_request(),
             "custom_ops": str(self._custom_ops.absolute()) if self._custom_ops else None,

@@ -9,7 +9,7 @@ Trials run on one thread whatever their options say, so that their results repea
 
 import hashlib
 import uuid
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -297,12 +297,17 @@ class Runtime:
         """
         # A race needs two threads, even on a machine with one core.
         options = replace(options, threads=options.threads or max(cores(), 2))
-        reply = self._client.ask(model, requests, options, self.timeout, concurrency=concurrency)
-        if any(map(is_out_of_memory, (reply.load, *reply.runs))):
-            raise UncheckedError("a session ran out of memory; try --jobs 1 or smaller inputs.")
-        if "failure" in reply.load:
-            return [failure_of(reply.load, Kind.LOAD_ERROR)]
-        return list(map(result_of, reply.runs))
+        return _results(self._client.ask(model, requests, options, self.timeout, concurrency=concurrency))
+
+    def run_with_feedback(
+        self, model: Model | Path, samples: Sequence[Sample], feedback: Mapping[str, str]
+    ) -> list[Values | Failure]:
+        """Run the samples in order in one unoptimized session, and return the result of each.
+
+        `feedback` maps inputs to outputs. A sample that lacks such an input gets the output's latest non-empty value.
+        The list ends early at a sample that crashes or hangs. Nothing is cached.
+        """
+        return _results(self._client.ask(model, samples, UNOPTIMIZED.on_one_thread(), self.timeout, feedback=feedback))
 
     def benchmark(
         self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions, passes: int, concurrency: int = 1
@@ -350,6 +355,15 @@ class Runtime:
         weights.set_large_aside(proto, self.folder)
         digest = hashlib.sha256(proto.SerializeToString()).digest()
         return self._graphs_by_digest.setdefault(digest, Model(copy(proto), self.folder))
+
+
+def _results(reply: Reply) -> list[Values | Failure]:
+    """Return the result of each run in a reply, or only the failure if the model did not load."""
+    if any(map(is_out_of_memory, (reply.load, *reply.runs))):
+        raise UncheckedError("a session ran out of memory; try --jobs 1 or smaller inputs.")
+    if "failure" in reply.load:
+        return [failure_of(reply.load, Kind.LOAD_ERROR)]
+    return list(map(result_of, reply.runs))
 
 
 def _extended(known: Outcome, more: Outcome, samples: Sequence[Sample]) -> Outcome:

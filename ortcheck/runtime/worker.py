@@ -143,8 +143,8 @@ def _by_sample(request: Message) -> list[Message]:
 
     These need no timeout of their own, because the supervisor already enforces one on this process.
     """
-    samples = enumerate(request["samples"])
-    return [{**request, "inputs": inputs, "number": number, "timeout": None} for number, inputs in samples]
+    shared: Message = {**request, "timeout": None, "fed_back": {}}
+    return [{**shared, "inputs": inputs, "number": number} for number, inputs in enumerate(request["samples"])]
 
 
 def _run_in_turn(session: Any, output_names: list[str], request: Message) -> Iterator[Message]:
@@ -193,7 +193,7 @@ def _run_sample(session: Any, output_names: list[str], request: Message) -> Iter
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), STDERR)
     try:
-        feeds = _feeds_for(session, read_values(request["inputs"]))
+        feeds = _feeds_for(session, {**request["fed_back"], **read_values(request["inputs"])})
         start = time.perf_counter()
         outputs = session.run(output_names, feeds) if output_names else []
         seconds = time.perf_counter() - start
@@ -203,8 +203,11 @@ def _run_sample(session: Any, output_names: list[str], request: Message) -> Iter
         yield failure(error)
     else:
         path = f"{request['scratch']}.{request['number']}"
-        stored = write_values(path, dict(zip(output_names, outputs)))
-        yield {"seconds": seconds, **stored}
+        by_name = dict(zip(output_names, outputs))
+        for name, output in request["feedback"].items():
+            if by_name[output].size:  # a merged decoder's steps return an empty tensor for a cache that stays the same
+                request["fed_back"][name] = by_name[output]
+        yield {"seconds": seconds, **write_values(path, by_name)}
 
 
 def _feeds_for(session: Any, values: Message) -> Message:

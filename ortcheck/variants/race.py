@@ -113,17 +113,21 @@ def race(
         model = variant.model.source or variant.model
         return variant.runtime.benchmark(model, samples, variant.options, passes, concurrency)
 
+    def passes_that_fit(variant: Variant) -> int:
+        pilot = benchmark(variant, math.ceil(concurrency / len(samples)))
+        runs = _SECONDS_PER_ROUND * pilot.runs_per_second if pilot else 0
+        return math.ceil(min(max(runs, _MIN_RUNS * concurrency), _MAX_RUNS * concurrency) / len(samples))
+
     order = list(variants)
-    pilot = benchmark(variants[order[0]], math.ceil(concurrency / len(samples)))
-    runs_that_fit = _SECONDS_PER_ROUND * pilot.runs_per_second if pilot else 0
-    runs = min(max(runs_that_fit, _MIN_RUNS * concurrency), _MAX_RUNS * concurrency)
+    # Each variant gets its own count, because one that folds no constants can be a thousand times slower.
+    passes = {key: passes_that_fit(variant) for key, variant in variants.items()}
     benchmarks: dict[K, list[Benchmark | None]] = {key: [] for key in variants}
     free_shares = []
     for number in range(1, ROUNDS + 1):
         progress(f"timing {len(order)} ways to run the model, round {number} of {ROUNDS}")
         free_shares.append(free_share_of_cpu())
         for key in order:
-            benchmarks[key].append(benchmark(variants[key], math.ceil(runs / len(samples))))
+            benchmarks[key].append(benchmark(variants[key], passes[key]))
         order.reverse()
     was_busy = statistics.median(free_shares) < _MIN_FREE_SHARE
     return {key: Rounds(results, was_busy) for key, results in benchmarks.items()}

@@ -36,8 +36,9 @@ def lower(use: NodeWithInputs, x: Tensor, indices: Tensor, updates: Tensor) -> T
     place = None
     for axis in range(depth):
         size = shape.op("Slice", [axis], [axis + 1])
-        # Mod turns a negative index into its positive equivalent.
-        coordinate = coordinates.op("Slice", [axis], [axis + 1], [1]).op("Mod", size)
+        # Gather turns a negative index into its positive equivalent, and rejects one that is out of range.
+        valid = x.scalar(0).op("Range", shape.op("Gather", x.scalar(axis)), x.scalar(1))
+        coordinate = valid.op("Gather", coordinates.op("Slice", [axis], [axis + 1], [1]))
         place = coordinate if place is None else place * size + coordinate
     assert place is not None
 

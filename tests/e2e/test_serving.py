@@ -102,6 +102,9 @@ def test_the_rewritten_scatter_takes_any_index_depth_and_size(runtime, reduction
         want, tuple(other["at"].T), other["new"].swapaxes(0, 1)
     )
     assert outside.agree([want], outside.run(runtime(TODAY), Path("model.ortcheck", result.fixes[0].model), other))
+    other["at"][0, 0, 1] = 5
+    with pytest.raises(Exception, match="out of data bounds"):
+        ortcheck.session(Path("model.ortcheck", result.fixes[0].model), "model.ortcheck/session.json").run(None, other)
 
 
 def test_tune_calls_no_candidate_wrong_for_a_race(runtime, tune):
@@ -178,6 +181,40 @@ def test_a_result_that_depends_on_padding_warns(runtime, pooling, nodes):
         f = Cast<to=1>(attention_mask) u = Unsqueeze(f, two) masked = Mul(e, u) {pooling} }}""")
     inputs = {"ids": np.arange(3, 11)[None], "attention_mask": np.ones((1, 8), np.int64)}
     assert [found.nodes for found in check_text(source, runtime(TODAY), inputs).findings] == nodes
+
+
+@pytest.mark.parametrize(
+    ("ending", "nodes"), [("y = Tanh(flat)", []), ("[pool] y = ReduceMean<axes=[0]>(flat)", [["pool"]])]
+)
+def test_padding_is_tested_on_one_text_of_a_padded_batch(runtime, ending, nodes):
+    source = text(f"""g (int64[N,T] ids, int64[N,T] attention_mask) => (float[?,4] y)
+        <float[20,4] table = {numbers(80)}, int64[2] rows = {{-1, 4}}> {{ e = Gather(table, ids)
+        flat = Reshape(e, rows) {ending} }}""")
+    inputs = {"ids": np.arange(16).reshape(2, 8), "attention_mask": np.int64([[1] * 5 + [0] * 3, [0] * 2 + [1] * 6])}
+    assert [found.nodes for found in check_text(source, runtime(TODAY), inputs).findings] == nodes
+
+
+@pytest.mark.parametrize(("axes", "shape", "warnings"), [("1,batch", (1, 3, 8), 1), ("seq,1", (3, 1, 8), 0)])
+def test_the_batch_axis_is_found_by_its_name(runtime, axes, shape, warnings):
+    quantize_dynamic(write(LINEAR.replace("batch", axes), "float.onnx"), "model.onnx", weight_type=QuantType.QUInt8)
+    report = ortcheck.check("model.onnx", inputs={"x": LOUD_ROW.reshape(shape)}, python=runtime(TODAY), tool="none")
+    assert len(report.results[0].findings) == warnings
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        "big = Greater(x, zero) where = NonZero(big) at = Transpose(where)",
+        "v, top = TopK(x, two) at = Unsqueeze(top, one)",
+    ],
+)
+def test_indices_that_cannot_repeat_are_no_risk(runtime, indices):
+    source = text(
+        f"""g (float[8] x) => (float[8] y) <float zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}>
+        {{ {indices} new = GatherND(x, at) y = ScatterND<reduction="add">(x, at, new) }}""",
+        18,
+    )
+    assert check_text(source, runtime(TODAY), samples=3, strict=True).verdict == "pass"
 
 
 def test_an_upgrade_tells_which_fusions_it_loses_and_what_each_release_costs(runtime):

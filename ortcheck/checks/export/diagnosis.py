@@ -12,7 +12,7 @@ from functools import partial
 from ortcheck.checks.export import advice, shared_failure, trace
 from ortcheck.compare import expected
 from ortcheck.errors import UncheckedError, UnsupportedError
-from ortcheck.graph import tags, walk
+from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.repair.edits import Rewrite, edited
@@ -267,17 +267,31 @@ def _size_limits(sampling: Sampling, evidence: Evidence) -> list[Finding]:
     A model may legitimately need a minimum size or a multiple of 32, so this is a warning except under `--strict`.
     """
     survey = sampling.survey
+    inputs = sampling.model.index.inputs
+    working = [shapes.named_sizes(inputs, sample.values) for sample in (*sampling.drawn.accepted, *survey.accepted)]
     limits = []
-    example = None
+    example = combination = None
     for axis, by_size in survey.sizes.items():
         good = [size for size in sorted(by_size) if by_size[size] in survey.accepted]
-        bad = [size for size in sorted(by_size) if by_size[size] in survey.rejected]
+        bad = []
+        for size in sorted(by_size):
+            if by_size[size] in survey.rejected and any(sizes.get(axis) == size for sizes in working):
+                combination = combination or by_size[size]  # this size runs together with other sizes
+            elif by_size[size] in survey.rejected:
+                bad.append(size)
         if bad:
             limits.append(f"{axis} runs at {', '.join(map(str, good))}, and fails at {', '.join(map(str, bad))}")
             example = example or by_size[bad[-1]]
-    if example is None:
+    if combination:
+        # The other failures may need the combination too, so none of them is blamed on a single axis.
+        example = combination
+        sizes = ", ".join(f"{axis}={size}" for axis, size in shapes.named_sizes(inputs, example.values).items())
+        problem = f"Not every combination of sizes works: the model fails at {sizes}"
+    elif example:
+        problem = f"Not every size of a dynamic axis works: {'; '.join(limits)}"
+    else:
         return []
     finding = _of_failure(sampling.model, evidence, survey.rejected[example], example)
     severity = Severity.ERROR if sampling.settings.strict else Severity.WARNING
-    message = f"Not every size of a dynamic axis works: {'; '.join(limits)}. That may be a real limit of the model"
-    return [replace(finding, severity=severity, message=message, sample=None, trace=[finding.message, *finding.trace])]
+    message = f"{problem}. That may be a real limit of the model. ONNX Runtime says: {finding.message}"
+    return [replace(finding, severity=severity, message=message, sample=None)]

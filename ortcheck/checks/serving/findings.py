@@ -3,6 +3,7 @@
 from ortcheck.checks.serving import rows
 from ortcheck.checks.serving.variation import Variation
 from ortcheck.checks.task import Task
+from ortcheck.compare.rows import DYNAMIC_QUANTIZERS
 from ortcheck.graph import tags, walk
 from ortcheck.results import Finding, Kind, Level, Severity, Stage, percent
 
@@ -45,7 +46,7 @@ def of_variation(task: Task, level: Level, variation: Variation) -> Finding:
 
 def of_risk(task: Task, level: Level, nodes: frozenset[int]) -> Finding:
     """Build the warning for ScatterND nodes that could race, although no run showed it."""
-    advice = "" if task.settings.strict else " With --strict, ortcheck rewrites the node to avoid that."
+    advice = "" if task.settings.strict else " With --strict, ortcheck writes a fix."
     return Finding(
         Stage.SERVING,
         _severity(task),
@@ -76,7 +77,7 @@ def of_dependence(task: Task, level: Level, dependence: rows.Dependence) -> Find
     if dependence.position is not None:
         node = task.model.index.nodes[dependence.position]
         nodes, cause = [walk.label(node)], f"This {node.op_type} node is the first whose result changes. "
-        if node.op_type in rows.DYNAMIC_QUANTIZERS:
+        if node.op_type in DYNAMIC_QUANTIZERS:
             cause = f"{node.op_type} takes one scale from the whole tensor, including other rows and padding. "
             advice += ", or use static or weight-only quantization"
     return Finding(

@@ -12,7 +12,7 @@ from onnx import NodeProto, ValueInfoProto
 
 from ortcheck.checks.serving.replay import Replay
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.graph import cut, shapes, tags, walk
+from ortcheck.graph import cut, shapes, tags, walk, weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.runtime.trial import Sample, Values
@@ -21,6 +21,8 @@ _SCATTERS = frozenset({"ScatterND", "ScatterElements"})
 _ROUNDS = 100  # each round is two runs
 _MAX_ELEMENTS = 50_000_000  # of all runs of a node together; a large node needs fewer runs to show a race
 _MAX_NODES = 4  # layers repeat, so a few nodes stand for all
+_ROUNDS_OF_WHOLE_MODEL = 10  # for a node inside a loop or a branch, which cannot be run alone
+_GIVING_DISTINCT_INDICES = frozenset({"NonZero", "TopK", "Unique"})
 _MAX_SAMPLES = 8  # the samples that are searched for repeated indices
 
 
@@ -41,17 +43,24 @@ def find(replay: Replay) -> Risk | None:
     scatters = [position for position in model.index.working if _reduces(nodes[position])]
     collisions = dict(_collisions(replay, model, scatters))
     at_risk: list[NodeProto] = []
+    nested: list[NodeProto] = []
     for position in model.index.working:
         node, *inner = walk.with_inner([nodes[position]])
-        # A node inside a loop or a branch cannot be run alone, so its indices are assumed to repeat.
-        at_risk += filter(_reduces, inner)
-        if position in collisions or (_reduces(node) and node.input[1] in model.index.value_dependent):
+        nested += [one for one in inner if _reduces(one) and _may_repeat(model, one)]
+        is_variable = _reduces(node) and node.input[1] in model.index.value_dependent
+        if position in collisions or (is_variable and _may_repeat(model, node)):
             at_risk.append(node)
+    at_risk += nested
 
     for position in list(collisions)[:_MAX_NODES]:
         if mismatch := _repeat(replay, model, position, *collisions[position]):
             alike = [node for node in at_risk if node.op_type == nodes[position].op_type]
             return Risk(tags.within(alike), mismatch)
+    if nested:
+        largest = max(replay.samples, key=lambda sample: sum(map(np.size, sample.values.values())))
+        judgement = replace(replay, samples=[largest], rounds=_ROUNDS_OF_WHOLE_MODEL, extras=()).judge()
+        if judgement and judgement.mismatches:
+            return Risk(tags.within(nested), judgement.mismatches[0])
     # ScatterElements gives each thread its own elements, so only a run can show that a release gets it wrong.
     known_to_race = [node for node in at_risk if node.op_type == "ScatterND"]
     return Risk(tags.within(known_to_race), None) if known_to_race else None
@@ -61,6 +70,20 @@ def _reduces(node: NodeProto) -> bool:
     """Return True for a scatter that combines each update with the value that is already there."""
     is_scatter = node.op_type in _SCATTERS and len(node.input) == 3
     return is_scatter and walk.attribute(node, "reduction", b"none") != b"none"
+
+
+def _may_repeat(model: Model, node: NodeProto) -> bool:
+    """Return False if the graph shows that a scatter's indices are distinct, as a single index or those of TopK are."""
+    name = node.input[1]
+    if (stored := model.scopes.constant(name)) is not None:
+        return _repeats(node, weights.array(stored, model.folder))
+    dims = shapes.dims(model.scopes.type_of(name))
+    if dims and node.op_type == "ScatterND" and all(size == 1 for size in dims[:-1]):
+        return False
+    producers = {output: other for other in walk.all_nodes(model.proto) for output in other.output}
+    while (source := producers.get(name)) and source.op_type in ("Cast", "Reshape", "Transpose", "Unsqueeze"):
+        name = source.input[0]
+    return source is None or source.op_type not in _GIVING_DISTINCT_INDICES
 
 
 def _collisions(replay: Replay, model: Model, scatters: list[int]) -> Iterator[tuple[int, tuple[Sample, Values]]]:

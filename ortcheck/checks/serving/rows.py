@@ -14,13 +14,14 @@ import numpy as np
 from ortcheck.checks.serving.replay import Replay
 from ortcheck.compare.metrics.difference import VISIBLE, Difference, difference_of
 from ortcheck.compare.rounding import noise, precision
-from ortcheck.compare.rows import first_dependent_node, leading_block
+from ortcheck.compare.rows import DYNAMIC_QUANTIZERS, first_dependent_node, leading_block
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Failure, Sample, Values
 
-DYNAMIC_QUANTIZERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"})
-_BATCH_NAME = re.compile(r"batch|^b$|^bs$", re.IGNORECASE)
+# PyTorch names an unnamed axis after its input, and an input called `batch` holds the nodes of a graph.
+_BATCH_NAME = re.compile(r"batch(?!_dynamic_axes)|^b$|^bs$", re.IGNORECASE)
+_TIME_NAME = re.compile(r"seq|time|len|step|frame|^t$", re.IGNORECASE)
 # Only these masks are known to have 1 for a token and 0 for padding.
 _MASK_NAME = re.compile(r"attention_mask|input_mask")
 _MIN_TOKENS = 4  # half of a shorter text is too little to compare
@@ -32,8 +33,8 @@ class Request:
 
     alone: Sample
     surrounded: Sample
-    inputs: Sequence[str]
-    """The model inputs that have the batch axis or the token axis."""
+    axes: Mapping[str, int]
+    """The batch axis or the token axis of each model input that has one."""
     row: int | None
     """The request's row in the batch, or None if it is padded instead."""
 
@@ -41,11 +42,16 @@ class Request:
         """Return the elements of an output of the surrounded form that match `alone`, or None if they are not known."""
         if self.row is None:
             return leading_block(surrounded, alone)
-        rows = len(self.surrounded.values[self.inputs[0]])
-        if not (isinstance(surrounded, np.ndarray) and isinstance(alone, np.ndarray)):
+        if not (isinstance(surrounded, np.ndarray) and isinstance(alone, np.ndarray) and surrounded.ndim == alone.ndim):
             return None
-        has_batch_axis = alone.shape[:1] == (1,) and surrounded.shape == (rows, *alone.shape[1:])
-        return surrounded[self.row : self.row + 1] if has_batch_axis else None
+        grown = [axis for axis, size in enumerate(alone.shape) if size != surrounded.shape[axis]]
+        if (
+            len(grown) != 1
+            or alone.shape[grown[0]] != 1
+            or {surrounded.shape[grown[0]]} != _sizes(self.surrounded, self.axes)
+        ):
+            return None
+        return np.take(surrounded, [self.row], grown[0])
 
 
 @dataclass(frozen=True)
@@ -74,42 +80,69 @@ def _is_dynamic(model: Model, name: str, axis: int) -> bool:
     return axis < len(dims) and not isinstance(dims[axis], int)
 
 
-def _has_named_batch(model: Model, names: Sequence[str]) -> bool:
-    return any(_BATCH_NAME.search(str(_dims(model, name)[0])) for name in names)
+def _named_batch_axes(model: Model) -> dict[str, int]:
+    """Return the axis that is named like a batch, for each input that has one."""
+    axes: dict[str, int] = {}
+    for name in model.index.inputs:
+        for axis, dim in enumerate(_dims(model, name)):
+            if isinstance(dim, str) and _BATCH_NAME.search(dim):
+                axes.setdefault(name, axis)
+    return axes
+
+
+def _batch_axes(model: Model) -> dict[str, int]:
+    """Return the batch axis of each input that has one: the axis of that name, or else a dynamic first axis."""
+    axes = _named_batch_axes(model)
+    for name in model.index.inputs:
+        if _is_dynamic(model, name, 0) and not _TIME_NAME.search(str(_dims(model, name)[0])):
+            axes.setdefault(name, 0)
+    return axes
+
+
+def _sizes(sample: Sample, axes: Mapping[str, int]) -> set[int]:
+    return {sample.values[name].shape[axis] for name, axis in axes.items()}
+
+
+def _row_of(sample: Sample, axes: Mapping[str, int], row: int) -> Sample:
+    return _changed(sample, {name: np.take(sample.values[name], [row], axis) for name, axis in axes.items()})
 
 
 def _in_batch(model: Model, samples: Sequence[Sample]) -> Request | None:
     """Take one row out of a batched sample, or else put two samples into a batch. Return None if neither works."""
-    names = [name for name in model.index.inputs if _is_dynamic(model, name, 0)]
-    # A first axis with another name may hold time steps or graph nodes, which are meant to interact.
-    if not names or not (_has_named_batch(model, names) or model.operators & DYNAMIC_QUANTIZERS):
+    axes = _batch_axes(model)
+    # A first axis with another name may hold graph nodes or points, which are meant to interact.
+    if not axes or not (_named_batch_axes(model) or model.operators & DYNAMIC_QUANTIZERS):
         return None
     for sample in samples:
-        sizes = {len(sample.values[name]) for name in names}
+        sizes = _sizes(sample, axes)
         if len(sizes) == 1 and min(sizes) > 1:
-            row = _smallest_row(sample, names)
-            values = {name: sample.values[name][row : row + 1] for name in names}
-            return Request(_changed(sample, values), sample, names, row)
+            row = _smallest_row(sample, axes)
+            return Request(_row_of(sample, axes, row), sample, axes, row)
     first_by_shape: dict[object, Sample] = {}
     for sample in samples:
-        first = first_by_shape.setdefault(tuple(sample.values[name].shape for name in names), sample)
-        if first is not sample and all(len(sample.values[name]) == 1 for name in names):
-            batch = _changed(first, {name: np.concatenate([first.values[name], sample.values[name]]) for name in names})
-            return _in_batch(model, [batch])
+        first = first_by_shape.setdefault(tuple(sample.values[name].shape for name in axes), sample)
+        if first is not sample and _sizes(sample, axes) == {1}:
+            both = {
+                name: np.concatenate([first.values[name], sample.values[name]], axis) for name, axis in axes.items()
+            }
+            return _in_batch(model, [_changed(first, both)])
     return None
 
 
-def _smallest_row(sample: Sample, names: Sequence[str]) -> int:
+def _smallest_row(sample: Sample, axes: Mapping[str, int]) -> int:
     """Return the row with the smallest float values, as a shared quantization scale affects that row most."""
-    for name in names:
-        value = sample.values[name]
+    for name, axis in axes.items():
+        value = np.moveaxis(sample.values[name], axis, 0)
         if value.dtype.kind == "f" and value.size:
             return int(np.abs(value).reshape(len(value), -1).max(axis=1).argmin())
     return 0
 
 
 def _with_padding(model: Model, samples: Sequence[Sample]) -> Request | None:
-    """Shorten an unpadded text in two ways: by cutting off its second half, and by masking that half."""
+    """Shorten one text in two ways: by cutting off its second half, and by masking that half.
+
+    The text is run without the rest of its batch, because a model may merge its batch axis with its token axis.
+    """
     masks = [name for name in model.index.inputs if _MASK_NAME.search(name) and len(_dims(model, name)) == 2]
     if len(masks) != 1:
         return None
@@ -117,13 +150,21 @@ def _with_padding(model: Model, samples: Sequence[Sample]) -> Request | None:
     for sample in samples:
         mask = sample.values[masks[0]]
         names = [name for name in sequences if sample.values[name].shape[:2] == mask.shape]
-        if len(names) > 1 and masks[0] in names and mask.size and mask.shape[1] >= _MIN_TOKENS and (mask == 1).all():
-            length = mask.shape[1] // 2
-            short = {name: sample.values[name][:, :length] for name in names}
-            padded = {name: sample.values[name].copy() for name in names}
+        if len(names) < 2 or masks[0] not in names or not mask.size:
+            continue
+        row = int((mask == 1).sum(axis=1).argmax())
+        tokens = np.flatnonzero(mask[row] == 1)
+        batch_axes = {
+            name: axis for name, axis in _batch_axes(model).items() if sample.values[name].shape[axis] == len(mask)
+        }
+        text = _row_of(sample, batch_axes, row)
+        if len(tokens) >= _MIN_TOKENS and len(text.values[masks[0]]) == 1:
+            length = len(tokens) // 2
+            short = {name: text.values[name][:, tokens[:length]] for name in names}
+            padded = {name: text.values[name][:, tokens] for name in names}
             for value in padded.values():
                 value[:, length:] = 0
-            return Request(_changed(sample, short), _changed(sample, padded), names, None)
+            return Request(_changed(text, short), _changed(text, padded), dict.fromkeys(names, 1), None)
     return None
 
 
@@ -146,14 +187,16 @@ def dependence(replay: Replay, request: Request) -> Dependence | None:
         return None
 
     # The search expects the request in the first row.
-    rolled = {name: np.roll(request.surrounded.values[name], -(request.row or 0), axis=0) for name in request.inputs}
+    rolled = {
+        name: np.roll(request.surrounded.values[name], -(request.row or 0), axis) for name, axis in request.axes.items()
+    }
     whole = _changed(request.surrounded, rolled)
     position = first_dependent_node(replay.runtime, model, whole, request.alone, change.size)
     operator = None if position is None else model.index.nodes[position].op_type
     if request.row is None:
         is_by_design = operator in ("Gather", "Slice")  # the model reads its last token, so its users pad on the left
     else:
-        is_by_design = operator not in DYNAMIC_QUANTIZERS and not _has_named_batch(model, request.inputs)
+        is_by_design = operator not in DYNAMIC_QUANTIZERS and not _named_batch_axes(model)
     return None if is_by_design else Dependence(request, output, change, position)
 
 
@@ -179,10 +222,10 @@ def _is_more_than_rounding(replay: Replay, request: Request, output: str, change
     """
     runtime, model = replay.runtime, replay.model
     replaced = {}
-    for name in request.inputs:
+    for name, axis in request.axes.items():
         value, own = request.surrounded.values[name], request.alone.values[name]
         if request.row is not None:
-            replaced[name] = np.repeat(own, len(value), axis=0)
+            replaced[name] = np.repeat(own, value.shape[axis], axis)
         elif not _MASK_NAME.search(name):
             replaced[name] = value.copy()
             replaced[name][:, own.shape[1] :] = own[:, -1:]

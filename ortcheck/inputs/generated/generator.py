@@ -218,6 +218,15 @@ class Generator:
         samples = [self.sample(f"{name}, generated", size_choice, Style()) for size_choice in size_choices]
         return [sample for sample in samples if sample not in self._forbidden]
 
+    def prompt(self, length: int, like: Mapping[str, int]) -> Sample:
+        """Generate one unpadded prompt for a decoder, of `length` tokens if the model allows that many.
+
+        `like` holds the sizes of a sample that runs, which are used for the remaining axes.
+        """
+        known = {axis.name: like[axis.name] for axis in self._free_axes() if axis.name in like}
+        size_choice = self._preferred(0).with_sizes(known | self.sizer.prompt_sizes(length))
+        return self.sample("a prompt", self._limits.fit(size_choice), Style())
+
     def may_fail_by_values(self, failure: Failure) -> bool:
         """Return True if the failing node takes an operator argument or a divisor from the model inputs."""
         return self._validity.may_cause(failure)
@@ -228,8 +237,11 @@ class Generator:
         The name seeds the random values, so they do not depend on which other samples were generated.
         """
         random = np.random.default_rng([self._settings.seed, *name.encode()])
-        past = self.sizer.cached_length(size_choice) or 0
-        filled = values.fill(self._types, self.roles, self.sizer.shapes(size_choice), past, style, random)
+        input_shapes = self.sizer.shapes(size_choice)
+        past = self.sizer.cached_length(input_shapes)
+        filled = values.fill(self._types, self.roles, input_shapes, past, style, random)
+        if self.sizer.decoder and (switch := self.sizer.decoder.switch):
+            filled[switch] = np.full_like(filled[switch], past > 0)
         corrected = Corrected(filled)
         if self._validity.is_needed and self._loads:
             corrected = self._validity.correct(filled, style, random, is_edge=edge)

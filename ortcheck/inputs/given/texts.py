@@ -12,10 +12,10 @@ from ortcheck.errors import UsageError
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
+from ortcheck.inputs.decoder import CACHE
 from ortcheck.inputs.given.companions import Companions
 from ortcheck.inputs.given.formats import Arrays
 from ortcheck.inputs.roles import Purpose, Role, role_of
-from ortcheck.inputs.sizes import CACHE
 from ortcheck.inputs.usage import Usage
 
 _TOKENIZER = "tokenizer.json"

@@ -1,0 +1,92 @@
+"""Finds the first node whose result in a step differs from its result in the single pass.
+
+The two branches of a merged decoder have different nodes. A tensor of one branch therefore counts as correct if any
+node of the same operator in the other branch gives the same values.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from onnx import NodeProto
+
+from ortcheck.checks.decoder.steps import Generation, Part
+from ortcheck.compare.metrics.difference import difference_of
+from ortcheck.compare.regions.branches import take_all_branches
+from ortcheck.graph import tags, walk
+from ortcheck.graph.index import Index
+from ortcheck.graph.model import Model
+from ortcheck.runtime.runner import Runtime
+from ortcheck.runtime.trial import Sample, Values
+
+_READING_ONLY_SHAPES = ("Shape", "Size")
+
+
+def first_nodes(runtime: Runtime, generation: Generation, part: Part, min_change: float) -> list[NodeProto]:
+    """Return the first node that reads the tokens or the cache and has a wrong result. The list is empty if none does.
+
+    The list goes on with the nodes before it whose results differ too, such as those that compute positions or a mask.
+    `min_change` is the relative error from which a tensor counts as different.
+    """
+    model, agrees = _compare_tensors(runtime, generation, part, min_change)
+    index, decoder = model.index, generation.decoder
+    from_tokens = _computed_from(index, [decoder.tokens, *decoder.cache_axes])
+    # A tensor may differ only on the way to a correct one, for example before it is masked or transposed.
+    harmless = _sources_of(index, [name for name in from_tokens if agrees.get(name)])
+    wrong = [name for name, is_equal in agrees.items() if not is_equal and name not in harmless]
+    first = next((name for name in wrong if name in from_tokens), None)
+    if first is None:
+        return []
+    before = _sources_of(index, [first])
+    names = [first, *(name for name in wrong if name in before and name != first)]
+    return [index.nodes[position] for position in dict.fromkeys(index.producer[name] for name in names)]
+
+
+def _compare_tensors(
+    runtime: Runtime, generation: Generation, part: Part, min_change: float
+) -> tuple[Model, dict[str, bool]]:
+    """Return the graph that the part runs, and whether each of its comparable tensors agrees with the single pass."""
+    inlined = generation.model.inlined
+    whole_model, whole = _all_tensors(runtime, inlined, generation.text)
+    model, values = _all_tensors(runtime, inlined, part.sample)
+    shared_tags = tags.within(whole_model.index.nodes)
+    by_operator: dict[str, list[str]] = defaultdict(list)
+    for node in whole_model.index.nodes:
+        by_operator[node.op_type] += node.output
+
+    agrees = {}
+    for position in model.index.working:
+        node = model.index.nodes[position]
+        for name in node.output:
+            changes = []
+            for other in [name] if tags.of(node) in shared_tags else by_operator[node.op_type]:
+                place = generation.place(whole.get(other), values.get(name), part)
+                if place is not None:
+                    changes.append(difference_of(whole[other][place], values[name]).size)
+            if changes:
+                agrees[name] = min(changes) <= min_change
+    return model, agrees
+
+
+def _all_tensors(runtime: Runtime, model: Model, sample: Sample) -> tuple[Model, Values]:
+    """Return the model with only the branches that the sample takes, and the value of each tensor that it computes."""
+    model = take_all_branches(runtime, model, sample)
+    names = walk.outputs_of(model.index.nodes[position] for position in model.index.working)
+    return model, runtime.probe(model, [sample], names).get(sample, {})
+
+
+def _computed_from(index: Index, names: Iterable[str]) -> set[str]:
+    """Return the given tensors, and all tensors that depend on their values."""
+    found = set(names)
+    for node, reads in zip(index.nodes, index.reads, strict=True):
+        if node.op_type not in _READING_ONLY_SHAPES and not found.isdisjoint(reads):
+            found.update(filter(None, node.output))
+    return found
+
+
+def _sources_of(index: Index, names: Collection[str]) -> set[str]:
+    """Return the given tensors, and all tensors on whose values they depend."""
+    found = set(names)
+    for node, reads in zip(reversed(index.nodes), reversed(index.reads), strict=True):
+        if node.op_type not in _READING_ONLY_SHAPES and not found.isdisjoint(node.output):
+            found.update(reads)
+    return found
