@@ -16,7 +16,7 @@ from ortcheck.rules.lowerings import NodeWithInputs, lowering_of
 from ortcheck.rules.lowerings._cross_check import Conclusion, Disagreement, disagreement_on
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from random_nodes import FAMILIES
+from random_nodes import ATTENTION_FAMILIES, FAMILIES
 
 _TELLING = ("mode", "padding_mode", "coordinate_transformation_mode", "antialias", "output_shape")
 
@@ -49,7 +49,7 @@ def described(use: NodeWithInputs) -> str:
 if __name__ == "__main__":
     release, count = (sys.argv[1:] or ["latest"])[0], int((sys.argv[2:] or [1000])[0])
     with jobs.opened(jobs.Target(release=release), Settings()) as runtime:
-        for name, family in FAMILIES.items():
+        for name, family in (FAMILIES | ATTENTION_FAMILIES).items():
             uses = [family(np.random.default_rng(seed)) for seed in range(count)]
             risky = [use for use in uses if lowering_of(use.node).is_risky(use.node)]
             kinds = defaultdict(list)

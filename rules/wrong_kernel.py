@@ -52,7 +52,7 @@ def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
     A disagreement matters if replacing the suspect nodes with their lowerings changes an output or removes a failure. A
     site is certain only if the kernel fails, or if a second source agrees with the lowering.
     """
-    if model.operators.isdisjoint(lowerings()):
+    if model.operators.isdisjoint(operator for _, operator in lowerings()):
         return
     suspects = _suspects(model, evidence)
     if not suspects:

@@ -113,3 +113,100 @@ def normalization(random):
 
 
 FAMILIES = {family.__name__: family for family in (conv, conv_transpose, pool, pad, resize, grid_sample, normalization)}
+
+
+def _cache(random, batch, heads, size):
+    length = pick(random, 0, 1, 5)
+    return [data(random, batch, heads, length, size) for _ in range(2)]
+
+
+def _with_outputs(use, count, domain=""):
+    use.node.domain = domain
+    use.node.output.extend(f"present{number}" for number in range(1, count))
+    return use
+
+
+def _scale(random):
+    return pick(random, {}, {"scale": 0.2})
+
+
+def onnx_attention(random):
+    batch, queries, keys, (heads, shared) = (
+        pick(random, 1, 2),
+        pick(random, 1, 3),
+        pick(random, 1, 3, 4),
+        pick(random, (2, 2), (4, 2)),
+    )
+    attributes = {"is_causal": pick(random, 0, 1), **_scale(random)}
+    operands = [data(random, batch, heads, queries, 8), *(data(random, batch, shared, keys, 8) for _ in range(2))]
+    if pick(random, True, False):
+        operands = [x.swapaxes(1, 2).reshape(batch, x.shape[2], -1) for x in operands]
+        attributes |= {"q_num_heads": heads, "kv_num_heads": shared}
+    past = pick(random, [], _cache(random, batch, shared, 8))
+    bias = data(
+        random, *pick(random, (), (batch, 1), (batch, heads)), queries, keys + (past[0].shape[2] if past else 0)
+    )
+    mask = pick(random, None, bias, bias > -1)
+    if mask is None:
+        attributes["softcap"] = pick(random, 0.0, 1.5)
+    return _with_outputs(use_of("Attention", 23, [*operands, mask, *past], **attributes), 3 if past else 1)
+
+
+def multi_head_attention(random):
+    batch, queries, is_causal = pick(random, 1, 2), pick(random, 1, 3), pick(random, 0, 1)
+    is_projecting = pick(random, True, False)
+    past = pick(random, [], _cache(random, batch, 2, 8))
+    keys = queries if is_causal or is_projecting or past else pick(random, 1, 4)
+    total = keys + (past[0].shape[2] if past else 0)
+    masks = [(random.random((batch, *rows, total)) < 0.8).astype("i4") for rows in ([], [queries])]
+    mask = pick(random, None, random.integers(1, total + 1, batch, "i4"), *masks)
+    bias, score_bias = data(random, 48), pick(random, None, data(random, batch, 2, queries, total))
+    attributes = {"num_heads": 2, "unidirectional": is_causal, **_scale(random)}
+    if is_projecting:
+        operands = [data(random, batch, queries, 16), data(random, 16, 48) / 4, bias, mask]
+        operands += [np.stack(past)] if past else [None, score_bias]
+        return _with_outputs(use_of("Attention", 17, operands, **attributes), 2 if past else 1, "com.microsoft")
+    shape = pick(random, (batch, keys, 16), (batch, keys, 16) if past else (batch, 2, keys, 8))
+    operands = [data(random, batch, queries, 16), data(random, *shape), data(random, *shape), pick(random, None, bias)]
+    use = use_of("MultiHeadAttention", 17, [*operands, mask, score_bias, *past], **attributes)
+    return _with_outputs(use, 3 if past else 1, "com.microsoft")
+
+
+def _tables(random, pairs):
+    angles = data(random, 12, pairs)
+    return [np.cos(angles), np.sin(angles)]
+
+
+def group_query_attention(random):
+    batch, queries, room = pick(random, (2, 3, 0), (2, 1, 5), (1, 3, 4), (2, 3, 8), (1, 1, 0))
+    cached = np.zeros(batch, "i4") if room in (0, 8) else random.integers(1, room + 1, batch, "i4")
+    if 0 < room < 8:
+        cached[0] = room
+    operands = [data(random, batch, queries, heads * 32) for heads in (4, 2, 2)]
+    if pick(random, True, False):
+        operands = [np.concatenate(operands, axis=2), None, None]
+    operands += [data(random, batch, 2, room, 32), data(random, batch, 2, room, 32), cached + queries - 1]
+    operands.append(np.array(cached.max() + queries, "i4"))
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "softcap": pick(random, 0.0, 1.5), **_scale(random)}
+    if pick(random, True, False):
+        operands += _tables(random, pick(random, 8, 16))
+        attributes |= {"do_rotary": 1, "rotary_interleaved": pick(random, 0, 1)}
+    return _with_outputs(use_of("GroupQueryAttention", 17, operands, **attributes), 3, "com.microsoft")
+
+
+def rotary_embedding(random):
+    batch, tokens, pairs = pick(random, 1, 2), pick(random, 1, 3), pick(random, 2, 4)
+    x = data(random, *pick(random, (batch, tokens, 16), (batch, 2, tokens, 8)))
+    positions, tables = random.integers(0, 12, (batch, tokens)), _tables(random, pairs)
+    attributes = {"interleaved": pick(random, 0, 1), "num_heads": 2, "rotary_embedding_dim": 2 * pairs % 8}
+    if pick(random, True, False):
+        operands = [x, pick(random, positions, np.array([4])), *tables]
+        return _with_outputs(use_of("RotaryEmbedding", 17, operands, **attributes), 1, "com.microsoft")
+    operands = pick(random, [*tables, positions], [table[positions] for table in tables])
+    return use_of("RotaryEmbedding", 23, [x, *operands], **attributes)
+
+
+ATTENTION_FAMILIES = {
+    family.__name__: family
+    for family in (onnx_attention, multi_head_attention, group_query_attention, rotary_embedding)
+}

@@ -80,6 +80,14 @@ class Tensor:
         """Average over `axes`, keeping them in the result with length 1."""
         return Tensor(self.build, self.build.mean(self.name, axes))
 
+    def largest(self, axes: list[int]) -> "Tensor":
+        """Take the maximum over `axes`, keeping them in the result with length 1."""
+        return Tensor(self.build, self.build.reduce("ReduceMax", self.name, axes))
+
+    def with_first_axis(self) -> "Tensor":
+        """Add an axis of length 1 in front."""
+        return Tensor(self.build, self.build.on_first_axis("Unsqueeze", self.name))
+
     def padded(self, before: Sequence["Tensor | int"], after: Sequence["Tensor | int"], value: float = 0) -> "Tensor":
         """Pad the spatial axes (all but batch and channel) with `value`, by the amounts `before` and `after`."""
         amounts = [0, 0, *before, 0, 0, *after]

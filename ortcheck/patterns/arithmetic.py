@@ -75,6 +75,7 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "Clip": _clip,
     "Concat": lambda node, *parts: np.concatenate(parts, walk.attribute(node, "axis")),
     "Gather": lambda node, x, indices: np.take(x, indices, walk.attribute(node, "axis", 0)),
+    "GlobalAveragePool": lambda _node, x: x.mean(tuple(range(2, x.ndim)), keepdims=True),
     "Reshape": _reshape,
     "Shape": _shape,
     "Squeeze": lambda node, x, given=None: np.squeeze(x, axes_of(node, given)),

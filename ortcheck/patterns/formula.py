@@ -16,7 +16,9 @@ from ortcheck.graph.walk import Array
 from ortcheck.patterns import arithmetic
 from ortcheck.patterns.graph import Graph
 
-STATISTICS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
+MEANS = ("ReduceMean", "GlobalAveragePool")
+SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL2")
+STATISTICS = (*MEANS, *SUMS)
 """The reductions that a normalization may compute its mean or variance with."""
 
 # These limits bound the search around one anchor node. Higher limits find longer formulas, but take more time.
@@ -74,6 +76,9 @@ class Formula:
     def reduced_axes(self) -> tuple[int, ...] | None:
         """The axes of the formula's first reduction in `STATISTICS`; None if there is none or its axes are unknown."""
         for node in self.nodes:
+            if node.op_type == "GlobalAveragePool":
+                dims = self.graph.dims(node.input[0]) or self.graph.dims(self.source)
+                return tuple(range(2, len(dims))) if dims else None
             if node.op_type in STATISTICS:
                 axes_input = self.graph.value(node.input[1]) if len(node.input) > 1 else None
                 return arithmetic.axes_of(node, axes_input)

@@ -25,6 +25,7 @@ class Graph:
         is_flat = not model.proto.functions and model.operators.isdisjoint({"If", "Loop", "Scan", "SequenceMap"})
         self.model = model if is_flat else model.derive(model.scopes.proto)
         """The model with function calls expanded and tensor names made unique. Edits are applied to copies of it."""
+        self._scopes = None if is_flat else model.scopes
         self.nodes = [node for node in walk.with_inner(self.model.index.nodes) if any(node.output)]
         self._stored = dict(walk.named_constants(self.model.proto))
         self.constants = set(self._stored)
@@ -43,6 +44,20 @@ class Graph:
                 self.constants.update(node.output)
             else:
                 self._by_operator[node.op_type].append(node)
+
+    def nodes_of(self, other: Model) -> list[NodeProto]:
+        """Return all nodes of an optimized version of the model, with the tensor names of this graph.
+
+        The two branches of an If may use the same names, and ONNX Runtime does not keep the branches in order.
+        """
+        if self._scopes is None:
+            return list(walk.all_nodes(other.proto))
+        own = {self._scopes.origin(name): name for name in self._positions}
+        nodes = list(walk.all_nodes(walk.copy(other.scopes.proto)))
+        for node in nodes:
+            for names in (node.input, node.output):
+                names[:] = [own.get(other.scopes.origin(name), name) for name in names]
+        return nodes
 
     def of_type(self, *operators: str) -> list[NodeProto]:
         """Return the nodes with these operator types in graph order, except nodes that only compute a constant."""
@@ -75,7 +90,7 @@ class Graph:
     def before(self, name: str, through: Collection[str], depth: int) -> Iterator[NodeProto]:
         """Yield the nodes up to `depth` steps upstream of the tensor `name`, nearest first.
 
-        The search continues past a node only if the node's operator is in `through`.
+        The search continues past a node only if its operator is in `through`, and never into constant inputs.
         """
         names = [name]
         for _ in range(depth):

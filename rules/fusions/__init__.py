@@ -12,7 +12,8 @@ It may also define:
 - `changes(graph, site)`: yields a `Change` for each property of the site that may prevent this fusion. Obstacles to any
   fusion, such as a second reader or another optimizer, are tested anyway and need not be listed.
 - `is_unfused(site, optimized)`: returns True if the site is unfused although the optimized model lacks its nodes.
-- `ADVICE`: a sentence to show in place of a reason, if trying edits cannot explain why a site is unfused.
+- `read_reason(graph, site)`: returns why a site is unfused, for a pattern that no edit can make fuse. It names no node,
+  so that sites with the same reason are reported together.
 """
 
 import importlib
@@ -36,7 +37,7 @@ class Pattern:
     find: Callable[[Graph], Iterable[PatternSite]]
     changes: Callable[[Graph, PatternSite], Iterable[Change]]
     is_unfused: Callable[[PatternSite, Model], bool]
-    advice: str | None
+    read_reason: Callable[[Graph, PatternSite], str] | None
 
 
 @cache
@@ -60,5 +61,5 @@ def _load(name: str) -> Pattern:
         find=module.find,
         changes=getattr(module, "changes", lambda _graph, _site: ()),
         is_unfused=getattr(module, "is_unfused", lambda _site, _optimized: False),
-        advice=getattr(module, "ADVICE", None),
+        read_reason=getattr(module, "read_reason", None),
     )

@@ -22,7 +22,7 @@ from ortcheck.graph import walk
 from ortcheck.graph.build import Builder
 from ortcheck.graph.walk import Array
 from ortcheck.patterns import arithmetic, editing, formula
-from ortcheck.patterns.formula import STATISTICS, Formula
+from ortcheck.patterns.formula import MEANS, STATISTICS, SUMS, Formula
 from ortcheck.patterns.graph import Graph
 from ortcheck.patterns.site import Change, PatternSite
 from ortcheck.patterns.spelling import rewrite_to_fusable_form
@@ -127,7 +127,7 @@ def _with_affine_tail(core: Formula, fit: Normalization, root: NodeProto) -> Pat
         return None
     statistics = [node for node in whole.nodes if node.op_type in STATISTICS]
     is_unit_length = _is_uniform(fit.scale) and abs(fit.scale.flat[0] - 1) > _CLOSE
-    if is_unit_length and all(node.op_type != "ReduceMean" for node in statistics):  # an L2 norm: x / norm(x)
+    if is_unit_length and all(node.op_type not in MEANS for node in statistics):  # an L2 norm: x / norm(x)
         return None
     return PatternSite(whole.nodes, (*statistics, root), fit)
 
@@ -263,7 +263,7 @@ def _fit(candidate: Formula) -> Normalization | None:
             bias = np.where(np.abs(bias) < _EXACT**2 * np.abs(scale).max(), 0, bias)
             # A sum, or a correction by n / (n - 1), depends on the row width. If that width was guessed, the fitted
             # parameters may not hold for the model's real width.
-            uses_width = any(node.op_type in ("Shape", "Size", *STATISTICS[1:]) for node in candidate.nodes)
+            uses_width = any(node.op_type in ("Shape", "Size", *SUMS) for node in candidate.nodes)
             is_exact = errors.max() <= _EXACT and not (uses_width and layout.guessed)
             return Normalization(
                 source=candidate.source,

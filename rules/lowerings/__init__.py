@@ -9,14 +9,15 @@ A lowering's module defines:
 - A docstring that shows the rewrite as an equation.
 - `OPERATORS`: the names of the operators that it lowers.
 - `covers(node)`: returns True for a valid node whose attributes the lowering supports. No other node is lowered.
-- `lower(use, *operands)`: builds the replacement nodes and returns their result as a `Tensor`. The nodes must be
+- `lower(use, *operands)`: builds the replacement nodes and returns their result as a `Tensor`, or as a list for an
+  operator with several outputs. Only the first output is cross-checked. The nodes must be
   correct at every input size, so they may depend only on properties of `use` that the model fixes, such as ranks and
   the kernel shape. It raises `NotCoveredError` for unsupported operands, and where the ONNX specification is ambiguous.
   float16 operands are cast to float32 before the call.
 
 It may also define:
 
-- `DOMAIN`: the operators' domain, if that is not the standard ONNX domain.
+- `DOMAINS`: the operators' domains, if that is not just the standard ONNX domain.
 - `is_risky(node)`: returns True if kernels are known to get such a node wrong. Only risky nodes are cross-checked in
   every model. By default, all covered nodes are risky.
 - `independent_result(use)`: returns the result computed by numpy or `onnx.reference`, or None. This decides whether the
@@ -25,16 +26,16 @@ It may also define:
   The default is the input shapes.
 - `is_unusual(use)`: returns True for inputs that frameworks refuse. If only a generated sample leads to such inputs, a
   difference is only a warning.
-- `generated_inputs(node, weight)`: returns generated values for the first input, for nodes whose real input
-  cannot be read
-  or whose behaviour at other sizes matters.
+- `generated_inputs(use)`: returns other values for the first input, for nodes whose real input cannot be read or
+  whose behaviour at other sizes matters. If it cannot be read, the first input of `use` is a placeholder.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -140,19 +141,29 @@ class NodeWithInputs:
             operand = None if value is None else Tensor(build, name)
             is_half = value is not None and value.dtype == np.float16
             operands.append(operand.to(np.float32) if operand and is_half else operand)
-        result = lowering_of(self.node).lower(self, *operands)
-        if self.x.dtype == np.float16:
-            result = result.to(np.float16)
-        if not build.nodes or build.nodes[-1].output[0] != result.name:
-            result.op("Identity")  # the last node must be the one that produces the result
-        return build.ending_in(self.node.output[0])
+        lowered = lowering_of(self.node).lower(self, *operands)
+        for name, result in zip(self.node.output, [lowered] if isinstance(lowered, Tensor) else lowered, strict=False):
+            if not name:
+                continue
+            last = result.to(np.float16) if self.x.dtype == np.float16 else result
+            # The last node is renamed, which must not affect a tensor that another output is made from.
+            if (
+                not build.nodes
+                or build.nodes[-1].output[0] != last.name
+                or (last is result and any(self.node.output[1:]))
+            ):
+                last.op("Identity")
+            build.ending_in(name)
+        if not set(walk.outputs_of([self.node])) <= set(walk.outputs_of(build.nodes)):
+            raise NotCoveredError
+        return build.nodes
 
     def _renamed(self) -> NodeProto:
-        """Return a copy of the node with its inputs named as in `feeds`, and its output named "out"."""
-        node = NodeProto(
-            op_type=self.node.op_type, domain=self.node.domain, output=["out"], attribute=self.node.attribute
-        )
+        """Return a copy of the node with its inputs named as in `feeds`, and its first output named "out"."""
+        node = NodeProto(op_type=self.node.op_type, domain=self.node.domain, attribute=self.node.attribute)
         node.input.extend("" if value is None else f"in{position}" for position, value in enumerate(self.operands))
+        node.output.append("out")
+        node.output.extend(name and f"out{position}" for position, name in enumerate(self.node.output[1:], 1))
         return node
 
     def _model(self, nodes: list[NodeProto], opset: int) -> ModelProto:
@@ -175,7 +186,7 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
 
 def attributes_key(node: NodeProto) -> Hashable:
     """Return a key that is equal for nodes with the same operator and the same attributes."""
-    return node.op_type, tuple(sorted((one.name, str(walk.attribute(node, one.name))) for one in node.attribute))
+    return _key(node), tuple(sorted((one.name, str(walk.attribute(node, one.name))) for one in node.attribute))
 
 
 def _is_setting(value: Array, node: NodeProto) -> bool:
@@ -191,40 +202,47 @@ def _shapes(use: NodeWithInputs) -> Hashable:
 class Lowering:
     """The lowering of one family of operators, holding the members of its module. See the package docstring."""
 
-    domains: Collection[str]
     covers: Callable[[NodeProto], bool]
     is_risky: Callable[[NodeProto], bool]
-    lower: Callable[..., Tensor]
+    lower: Callable[..., Tensor | list[Tensor]]
     independent_result: Callable[[NodeWithInputs], Array | None]
     grouping_key: Callable[[NodeWithInputs], Hashable]
     is_unusual: Callable[[NodeWithInputs], bool]
-    generated_inputs: Callable[[NodeProto, Array | None], list[Array]]
+    generated_inputs: Callable[[NodeWithInputs], list[Array]]
 
 
 @cache
-def lowerings() -> dict[str, Lowering]:
-    """Return all lowerings, keyed by operator name."""
-    found: dict[str, Lowering] = {}
+def lowerings() -> dict[tuple[str, str], Lowering]:
+    """Return all lowerings, keyed by domain and operator name."""
+    found: dict[tuple[str, str], Lowering] = {}
     for file in pkgutil.iter_modules(__path__):
         if not file.name.startswith("_"):
             module = importlib.import_module(f"{__name__}.{file.name}")
             lowering = Lowering(
-                [module.DOMAIN] if hasattr(module, "DOMAIN") else walk.STANDARD_DOMAINS,
                 module.covers,
                 getattr(module, "is_risky", lambda node: True),
                 module.lower,
                 getattr(module, "independent_result", lambda use: None),
                 getattr(module, "grouping_key", _shapes),
                 getattr(module, "is_unusual", lambda use: False),
-                getattr(module, "generated_inputs", lambda node, weight: []),
+                getattr(module, "generated_inputs", lambda use: []),
             )
-            found |= dict.fromkeys(module.OPERATORS, lowering)
+            found |= dict.fromkeys(product(getattr(module, "DOMAINS", [""]), module.OPERATORS), lowering)
     return found
 
 
 def lowering_of(node: NodeProto) -> Lowering:
     """Return the lowering for the node's operator. Raise KeyError if the operator has none."""
-    return lowerings()[node.op_type]
+    return lowerings()[_key(node)]
+
+
+def has_lowering(node: NodeProto) -> bool:
+    """Return True if the node's operator has a lowering, whether or not that covers this node."""
+    return _key(node) in lowerings()
+
+
+def _key(node: NodeProto) -> tuple[str, str]:
+    return "" if node.domain in walk.STANDARD_DOMAINS else node.domain, node.op_type
 
 
 def by_onnx_reference(use: NodeWithInputs) -> Array | None:

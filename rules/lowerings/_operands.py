@@ -19,7 +19,7 @@ from ortcheck.graph.walk import Array
 from ortcheck.isolate.minimal import first
 from ortcheck.results import Origin
 from ortcheck.rules import Evidence
-from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attributes_key, lowering_of, lowerings
+from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attributes_key, has_lowering, lowering_of
 from ortcheck.runtime.trial import Sample, Values
 
 # Reading the operands costs one run per sample, so only a model within both limits is run on every sample.
@@ -43,7 +43,7 @@ class UseFinder:
             for sample, values in self._probed():
                 for node in self._in_main_graph:
                     if use := self._use(node, values):
-                        reached[node.output[0]] = use
+                        reached.setdefault(node.output[0], use)
                         yield replace(use, sample=sample)
         for node in self._risky:
             real = reached.get(node.output[0])
@@ -70,8 +70,7 @@ class UseFinder:
 
     def _is_wanted(self, node: NodeProto) -> bool:
         """Return True if a lowering supports the node, and the node is listed in `among` or, without that, is risky."""
-        is_known = node.op_type in lowerings() and node.domain in lowering_of(node).domains
-        if not is_known or not node.input:
+        if not has_lowering(node) or not node.input:
             return False
         if not all((*node.input[:1], *node.output[:1])):  # the first input or output is omitted
             return False
@@ -79,7 +78,7 @@ class UseFinder:
             return False
         if self.among is None:
             return lowering_of(node).is_risky(node)
-        return tags.of(node) in self.among and not any(node.output[1:])
+        return tags.of(node) in self.among
 
     def _probed(self) -> Iterator[tuple[Sample, Values]]:
         """Run the model, and yield each sample with the values of the selected nodes' inputs on that sample.
@@ -158,7 +157,7 @@ class UseFinder:
         if use is None or use.x.dtype.kind != "f":
             return
         known = None if real else shapes.dims(self.original.scopes.type_of(node.input[0]))
-        for x in lowering_of(node).generated_inputs(node, use.operand(1)):
+        for x in lowering_of(node).generated_inputs(use):
             if known and len(known) == x.ndim:  # keep the spatial sizes that the model fixes, as in a subgraph
                 fixed = [size if isinstance(size, int) else other for size, other in zip(known, x.shape, strict=True)]
                 x = np.resize(x, (*x.shape[:2], *fixed[2:]))

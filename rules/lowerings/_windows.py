@@ -122,8 +122,9 @@ def grouping_key(use: NodeWithInputs) -> Hashable:
     return tuple(fits), use.x.shape[1] == use.attribute("group", 1)
 
 
-def generated_inputs(node: NodeProto, weight: Array | None) -> list[Array]:
+def generated_inputs(use: NodeWithInputs) -> list[Array]:
     """Generate random inputs, at sizes where the last window fits exactly and at sizes where elements are left over."""
+    node, weight = use.node, use.operand(1)
     kernel = attribute(node, "kernel_shape") or _kernel_of(weight)
     channels = 1
     if weight is not None:

@@ -30,9 +30,9 @@ def grouping_key(use: NodeWithInputs) -> Hashable:
     return _windows.grouping_key(use), use.x.shape[2:] if use.attribute("output_shape") else ()
 
 
-def generated_inputs(node: NodeProto, weight: Array | None) -> list[Array]:
+def generated_inputs(use: NodeWithInputs) -> list[Array]:
     """Generate at most one random input, and none if `output_shape` ties the node to a particular input size."""
-    return [] if attribute(node, "output_shape") else _windows.generated_inputs(node, weight)[:1]
+    return [] if use.attribute("output_shape") else _windows.generated_inputs(use)[:1]
 
 
 def lower(use: NodeWithInputs, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -16,7 +16,7 @@ from ortcheck.graph.walk import Array
 from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, attribute
 
 OPERATORS = ("MatMulNBits",)
-DOMAIN = "com.microsoft"
+DOMAINS = ("com.microsoft",)
 _PACKED, _SCALES, _ZERO_POINTS, _GROUPS, _BIAS = range(1, 6)  # input positions
 _MIN_BLOCK = 16  # the smallest block size that the operator allows
 _MAX_USUAL_BLOCK = 256  # the largest block size that has fast kernels

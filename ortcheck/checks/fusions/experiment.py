@@ -1,7 +1,7 @@
 """Tries edits on a model with an unfused site, to see which of them make ONNX Runtime fuse the site."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ortcheck.checks.fusions.inventory import Inventory
 from ortcheck.config.session_options import SessionOptions
@@ -37,6 +37,10 @@ class Experiment:
     def outcome(self) -> Outcome:
         """The outcome of loading the unchanged model."""
         return self._load(self.model)
+
+    def without(self, optimizers: Sequence[str]) -> "Experiment":
+        """Return the same experiment with these optimizers disabled."""
+        return replace(self, options=self.options.without(optimizers))
 
     def _load(self, model: Model) -> Outcome:
         return self.runtime.run(model, (), self.options, save=True)

@@ -38,7 +38,7 @@ def errors(inventory: Inventory, misses: Sequence[UnfusedSites], level: Level) -
             Severity.ERROR,
             Kind.UNFUSED,
             level,
-            culprits=[miss.optimizer] if miss.optimizer else [],
+            culprits=list(miss.optimizers),
             nodes=_nodes(miss),
             message=f"{name} is not fused in {len(miss.sites)} of {count(total, 'place')}",
             explanation=miss.reason,

@@ -47,7 +47,7 @@ class _FusionDetector:
     def __init__(self, graph: Graph, optimized: Model) -> None:
         self._graph = graph
         self._optimized = optimized
-        nodes = list(walk.all_nodes(optimized.proto))
+        nodes = graph.nodes_of(optimized)
         self._producers: dict[str, NodeProto] = {}
         for node in nodes:
             for name in node.output:

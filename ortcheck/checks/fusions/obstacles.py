@@ -4,7 +4,7 @@ Each obstacle is a `Change`: an explanation for the user, and an edit that remov
 model's results, and serve only to test whether the obstacle is the cause.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -69,10 +69,10 @@ def _overridable(graph: Graph, site: PatternSite) -> dict[str, NodeProto]:
     return found
 
 
-def optimizer_first(graph: Graph, site: PatternSite, optimizer: str) -> Change:
-    """Return the change for a site whose nodes `optimizer` rewrites before they can be fused.
+def optimizers_first(graph: Graph, site: PatternSite, names: Sequence[str]) -> Change:
+    """Return the change for a site whose nodes the named optimizers rewrite before they can be fused.
 
-    The edit inserts no-op nodes at the site's inputs, which may make that optimizer skip the site.
+    The edit inserts no-op nodes at the site's inputs, which may make those optimizers skip the site.
     """
     first = site.labels[0]
     produced = set(walk.outputs_of(site.nodes))
@@ -84,9 +84,10 @@ def optimizer_first(graph: Graph, site: PatternSite, optimizer: str) -> Change:
         for name in inputs:
             editing.fence_input(proto, site, name)
 
-    reason = f"{optimizer} rewrites the nodes around {first} first. With that optimizer disabled, they are fused."
+    optimizer, disabled = names[0], "that optimizer" if len(names) == 1 else f"both {' and '.join(names)}"
+    reason = f"{optimizer} rewrites the nodes around {first} first. With {disabled} disabled, they are fused."
     done = f"inserted a no-op before {first} so that {optimizer} skips it"
-    return Change(f"optimizer {optimizer}", reason, edit, done, EditOrder.FENCE)
+    return Change(f"optimizer {' '.join(names)}", reason, edit, done, EditOrder.FENCE)
 
 
 def element_type(graph: Graph, site: PatternSite) -> Iterator[Change]:

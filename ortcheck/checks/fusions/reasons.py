@@ -39,8 +39,8 @@ class UnfusedSites:
     pattern: Pattern
     sites: list[PatternSite]
     reason: str
-    optimizer: str | None = None
-    """The optimizer that rewrote the sites before they could be fused, if that is the reason."""
+    optimizers: Sequence[str] = ()
+    """The optimizers that must all be disabled for the sites to fuse, if that is the reason."""
     repair: list[Change] = field(default_factory=list)
     """Changes that keep the model's results and should make all these sites fuse. Tested on one site of each kind."""
 
@@ -82,14 +82,19 @@ class _Investigation:
         """
         kinds: dict[object, list[PatternSite]] = {}
         for site in missed:
-            # A pattern with fixed advice, such as Attention, is not tested, so its sites form a single group.
-            kind = None if pattern.advice else self._kind_of(pattern, site)
+            kind = pattern.read_reason(self.graph, site) if pattern.read_reason else self._kind_of(pattern, site)
             kinds.setdefault(kind, []).append(site)
+        if pattern.read_reason:
+            return [
+                UnfusedSites(pattern, sites, f"{kind} The first is {_label(sites[0])}.")
+                for kind, sites in kinds.items()
+            ]
+
         by_reason: dict[object, UnfusedSites] = {}
         for number, sites in enumerate(sorted(kinds.values(), key=len, reverse=True)):
-            is_tried = not pattern.advice and (self.is_thorough or number < _MAX_KINDS)
+            is_tried = self.is_thorough or number < _MAX_KINDS
             explained = self._explain_by_experiment(pattern, sites) if is_tried else None
-            key, miss = explained or (None, _unexplained(pattern, sites, pattern.advice))
+            key, miss = explained or (None, _unexplained(pattern, sites, None))
             logger.debug("%s at %d sites like %s: %s", pattern.name, len(sites), sites[0].labels[0], miss.reason)
             if earlier := by_reason.get(key):
                 miss = replace(earlier, sites=earlier.sites + sites, repair=earlier.repair + miss.repair)
@@ -126,11 +131,10 @@ class _Investigation:
                 pattern, sites, f"The session options keep {site.labels[0]} from being fused."
             )
         visible = self._visible_changes(pattern, site)
-        for hidden, optimizer in self._hypotheses(experiment, site):
-            if optimizer:
-                # An optimizer is tested by disabling it. The no-op nodes in `hidden` are only for the repair.
-                without = experiment.options.without(self._names_of(optimizer))
-                needed = replace(experiment, options=without).fewest((), visible)
+        for hidden, suspects in self._hypotheses(experiment, site):
+            if suspects:
+                # Optimizers are tested by disabling them. The no-op nodes in `hidden` are only for the repair.
+                needed = experiment.without(suspects).fewest((), visible)
             else:
                 needed = experiment.fewest(hidden(site), visible)
             if needed is None:
@@ -138,7 +142,7 @@ class _Investigation:
             causes = [*hidden(site), *needed]
             reason = " ".join(change.reason for change in causes)
             repair = self._repair(experiment, pattern, sites, hidden) if self.is_thorough else []
-            return tuple(change.key for change in causes), UnfusedSites(pattern, sites, reason, optimizer, repair)
+            return tuple(change.key for change in causes), UnfusedSites(pattern, sites, reason, suspects, repair)
         return None
 
     def _experiment(self, pattern: Pattern, site: PatternSite) -> Experiment | None:
@@ -159,30 +163,37 @@ class _Investigation:
         defaults = SessionOptions(Level.ALL)
         return experiment.options != defaults and bool(replace(experiment, options=defaults).state([]))
 
-    def _hypotheses(self, experiment: Experiment, site: PatternSite) -> Iterator[tuple[Hypothesis, str | None]]:
-        """Yield guesses at a hidden obstacle, likeliest first, each with the optimizer that it suspects or None."""
-        yield (lambda _: ()), None  # nothing is hidden: the visible obstacles explain it
+    def _hypotheses(self, experiment: Experiment, site: PatternSite) -> Iterator[tuple[Hypothesis, Sequence[str]]]:
+        """Yield guesses at a hidden obstacle, likeliest first, each with the optimizers that it suspects."""
+        yield (lambda _: ()), ()  # nothing is hidden: the visible obstacles explain it
         if optimizers.can_switch_off(self.runtime):
-            for optimizer in self._suspect_optimizers(experiment):
-                yield partial(self._optimizer_first, optimizer=optimizer), optimizer
+            for suspects in self._suspect_optimizers(experiment):
+                yield partial(self._optimizers_first, names=suspects), suspects
         if any(obstacles.element_type(self.graph, site)):
-            yield (lambda other: list(obstacles.element_type(self.graph, other))), None
+            yield (lambda other: list(obstacles.element_type(self.graph, other))), ()
         for change in obstacles.older_opsets(self.graph, site, self.runtime.version):
-            yield partial(_for_any_site, change=change), None
+            yield partial(_for_any_site, change=change), ()
 
-    def _suspect_optimizers(self, experiment: Experiment) -> list[str]:
-        """List the optimizers that changed the graph, last first. List all if this release does not log which did."""
-        outcome = experiment.outcome
-        fired = outcome.fired if outcome.steps else optimizers.transformers(self.runtime, self.options.level)
-        return [name for name in reversed(fired) if name not in optimizers.ALWAYS_ON]
+    def _suspect_optimizers(self, experiment: Experiment) -> Iterator[list[str]]:
+        """Yield sets of optimizers that may take the site's nodes: first single ones, then pairs.
 
-    def _names_of(self, optimizer: str) -> list[str]:
-        """Return all names to disable for an optimizer, which has a longer name when it reruns at a higher level."""
+        When one optimizer is disabled, another may do the same rewrite. That is often the same optimizer at a higher
+        level, where it has a longer name.
+        """
         known = optimizers.transformers(self.runtime, self.options.level)
-        return [optimizer, *(name for name in known if name.startswith(optimizer))]
+        outcome = experiment.outcome
+        fired = outcome.fired if outcome.steps else known  # older releases do not log which optimizers fired
+        suspects = [name for name in reversed(fired) if name not in optimizers.ALWAYS_ON]
+        for name in suspects:
+            yield [name]
+        for name in suspects:
+            taking_over = [other for other in experiment.without([name]).outcome.fired if other not in fired]
+            at_other_levels = [other for other in known if other.startswith(name) and other != name]
+            for other in dict.fromkeys([*at_other_levels, *taking_over]):
+                yield [name, other]
 
-    def _optimizer_first(self, site: PatternSite, optimizer: str) -> list[Change]:
-        return [obstacles.optimizer_first(self.graph, site, optimizer)]
+    def _optimizers_first(self, site: PatternSite, names: Sequence[str]) -> list[Change]:
+        return [obstacles.optimizers_first(self.graph, site, names)]
 
     def _repair(
         self, experiment: Experiment, pattern: Pattern, sites: list[PatternSite], hidden: Hypothesis
@@ -212,6 +223,10 @@ def _for_any_site(_site: PatternSite, change: Change) -> list[Change]:
 
 def _unexplained(pattern: Pattern, sites: list[PatternSite], advice: str | None) -> UnfusedSites:
     """Return the entry for unfused sites whose reason was not found, with `advice` appended to its message."""
-    node = (sites[0].essential or sites[0].nodes)[-1]
-    reason = f"It is not known why {walk.label(node)} was not fused."
+    reason = f"It is not known why {_label(sites[0])} was not fused."
     return UnfusedSites(pattern, sites, f"{reason} {advice}" if advice else reason)
+
+
+def _label(site: PatternSite) -> str:
+    """Return the name of a site's most characteristic node."""
+    return walk.label((site.essential or site.nodes)[-1])
