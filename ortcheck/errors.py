@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 _MAX_NAMES = 8
 
@@ -33,3 +34,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if len(names) > _MAX_NAMES:
         return f"choose from {listed}, ..."
     return f"choose from {listed}."
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C after a model was found to fail. It carries the `Result` or `Refusal` of each job so far."""
+
+    def __init__(self, answers: list[Any]) -> None:
+        self.answers = answers

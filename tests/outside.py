@@ -71,4 +71,4 @@ def command(*words, **keywords):
 
 def without_progress(text):
     """A busy machine brings such lines into any run."""
-    return re.sub(r"(?m)^\[\d+ s\] .*\n", "", text)
+    return re.sub(r"(?m)^(\[\d+ s\] .*|(FAULT|BROKEN)  .* Ctrl-C writes the report now\.)\n", "", text)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortcheck.batch import jobs
-from ortcheck.batch.jobs import Job, ProgressCallback
+from ortcheck.batch.jobs import Job
 from ortcheck.errors import UncheckedError
+from ortcheck.progress import Progress
 from ortcheck.report.render import words
 from ortcheck.results import FIXED_MODEL, Fix, Result, Stage, Verdict
 
@@ -43,7 +44,7 @@ def skip_unable_releases(checks: Sequence[DoneJob]) -> tuple[list[DoneJob], list
     return kept, skipped
 
 
-def share_fix(checks: Sequence[DoneJob], progress: ProgressCallback) -> list[Result]:
+def share_fix(checks: Sequence[DoneJob], progress: Progress) -> list[Result]:
     """Return one model's results, with a single fixed model for all runtimes if one can be verified on all.
 
     Otherwise each runtime keeps its own fixed model.
@@ -79,7 +80,7 @@ def _first_fixed_model(results: Sequence[Result]) -> Fix | None:
     return None
 
 
-def _prove_on_all(root: Path, name: str, checks: Sequence[DoneJob], progress: ProgressCallback) -> list[str] | None:
+def _prove_on_all(root: Path, name: str, checks: Sequence[DoneJob], progress: Progress) -> list[str] | None:
     """Verify the fixed model `name` on every runtime, repeating until no runtime needs to edit it further.
 
     Return the descriptions of the edits that were added. Return None if a runtime rejects the model, or if edits are

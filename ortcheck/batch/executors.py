@@ -1,39 +1,51 @@
 """Runs jobs, either in this process or on a Dask cluster that shares this machine's files."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 from ortcheck.batch import jobs
-from ortcheck.batch.jobs import Job, ProgressCallback
-from ortcheck.errors import UsageError
-from ortcheck.results import Refusal, Result
+from ortcheck.batch.jobs import Job
+from ortcheck.errors import Interrupted, UsageError
+from ortcheck.progress import Announcement, Progress
+from ortcheck.results import Refusal, Report, Result
 
 
 class Executor(Protocol):
     """A way to run a list of jobs, each of which checks one model on one runtime."""
 
-    def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
+    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
         """Run the jobs, and return each one's result, or the reason why its input was refused, in order."""
 
 
 class Local:
     """An executor that runs one job at a time in this process. Each job already uses several cores."""
 
-    def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
-        """Run the jobs in order, and return their results. With several jobs, progress messages name the job."""
-        if len(work) == 1:
-            return [jobs.run(work[0], progress)]
-        answers = []
-        for number, job in enumerate(work, 1):
-            prefix = f"{number}/{len(work)} {job.model.name}: "
-            answers.append(jobs.run(job, _prefixed(progress, prefix)))
+    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
+        """Run the jobs in order, and return their results. With several jobs, progress messages name the job.
+
+        Ctrl-C raises `Interrupted` if some model has already failed. The jobs that did not finish are then unchecked.
+        """
+        answers: list[Result | Refusal] = []
+        try:
+            for number, job in enumerate(work, 1):
+                prefix = f"{number}/{len(work)} {job.model.name}: " if len(work) > 1 else ""
+                answers.append(jobs.run(job, _prefixed(progress, prefix)))
+        except KeyboardInterrupt as stop:
+            answers += stop.answers if isinstance(stop, Interrupted) else []
+            if Report([answer for answer in answers if isinstance(answer, Result)]).exit_status != 1:
+                raise
+            for job in work[len(answers) :]:
+                shutil.rmtree(job.root / job.subfolder, ignore_errors=True)
+                answers.append(jobs.unchecked(job, "the check was stopped with Ctrl-C."))
+            raise Interrupted(answers) from None
         return answers
 
 
-def _prefixed(progress: ProgressCallback, prefix: str) -> ProgressCallback:
-    return lambda text: progress(prefix + text)
+def _prefixed(progress: Progress, prefix: str) -> Progress:
+    return lambda text: progress(text if isinstance(text, Announcement) else prefix + text)
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,7 @@ class Dask:
 
     address: str
 
-    def run(self, work: Sequence[Job], progress: ProgressCallback) -> list[Result | Refusal]:
+    def run(self, work: Sequence[Job], progress: Progress) -> list[Result | Refusal]:
         """Submit all jobs to the cluster, and return their results in order.
 
         Raise `UsageError` if Dask is not installed, the scheduler does not answer, or the cluster lacks ortcheck.

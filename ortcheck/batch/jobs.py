@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from ortcheck.config import folders, session_file
 from ortcheck.config.provider import Provider
 from ortcheck.config.settings import Settings, Source
-from ortcheck.errors import UncheckedError, UsageError
+from ortcheck.errors import Interrupted, UncheckedError, UsageError
+from ortcheck.progress import Progress, silent
 from ortcheck.report import earlier, record, writing
 from ortcheck.results import Refusal, Result, RuntimeInfo, Verdict
 from ortcheck.runtime import scratch
@@ -20,9 +21,6 @@ from ortcheck.runtime.pool import trial_pool
 
 if TYPE_CHECKING:
     from ortcheck.runtime.runner import Runtime
-
-ProgressCallback = Callable[[str], None]
-"""A function that is called with a short description of each stage of the work as it starts."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +204,7 @@ def _provider(settings: Settings) -> Provider:
     return provider
 
 
-def run(job: Job, progress: ProgressCallback = lambda _: None) -> Result | Refusal:
+def run(job: Job, progress: Progress = silent) -> Result | Refusal:
     """Check the job's model, and return the result, or a `Refusal` if the user's input is invalid.
 
     The job's folder is emptied first, so that a job whose process died can run again.
@@ -221,6 +219,8 @@ def run(job: Job, progress: ProgressCallback = lambda _: None) -> Result | Refus
 
             task = Task.open(job.model, runtime, job.settings, folder, progress)
             return check(task).below(job.subfolder)
+    except Interrupted as stop:
+        raise Interrupted([result.below(job.subfolder) for result in stop.answers]) from None
     except UncheckedError as error:
         return unchecked(job, str(error))
     except MemoryError:

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 
-from ortcheck.batch.jobs import ProgressCallback
 from ortcheck.config.settings import Settings
+from ortcheck.progress import Progress
 from ortcheck.report.render.words import printable
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _package_logger.addHandler(logging.NullHandler())  # without a handler, Python p
 
 
 @contextlib.contextmanager
-def logged_run(models: Mapping[Path, Settings], progress: ProgressCallback) -> Iterator[ProgressCallback]:
+def logged_run(models: Mapping[Path, Settings], progress: Progress) -> Iterator[Progress]:
     """Log the package versions and the settings, and yield the function that reports each stage of the run.
 
     The yielded function logs its message. It also passes the message to `progress`, unless `--verbose` is on, because a

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ortcheck.batch import across, executors, jobs, log, upgrades
-from ortcheck.batch.jobs import Job, ProgressCallback
+from ortcheck.batch.jobs import Job
 from ortcheck.config import accepted, project
 from ortcheck.config.settings import ExportSettings, Settings
-from ortcheck.errors import UsageError
+from ortcheck.errors import Interrupted, UsageError
+from ortcheck.progress import Progress
 from ortcheck.report import earlier, folder, record, summaries, writing
 from ortcheck.report.earlier import CurrentRun
 from ortcheck.results import Refusal, Report, Result, Verdict
@@ -53,7 +54,7 @@ def check(
     options: Mapping[str, Any],
     to: Destinations,
     scheduler: str | None,
-    progress: ProgressCallback,
+    progress: Progress,
     *,
     export: ExportSettings | None = None,
     names: Mapping[str, str] | None = None,
@@ -97,9 +98,11 @@ def check(
     with log.logged_run(models, progress) as step, staging(staging_parent) as staged:
         work = jobs.plan(models, staged)
         summaries.require_room(to.summaries, results_folder, [job.subfolder for job in work], named)
-        report = _gather(work, executor.run(work, step), step)
+        report, is_complete = _execute(executor, work, step)
         report.notes.extend(projects.notes(models))
         this_run = _describe_run(report, models, names, named)
+        if not is_complete:  # no fix of this run replaces an earlier one
+            this_run = replace(this_run, repaired=set())
         report = _renamed(report, names)
         _raise_if_only_refused(report)
         if to.out or report.exit_status == 1:
@@ -191,7 +194,25 @@ def staging(parent: Path | None = None) -> Iterator[Path]:
         raise UsageError(f"cannot write temporary files: {reason}; free some space or set TMPDIR.") from None
 
 
-def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: ProgressCallback) -> Report:
+def _execute(executor: executors.Executor, work: Sequence[Job], progress: Progress) -> tuple[Report, bool]:
+    """Run the jobs, and return the report and whether it is complete.
+
+    After Ctrl-C there is a report only if some model has already failed.
+    """
+    answers: Sequence[Result | Refusal] = ()
+    try:
+        answers = executor.run(work, progress)
+        return _gather(work, answers, progress), True
+    except KeyboardInterrupt as stop:
+        answers = stop.answers if isinstance(stop, Interrupted) else answers
+        results = [answer for answer in answers if isinstance(answer, Result)]
+        report = Report(results, errors=[answer for answer in answers if isinstance(answer, Refusal)])
+        if Report(results).exit_status != 1:
+            raise
+        return report, False
+
+
+def _gather(work: Sequence[Job], answers: Sequence[Result | Refusal], progress: Progress) -> Report:
     """Combine the results of all jobs into one report, comparing each model's results across its runtimes."""
     report = Report([], notes=list(dict.fromkeys(job.target.note for job in work if job.target.note)))
     by_model: dict[Path, list[across.DoneJob]] = {}

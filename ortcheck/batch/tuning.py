@@ -9,14 +9,13 @@ from ortcheck.batch import jobs, log, run
 from ortcheck.config import project
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError
+from ortcheck.progress import Progress
 from ortcheck.report import earlier, folder, record
 from ortcheck.results import SESSION
 from ortcheck.tuning_results import Goal, Tuning
 
 
-def tune(
-    model: Path, options: Mapping[str, Any], out: Path | None, progress: jobs.ProgressCallback
-) -> tuple[Tuning, Path]:
+def tune(model: Path, options: Mapping[str, Any], out: Path | None, progress: Progress) -> tuple[Tuning, Path]:
     """Find the best correct session options for one model. Return the outcome and the folder that holds it."""
     options = dict(options)
     goal = Goal(options.pop("goal", None) or Goal.LATENCY)
@@ -26,9 +25,7 @@ def tune(
         return _tune(model, settings, goal, out, step)
 
 
-def _tune(
-    model: Path, settings: Settings, goal: Goal, out: Path | None, progress: jobs.ProgressCallback
-) -> tuple[Tuning, Path]:
+def _tune(model: Path, settings: Settings, goal: Goal, out: Path | None, progress: Progress) -> tuple[Tuning, Path]:
     target, *more = jobs.targets(settings)
     if more:
         raise UsageError("tune works on one runtime; name one with --ort or --python.")

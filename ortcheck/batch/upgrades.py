@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ortcheck.batch import jobs
 from ortcheck.batch.across import DoneJob
-from ortcheck.batch.jobs import ProgressCallback
 from ortcheck.config import accepted
 from ortcheck.errors import UncheckedError
+from ortcheck.progress import Progress
 from ortcheck.results import Cost, Finding, Origin, OutputDifference, Result, Severity, Stage, Verdict
 
 
@@ -28,7 +28,7 @@ class Upgrade(NamedTuple):
     """The reason why the two releases could not be compared, if they could not."""
 
 
-def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list[DoneJob], list[str]]:
+def compare(checks: Sequence[DoneJob], progress: Progress) -> tuple[list[DoneJob], list[str]]:
     """Compare one model's results on consecutive releases, leaving out releases that ran no sample.
 
     Return the jobs with the comparisons' findings and timings added, and notes that say which release is correct.
@@ -71,7 +71,7 @@ def compare(checks: Sequence[DoneJob], progress: ProgressCallback) -> tuple[list
 
 
 def _measure(
-    oldest_first: Sequence[jobs.Job], progress: ProgressCallback
+    oldest_first: Sequence[jobs.Job], progress: Progress
 ) -> tuple[list[Upgrade], dict[str, tuple[float | None, Cost | None]]]:
     """Run the model on each two consecutive releases, and compare them.
 

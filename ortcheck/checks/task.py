@@ -1,6 +1,7 @@
 """The input of every check: a model with its runtime, settings and samples."""
 
 import copy
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,9 +20,9 @@ from ortcheck.graph.load import load, sha256
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given
 from ortcheck.inputs.sampling import Sampling
-from ortcheck.isolate.search import Progress
 from ortcheck.isolate.severity import Policy
-from ortcheck.results import Origin, RuntimeInfo
+from ortcheck.progress import Progress, silent
+from ortcheck.results import Finding, Origin, RuntimeInfo
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants import session
@@ -56,10 +57,12 @@ class Task:
     proof_round: int = 0
     """The number of remedies applied so far: 0 for the user's model, and more for a fix that is being verified."""
     memo: Memo = field(default_factory=Memo)
+    announce: Callable[[Sequence[Finding]], None] = lambda _: None
+    """A function that a check calls with its errors as soon as they are certain, if slow work on them follows."""
 
     @classmethod
     def open(
-        cls, path: Path, runtime: Runtime, settings: Settings, folder: Path, progress: Progress = lambda _: None
+        cls, path: Path, runtime: Runtime, settings: Settings, folder: Path, progress: Progress = silent
     ) -> "Task":
         """Build a task by reading the model and the other files that the settings name. The model is not run yet."""
         progress("reading the model")
@@ -112,7 +115,12 @@ class Task:
         """Return the task that verifies a fix, with the fix's model in `sampling` and its new `options`, if any."""
         shipped = options or (self.shipped and self.as_shipped.options)
         return replace(
-            self, sampling=sampling, shipped=shipped, proof_round=self.proof_round + 1, progress=lambda _: None
+            self,
+            sampling=sampling,
+            shipped=shipped,
+            proof_round=self.proof_round + 1,
+            progress=silent,
+            announce=lambda _: None,
         )
 
     @property

@@ -4,28 +4,48 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from ortcheck.progress import Announcement, Progress
 from ortcheck.report.render.words import printable
-
-Show = Callable[[str], None]
 
 QUIET_SECONDS = 5.0
 """A run that is shorter than this writes no progress lines."""
 _SECONDS_BETWEEN_LINES = 2
+_SECONDS_BEFORE_ANNOUNCING = 0.5  # a report that follows at once needs no announcement
 _SECONDS_TO_REPEAT = 30  # some CI services stop a job that stays silent
 
 
-def shown() -> contextlib.AbstractContextManager[Show]:
-    """Return a context manager that yields the function to call with the text of each new step.
+@contextlib.contextmanager
+def shown() -> Iterator[Progress]:
+    """Yield the function to call with the text of each new step, or with an `Announcement`.
 
     Nothing is shown until the first call, and a `--verbose` run makes none.
     """
-    return _spinner() if sys.stderr.isatty() else _lines()
+    timers: list[threading.Timer] = []
+    with _spinner() if sys.stderr.isatty() else _lines() as show_step:
+
+        def show(text: str) -> None:
+            if isinstance(text, Announcement):
+                timers.append(threading.Timer(_SECONDS_BEFORE_ANNOUNCING, _print, [text]))
+                timers[-1].start()
+            else:
+                show_step(text)
+
+        try:
+            yield show
+        finally:
+            for timer in timers:
+                timer.cancel()
+
+
+def _print(text: str) -> None:
+    # While the spinner runs, it replaces `sys.stderr` with a stream that prints above it.
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def _spinner() -> Iterator[Show]:
+def _spinner() -> Iterator[Progress]:
     """Show the current step as a spinner, which starts with the first step."""
     from rich.console import Console
     from rich.text import Text
@@ -45,7 +65,7 @@ def _spinner() -> Iterator[Show]:
 
 
 @contextlib.contextmanager
-def _lines() -> Iterator[Show]:
+def _lines() -> Iterator[Progress]:
     """Write the current step as a line every few seconds, from a background thread."""
     start = time.monotonic()
     has_ended = threading.Event()
@@ -62,7 +82,7 @@ def _lines() -> Iterator[Show]:
             now, wait = time.monotonic(), _SECONDS_BETWEEN_LINES
             if step and (step != written or now - written_at >= _SECONDS_TO_REPEAT):
                 written, written_at = step, now
-                print(f"[{now - start:.0f} s] {printable(written)}", file=sys.stderr, flush=True)
+                _print(f"[{now - start:.0f} s] {written}")
 
     writer = threading.Thread(target=write_lines, daemon=True)
     writer.start()

@@ -25,7 +25,8 @@ def blame(oracle: Oracle, case: Case) -> list[str]:
     outcome = oracle.run(case)
     steps_that_created = oracle.candidate.steps_that_created(outcome, oracle.mismatch.tensor)
     # Try the steps known to have written the wrong tensor's node first, then increasingly broad lists of suspects.
-    return fewest_steps(filter(None, [steps_that_created, *oracle.candidate.suspects(outcome)]), repairs)
+    suspects = filter(None, [steps_that_created, *oracle.candidate.suspects(outcome)])
+    return fewest_steps(suspects, repairs, is_thorough=oracle.candidate.is_worth_a_long_search)
 
 
 def with_successors(oracle: Oracle, case: Case, culprits: Sequence[str]) -> list[str]:
@@ -72,12 +73,14 @@ def steps_beside_settings(oracle: Oracle, case: Case) -> list[str]:
     return fewest_steps(suspects, lambda steps: bool(steps) and oracle.depends_on(steps, case, half_error))
 
 
-def fewest_steps(suspects: Iterable[Sequence[str]], repairs: Callable[[list[str]], bool]) -> list[str]:
+def fewest_steps(
+    suspects: Iterable[Sequence[str]], repairs: Callable[[list[str]], bool], *, is_thorough: bool = True
+) -> list[str]:
     """Return a minimal list of steps for which `repairs` is true, or an empty list if there is none.
 
     `repairs(steps)` tests whether disabling those steps removes the fault. The lists in `suspects` are tried in order.
     A single step is preferred to several. If several single steps work, the one that runs last is chosen, because the
-    earlier ones only create the pattern that it rewrites.
+    earlier ones only create the pattern that it rewrites. Single steps are tried only if `is_thorough`.
     """
     if repairs([]):  # the fault does not reproduce, so any step would look like the culprit
         return []
@@ -86,7 +89,7 @@ def fewest_steps(suspects: Iterable[Sequence[str]], repairs: Callable[[list[str]
         if len(found) == 1:
             return found
         # Disabling one step can work even if disabling all of them does not.
-        for step in reversed(steps):
+        for step in reversed(steps if is_thorough else []):
             if repairs([step]):
                 return [step]
         if found:

@@ -20,6 +20,7 @@ from ortcheck.isolate.locate import locate
 from ortcheck.isolate.oracle import Oracle
 from ortcheck.isolate.randomize import randomize
 from ortcheck.isolate.reduce import CasePredicate, reduce
+from ortcheck.progress import Progress, counting, silent
 from ortcheck.results import Level
 from ortcheck.variants.variant import Setting, Variant
 
@@ -83,7 +84,12 @@ class UnrepeatableBaselineError(UncheckedError):
 
 
 def isolate(
-    comparison: Comparison, mismatch: Mismatch, highest: Variant | None = None, *, for_sharing: bool = True
+    comparison: Comparison,
+    mismatch: Mismatch,
+    highest: Variant | None = None,
+    *,
+    for_sharing: bool = True,
+    progress: Progress = silent,
 ) -> Fault | None:
     """Trace a mismatch to its cause and return the `Fault`, or return None if the mismatch is harmless.
 
@@ -110,7 +116,7 @@ def isolate(
     fault = Fault(mismatch, site, mismatch.nodes, tuple(blame(oracle, site)))
     logger.debug("blamed %s", " + ".join(fault.culprits) or "no step")
     with contextlib.suppress(UncheckedError):  # the fault is still valid without a smaller reproducer
-        fault = _reduced(oracle, fault, highest or comparison.candidate, for_sharing=for_sharing)
+        fault = _reduced(oracle, fault, highest or comparison.candidate, progress, for_sharing=for_sharing)
     logger.debug("reduced to %s", fault.case.model)
 
     if len(fault.case.model.index.working) <= _FEW_NODES or not fault.nodes:
@@ -128,12 +134,13 @@ def isolate(
     return replace(fault, culprits=tuple(culprits), can_switch_off=False)
 
 
-def _reduced(oracle: Oracle, fault: Fault, highest: Variant, *, for_sharing: bool) -> Fault:
+def _reduced(oracle: Oracle, fault: Fault, highest: Variant, progress: Progress, *, for_sharing: bool) -> Fault:
     """Return the fault with a reduced reproducer and rechecked culprits, and with random values if `for_sharing`."""
     site = fault.case
     is_clearly_wrong = _clearly_wrong_test(oracle, fault)
     if for_sharing or len(site.model.index.working) <= _FEW_NODES:
-        small = reduce(oracle.runtime, site, _limited(is_clearly_wrong, oracle.candidate.max_reductions))
+        limited = _limited(is_clearly_wrong, oracle.candidate.max_reductions, progress, "reducing the faulty nodes")
+        small = reduce(oracle.runtime, site, limited)
         # Reduction compares only outputs, for speed, so confirm its result with the full comparison.
         if small is not site and oracle.shows(small):
             fault = replace(fault, case=small)
@@ -141,7 +148,12 @@ def _reduced(oracle: Oracle, fault: Fault, highest: Variant, *, for_sharing: boo
             culprits = with_successors(oracle.against(highest), fault.case, fault.culprits)
             fault = replace(fault, culprits=tuple(culprits))
     if for_sharing and site.samples:
-        still_shows = _limited(lambda case: is_clearly_wrong(case) and oracle.shows(case), _MAX_RANDOMIZE_TRIES)
+        still_shows = _limited(
+            lambda case: is_clearly_wrong(case) and oracle.shows(case),
+            _MAX_RANDOMIZE_TRIES,
+            progress,
+            "replacing your values with random ones",
+        )
         randomized, real_values = randomize(fault.case, still_shows)
         fault = replace(fault, case=randomized, real_values=tuple(real_values))
     return fault
@@ -167,13 +179,19 @@ def _clearly_wrong_test(oracle: Oracle, fault: Fault) -> CasePredicate:
     return holds
 
 
-def _limited(holds: CasePredicate, tries: int) -> CasePredicate:
+def _limited(holds: CasePredicate, tries: int, progress: Progress, step: str) -> CasePredicate:
     """Wrap a predicate so that it returns False after `tries` calls, which ends a search at its best result so far.
 
     A limit on calls keeps the result deterministic, which a time limit would not.
     """
     asked = count()
-    return lambda case: next(asked) < tries and holds(case)
+    show = counting(progress, step, tries)
+
+    def holds_within_limit(case: Case) -> bool:
+        show()
+        return next(asked) < tries and holds(case)
+
+    return holds_within_limit
 
 
 def _faulty_provider(oracle: Oracle, case: Case) -> str | None:

@@ -5,7 +5,7 @@ culprits, and compare again, until no mismatch is left.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ortcheck.compare.comparison import Comparison, Judgement, mismatches_of
@@ -21,13 +21,13 @@ from ortcheck.isolate.case import Case
 from ortcheck.isolate.fault import Fault, UnrepeatableBaselineError, V
 from ortcheck.isolate.oracle import Oracle
 from ortcheck.isolate.severity import Policy, isolate_with_severity
+from ortcheck.progress import Progress, silent
 from ortcheck.results import Level, Origin, Stage
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.variant import Variant
 
 logger = logging.getLogger(__name__)
 
-Progress = Callable[[str], None]
 # Bounds the run time, since each fault takes many trials. If mismatches remain, one is reported without a cause.
 _MAX_FAULTS_ISOLATED = 12
 
@@ -125,7 +125,7 @@ def without_faults(variant: V, faults: Iterable[Fault]) -> V:
 def find_faults(
     comparisons: Sequence[Comparison],
     policy: Policy,
-    progress: Progress = lambda _: None,
+    progress: Progress = silent,
     inconclusive: Mapping[Sample, str] | None = None,
 ) -> Search:
     """Run the comparisons, trace each mismatch to its cause, and return the faults as a `Search`.
@@ -223,7 +223,9 @@ class _Searcher:
         where = candidate.level if candidate.stage is Stage.SESSION else candidate.stage
         self._progress(f"finding the cause of a mismatch ({where})")
         try:
-            fault = isolate_with_severity(self._comparison.against(candidate), mismatch, highest, self._policy)
+            fault = isolate_with_severity(
+                self._comparison.against(candidate), mismatch, highest, self._policy, self._progress
+            )
         except UnrepeatableBaselineError as error:
             self._mark_inconclusive(mismatch, str(error))
             return

@@ -13,6 +13,7 @@ from ortcheck.compare.judge import compare
 from ortcheck.compare.metrics.loss import LossMeasure
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.isolate.fault import Fault, isolate
+from ortcheck.progress import Progress
 from ortcheck.results import Kind
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.variant import Setting, Variant
@@ -41,7 +42,9 @@ class Policy:
         return self.strict or not (self.only_warns or mismatch.is_on_edge_sample)
 
 
-def isolate_with_severity(comparison: Comparison, mismatch: Mismatch, highest: Variant, policy: Policy) -> Fault | None:
+def isolate_with_severity(
+    comparison: Comparison, mismatch: Mismatch, highest: Variant, policy: Policy, progress: Progress
+) -> Fault | None:
     """Trace a mismatch to its cause, and return the `Fault` with its severity and any setting that removes it.
 
     Returns None if the mismatch is harmless. `highest` is the candidate at the highest optimization level.
@@ -60,7 +63,7 @@ def isolate_with_severity(comparison: Comparison, mismatch: Mismatch, highest: V
         too_far = _goes_too_far(comparison, candidate.with_setting(setting), trade_offs.is_gross)
         is_trade_off = too_far is None
 
-    fault = isolate(comparison, mismatch, highest, for_sharing=is_error(is_trade_off=is_trade_off))
+    fault = isolate(comparison, mismatch, highest, for_sharing=is_error(is_trade_off=is_trade_off), progress=progress)
     if fault is None:
         return None
     if not is_trade_off and _is_slight_loss(fault, candidate):

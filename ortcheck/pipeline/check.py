@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +10,12 @@ from pathlib import Path
 from ortcheck.checks.base import Check
 from ortcheck.checks.result import CheckResult, Results
 from ortcheck.checks.task import Task
-from ortcheck.errors import UncheckedError, UnsupportedError
+from ortcheck.errors import Interrupted, UncheckedError, UnsupportedError
 from ortcheck.graph.load import size_on_disk
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
 from ortcheck.pipeline import running, verdict
+from ortcheck.pipeline.early import EarlyVerdict
 from ortcheck.pipeline.fix import Fixes, fix
 from ortcheck.pipeline.proof import Draft
 from ortcheck.repair import timing
@@ -32,13 +34,31 @@ from ortcheck.results import (
     Verdict,
 )
 
+_STOPPED = "The check was stopped with Ctrl-C, so it may have missed further faults, and no fix was written."
+
 
 def check(task: Task) -> Result:
-    """Run every check that applies, write fixes and reproducers to the task's folder, and return the result."""
+    """Run every check that applies, write fixes and reproducers to the task's folder, and return the result.
+
+    Ctrl-C raises `Interrupted` with the result so far, if that already has an error.
+    """
+    early = EarlyVerdict(task.subject, task.progress)
+    task = replace(task, announce=early.announce)
     checks = running.select(task)
+    try:
+        return _check(task, checks, early.finished)
+    except KeyboardInterrupt as stop:
+        if isinstance(stop, Interrupted) or not early.results.errors:
+            raise
+        shutil.rmtree(task.folder, ignore_errors=True)  # a fix may be half written
+        raise Interrupted([_report(task, checks, early.results, Fixes(notes=[_STOPPED]))]) from None
+
+
+def _check(task: Task, checks: Sequence[Check], finished: dict[object, CheckResult]) -> Result:
+    """Run the checks, adding each result to `finished`, and then find the fixes."""
     used_fresh_sessions = task.runtime.uses_fresh_sessions
     try:
-        results = running.run(task, checks)
+        results = running.run(task, checks, finished)
     except UncheckedError as error:
         if task.runtime.uses_fresh_sessions != used_fresh_sessions:
             return check(task.restarted())

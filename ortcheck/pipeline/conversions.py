@@ -88,7 +88,7 @@ def _checked(draft: Draft, check: Check) -> Draft:
     """Return the draft with the result of `check` added. The check runs only if the draft lacks that result."""
     if check in draft.results.by_check:
         return draft
-    return replace(draft, results=running.run(draft.task, [check], draft.results.by_check))
+    return replace(draft, results=running.run(draft.task, [check], dict(draft.results.by_check)))
 
 
 def _with_samples(draft: Draft, samples: Sequence[Sample], check: Check) -> Draft:

@@ -1,7 +1,7 @@
 """The list of all checks, and the loop that runs them on one model."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -43,12 +43,13 @@ def select(task: Task) -> list[Check]:
     return checks
 
 
-def run(task: Task, checks: Sequence[Check], known: Mapping[object, CheckResult] | None = None) -> Results:
+def run(task: Task, checks: Sequence[Check], known: dict[object, CheckResult] | None = None) -> Results:
     """Run the checks in order and return their results. A check whose result is in `known` is not run again.
 
-    Raise `UncheckedError` if the samples cannot be run, or if a prerequisite check cannot be completed.
+    Each new result is added to `known` at once. Raise `UncheckedError` if the samples cannot be run, or if a
+    prerequisite check cannot be completed.
     """
-    by_check = dict(known or {})
+    by_check = {} if known is None else known
     pending = [check for check in checks if check not in by_check]
     _run_unoptimized(task)
     executor = ThreadPoolExecutor(len(pending) or 1)
@@ -56,6 +57,7 @@ def run(task: Task, checks: Sequence[Check], known: Mapping[object, CheckResult]
         prefetching = [executor.submit(_prefetch, check, task) for check in pending]
         for check in pending:
             if result := _run_one(check, task, Results(dict(by_check))):
+                task.announce(result.findings)
                 by_check[check] = result
         for future in prefetching:
             future.result()

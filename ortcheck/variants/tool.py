@@ -51,6 +51,8 @@ class Tool(Variant):
     """The steps that `script` must leave out."""
     applied: frozenset[Setting] = frozenset()
     """The settings that `script` must apply."""
+    only_warns: bool = False
+    """Whether the tool's faults are mere warnings, because the user did not ask for it."""
     _conversions: dict[object, ToolResult] = field(default_factory=dict, compare=False)
 
     title: ClassVar[str]
@@ -153,6 +155,10 @@ class Tool(Variant):
     @property
     def stage(self) -> Stage:
         return Stage(self.name())
+
+    @property
+    def is_worth_a_long_search(self) -> bool:
+        return not self.only_warns
 
     @property
     def needs_external_data(self) -> bool:

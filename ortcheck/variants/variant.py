@@ -46,6 +46,11 @@ class Variant(ABC):
     max_reductions: ClassVar[int] = 500
     """The number of smaller models to try at most when reducing a fault. More take longer, but may reduce further."""
 
+    @property
+    def is_worth_a_long_search(self) -> bool:
+        """Whether a fault deserves one run for each step, if disabling the steps together does not remove it."""
+        return True
+
     @abstractmethod
     def run(self, samples: Sequence[Sample], timeout: float | None = None) -> Outcome:
         """Run the model on `samples`, and return the outputs or failures, with the graph that ran if it is available.

@@ -201,3 +201,19 @@ def test_ctrl_c_stops_the_generating_of_samples():
         child.send_signal(signal.SIGINT)
         assert "accepted" not in child.stderr.read()
     assert child.returncode == 130
+
+
+def test_a_fault_is_announced_early_and_ctrl_c_then_writes_the_report(runtime):
+    blocks = " ".join(
+        f"a{i} = Mul(h{i}, gain) b{i} = Mul(a{i}, a{i}) c{i} = Sqrt(b{i}) h{i + 1} = Div(c{i}, gain)"
+        for i in range(400)
+    )
+    path = write(text(f"g (float[2,8] h0) => (float[2,8] h400) <float gain = {{1000}}> {{ {blocks} }}"))
+    words = [sys.executable, "-m", "ortcheck", path, "--tool", "float16", "--python", runtime(TODAY)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+        assert any(line.startswith("FAULT  model.onnx") for line in child.stderr)
+        child.send_signal(signal.SIGINT)
+        shown, _ = child.communicate()
+    (result,) = json.loads(Path("model.ortcheck/report.json").read_text())["results"]
+    assert (child.returncode, result["verdict"], result["fixes"]) == (1, "fault", [])
+    assert shown.startswith("FAULT") and "stopped with Ctrl-C" in result["notes"][-1]

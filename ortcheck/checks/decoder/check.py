@@ -15,11 +15,11 @@ from ortcheck.checks.decoder import locate, steps
 from ortcheck.checks.decoder.steps import Generation, Part
 from ortcheck.checks.result import CheckResult, Results
 from ortcheck.checks.task import Task
-from ortcheck.compare.metrics.difference import QUANTIZERS, VISIBLE, VISIBLE_IF_QUANTIZED, Difference, difference_of
+from ortcheck.compare.metrics.difference import VISIBLE, VISIBLE_IF_QUANTIZED, Difference, difference_of
 from ortcheck.compare.rounding import noise, precision
 from ortcheck.compare.rows import DYNAMIC_QUANTIZERS, SHARE_OF_EFFECT
 from ortcheck.errors import UncheckedError
-from ortcheck.graph import tags
+from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
 from ortcheck.results import Finding, Kind, Level, Severity, Stage, percent
 from ortcheck.runtime.trial import Failure
@@ -120,21 +120,24 @@ def _in_place(generation: Generation, part: Part) -> dict[str, Any]:
 
 
 def _explained(task: Task, generation: Generation, found: Disagreement, earlier: Results) -> CheckResult:
-    """Locate a disagreement, and return it as an error unless a quantizer is where it starts."""
+    """Locate a disagreement, and return it as an error unless a quantizer may have caused it."""
     min_change = SHARE_OF_EFFECT * min(found.change.size, 1)
     if precision.has_halves(generation.model):
         min_change = max(min_change, noise.HALF.floor)
-    nodes = locate.first_nodes(task.runtime, generation, found.part, min_change)
-    names = [name for node in nodes[:_MAX_NODES] for name in tags.labels(task.model.proto, tags.within([node]))]
+    location = locate.locate(task.runtime, generation, found.part, min_change)
+    quantizer = location.quantizer
+    names: list[str] = []
+    for node in [quantizer] if quantizer else location.nodes[:_MAX_NODES]:
+        names += tags.labels(task.model.proto, tags.within([node])) or [walk.label(node)]
     error = _of_disagreement(generation, found, names)
-    operator = nodes[0].op_type if nodes else None
-    if operator in DYNAMIC_QUANTIZERS:
-        # The warning about batches has the same cause, and may already name a quantizer.
-        is_known = any(other.stage is Stage.SERVING for result in earlier.all for other in result.findings)
-        return CheckResult(findings=[] if is_known else [_of_quantizer(task, error, str(operator))])
-    if operator in QUANTIZERS:
+    if quantizer is None:
+        return CheckResult(findings=[error])
+    if quantizer.op_type not in DYNAMIC_QUANTIZERS:
         raise UncheckedError(f"{names[0]} rounds a step differently from a single pass, which could hide a fault.")
-    return CheckResult(findings=[error])
+    # The warning about batches has the same cause, and may already name a quantizer.
+    is_known = any(other.stage is Stage.SERVING for result in earlier.all for other in result.findings)
+    note = "The decoder's cache could not be checked exactly, as the model quantizes its activations at run time."
+    return CheckResult(findings=[] if is_known else [_of_quantizer(task, error, quantizer.op_type)], notes=[note])
 
 
 def _of_disagreement(generation: Generation, found: Disagreement, nodes: list[str]) -> Finding:
@@ -186,7 +189,6 @@ def _of_quantizer(task: Task, error: Finding, operator: str) -> Finding:
         error,
         stage=Stage.SERVING,
         severity=Severity.ERROR if task.settings.strict else Severity.WARNING,
-        nodes=error.nodes[:1],
         title="A token's result depends on the tokens that are run with it",
         explanation=f"{operator} takes one scale from the whole tensor. Static or weight-only quantization does not.",
     )

@@ -6,12 +6,14 @@ node of the same operator in the other branch gives the same values.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from onnx import NodeProto
 
 from ortcheck.checks.decoder.steps import Generation, Part
-from ortcheck.compare.metrics.difference import difference_of
+from ortcheck.compare.metrics.difference import QUANTIZERS, difference_of
 from ortcheck.compare.regions.branches import take_all_branches
+from ortcheck.compare.rows import DYNAMIC_QUANTIZERS
 from ortcheck.graph import tags, walk
 from ortcheck.graph.index import Index
 from ortcheck.graph.model import Model
@@ -21,24 +23,46 @@ from ortcheck.runtime.trial import Sample, Values
 _READING_ONLY_SHAPES = ("Shape", "Size")
 
 
-def first_nodes(runtime: Runtime, generation: Generation, part: Part, min_change: float) -> list[NodeProto]:
-    """Return the first node that reads the tokens or the cache and has a wrong result. The list is empty if none does.
+@dataclass(frozen=True)
+class Location:
+    """The place where a prompt or a step starts to differ from the single pass."""
 
-    The list goes on with the nodes before it whose results differ too, such as those that compute positions or a mask.
-    `min_change` is the relative error from which a tensor counts as different.
+    nodes: list[NodeProto]
+    """The first node that reads the tokens or the cache and has a wrong result. Empty if none was found.
+
+    It is followed by the nodes before it whose results differ too, such as those that compute positions or a mask.
     """
+    quantizer: NodeProto | None
+    """The first quantizer that may have caused the difference by rounding differently, or None if none can have."""
+
+
+def locate(runtime: Runtime, generation: Generation, part: Part, min_change: float) -> Location:
+    """Find where a part differs from the single pass. A tensor differs if its relative error exceeds `min_change`."""
     model, agrees = _compare_tensors(runtime, generation, part, min_change)
     index, decoder = model.index, generation.decoder
     from_tokens = _computed_from(index, [decoder.tokens, *decoder.cache_axes])
-    # A tensor may differ only on the way to a correct one, for example before it is masked or transposed.
-    harmless = _sources_of(index, [name for name in from_tokens if agrees.get(name)])
-    wrong = [name for name, is_equal in agrees.items() if not is_equal and name not in harmless]
+    wrong = [name for name, is_equal in agrees.items() if not is_equal]
+    if decoder.switch:
+        # A tensor that the other branch lacks looks wrong. It is not, if a correct tensor is computed from it.
+        correct = [name for name in from_tokens if agrees.get(name) and name in index.producer]
+        harmless = _sources_of(index, [name for name in correct if _producer(index, name).op_type != "Softmax"])
+        wrong = [name for name in wrong if name not in harmless]
     first = next((name for name in wrong if name in from_tokens), None)
-    if first is None:
-        return []
-    before = _sources_of(index, [first])
-    names = [first, *(name for name in wrong if name in before and name != first)]
-    return [index.nodes[position] for position in dict.fromkeys(index.producer[name] for name in names)]
+    before = _sources_of(index, [first] if first else index.outputs)
+    names = [first, *(name for name in wrong if name in before and name != first)] if first else []
+    nodes = [index.nodes[position] for position in dict.fromkeys(index.producer[name] for name in names)]
+
+    for node in index.nodes:
+        result = node.output[0]
+        # A dynamic quantizer's scale has no token axis to compare, so it always counts as different.
+        differs = node.op_type in DYNAMIC_QUANTIZERS or (node.op_type in QUANTIZERS and not agrees.get(result))
+        if differs and result in before and result in from_tokens:
+            return Location(nodes, node)
+    return Location(nodes, None)
+
+
+def _producer(index: Index, name: str) -> NodeProto:
+    return index.nodes[index.producer[name]]
 
 
 def _compare_tensors(

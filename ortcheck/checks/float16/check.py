@@ -173,10 +173,12 @@ class _RoundedCheck:
         found: list[Cause] = []
         overflowing: list[Mismatch] = []
         try:
-            self.task.progress("searching for the nodes that must stay in float32")
+            if self.is_named or self.task.settings.strict:
+                self.task.announce(findings.of_mismatches(mismatches, [], Severity.ERROR))
+            self.task.progress("measuring the range of each tensor")
             ranges = headroom.along_the_model(conversion)
             overflowing = self._overflowing_on_given()
-            if kept := search.fewest_in_float32(conversion, self.limit):
+            if kept := search.fewest_in_float32(conversion, self.limit, self.task.progress):
                 found = causes.explain(conversion, kept.nodes)
                 remedy = partial(remedies.mixed_precision, conversion, self.converter, kept, self.limit)
                 result = replace(result, remedies=remedy)

@@ -113,8 +113,10 @@ class _RangeProbe:
                 inner_names += measured
         names = list(reversed(tensors))  # so that each tensor is freed early; `probes.freeing_order` says why
         parts: list[str] = []
+        # The constants are shared, because ONNX Runtime's load time grows with the square of their number.
+        constants = build.floats([0], _FLOAT), build.floats(_TINY, _FLOAT), build.ints([-1])
         for name in names:
-            parts.extend(_pair(build, tensors[name]))
+            parts.extend(_pair(build, tensors[name], *constants))
         vector = build.add("Concat", build.floats([0, 0], _FLOAT), *parts, *inner_parts, axis=0)
         graph.node.extend(build.nodes)
         return vector, [*names, *inner_names]
@@ -159,14 +161,13 @@ class _RangeProbe:
         return build.add("Reshape", build.reduce("ReduceMax", rows, [0]), build.ints([-1])), ["", *names]
 
 
-def _pair(build: Builder, tensor: str) -> tuple[str, str]:
+def _pair(build: Builder, tensor: str, zero: str, tiny: str, flat_shape: str) -> tuple[str, str]:
     """Add nodes that compute a tensor's max(|x|) and max(1/|x|) over nonzero x, and return their two outputs.
 
     Only the oldest operators are used, so that the nodes are valid at any opset.
     """
-    zero = build.floats([0], _FLOAT)
-    flat = build.add("Reshape", build.add("Cast", tensor, to=SINGLE), build.ints([-1]))
+    flat = build.add("Reshape", build.add("Cast", tensor, to=SINGLE), flat_shape)
     magnitudes = build.add("Abs", build.add("Concat", flat, zero, axis=0))  # the tensor may be empty
     is_not_zero = build.add("Cast", build.add("Greater", magnitudes, zero), to=SINGLE)
-    inverses = build.add("Div", is_not_zero, build.add("Add", magnitudes, build.floats(_TINY, _FLOAT)))
+    inverses = build.add("Div", is_not_zero, build.add("Add", magnitudes, tiny))
     return build.add("ReduceMax", magnitudes), build.add("ReduceMax", inverses)

@@ -17,9 +17,10 @@ from ortcheck.variants.session import Outputs
 from ortcheck.variants.tool import Tool
 
 _NO_RECIPE = (
-    "ONNX Runtime's converter cannot write the fixed float16 model, so ortcheck wrote it. "
+    "ONNX Runtime's converter cannot write the fixed float16 model, or would be too slow, so ortcheck wrote it. "
     "To recreate the file, run ortcheck again."
 )
+_MAX_BLOCKED_BY_CONVERTER = 2000  # its time grows with the square of this count, to a minute at 4,000 nodes
 _NOT_MINIMAL = "The search reached its limit of model runs, so the fix may keep more nodes in float32 than it needs."
 
 
@@ -40,7 +41,7 @@ def mixed_precision(
         description = Fix(tool=Stage.FLOAT16.value, edits=[edit], recipe=recipe, node_block_list=names)
         return Remedy(model.in_order(), None, description, _within(conversion, limit), notes=notes)
 
-    if converter:
+    if converter and len(names) <= _MAX_BLOCKED_BY_CONVERTER:
         blocking = converter.without(names) if kept.nodes else converter
         if isinstance(product := blocking.product(), Model):
             yield remedy(product, blocking.recipe(), notes)

@@ -14,6 +14,7 @@ from ortcheck.checks.float16.network import NodeKey
 from ortcheck.compare.comparison import Judgement
 from ortcheck.graph import float16_limits
 from ortcheck.isolate.minimal import minimal
+from ortcheck.progress import Progress
 from ortcheck.variants.rounded import HEADROOM
 
 logger = logging.getLogger(__name__)
@@ -36,13 +37,13 @@ class Kept:
     """False if the search reached its trial limit, so that some of the nodes may be unnecessary."""
 
 
-def fewest_in_float32(conversion: Float16Conversion, limit: float) -> Kept | None:
+def fewest_in_float32(conversion: Float16Conversion, limit: float, progress: Progress) -> Kept | None:
     """Return the fewest nodes to keep in float32 so that no sample's loss exceeds `limit`.
 
     The model must stay correct when its nearly overflowing tensors are made to overflow. Return None if it is wrong
     even with every node in float32.
     """
-    search = _Float32NodeSearch(conversion, limit)
+    search = _Float32NodeSearch(conversion, limit, progress)
     start = search.first_repair()
     if start is None:
         return None
@@ -56,6 +57,7 @@ class _Float32NodeSearch:
 
     conversion: Float16Conversion
     limit: float
+    progress: Progress
     trials: int = 0
     known: dict[frozenset[NodeKey], bool] = field(default_factory=dict)
     """The cached answer, for each set of float32 nodes tried so far, to whether it fixes the model."""
@@ -115,6 +117,7 @@ class _Float32NodeSearch:
     def _judge(self, nodes: Collection[NodeKey]) -> Judgement:
         """Run the model with `nodes` in float32 and compare it with the baseline, which counts as one trial."""
         self.trials += 1
+        self.progress(f"finding the nodes that must stay in float32, trial {self.trials} of at most {self.max_trials}")
         logger.debug("trying %d of %d nodes in float32", len(nodes), len(self.conversion.half))
         candidate = self.conversion.under_stress(self.conversion.keeping(nodes))
         return self.conversion.judge.judge(candidate, self.conversion.samples, self.limit)

@@ -16,6 +16,7 @@ from ortcheck.errors import UncheckedError
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.repair import folding
 from ortcheck.repair.fewest import EditPlan, fewest_edits
+from ortcheck.report.findings import of_fault
 from ortcheck.results import Finding, Fix, Severity, Stage
 from ortcheck.runtime.startup import require_provider
 
@@ -92,6 +93,9 @@ def _result(task: Task, checked: CrossCheck, earlier: Results, *, may_repair: bo
     may_repair = may_repair and bool(search.errors) and not task.settings.no_fix
     plan, notes = None, []
     if may_repair:
+        task.announce(
+            [*checked.findings, *(of_fault(fault, Stage.SESSION, search.model, None) for fault in search.errors)]
+        )
         task.progress("searching for a repair")
         try:
             plan = _plan(task, search)

@@ -179,12 +179,13 @@ def _with_loss(
         sample = max(on_rows, key=lambda found: found.effect.loss).sample
     assert sample
     files = lossy.files.with_samples(list(dict.fromkeys([*decisive, sample])))
-    return _with_ranking(task, result, Layers(replace(lossy, files=files), sample), worst, severity)
+    return _with_ranking(task, result, Layers(replace(lossy, files=files), sample, task.progress), worst, severity)
 
 
 def _with_ranking(task: Task, result: CheckResult, layers: Layers, worst: Mismatch, severity: Severity) -> CheckResult:
     """Rank the layers by the loss that each causes, and add the finding, ranking and proposed fix to `result`."""
-    task.progress("ranking the layers by the error that each causes")
+    task.announce([findings.of_loss(Divergence(worst), severity, [])])
+    task.progress("pairing the layers of the two files")
     try:
         faulty = layers.to_restore(task.as_shipped.options)
     except UncheckedError as error:

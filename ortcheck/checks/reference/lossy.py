@@ -6,7 +6,7 @@ Its damage is the loss of a model in which only that layer is converted, and all
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, pairwise
@@ -25,6 +25,7 @@ from ortcheck.errors import UncheckedError
 from ortcheck.graph import diff
 from ortcheck.graph.model import Model
 from ortcheck.isolate.minimal import first
+from ortcheck.progress import Progress, counting
 from ortcheck.runtime.trial import Failure, Sample
 from ortcheck.variants.rounded import Rounded
 from ortcheck.variants.session import AsWritten
@@ -34,7 +35,9 @@ from ortcheck.variants.variant import Variant
 
 logger = logging.getLogger(__name__)
 
-_MAX_LAYERS = 100  # measuring a layer takes one run of the model, so more layers are measured in groups first
+# Measuring a layer takes one run of the model, so more layers than this are measured in groups first.
+_MAX_LAYERS, _MAX_LAYERS_IF_LARGE = 100, 28
+_LARGE_WEIGHT_BYTES = 250_000_000
 # A fix must stay within this fraction of the limit. One that is just within it would exceed it on the next sample.
 _FIX_SHARE_OF_LIMIT = 0.8
 # The float16 limit is this many times the loss of the reference with noise added. Correct files lose up to twice that.
@@ -138,6 +141,7 @@ class Layers:
 
     lossy: Lossy
     sample: Sample
+    progress: Progress
 
     @cached_property
     def pairing(self) -> Pairing:
@@ -165,12 +169,17 @@ class Layers:
     def along_the_model(self) -> list[Layer]:
         """All layers with the loss that each causes, in execution order.
 
-        If there are more than `_MAX_LAYERS`, neighbours are measured in groups, and the worst groups then one by one.
+        If there are too many, neighbours are measured in groups, and the worst groups then one by one.
         """
-        size = math.ceil(len(self._ends) / _MAX_LAYERS) or 1
-        layers = self._measured([self._ends[start : start + size] for start in range(0, len(self._ends), size)])
-        worst = _worst_first(layers)[: _MAX_LAYERS // (2 * size)] if size > 1 else []
-        parts = self._measured([[end] for end in ends_of(worst)])
+        is_large = self.lossy.files.reference.weight_bytes > _LARGE_WEIGHT_BYTES
+        limit = _MAX_LAYERS_IF_LARGE if is_large else _MAX_LAYERS
+        size = math.ceil(len(self._ends) / limit) or 1
+        groups = [self._ends[start : start + size] for start in range(0, len(self._ends), size)]
+        to_split = max(limit // (2 * size), 2) if size > 1 else 0
+        show = counting(self.progress, "ranking the layers by their error", len(groups) + to_split * size)
+        layers = self._measured(groups, show)
+        worst = _worst_first(layers)[:to_split]
+        parts = self._measured([[end] for end in ends_of(worst)], show)
         layers = [*(layer for layer in layers if layer not in worst), *parts]
         return self._without_wrong_guesses(sorted(layers, key=lambda layer: self._ends.index(layer.ends[0])))
 
@@ -181,8 +190,10 @@ class Layers:
         restoring half of the layers is not enough, because the result would no longer be the model that the user wants.
         """
         ranked = _worst_first(self.along_the_model)[: math.ceil(len(self.along_the_model) / 2)]
+        show = counting(self.progress, "restoring the worst layers", 2 * len(ranked).bit_length() + 1)
 
         def is_enough(count: int) -> bool:
+            show()
             model = self.restored(ranked[:count])
             comparisons = [
                 self.lossy.comparison(model, options, _FIX_SHARE_OF_LIMIT) for options in (UNOPTIMIZED, shipped)
@@ -233,10 +244,11 @@ class Layers:
         stand_ins = {name: results[0] for name, results in self._dequantized.items() if name in staying}
         return with_reference_nodes(self.pairing, ends, stand_ins)
 
-    def _measured(self, groups: Sequence[Sequence[str]]) -> list[Layer]:
+    def _measured(self, groups: Sequence[Sequence[str]], show: Callable[[], None] = lambda: None) -> list[Layer]:
         """Return a `Layer` for each group of end tensors, with the loss measured when only that group is converted."""
 
         def measure(ends: Sequence[str]) -> Layer:
+            show()
             alone = self._with_reference_nodes([end for end in self._ends if end not in ends])
             layer = Layer(tuple(ends), self.lossy.loss(alone, self.sample))
             logger.debug("converting only the layer that ends at %s gives a loss of %.2g", ends[-1], layer.damage)

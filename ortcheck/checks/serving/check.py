@@ -44,11 +44,13 @@ class ServingCheck(Check):
         task.progress("running it as a server would")
         replay, requests = self._replay(task, options)
         is_on_cpu = options.provider.name == CPU
-        if is_on_cpu and not task.runtime.uses_fresh_sessions and replay.changed() and replay.on_one_thread().changed():
-            task.runtime.use_fresh_sessions()  # the ordinary trials shared a session too, so they cannot be trusted
-
         judgement = replay.judge()
         mismatches = judgement.mismatches if judgement else []
+        # Threads change the rounding, so a small change is usual. Without a mismatch, one sample is enough to rule out
+        # that earlier runs cause it.
+        suspect = replay if mismatches else replace(replay, samples=list(replay.changed())[:1])
+        if is_on_cpu and judgement and not task.runtime.uses_fresh_sessions and suspect.on_one_thread().changed():
+            task.runtime.use_fresh_sessions()  # the ordinary trials shared a session too, so they cannot be trusted
         inconclusive = judgement.inconclusive if judgement else {}
         differed = {mismatch.sample: str(mismatch) for mismatch in mismatches if mismatch.sample}
         agreed = [sample for sample in replay.samples if sample not in differed and sample not in inconclusive]

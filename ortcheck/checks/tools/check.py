@@ -28,6 +28,7 @@ from ortcheck.graph.model import Model
 from ortcheck.isolate.distinct_blocks import distinct_blocks_of
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.isolate.severity import Policy
+from ortcheck.progress import silent
 from ortcheck.repair.fewest import EditPlan
 from ortcheck.results import Fix, Kind, Origin, Stage
 from ortcheck.runtime import support
@@ -71,7 +72,7 @@ class ToolCheck(Check):
     def prefetch(self, task: Task) -> None:
         # A tool uses only one core, so it can run at the same time as the levels check.
         if not self.is_requested and task.sampling.drawn.accepted:
-            self._search_default_tool(replace(task, progress=lambda _: None))
+            self._search_default_tool(replace(task, progress=silent))
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
         options = earlier.options_without_faults
@@ -108,6 +109,7 @@ class ToolCheck(Check):
     def _search(self, task: Task) -> Search:
         """Search for the tool's faults. Raise `UncheckedError` if the tool or its output cannot run here."""
         tool = self._tool.for_model(task.runtime, task.model, task.samples, task.settings)
+        tool = replace(tool, only_warns=not (self.is_requested or task.settings.strict))
         comparison = task.comparison(tool, task.samples if self.is_requested else task.usual_samples)
         policy = replace(task.policy, only_warns=not self.is_requested)
         if not self.is_requested and (search := _search_distinct_blocks(task, comparison, policy)):

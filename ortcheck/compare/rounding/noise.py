@@ -33,8 +33,9 @@ NEGLIGIBLE = MARGIN * EPS
 _MARGIN_ON_COUNTS = 2
 # The share of the differing elements that the perturbed runs need not move, since a few draws miss some by chance.
 _MAX_UNEXPLAINED_SHARE = 0.05
-# Inputs with fewer elements get more random draws: one draw can cancel out by chance there, and runs are cheap.
+# A small model with small inputs gets more random draws: one draw can cancel out by chance there, and runs are cheap.
 _FEW_ELEMENTS = 100_000
+_FEW_WEIGHT_BYTES = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def _disturbed_runs(experiment: NoiseExperiment, step: float, *, both_ways: bool
     With `both_ways`, each draw is repeated with the opposite sign, so that any value near a tie crosses it.
     """
     elements = sum(np.size(value) for value in experiment.inputs.values())
-    draws = 8 if elements < _FEW_ELEMENTS else 2
+    draws = 8 if elements < _FEW_ELEMENTS and experiment.model.weight_bytes < _FEW_WEIGHT_BYTES else 2
     runs = []
     for signed_step in (step, -step) if both_ways else (step,):
         model = jitter.with_jittered_constants(experiment.model, jitter.is_weight, signed_step if both_ways else EPS)

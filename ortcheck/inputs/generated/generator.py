@@ -175,6 +175,16 @@ class Generator:
             for size, sample in list(by_size.items()):
                 if self._fails_by_its_values(sample, survey):
                     del by_size[size]
+        # A size that fails may run together with other sizes of the remaining axes.
+        combinations = []
+        for name, by_size in survey.sizes.items():
+            for size in [size for size, sample in by_size.items() if sample in survey.rejected][:1]:
+                for recipe in self._working[1:_MAX_FALLBACKS_KEPT]:
+                    size_choice = self._with_size(recipe.size_choice, name, size)
+                    combinations.append(self.sample(f"{name} = {size}, with other sizes", size_choice, recipe.style))
+        retried = SampleResults()
+        self._attempt(retried, combinations)
+        survey.accepted |= retried.accepted
         return survey
 
     def _estimate_cost(self) -> int:
