@@ -53,7 +53,7 @@ class Index:
         for i in self.working:
             node = self.nodes[i]
             if node.op_type not in ("Shape", "Size") and not found.isdisjoint(self.reads[i]):
-                found.update(node.output)
+                found.update(filter(None, node.output))
         return found
 
     def is_sized_by_values(self, name: str) -> bool:

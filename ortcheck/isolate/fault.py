@@ -138,7 +138,7 @@ def _reduced(oracle: Oracle, fault: Fault, highest: Variant, progress: Progress,
     """Return the fault with a reduced reproducer and rechecked culprits, and with random values if `for_sharing`."""
     site = fault.case
     is_clearly_wrong = _clearly_wrong_test(oracle, fault)
-    if for_sharing or len(site.model.index.working) <= _FEW_NODES:
+    if for_sharing or _is_small(site):
         limited = _limited(is_clearly_wrong, oracle.candidate.max_reductions, progress, "reducing the faulty nodes")
         small = reduce(oracle.runtime, site, limited)
         # Reduction compares only outputs, for speed, so confirm its result with the full comparison.
@@ -157,6 +157,12 @@ def _reduced(oracle: Oracle, fault: Fault, highest: Variant, progress: Progress,
         randomized, real_values = randomize(fault.case, still_shows)
         fault = replace(fault, case=randomized, real_values=tuple(real_values))
     return fault
+
+
+def _is_small(case: Case) -> bool:
+    """Return True if a case has few nodes, counting those inside its branches and loops."""
+    index = case.model.index
+    return sum(node.op_type != "Constant" for node in index.contents(index.working)) <= _FEW_NODES
 
 
 def _clearly_wrong_test(oracle: Oracle, fault: Fault) -> CasePredicate:

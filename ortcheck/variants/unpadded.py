@@ -91,5 +91,8 @@ class Unpadded(Variant):
                 runs[sample] = self.padding.hidden(sample, result)
         return replace(outcome, runs=runs, graph=None)
 
+    def product(self) -> Model | Failure:
+        return self.inner.product()
+
     def __str__(self) -> str:
         return f"{self.inner}, without padding"

@@ -10,6 +10,11 @@ from models import TODAY, check_text, numbers, text, write
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import ortcheck
+from ortcheck.compare.metrics.difference import difference_of
+from ortcheck.compare.regions.measurement import describe
+from ortcheck.compare.rounding import propagation
+from ortcheck.graph.load import load
+from ortcheck.runtime.trial import Sample
 
 
 def shapes_tried(result, name):
@@ -100,3 +105,12 @@ def test_a_wrong_attention_kernel_is_repaired(runtime):
     np.testing.assert_allclose(got, inputs["k"][:, :1], atol=1e-6)
     assert check_text(source, runtime("1.27.0")).findings[0].nodes == ["attend"]
     assert check_text(source, runtime(TODAY), inputs).findings == []
+
+
+def test_rounding_can_be_propagated_at_opset_22_which_has_no_random_kernel(ort):
+    source = text("g (float[2,600] x) => (float[2,600] y) { h = Tanh(x) y = Neg(h) }", 22)
+    model, x = load(write(source), ort.folder), np.ones((2, 600), "f4")
+    error = difference_of(x, x * np.float32(1.001))
+    disturbed = propagation.with_rounding(model, [describe("h", error, x, x, [x])], boost=1)
+    sample = Sample("", {"x": x, propagation.DIRECTION: np.array(1, "f4")})
+    assert len(np.unique(ort.run(disturbed, [sample]).outputs(sample)["y"])) > 500

@@ -35,6 +35,8 @@ from ortcheck.variants.tool import Tool
 from ortcheck.variants.tools.float16 import Float16, computes_in_half
 from ortcheck.variants.variant import Variant
 
+_MAX_BYTES_FOR_A_WARNING = 100_000_000  # with more weights, the search takes minutes, which a warning does not deserve
+
 
 class Float16Check(Check):
     """The check that a model's outputs stay correct when every float16 tensor is rounded, as on a GPU."""
@@ -104,6 +106,7 @@ class _RoundedCheck:
         else:
             conversion = Float16Conversion.of_float16(model, runtime, samples, tolerance)
             candidate = _rounded(Rounded(runtime, model))
+        conversion = replace(conversion, masks=task.sampling.masks)
         if conversion.judge.baseline.run(samples).accepted(samples) != samples:
             raise UncheckedError("the model does not run with every node in float32, so there is no baseline.")
 
@@ -178,7 +181,10 @@ class _RoundedCheck:
             self.task.progress("measuring the range of each tensor")
             ranges = headroom.along_the_model(conversion)
             overflowing = self._overflowing_on_given()
-            if kept := search.fewest_in_float32(conversion, self.limit, self.task.progress):
+            is_asked_for = self.is_named or self.task.settings.strict or bool(overflowing)
+            if not is_asked_for and conversion.wide.weight_bytes > _MAX_BYTES_FOR_A_WARNING:
+                result = replace(result, notes=["--tool float16 finds the nodes that cause the float16 error."])
+            elif kept := search.fewest_in_float32(conversion, self.limit, self.task.progress):
                 found = causes.explain(conversion, kept.nodes)
                 remedy = partial(remedies.mixed_precision, conversion, self.converter, kept, self.limit)
                 result = replace(result, remedies=remedy)

@@ -20,6 +20,7 @@ from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.rounded import HEADROOM, Rounded
 from ortcheck.variants.session import Outputs
+from ortcheck.variants.unpadded import Padding, Unpadded
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Float16Conversion:
     """The model with every node in float32, which is the baseline."""
     samples: Sequence[Sample]
     tolerance: Tolerance | None
+    masks: Sequence[str] = ()
+    """The names of the mask inputs. Outputs are not compared where a mask marks padding."""
 
     @classmethod
     def of_float32(
@@ -70,9 +73,9 @@ class Float16Conversion:
     @cached_property
     def judge(self) -> Float16Judge:
         """The object that compares a float16 model's outputs with those of the float32 run."""
-        return Float16Judge(
-            Outputs(self.runtime, self.wide), Ties(self.network, self.wide, self.runtime), self.tolerance
-        )
+        padding = Padding(self.wide, self.masks)
+        baseline = Unpadded.of(Outputs(self.runtime, self.wide), padding)
+        return Float16Judge(baseline, Ties(self.network, self.wide, self.runtime), self.tolerance)
 
     @cached_property
     def ranges(self) -> dict[str, Range]:

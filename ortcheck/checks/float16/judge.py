@@ -13,6 +13,7 @@ from ortcheck.compare.metrics.loss import HALF_LIMIT, LossMeasure, WithinLoss, b
 from ortcheck.compare.metrics.tolerance import Tolerance
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Sample
+from ortcheck.variants.unpadded import Unpadded
 from ortcheck.variants.variant import Variant
 
 
@@ -20,7 +21,7 @@ from ortcheck.variants.variant import Variant
 class Float16Judge:
     """A comparison of float16 models with one float32 baseline, which allows for near ties in decisions."""
 
-    baseline: Variant
+    baseline: Unpadded
     ties: Ties
     tolerance: Tolerance | None
     """The user's `--atol` and `--rtol`. If set, they replace the loss limit, and near ties are not excused."""
@@ -36,6 +37,8 @@ class Float16Judge:
         A label that changed only because rounding flipped a near tie, as in an ArgMax, counts as correct. If such a
         flip changes any other kind of output, the sample is inconclusive.
         """
+        if not isinstance(candidate, Unpadded):
+            candidate = Unpadded.of(candidate, self.baseline.padding)
         comparison = Comparison(self.baseline, candidate, samples, self.tolerance or WithinLoss(self.measure, limit))
         judgement = compare(comparison)
         wrong = [found.sample for found in judgement.mismatches if found.sample and not found.failure]

@@ -13,7 +13,7 @@ from ortcheck.runtime.trial import Sample
 
 SINGLE: int = TensorProto.FLOAT
 HALF: int = TensorProto.FLOAT16
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"})
+PRODUCTS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "MatMulNBits"})
 """The operators that gain most from float16, because they take most of the time and have most of the weights."""
 
 NodeKey = str

@@ -18,6 +18,8 @@ from ortcheck.runtime.trial import Values
 
 DIRECTION = "#direction"
 """The name of an added input, 1 or -1, that sets the errors' sign. A value near a tie crosses it with one of them."""
+_FIRST_WITHOUT_RANDOM_KERNEL = 22  # ONNX Runtime has no RandomUniformLike for this opset, so a stored table is repeated
+_TABLE_SIZE = 1021  # a prime, so that the rows of a tensor get different numbers
 
 
 def can_disturb(measurement: Measurement) -> bool:
@@ -40,7 +42,7 @@ def with_rounding(model: Model, measurements: Iterable[Measurement], boost: int)
         for slot, name in enumerate(outputs):
             if name in by_tensor:
                 outputs[slot] = f"{name}#exact"
-                nodes = _disturbance(by_tensor[name], outputs[slot], boost, seed=position + boost)
+                nodes = _disturbance(by_tensor[name], outputs[slot], boost, position + boost, walk.opset(proto))
                 walk.insert(graph, position + 1, nodes)
     return model.derive(proto)
 
@@ -57,19 +59,19 @@ def with_values(model: Model, values: Values) -> Model:
     return model.derive(proto)
 
 
-def _disturbance(measurement: Measurement, exact: str, boost: int, seed: int) -> list[NodeProto]:
+def _disturbance(measurement: Measurement, exact: str, boost: int, seed: int, opset: int) -> list[NodeProto]:
     """Return nodes that compute the measured tensor from its `exact` value with a random error added.
 
     For floats the formula is `exact * (1 + error) + error * scale * uniform(0, 1)`, where `error` has the sign of
     `DIRECTION`. Integers get only the second term, and are rounded and clipped to their type.
     """
     assert measurement.dtype is not None
-    build = Builder(f"{measurement.tensor}#rounding", 0)
+    build = Builder(f"{measurement.tensor}#rounding", opset)
     measured = measurement.error.peak
     boosted = min(boost * measured, max(measured, VISIBLE))
     error = build.add("Mul", DIRECTION, _number(build, boosted))
     as_float = build.add("Cast", exact, to=TensorProto.FLOAT)
-    scatter = build.add("RandomUniformLike", as_float, high=measurement.error.scale, seed=float(seed))
+    scatter = _uniform_like(build, as_float, measurement.error.scale, seed)
     offset = build.add("Mul", scatter, error)
     element_type = helper.np_dtype_to_tensor_dtype(measurement.dtype)
 
@@ -91,6 +93,16 @@ def _disturbance(measurement: Measurement, exact: str, boost: int, seed: int) ->
     if not measurement.has_negatives:  # the injected error must not make such a tensor negative
         build.add("Abs", moved)
     return build.ending_in(measurement.tensor)
+
+
+def _uniform_like(build: Builder, source: str, high: float, seed: int) -> str:
+    """Add nodes that give random numbers from 0 to `high` in the shape of `source`, and return their output."""
+    if build.opset < _FIRST_WITHOUT_RANDOM_KERNEL:
+        return build.add("RandomUniformLike", source, high=high, seed=float(seed))
+    table = build.floats(np.random.default_rng(seed).uniform(0, high, _TABLE_SIZE), np.dtype(np.float32))
+    places = build.add("Range", build.ints(0), build.add("Size", source), build.ints(1))
+    numbers = build.add("Gather", table, build.add("Mod", places, build.ints(_TABLE_SIZE)))
+    return build.add("Reshape", numbers, build.add("Shape", source), allowzero=1)
 
 
 def _number(build: Builder, value: float) -> str:
