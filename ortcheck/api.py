@@ -58,6 +58,7 @@ def check(
     ort: str | Iterable[str] | None = None,
     provider: str | None = None,
     custom_ops: AnyPath | None = None,
+    target: str | Iterable[str] | None = None,
     tool: str | Iterable[str] | None = None,
     model_type: str | None = None,
     session: AnyPath | None = None,

@@ -195,7 +195,7 @@ class Finding:
     reference_nodes: list[str] = field(default_factory=list)
     """The entries of `nodes` that belong to the `--reference` file."""
     provider: str | None = None
-    """The execution provider, if the fault does not occur on the CPU. Any `culprits` are needed as well."""
+    """The execution provider or `--target`, if the fault does not occur on this CPU. It needs any `culprits` too."""
     outputs: list[str] = field(default_factory=list)
     """Every output that exceeds its limit against `--expected`, or against a higher-precision `--reference`."""
     exception: str | None = None
@@ -305,11 +305,28 @@ class RuntimeInfo:
 
     version: str
     provider: str = CPU
+    cpu: str | None = None
+    """The name of the CPU that the check ran on."""
+    cpu_features: list[str] = field(default_factory=list)
 
     @property
     def release(self) -> tuple[int, ...]:
         """The major and minor version as numbers, for sorting."""
         return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
+
+@dataclass(frozen=True)
+class TargetRun:
+    """What ran on one `--target`, and the state of each optimization level there."""
+
+    name: str
+    version: str
+    emulated_cpu: str | None
+    """The CPU that qemu emulated. None for the web, and if the host is that kind of machine."""
+    cpu_features: list[str]
+    levels: dict[Level, str]
+    is_on_whole_model: bool
+    """False if the whole model was loaded, but only one copy of each repeated block was run."""
 
 
 @dataclass(frozen=True)
@@ -446,6 +463,7 @@ class Result:
     """The load time and peak memory with the deployed options. It is stored only when several releases are compared."""
     level_costs: dict[Level, Cost] = field(default_factory=dict, repr=False, compare=False)
     """The same for each optimization level that was measured."""
+    targets: list[TargetRun] = field(default_factory=list)
 
     def with_files_moved(self, moved: Callable[[str | None], str | None]) -> "Result":
         """Return a copy in which every path to a fix or reproducer is replaced by `moved(path)`."""

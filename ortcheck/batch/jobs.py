@@ -89,7 +89,7 @@ def find_models(paths: Sequence[Path], results: Path | None) -> list[Path]:
 
 
 def _models_below(top: Path, results: Path | None) -> list[Path]:
-    """Return the .onnx files under the folder `top`, without the fixes and reproducers that earlier runs wrote.
+    """Return the model files under the folder `top`, without the fixes and reproducers that earlier runs wrote.
 
     If `top` is itself a results folder, its files are included, because the user asked for them. That does not apply if
     it is also this run's `results` folder.
@@ -97,7 +97,7 @@ def _models_below(top: Path, results: Path | None) -> list[Path]:
     models: set[Path] = set()
     written = set()
     for folder, files in folders.walk(top, skips=lambda name: name.endswith(earlier.SUFFIX)):
-        models.update(folder / name for name in files if name.lower().endswith(".onnx"))
+        models.update(folder / name for name in files if name.lower().endswith((".onnx", ".ort")))
         if folder != top or (results and writing.real(top) == writing.real(results)):
             written.update(record.listed_files(folder))
     return sorted(models - written)
@@ -175,7 +175,12 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
     if target.release:
         from ortcheck.runtime import releases
 
-        python = releases.install(target.release)
+        try:
+            python = releases.install(target.release)
+        except UncheckedError:
+            # npm has releases that PyPI lacks. The web is then compared with ortcheck's own release.
+            if settings.target != ("web",):
+                raise
     provider = _provider(settings)
     if settings.custom_ops and not settings.custom_ops.is_file():
         raise UsageError(f"--custom-ops: {settings.custom_ops} does not exist; name the library's file.")
@@ -189,7 +194,7 @@ def opened(target: Target, settings: Settings) -> Iterator["Runtime"]:
 
         if not is_utf8(folder):
             raise UsageError(f"ONNX Runtime cannot read from {folder.parent}, as its name is not UTF-8; set TMPDIR.")
-        runtime = Runtime(pool, folder, settings.timeout, provider, settings.custom_ops)
+        runtime = Runtime(pool, folder, settings.timeout, provider, settings.custom_ops, target.release)
         with contextlib.closing(runtime):
             yield runtime
 

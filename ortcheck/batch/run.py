@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import signal
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -71,6 +73,8 @@ def check(
     models: dict[Path, Settings] = {}
     for model in jobs.find_models(paths, to.out):
         models[model] = replace(projects.settings(model, options), export=export)
+        if model not in paths:
+            models[model] = _with_source_as_reference(model, models[model])
     if not models:
         raise UsageError("no model was given; name an .onnx file or a folder.")
     results_folder, folder_notes = (to.out, []) if to.out else _default_folder(paths, models, names)
@@ -95,10 +99,12 @@ def check(
         executor = executors.Dask(scheduler)
         staging_parent = results_folder.absolute().parent  # a cluster sees our files, but not our temporary folder
 
-    with log.logged_run(models, progress) as step, staging(staging_parent) as staged:
+    with contextlib.ExitStack() as cleanup, log.logged_run(models, progress) as step, staging(staging_parent) as staged:
         work = jobs.plan(models, staged)
         summaries.require_room(to.summaries, results_folder, [job.subfolder for job in work], named)
         report, is_complete = _execute(executor, work, step)
+        if report.exit_status == 1:
+            cleanup.enter_context(_ignoring_ctrl_c())  # it was promised to write the report, and only that is left
         report.notes.extend(projects.notes(models))
         this_run = _describe_run(report, models, names, named)
         if not is_complete:  # no fix of this run replaces an earlier one
@@ -114,6 +120,14 @@ def check(
             finished = Finished(replace(report, results=results, notes=notes))
     _write_summaries(finished.report, to)
     return finished
+
+
+def _with_source_as_reference(model: Path, settings: Settings) -> Settings:
+    """Give an `.ort` file that was found in a folder the `.onnx` file beside it as its reference, if it has none."""
+    source = model.with_name(f"{model.stem.removesuffix('.with_runtime_opt')}.onnx")
+    if model.suffix.lower() == ".ort" and not settings.reference and source.is_file():
+        return replace(settings, reference=source)
+    return settings
 
 
 def _require_accepted_report(path: Path, results_folder: Path) -> None:
@@ -192,6 +206,19 @@ def staging(parent: Path | None = None) -> Iterator[Path]:
     except OSError as error:
         reason = error.strerror or error
         raise UsageError(f"cannot write temporary files: {reason}; free some space or set TMPDIR.") from None
+
+
+@contextlib.contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """Ignore Ctrl-C inside the context. Only the main thread receives it."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _execute(executor: executors.Executor, work: Sequence[Job], progress: Progress) -> tuple[Report, bool]:

@@ -1,5 +1,6 @@
 """Turns a fault search into a `CheckResult`. The checks of optimization levels and of offline tools share this."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +9,7 @@ from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare.largest import largest_difference
 from ortcheck.compare.metrics.difference import VISIBLE, worst_output
+from ortcheck.compare.mismatch import Mismatch
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
@@ -17,7 +19,7 @@ from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.repair.fewest import EditPlan
 from ortcheck.report import bug_report, figures, findings
-from ortcheck.results import Kind, Origin, Stage
+from ortcheck.results import Kind, Level, Origin, Stage
 from ortcheck.variants.session import Session
 from ortcheck.variants.unpadded import Padding
 
@@ -76,6 +78,35 @@ def result_as_shipped(task: Task, search: Search, stage: Stage) -> CheckResult:
     explained = {id(finding): replace(finding, explanation=_ONLY_OPTIMIZED) for finding in result.findings}
     reproducers = [(explained[id(finding)], write) for finding, write in result.reproducers]
     return replace(result, findings=list(explained.values()), reproducers=reproducers)
+
+
+def level_states(search: Search) -> dict[Level, str]:
+    """Return the state of each optimization level: `ok`, `warning`, or the kind of its first error."""
+    states = {}
+    for candidate in search.candidates:
+        at_level = [mismatch for mismatch in search.mismatches if mismatch.level is candidate.level]
+        mismatches = [mismatch for mismatch in at_level if not mismatch.is_excused_by(search.harmless)]
+        if errors := _errors_among(mismatches, search):
+            states[candidate.level] = errors[0].kind.value
+        elif mismatches:
+            states[candidate.level] = "warning"
+        elif search.comparison.samples:  # with no samples, a level that loads is not known to be right
+            states[candidate.level] = "ok"
+    return states
+
+
+def _errors_among(mismatches: Sequence[Mismatch], search: Search) -> list[Mismatch]:
+    """Return the mismatches that count as errors, leaving out those caused only by a tolerated trade-off."""
+    if not search.errors:
+        return []
+    errors = list(filter(search.policy.is_error, mismatches))
+    if not search.tolerated:
+        return errors
+
+    def belongs_to_an_error(mismatch: Mismatch) -> bool:
+        return any(mismatch.resembles(fault.mismatch) for fault in search.errors)
+
+    return list(filter(belongs_to_an_error, errors))
 
 
 def _moves_only_padding(task: Task, search: Search, fault: Fault) -> bool:

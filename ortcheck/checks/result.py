@@ -25,6 +25,7 @@ from ortcheck.results import (
     Profile,
     Severity,
     Stage,
+    TargetRun,
     ToolRun,
 )
 from ortcheck.runtime.trial import Sample, Values
@@ -155,6 +156,7 @@ class CheckResult:
     files: Mapping[str, Model] = field(default_factory=dict)
     """Converted models to write to the results folder if the verdict is a pass, by file name."""
     tool: ToolRun | None = None
+    target: TargetRun | None = None
     levels: Mapping[Level, str] = field(default_factory=dict)
     costs: Mapping[Level, Cost] = field(default_factory=dict)
     coverage: Coverage | None = None

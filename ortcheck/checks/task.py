@@ -7,22 +7,25 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from ortcheck.checks import models
 from ortcheck.compare import repeatable
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.memo import Memo
 from ortcheck.compare.metrics.tolerance import for_optimizers
 from ortcheck.config import accepted, session_file
 from ortcheck.config.accepted import Accepted
+from ortcheck.config.provider import QNN
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UncheckedError
-from ortcheck.graph.load import load, sha256
+from ortcheck.graph.load import sha256
 from ortcheck.graph.model import Model
 from ortcheck.inputs import given
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.isolate.severity import Policy
 from ortcheck.progress import Progress, silent
 from ortcheck.results import Finding, Origin, RuntimeInfo
+from ortcheck.runtime.machine import cpu_name
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample
 from ortcheck.variants import session
@@ -68,11 +71,13 @@ class Task:
         progress("reading the model")
         with ThreadPoolExecutor(1) as executor:
             digest = executor.submit(sha256, path)
-            model = load(path, runtime.folder)
+            model = models.read(path, runtime, settings)
         shipped = session_file.read(settings.session).options if settings.session else None
-        info = RuntimeInfo(runtime.version, runtime.provider.name)
+        info = RuntimeInfo(runtime.version, runtime.provider.name, cpu_name(), runtime.cpu_features)
         known = accepted.read(settings.accept).for_model(path) if settings.accept else Accepted()
         subject = CheckedFile(path, digest.result(), model, info, runtime.custom_ops, known)
+        if settings.dim and model.source is None and runtime.provider.name == QNN:
+            settings = replace(settings, dim={name: sizes for name, sizes in settings.dim.items() if len(sizes) > 1})
         samples = given.read_from_settings(settings, model, path)
         sampling = Sampling(model, runtime, settings, samples)
         return cls(subject, sampling, shipped, folder, progress)

@@ -32,6 +32,7 @@ _OPTIONS = {
     "python": _value("PATH", str, "Test this interpreter's ONNX Runtime.", repeats=True),
     "ort": _value("V[,V]|A..B", str, "Install and test these releases.", repeats=True),
     "provider": _value("NAME[:K=V]", str, "Execution provider (default CPU)."),
+    "target": _value("NAME", str, "Also check on web, arm64 or x86-avx2.", repeats=True),
     "custom-ops": _value("LIBRARY", Path, "A library of custom operators."),
     "tool": _value("NAME", str, f"{', '.join(tool_names())} or none.", repeats=True),
     "model-type": _value("T", str, "The transformer optimizer's model type."),

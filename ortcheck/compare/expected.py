@@ -6,6 +6,7 @@ model is the candidate.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -112,10 +113,12 @@ def is_met_by(sampling: Sampling, model: Model) -> bool:
     return runs_all and not first_mismatch(sampling)
 
 
-def comparison(sampling: Sampling, options: SessionOptions = UNOPTIMIZED) -> Comparison | None:
+def comparison(
+    sampling: Sampling, options: SessionOptions = UNOPTIMIZED, file: Path | None = None
+) -> Comparison | None:
     """Build the comparison of the model, run with `options`, against the expected outputs.
 
-    The result is None if no sample that runs has expected outputs.
+    If `file` is given, it runs in the model's place. The result is None if no sample that runs has expected outputs.
     """
     export = sampling.settings.export
     actual = sampling.drawn.accepted
@@ -129,7 +132,8 @@ def comparison(sampling: Sampling, options: SessionOptions = UNOPTIMIZED) -> Com
     if not expected:
         return None
     framework = Recorded(sampling.runtime, sampling.model, outputs=expected)
-    exported = _InExpectedTypes(sampling.runtime, sampling.model, options, expected)
+    model = replace(sampling.model, source=file) if file else sampling.model
+    exported = _InExpectedTypes(sampling.runtime, model, options, expected)
     tolerance: Tolerance = given_in(sampling.settings) or FrameworkTolerance(sampling.runtime, sampling.model)
     if export:
         tolerance = WithMargins(tolerance, export.margins)

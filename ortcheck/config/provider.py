@@ -8,6 +8,9 @@ from ortcheck.results import CPU
 
 _SUFFIX = "ExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
+QNN = "QNNExecutionProvider"
+TARGETS = ("web", "arm64", "x86-avx2")
+"""The machines that `--target` accepts. Inside ortcheck, each stands in the place of an execution provider."""
 # For each provider that has one, the option that keeps nodes on the CPU. Its value is one node name per line.
 _CPU_NODES_OPTIONS = {WEBGPU: "forceCpuNodeNames"}
 
@@ -23,6 +26,21 @@ class Provider:
 
     def __hash__(self) -> int:
         return hash((self.name, *sorted(self.options.items())))
+
+    @property
+    def is_target(self) -> bool:
+        """Whether this stands for the CPU provider of another machine."""
+        return self.name in TARGETS
+
+    @property
+    def is_device(self) -> bool:
+        """Whether this is an execution provider other than a CPU's own."""
+        return self.name != CPU and not self.is_target
+
+    @property
+    def uses_cuda(self) -> bool:
+        """Whether the provider runs on CUDA, as TensorRT does too."""
+        return "CUDA" in self.name or "tensorrt" in self.name.lower()
 
     @classmethod
     def parse(cls, text: str) -> "Provider":
@@ -47,7 +65,7 @@ class Provider:
         `known` lists full provider names, and `plugins` maps the name of each plugin provider to its module. Raises
         `UsageError` if the name is unknown.
         """
-        full_names = {short_name(name).lower(): name for name in (*known, WEBGPU, *plugins)}
+        full_names = {short_name(name).lower(): name for name in (*known, WEBGPU, QNN, *plugins)}
         wanted = self.name.lower().replace(_SUFFIX.lower(), "")
         if wanted not in full_names:
             raise UsageError(f"--provider: there is no execution provider {self.name!r}; {suggest(wanted, full_names)}")
@@ -60,6 +78,8 @@ class Provider:
         advice = "test a build that has it with --python"
         if self.name == WEBGPU:
             advice = "install onnxruntime-ep-webgpu in its environment"
+        elif self.name == QNN:
+            advice = "install onnxruntime-qnn in its environment"
         raise UncheckedError(f"this runtime has no {self.name}; {advice}.")
 
     def advice_on(self, error: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ortcheck.config.provider import Provider
-from ortcheck.results import Level, ReportedSession
+from ortcheck.results import CPU, Level, ReportedSession
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class SessionOptions:
             "parallel": self.is_parallel,
             "mem_pattern": self.has_mem_pattern,
             "arena": self.has_arena,
-            "provider": [self.provider.name, self.provider.options],
+            "provider": [CPU if self.provider.is_target else self.provider.name, self.provider.options],
         }
 
 

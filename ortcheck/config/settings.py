@@ -14,6 +14,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from ortcheck.config.provider import TARGETS
 from ortcheck.errors import UsageError, suggest
 
 _MAX_SAMPLES = 10_000  # all samples and their outputs are held in memory
@@ -80,6 +81,7 @@ class Settings:
     python: tuple[str, ...] = ()
     ort: tuple[str, ...] = ()
     provider: str | None = None
+    target: tuple[str, ...] = ()
     custom_ops: Path | None = None
     tool: tuple[str, ...] = ()
     model_type: str | None = None
@@ -107,6 +109,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.expected and not self.inputs:
             raise UsageError("--expected needs the samples that it belongs to; add --inputs.")
+        if self.target and self.provider:
+            raise UsageError("--target runs the CPU provider of another machine; check --provider in a separate run.")
 
     @property
     def files(self) -> list[Path]:
@@ -160,6 +164,7 @@ def _readers(base: Path | None) -> dict[str, Callable[[Any], Any]]:
         "python": partial(_interpreters, base=base),
         "ort": _releases,
         "provider": _name,
+        "target": _targets,
         "custom_ops": partial(_path, base=base),
         "tool": _tools,
         "model_type": _name,
@@ -363,4 +368,13 @@ def _tools(value: Any) -> tuple[str, ...]:
             raise UsageError(suggest(name, known))
     if "none" in names and len(names) > 1:
         raise UsageError("'none' cannot be combined with another tool.")
+    return names
+
+
+def _targets(value: Any) -> tuple[str, ...]:
+    """Convert the value of `target` into distinct names, or raise `UsageError` for an unknown name."""
+    names = tuple(dict.fromkeys(_split_at_commas(value, "a name")))
+    for name in names:
+        if name not in TARGETS:
+            raise UsageError(f"choose from {', '.join(TARGETS)}.")
     return names

@@ -28,7 +28,7 @@ _NOT_MODELS = {
     rb"PK\x03\x04": f"is a zip archive, such as a PyTorch checkpoint; {_EXPORT}",
     rb"\x80[\x02-\x05]": f"is a pickle, such as a PyTorch checkpoint; {_EXPORT}",
     rb'....\0\0\0\0\{"': f"holds safetensors weights, not a graph; load them into the model, {_EXPORT}",
-    rb"....ORTM": "is in .ort format, which is already optimized; check the .onnx file that it was made from",
+    rb"....ORTM": "is in .ort format, whose graph cannot be read; check it under a name that ends in .ort",
     rb"\s*<(!doctype|html)": "is a web page; download the raw model file",
 }
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
@@ -75,6 +75,11 @@ def load(path: Path, folder: Path, *, is_new: bool = True) -> Model:
         proto.ir_version,
     )
     return replace(model, source=source, is_whole=is_new)
+
+
+def is_ort_format(path: Path) -> bool:
+    """Return True for a file in ONNX Runtime's own format, which ONNX Runtime too recognizes by its suffix."""
+    return path.suffix.lower() == ".ort"
 
 
 def is_utf8(path: Path) -> bool:

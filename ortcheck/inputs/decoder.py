@@ -23,7 +23,7 @@ _OF_ENCODER = re.compile(r"encoder|cross")
 _LENGTH = re.compile(r"past|seq|len")
 _EMBEDDINGS = re.compile(r"inputs?_embed")
 # The words in which the names of a cache's input and output differ, as in past_key_values.0.key and present.0.key.
-_DIRECTION = frozenset({"past", "present", "new", "next", "updated", "in", "input", "out", "output"})
+_DIRECTION = frozenset({"cache", "past", "present", "new", "next", "updated", "in", "input", "out", "output"})
 _MIN_CACHE_RANK = 3  # batch, tokens and features; an input of lower rank is a length, a position or a switch
 # These keep the size of their input's last axis.
 _KEEPING_WIDTH = frozenset({"Add", "Cast", "Clip", "Identity", "Mul", "RotaryEmbedding"})
@@ -59,13 +59,17 @@ class Decoder:
         if not cache_axes:
             return None
 
-        roles = {name: role_of(usage, name) for name in dims if name not in caches}
+        # If a model holds its encoder too, the decoder's inputs are the ones that are named after it.
+        own = [name for name in dims if name.startswith("decoder_")] or dims
+        roles = {
+            name: role_of(usage, name) for name in dims if name not in caches and (name in own or CACHE.search(name))
+        }
         token_axes = _token_axes(dims, roles)
         if not token_axes:
             return None
         masks, switch = [], None
         for name, role in roles.items():
-            if role.purpose is Purpose.MASK and not _OF_ENCODER.search(name):
+            if role.purpose is Purpose.MASK and not _is_of_encoder(name, dims):
                 masks.append(name)
             elif CACHE.search(name) and set(role.choices) == {True, False}:
                 switch = name
@@ -117,11 +121,19 @@ class Decoder:
         return values
 
 
+def _is_of_encoder(mask: str, dims: Mapping[str, Dims]) -> bool:
+    """Return True if a mask is named after the encoder, or shares its last axis with an input that is."""
+    length = dims[mask][-1] if dims[mask] else None
+    sharing = [name for name in dims if isinstance(length, str) and length in dims[name]]
+    return any(_OF_ENCODER.search(name) for name in (mask, str(length), *sharing))
+
+
 def _growing_axis(dims: Dims, fixed: Mapping[int, int]) -> int | None:
     """Return the axis of a cache that counts tokens, or None if there is no such dynamic axis."""
     dynamic = []
     for axis, dim in enumerate(dims):
-        if axis and axis not in fixed and not isinstance(dim, int) and "batch" not in str(dim).lower():
+        is_possible = axis or _LENGTH.search(str(dim).lower())  # a first axis is the batch, unless named otherwise
+        if is_possible and axis not in fixed and not isinstance(dim, int) and "batch" not in str(dim).lower():
             dynamic.append(axis)
     named = [axis for axis in dynamic if _LENGTH.search(str(dims[axis]).lower())]
     usual = [axis for axis in dynamic if axis == len(dims) - 2]  # as in [batch, heads, tokens, head size]
@@ -135,7 +147,8 @@ def _token_axes(dims: Mapping[str, Dims], roles: Mapping[str, Role]) -> dict[str
         if _EMBEDDINGS.search(name) and len(dims[name]) >= 2:
             axes[name] = len(dims[name]) - 2
         elif roles[name].purpose is Purpose.IDS and dims[name] and not _OF_ENCODER.search(name):
-            axes[name] = len(dims[name]) - 1
+            is_time_first = "batch" in str(dims[name][-1]).lower()
+            axes[name] = 0 if is_time_first else len(dims[name]) - 1
     if not axes:
         return {}
     tokens = next(iter(axes))
@@ -147,7 +160,7 @@ def _token_axes(dims: Mapping[str, Dims], roles: Mapping[str, Role]) -> dict[str
             and dims[name]
             and isinstance(dims[name][-1], int) == isinstance(length, int)
         ):
-            axes[name] = len(dims[name]) - 1
+            axes[name] = dims[name].index(length) if length in dims[name] else len(dims[name]) - 1
         elif role.purpose is not Purpose.MASK and isinstance(length, str) and length in dims[name]:
             axes.setdefault(name, dims[name].index(length))
     return axes
@@ -155,7 +168,7 @@ def _token_axes(dims: Mapping[str, Dims], roles: Mapping[str, Role]) -> dict[str
 
 def _without_direction(name: str) -> tuple[str, ...]:
     """Return the words of a cache's name that its input and its output have in common."""
-    words = re.findall(r"[a-z]+|\d+", name.lower().replace("key_values", ""))
+    words = re.findall(r"[a-z]+|\d+", re.sub("key_values?(?=[._]\\d)", "", name.lower()))
     return tuple(word for word in words if word not in _DIRECTION)
 
 

@@ -326,13 +326,25 @@ class Sizer:
                 is_batch = self._is_batch(name, dims, place)
                 if not is_sized_by_user and (dim is None or _PLACEHOLDER_NAME.fullmatch(dim)):
                     dim = "batch" if is_batch else f"axis {place}"
+                if self._shares_the_tokens_name(name, place) and not is_sized_by_user:
+                    dim = f"cached {dim}"
                 axes.append(Axis(str(dim), is_batch, self._unit_of(name, str(dim), len(dims))))
         return axes
+
+    def _shares_the_tokens_name(self, name: str, place: int) -> bool:
+        """Return True for a cache's growing axis that is named like the axis of the new tokens, though sizes differ."""
+        decoder = self.decoder
+        if decoder is None or decoder.cache_axes.get(name) != place:
+            return False
+        tokens = self.declared[decoder.tokens] or []
+        return (self.declared[name] or [])[place] == tokens[decoder.token_axes[decoder.tokens]]
 
     def _is_batch(self, name: str, dims: Dims, place: int) -> bool:
         """Return True if the axis at index `place` of the input is probably the batch axis."""
         if "batch" in str(dims[place]).lower():
             return True
+        if self.decoder and place in (self.decoder.cache_axes.get(name), self.decoder.token_axes.get(name)):
+            return False
         if place == 0:
             return len(dims) > 1 or self._roles[name].purpose is Purpose.LENGTH
         # The state of a recurrent layer is [layers, batch, features].

@@ -61,7 +61,14 @@ def distinct_blocks_of(runtime: Runtime, model: Model, samples: Sequence[Sample]
     """
     if not samples or (len(model.index.working) <= _SMALL_NODES and model.weight_bytes <= _SMALL_BYTES):
         return None
-    nodes = _distinct_sites(model)
+    blocks = with_real_inputs(runtime, model, samples, _distinct_sites(model))
+    return blocks and _with_no_ops_at_cuts(_with_short_tables(blocks), model)
+
+
+def with_real_inputs(
+    runtime: Runtime, model: Model, samples: Sequence[Sample], nodes: set[int]
+) -> DistinctBlocks | None:
+    """Cut the nodes out of a model, with the values that their inputs have on each sample, or return None."""
     inputs, _ = cut.boundary(model, nodes)
     inner_inputs = [name for name in inputs if name not in model.index.inputs]
     probed = runtime.probe(model, samples, inner_inputs)
@@ -76,7 +83,7 @@ def distinct_blocks_of(runtime: Runtime, model: Model, samples: Sequence[Sample]
     for sample in with_values:
         values = {name: value for name, value in sample.values.items() if name in taken}
         fed.append(Sample(sample.name, values, sample.origin))
-    return _with_no_ops_at_cuts(_with_short_tables(DistinctBlocks(piece, fed)), model)
+    return DistinctBlocks(piece, fed)
 
 
 def _distinct_sites(model: Model) -> set[int]:

@@ -172,7 +172,11 @@ class _Searcher:
             if self._open:
                 self._explain(min(self._open, key=_priority))
             elif self._skipped and not self._is_decided:
-                self._open = mismatches_of(self._compare(self._repaired_by_level.values(), self._skipped))
+                skipped = self._skipped
+                self._open = mismatches_of(self._compare(self._repaired_by_level.values(), skipped))
+                if self._skipped == skipped and all(map(self._is_explained, self._open)):
+                    self._open = []
+                    break  # a candidate that cannot load skips every sample again
             else:
                 break
         self._give_up(self._open)

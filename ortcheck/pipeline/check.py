@@ -11,7 +11,7 @@ from ortcheck.checks.base import Check
 from ortcheck.checks.result import CheckResult, Results
 from ortcheck.checks.task import Task
 from ortcheck.errors import Interrupted, UncheckedError, UnsupportedError
-from ortcheck.graph.load import size_on_disk
+from ortcheck.graph.load import is_ort_format, size_on_disk
 from ortcheck.graph.model import Model
 from ortcheck.graph.save import save
 from ortcheck.pipeline import running, verdict
@@ -68,11 +68,14 @@ def _check(task: Task, checks: Sequence[Check], finished: dict[object, CheckResu
         # The model's results depend on earlier runs, so whatever was measured in shared sessions is void.
         return check(task.restarted())
 
-    fixes = fix(Draft(task, checks, results)) if results.errors and not task.settings.no_fix else Fixes()
+    can_fix = not (task.settings.no_fix or is_ort_format(task.subject.path))
+    fixes = fix(Draft(task, checks, results)) if can_fix and results.errors else Fixes()
     result = _report(task, checks, results, fixes)
     if result.verdict is Verdict.PASS:
         result = replace(result, tested_files=_write_tested(task, results))
-    return _with_costs(task, result) if task.settings.shares_reference else result
+    return (
+        _with_costs(task, result) if task.settings.shares_reference and not is_ort_format(task.subject.path) else result
+    )
 
 
 def _write_tested(task: Task, results: Results) -> list[str]:
@@ -131,6 +134,7 @@ def _report(task: Task, checks: Sequence[Check], results: Results, fixes: Fixes)
         checks=states,
         level_costs=next((dict(part.costs) for part in parts if part.costs), {}),
         fixes=fixes.proved,
+        targets=[part.target for part in parts if part.target],
         tools=[part.tool for part in parts if part.tool],
         coverage=replace(coverage, patterns=patterns),
         notes=[*notes, *gaps.notes, *fixes.notes],

@@ -15,19 +15,25 @@ from ortcheck.checks.levels.check import LevelsCheck
 from ortcheck.checks.memory.check import MemoryCheck
 from ortcheck.checks.reference.check import ReferenceCheck
 from ortcheck.checks.result import CheckResult, Results
+from ortcheck.checks.saved.ort_format import OrtFormatCheck
+from ortcheck.checks.saved.portability import PortabilityCheck
 from ortcheck.checks.serving.check import ServingCheck
+from ortcheck.checks.targets.check import TargetCheck
 from ortcheck.checks.task import Task
 from ortcheck.checks.tools.check import ToolCheck
 from ortcheck.errors import UncheckedError
+from ortcheck.graph.load import is_ort_format
 
 CHECKS: tuple[type[Check], ...] = (
     ExportCheck,
     ReferenceCheck,
     ExpectedCheck,
+    PortabilityCheck,
     LevelsCheck,
     ServingCheck,
     DecoderCheck,
     MemoryCheck,
+    TargetCheck,
     ToolCheck,
     Float16Check,
     FusionsCheck,
@@ -38,7 +44,7 @@ CHECKS: tuple[type[Check], ...] = (
 def select(task: Task) -> list[Check]:
     """Return the checks that the user's settings ask for, in the order in which they run."""
     checks: list[Check] = []
-    for kind in CHECKS:
+    for kind in [OrtFormatCheck] if is_ort_format(task.subject.path) else CHECKS:
         checks += kind.select(task)
     return checks
 

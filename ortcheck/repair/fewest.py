@@ -22,6 +22,7 @@ from ortcheck.repair import fences
 from ortcheck.repair.edits import Edit, Rewrite, edited
 from ortcheck.repair.lowered import Lowered
 from ortcheck.repair.site_repair import SiteRepairSearch
+from ortcheck.repair.widened import Widened
 from ortcheck.results import Origin
 from ortcheck.rules import Evidence, Rule, rules_for
 from ortcheck.runtime.trial import Sample
@@ -120,7 +121,7 @@ class _Planner:
         def is_needless(edit: Edit) -> bool:
             return is_enough([other for other in edits if other is not edit])
 
-        if all(isinstance(edit, Lowered) for edit in edits):  # each of these nodes was seen to be wrong
+        if all(isinstance(edit, Lowered | Widened) for edit in edits):  # each of these nodes was seen to be wrong
             return edits
         # Usually all of a rule's rewrites are needed. Leaving each one out, in parallel, confirms that fastest.
         are_all_rewrites = all(isinstance(edit, Rewrite) for edit in edits)
@@ -172,8 +173,8 @@ class _Planner:
         """Return edits that fix one fault, or an empty list if none are found.
 
         A rule that fixes the fault is applied everywhere it matches in the whole model. Otherwise no-op fences are
-        placed at this fault only. On another execution provider, rewriting the node with simpler operators is tried
-        too.
+        placed at this fault only. On another execution provider, computing the node in float32 or with simpler
+        operators is tried too.
         """
         if not fault.case.samples:
             return []
@@ -193,6 +194,6 @@ class _Planner:
             return repairs.fences()
         whole = Case.of(self._model, fault.mismatch)
         if fault.culprits:
-            return repairs.fences() or repairs.lowerings(whole)
+            return repairs.fences() or repairs.lowerings(whole) or repairs.widenings(whole)
         # No optimizer is involved, so the provider's kernel is probably wrong and replacing the node comes first.
-        return repairs.lowerings(whole) or repairs.fences()
+        return repairs.widenings(whole) or repairs.lowerings(whole) or repairs.fences()

@@ -13,6 +13,7 @@ from ortcheck.isolate.oracle import Oracle
 from ortcheck.repair import fences
 from ortcheck.repair.edits import Edit, Rewrite, edited
 from ortcheck.repair.lowered import lowerings_at
+from ortcheck.repair.widened import widenings_at
 from ortcheck.rules import Evidence, Rule
 from ortcheck.variants.variant import Variant
 
@@ -45,6 +46,11 @@ class SiteRepairSearch:
         The edits cover every place where the fault occurs in the `whole` model.
         """
         edits: list[Edit] = list(lowerings_at(self.oracle.runtime, self.fault.nodes, [whole, self.fault.case]))
+        return edits if edits and self._repairs(edits) else []
+
+    def widenings(self, whole: Case) -> list[Edit]:
+        """Return edits that make the fault's float16 nodes compute in float32, or an empty list if that is no fix."""
+        edits: list[Edit] = list(widenings_at(whole.model, self.fault.nodes))
         return edits if edits and self._repairs(edits) else []
 
     def fences(self) -> list[Edit]:

@@ -4,11 +4,14 @@ The folder holds the reduced model, its inputs, a script and the issue text. It 
 where the fault needs them.
 """
 
+import json
 import math
 import platform
 import re
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ortcheck.compare.metrics.difference import compare_outputs, worst_output
 from ortcheck.config.provider import short_name
@@ -21,6 +24,7 @@ from ortcheck.report.render import templates
 from ortcheck.report.render.snippets import languages
 from ortcheck.results import OPTIMIZED_MODEL, REDUCED_MODEL, Finding, Level
 from ortcheck.runtime import worker
+from ortcheck.runtime.targets import WEB, Machine
 from ortcheck.runtime.trial import Failure, Values
 
 # The names that ONNX Runtime's issue form uses.
@@ -47,8 +51,17 @@ def write(folder: Path, fault: Fault, fault_runs: FaultRuns, finding: Finding) -
     shareable.write_test_data(folder / "test_data_set_0", inputs, outputs)
 
     facts = _facts(fault_runs, finding)
+    provider = fault_runs.candidate.options.provider
+    machine = fault_runs.candidate.runtime.machine(provider.name) if provider.is_target else None
+    script_name = "repro.js" if provider.name == WEB else "repro.py"
+    if provider.name == WEB:
+        tensors = {"inputs": _as_json(inputs), "expected": _as_json(outputs)}
+        (folder / "tensors.json").write_text(json.dumps(tensors), "utf-8")
+    elif machine:  # the script cannot compute the host's outputs there
+        shareable.write_npz(folder / "expected.npz", outputs)
+    version = machine.version if machine else fault_runs.candidate.runtime.version
     script = templates.text(
-        "repro.py.jinja",
+        f"{script_name}.jinja",
         **facts,
         sequences={name: len(value) for name, value in inputs.items() if isinstance(value, list)},
         outputs=list(outputs),
@@ -63,14 +76,38 @@ def write(folder: Path, fault: Fault, fault_runs: FaultRuns, finding: Finding) -
         real=real_values,
         can_switch_off=fault.can_switch_off,
         listing=notation.equations(case.model, names),
-        is_release=re.fullmatch(r"\d+\.\d+\.\d+", fault_runs.candidate.runtime.version),
-        system=_SYSTEMS.get(platform.system(), platform.system()),
-        system_version=_system_version(),
-        architecture=_ARCHITECTURES.get(platform.machine().lower(), "Other / Unknown"),
+        version=version,
+        is_release=re.fullmatch(r"\d+\.\d+\.\d+", version),
+        **_platform(machine),
     )
-    (folder / "repro.py").write_text(script, "utf-8")
+    (folder / script_name).write_text(script, "utf-8")
     (folder / "issue.md").write_text(issue, "utf-8")
     return real_values
+
+
+def _platform(machine: Machine | None) -> dict[str, str]:
+    """Describe the machine that has the fault, in the words of ONNX Runtime's issue form."""
+    if machine and machine.name == WEB:
+        return {"system": "Web Browser", "system_version": "Node.js", "architecture": "WASM"}
+    architecture = machine.pool.greeting["machine"] if machine else platform.machine()
+    emulated = f", under qemu with -cpu {machine.emulated_cpu}" if machine and machine.emulated_cpu else ""
+    return {
+        "system": _SYSTEMS.get(platform.system(), platform.system()),
+        "system_version": _system_version() + emulated,
+        "architecture": _ARCHITECTURES.get(architecture.lower(), "Other / Unknown"),
+    }
+
+
+def _as_json(values: Values) -> dict[str, Any]:
+    """Convert tensors to the form that `repro.js` reads, with their elements as text. Other values are left out."""
+    tensors = {}
+    for name, value in values.items():
+        if isinstance(value, np.ndarray):
+            bits = value.view(np.uint16) if value.dtype == np.float16 else value  # JavaScript has no float16 array
+            elements = [str(item) for item in (bits.astype(int) if bits.dtype == bool else bits).ravel().tolist()]
+            dtype = "string" if value.dtype.kind in "OU" else value.dtype.name
+            tensors[name] = {"type": dtype, "dims": value.shape, "data": elements}
+    return tensors
 
 
 def _optimized(fault_runs: FaultRuns) -> Model | None:
@@ -90,7 +127,10 @@ def _facts(fault_runs: FaultRuns, finding: Finding) -> dict[str, Any]:
         "finding": finding,
         "runtime": candidate.runtime,
         "library": library.name if library and _has_custom_operator(candidate.model) else None,
-        "is_cpu": candidate.is_on_cpu,
+        "is_cpu": not provider.is_device,
+        "target": provider.name if provider.is_target else None,
+        "javascript_level": languages.javascript_level(finding.level),
+        "javascript_config": languages.config_entries(candidate.options),
         "provider": provider,
         "provider_name": short_name(provider.name),
         "provider_setup": languages.python_setup(provider),

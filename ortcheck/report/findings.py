@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.config.provider import short_name
+from ortcheck.config.provider import TARGETS, short_name
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
 from ortcheck.isolate.fault import Fault
@@ -35,10 +35,11 @@ def _whose(fault: Fault, model: Model) -> str | None:
     if fault.provider is None:
         return None
     provider = short_name(fault.provider)
+    host = "this machine" if provider in TARGETS else "the CPU"
     if fault.culprits:
-        return f"The fault needs both: {provider} is correct without this optimizer, and the CPU is correct with it."
+        return f"The fault needs both: {provider} is correct without this optimizer, and {host} is correct with it."
     operators = ", ".join(sorted(tags.operators(model.proto, fault.nodes)))
-    return f"No optimizer is to blame: {provider} gets this {operators or 'model'} wrong, and the CPU does not."
+    return f"No optimizer is to blame: {provider} gets this {operators or 'model'} wrong, and {host} does not."
 
 
 def beyond_limit_as_shipped(mismatches: Sequence[Mismatch], against: str, severity: Severity) -> list[Finding]:

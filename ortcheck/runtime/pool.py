@@ -1,6 +1,6 @@
 """Keep a pool of running worker processes, and send each request to an idle worker.
 
-Requests and replies are lines of JSON. `worker_supervisor.py` describes the protocol.
+Requests and replies are lines of JSON. `docs/internals/worker-protocol.md` describes them.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class _Worker:
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
         # Use huge pages: a trial touches most of its memory only once, so page faults can take a third of its time.
         # A "plain" worker does without, so that its times and sizes are those of a user's own process.
-        if "plain" not in command[3:]:
+        if command[-1] != "plain":
             environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         self._process = subprocess.Popen(
             command,
@@ -85,18 +85,27 @@ class _Worker:
 class Pool:
     """Up to `size` worker processes that run the same script under the same Python interpreter.
 
-    `warm` workers start immediately. Another starts whenever a request finds no idle worker.
+    `warm` workers start immediately. Another starts whenever a request finds no idle worker. `emulator` is a
+    command, such as qemu, that runs the interpreter.
     """
 
-    def __init__(self, python: str, script: str, *arguments: str, size: int, warm: int = 1) -> None:
+    def __init__(
+        self, python: str, script: str, *arguments: str, size: int, warm: int = 1, emulator: Sequence[object] = ()
+    ) -> None:
         self.python = python
         self.size = size
-        self._command = [python, str(Path(__file__).with_name(script)), START_METHOD, *arguments]
+        self._command = [*map(str, emulator), python, str(Path(__file__).with_name(script)), START_METHOD, *arguments]
         self._all = [_Worker(self._command) for _ in range(min(size, warm))]
         self._idle = deque(self._all)
         self._free_slots = threading.Semaphore(size)
         self._lock = threading.Lock()
         self._closed = False
+
+    def with_arguments(self, *arguments: str, size: int) -> "Pool":
+        """Return a pool whose workers start like these, but with further arguments and only when they are needed."""
+        pool = Pool(self.python, "worker.py", size=size, warm=0)
+        pool._command = [*self._command, *arguments]
+        return pool
 
     @property
     def greeting(self) -> Message:

@@ -5,6 +5,7 @@ A reply is a list of events. An event is a JSON object that reports how the mode
 
 import contextlib
 import re
+import threading
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -65,11 +66,12 @@ class WorkerClient:
         self._pool = pool
         # The first session in a process fixes some config entries, such as denormal handling, for all later sessions.
         # So trials with config entries go to "cold" workers, which have not opened a warm-up session.
-        self._cold_pool = Pool(pool.python, "worker.py", "cold", size=pool.size, warm=0)
-        self._plain_pool = Pool(pool.python, "worker.py", "cold", "plain", size=1, warm=0)
+        self._cold_pool = pool.with_arguments("cold", size=pool.size)
+        self._plain_pool = pool.with_arguments("cold", "plain", size=1)
         self._folder = folder
         self._custom_ops = custom_ops
         self._memory = MemoryBudget()
+        self._device = threading.Lock()
         self._stored_samples: WeakKeyDictionary[Sample, Message] = WeakKeyDictionary()
 
     def close(self) -> None:
@@ -96,6 +98,7 @@ class WorkerClient:
         log_level: int | None = None,
         dirty_memory: bool = False,
         fresh: bool = False,
+        signature: bool = False,
         concurrency: int = 1,
         timed_passes: int = 0,
         feedback: Mapping[str, str] | None = None,
@@ -106,7 +109,8 @@ class WorkerClient:
         `save_to`, its weights to `save_weights_to` (which must be in the same folder), and the profiler's trace to
         `profile_to`. With `dirty_memory`, newly allocated memory is filled with a non-zero byte pattern. With
         `fresh`, each sample runs in a session that has run nothing else. `concurrency` samples run at once.
-        `feedback` maps inputs that a sample may lack to the outputs of earlier samples that supply them.
+        `feedback` maps inputs that a sample may lack to the outputs of earlier samples that supply them. With
+        `signature`, the load event lists the model's inputs and outputs.
 
         With `timed_passes`, the reply has the timing events of `worker_measure.time_runs` instead of outputs.
         """
@@ -116,6 +120,7 @@ class WorkerClient:
             "fresh": fresh,
             "concurrency": concurrency,
             "timed_passes": timed_passes,
+            "signature": signature,
             "feedback": dict(feedback or {}),
             "samples": [self._store(sample) for sample in samples],
             **options.as_request(),
@@ -134,16 +139,25 @@ class WorkerClient:
             request["log_level"] = log_level
             request["placement"] = log_level == LOG_VERBOSE
 
-        pool = self._cold_pool if options.config else self._pool
+        # CUDA does not survive a fork, and the warm-up session of a CUDA build could start it.
+        pool = self._cold_pool if options.config or options.provider.uses_cuda else self._pool
         if timed_passes:
             pool = self._plain_pool
-        with self._memory.room_for(model):
+        # A device's memory is not known, so it runs one trial at a time.
+        device = self._device if options.provider.is_device else contextlib.nullcontext()
+        with device, self._memory.room_for(model):
             start = time.perf_counter()
             events = pool.ask(request)
             seconds = time.perf_counter() - start
         log_trial(model, samples, options, request, events, seconds)
 
         reply = Reply(events[0], events[1:], _take_log(scratch.with_suffix(".log")))
+        if options.provider.is_device and reply.load.get("failure") == Kind.HANG:
+            raise UncheckedError(
+                f"{options.provider.name} did not compile the model in {timeout:g} s; raise --timeout."
+            )
+        if options.provider.is_target and events[-1].get("failure") == Kind.HANG:
+            raise UncheckedError(f"{options.provider.name} gave no answer within {timeout:g} s; raise --timeout.")
         if self._custom_ops and _BAD_LIBRARY.search(reply.load.get("message", "")):
             raise UsageError(
                 f"--custom-ops: this runtime cannot load {self._custom_ops} as a custom operator library; "

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
@@ -93,26 +94,46 @@ def _look_up(wanted: str) -> tuple[str, bool]:
 def install(wanted: str) -> str:
     """Install a release unless it is already cached, and return the path of its Python interpreter."""
     version = resolve(wanted)
-    folder = cache() / version
-    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    python = "Scripts/python.exe" if os.name == "nt" else "bin/python"
+
+    def build(folder: Path) -> None:
+        try:
+            _build_environment(version, folder, str(folder / python))
+        except UncheckedError as error:
+            raise UncheckedError(f"cannot install onnxruntime {version} ({error}); try --python.") from None
+
+    return str(cached(version, build, needs=python) / python)
+
+
+def cached(name: str, build: Callable[[Path], None], needs: str = "") -> Path:
+    """Return the cache's folder with this name, after calling `build` to create it unless it is already complete.
+
+    It is built again if the file that it `needs` is gone, as when a link's target was uninstalled.
+    """
+    folder = cache() / name
     ready = folder / "ready"
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.parent / f"{version}.lock"):
-        if ready.exists() and python.exists():
-            logger.debug("onnxruntime %s is already in %s", version, folder)
-            return str(python)
+    with FileLock(folder.parent / f"{name}.lock"):
+        if ready.exists() and (folder / needs).exists():
+            logger.debug("%s is already in %s", name, folder)
+            return folder
 
-        logger.info("installing onnxruntime %s into %s", version, folder)
+        logger.info("installing %s into %s", name, folder)
         start = time.perf_counter()
         shutil.rmtree(folder, ignore_errors=True)  # left over from an interrupted install
         try:
-            _build_environment(version, folder, str(python))
-        except UncheckedError as error:
+            build(folder)
+        except UncheckedError:
             shutil.rmtree(folder, ignore_errors=True)
-            raise UncheckedError(f"cannot install onnxruntime {version} ({error}); try --python.") from None
+            raise
         ready.touch()
-        logger.info("installed onnxruntime %s in %.1f s", version, time.perf_counter() - start)
-    return str(python)
+        logger.info("installed %s in %.1f s", name, time.perf_counter() - start)
+    return folder
+
+
+def numpy_for(version: str) -> str:
+    """Return the numpy requirement for a release. Older ones fail to import under numpy 2, and do not declare that."""
+    return "numpy<2" if minor(version) <= _LAST_WITH_NUMPY_1 else "numpy"
 
 
 def _ask_index(wanted: str) -> str:
@@ -122,23 +143,22 @@ def _ask_index(wanted: str) -> str:
         python_minor = sys.version_info.minor
     else:
         requirement = f"onnxruntime=={wanted}.*"
-        python_minor = _supported_pythons(wanted)[0]
+        python_minor = supported_pythons(wanted)[0]
     for_python = ("--python", sys.executable, "--python-version", f"3.{python_minor}")
-    pins = _uv("pip", "compile", "-", "--no-deps", "--only-binary", ":all:", *for_python, text=requirement)
+    pins = uv("pip", "compile", "-", "--no-deps", "--only-binary", ":all:", *for_python, text=requirement)
     *_, version = re.findall(r"onnxruntime==([\d.]+)", pins)
     return str(version)
 
 
 def _build_environment(version: str, folder: Path, python: str) -> None:
     """Create a virtual environment in `folder`, and install this release and its companion packages."""
-    _uv("venv", "--no-project", "--python", _base_interpreter(version), str(folder))
-    # Older releases fail to import under numpy 2, and do not declare that.
-    numpy = "numpy<2" if minor(version) <= _LAST_WITH_NUMPY_1 else "numpy"
+    uv("venv", "--no-project", "--python", _base_interpreter(version), str(folder))
+    numpy = numpy_for(version)
     pip_install = ("pip", "install", "--python", python, "--only-binary", ":all:", f"onnxruntime=={version}", numpy)
-    _uv(*pip_install)
+    uv(*pip_install)
     _import_once(python, folder)
     try:
-        _uv(*pip_install, "onnx", "sympy", "packaging")
+        uv(*pip_install, "onnx", "sympy", "packaging")
     except UncheckedError as error:  # only the transformer optimizer needs these
         logger.info("cannot install onnx and sympy for onnxruntime %s; continuing without them: %s", version, error)
 
@@ -156,7 +176,7 @@ def _import_once(python: str, folder: Path) -> None:
         raise UncheckedError(_tail(done.stderr))
 
 
-def _supported_pythons(version: str) -> list[int]:
+def supported_pythons(version: str) -> list[int]:
     """Return the Python 3 minor versions that a release supports: the running one first, then newest first."""
     oldest, newest = _NEWEST_PYTHONS
     for last_release, span in _PYTHONS_UP_TO.items():
@@ -170,19 +190,19 @@ def _supported_pythons(version: str) -> list[int]:
 def _base_interpreter(version: str) -> str:
     """Return the path of an installed Python that supports this release, or else a version for uv to download."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")) / "versions"
-    supported = _supported_pythons(version)
+    supported = supported_pythons(version)
     for number in supported:
         if number == sys.version_info.minor:
             return sys.executable
         with contextlib.suppress(UncheckedError):
-            return _uv("python", "find", "--no-project", f"3.{number}").strip()
+            return uv("python", "find", "--no-project", f"3.{number}").strip()
         under_pyenv = sorted(pyenv.glob(f"3.{number}.*/bin/python"))
         if under_pyenv:
             return str(under_pyenv[0])
     return f"3.{supported[0]}"
 
 
-def _uv(*arguments: str, text: str = "") -> str:
+def uv(*arguments: str, text: str = "") -> str:
     """Run uv with `text` as its standard input and return its output. Raise `UncheckedError` if uv fails."""
     from uv import find_uv_bin
 

@@ -8,6 +8,7 @@ Trials run on one thread whatever their options say, so that their results repea
 """
 
 import hashlib
+import threading
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +16,11 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from onnx import ModelProto
 
-from ortcheck.config.provider import Provider
+from ortcheck.config.provider import TARGETS, Provider
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.config.settings import cores
 from ortcheck.errors import UncheckedError, UsageError
@@ -27,7 +28,7 @@ from ortcheck.graph import weights
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import all_tensors, copy
 from ortcheck.results import CPU, Kind, Level, Origin, RuntimeInfo
-from ortcheck.runtime import probes, profile
+from ortcheck.runtime import probes, profile, targets
 from ortcheck.runtime.pool import Message, Pool
 from ortcheck.runtime.profile import NodeTime
 from ortcheck.runtime.protocol import (
@@ -38,11 +39,13 @@ from ortcheck.runtime.protocol import (
     is_out_of_memory,
     result_of,
 )
+from ortcheck.runtime.targets import Machine
 from ortcheck.runtime.trial import Benchmark, Failure, Outcome, Sample, Values
 from ortcheck.runtime.trial_cache import TrialCache, TrialKey
 
 T = TypeVar("T")
 R = TypeVar("R")
+_EMULATION_TIMEOUTS = 10  # an emulated trial gets this many times the time limit
 _MAX_IMPORT_ERROR_CHARS = 200  # characters of an import error that are quoted to the user
 
 
@@ -50,7 +53,8 @@ class Runtime:
     """The ONNX Runtime installed in one Python interpreter. It runs trials from any thread and caches the outcomes.
 
     Scratch files go to `folder`. `timeout` applies separately to each load and each sample, in seconds. Call `close` to
-    stop the worker processes.
+    stop the worker processes. A trial whose provider is a `--target` runs on that machine, for which
+    `wanted_release` is the release that `--ort` named.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Runtime:
         timeout: float = 120,
         provider: Provider | None = None,
         custom_ops: Path | None = None,
+        wanted_release: str | None = None,
     ) -> None:
         self.python = pool.python
         self.jobs = pool.size
@@ -69,6 +74,9 @@ class Runtime:
         self._pool = pool
         self._provider = provider or Provider()
         self._client = WorkerClient(pool, folder, custom_ops)
+        self._wanted_release = wanted_release
+        self._targets: dict[str, tuple[Machine, WorkerClient]] = {}
+        self._target_locks = {name: threading.Lock() for name in TARGETS}
         self._tool_pools: dict[str, Pool] = {}
         self._cache = TrialCache()
         self.uses_fresh_sessions = False
@@ -77,8 +85,31 @@ class Runtime:
     def close(self) -> None:
         """Stop all worker processes, including those that run offline tools."""
         self._client.close()
+        for _, client in list(self._targets.values()):
+            client.close()
         for pool in list(self._tool_pools.values()):
             pool.close()
+
+    def machine(self, target: str) -> Machine:
+        """Return a `--target`, installing and starting it on first use. Raise `UncheckedError` if that fails."""
+        with self._target_locks[target]:
+            if target not in self._targets:
+                _ = self.version  # raises if the host itself does not start
+                if self.custom_ops and target != targets.AVX2:
+                    raise UncheckedError("the library of --custom-ops was not built for that machine.")
+                machine = targets.start(target, self._pool, self._wanted_release)
+                self._targets[target] = machine, WorkerClient(machine.pool, self.folder, self.custom_ops)
+            return self._targets[target][0]
+
+    def _ask(
+        self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions, timeout: float, **how: Any
+    ) -> Reply:
+        """Send a trial to the workers of the host or of a target. `how` holds the keywords of `WorkerClient.ask`."""
+        if not options.provider.is_target:
+            return self._client.ask(model, samples, options, timeout, **how)
+        if self.machine(options.provider.name).emulated_cpu:
+            timeout *= _EMULATION_TIMEOUTS
+        return self._targets[options.provider.name][1].ask(model, samples, options, timeout, **how)
 
     def use_fresh_sessions(self) -> None:
         """Forget all cached trials, and from now on run each sample in a session that has run nothing else.
@@ -114,6 +145,11 @@ class Runtime:
         return str(self._greeting["version"])
 
     @property
+    def cpu_features(self) -> list[str]:
+        """The CPU's instruction sets that decide which kernels ONNX Runtime picks."""
+        return list(self._greeting["features"])
+
+    @property
     def library(self) -> Path:
         """The path of the onnxruntime package's compiled extension module."""
         return Path(self._greeting["library"])
@@ -144,7 +180,11 @@ class Runtime:
 
     def load(self, model: Model, options: SessionOptions, log_level: int | None = None) -> Reply:
         """Load a model without running any sample, and return the worker's reply, which includes the log."""
-        return self._client.ask(model, (), options.on_one_thread(), self.timeout, log_level=log_level)
+        return self._ask(model, (), options.on_one_thread(), self.timeout, log_level=log_level)
+
+    def signature(self, path: Path) -> Reply:
+        """Load a file, and return the worker's reply, whose load event lists the model's inputs and outputs."""
+        return self._ask(path.absolute(), (), UNOPTIMIZED.on_one_thread(), self.timeout, signature=True)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call `function` on each item in parallel threads, and return the results in order.
@@ -236,7 +276,7 @@ class Runtime:
     def profile(self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions) -> list[NodeTime]:
         """Return each node's run time from ONNX Runtime's profiler, or an empty list if no profile was written."""
         path = self.folder / f"{uuid.uuid4().hex}.json"
-        self._client.ask(model, samples, options, self.timeout, profile_to=path)
+        self._ask(model, samples, options, self.timeout, profile_to=path)
         return profile.read(path) if path.exists() else []
 
     def run_uncached(
@@ -254,7 +294,7 @@ class Runtime:
         The arguments are those of `run`. Use this for timings, repeatability tests and models that run only once.
         """
         graph_path = self.folder / f"{uuid.uuid4().hex}.onnx" if save else None
-        reply = self._client.ask(
+        reply = self._ask(
             model,
             samples,
             options.on_one_thread(),
@@ -297,7 +337,7 @@ class Runtime:
         """
         # A race needs two threads, even on a machine with one core.
         options = replace(options, threads=options.threads or max(cores(), 2))
-        return _results(self._client.ask(model, requests, options, self.timeout, concurrency=concurrency))
+        return _results(self._ask(model, requests, options, self.timeout, concurrency=concurrency))
 
     def run_with_feedback(
         self, model: Model | Path, samples: Sequence[Sample], feedback: Mapping[str, str]
@@ -307,13 +347,13 @@ class Runtime:
         `feedback` maps inputs to outputs. A sample that lacks such an input gets the output's latest non-empty value.
         The list ends early at a sample that crashes or hangs. Nothing is cached.
         """
-        return _results(self._client.ask(model, samples, UNOPTIMIZED.on_one_thread(), self.timeout, feedback=feedback))
+        return _results(self._ask(model, samples, UNOPTIMIZED.on_one_thread(), self.timeout, feedback=feedback))
 
     def benchmark(
         self, model: Model | Path, samples: Sequence[Sample], options: SessionOptions, passes: int, concurrency: int = 1
     ) -> Benchmark | None:
         """Load the model in a new process, and time `passes` passes over the samples. Return None if anything fails."""
-        reply = self._client.ask(model, samples, options, self.timeout, timed_passes=passes, concurrency=concurrency)
+        reply = self._ask(model, samples, options, self.timeout, timed_passes=passes, concurrency=concurrency)
         if any("failure" in event for event in (reply.load, *reply.runs)):
             return None
         timed = [event for event in reply.runs if not event["is_warm_up"]]
@@ -333,7 +373,7 @@ class Runtime:
         path = self.folder / f"{uuid.uuid4().hex}.onnx"
         data = path.with_suffix(".data")
         try:
-            reply = self._client.ask(model, (), options, timeout or self.timeout, save_to=path, save_weights_to=data)
+            reply = self._ask(model, (), options, timeout or self.timeout, save_to=path, save_weights_to=data)
             return None if "failure" in reply.load else self._read_graph(path, data.name)
         finally:
             data.unlink(missing_ok=True)
@@ -384,7 +424,8 @@ def _machine_lacks_memory(reply: Reply, samples: Sequence[Sample], options: Sess
     if is_out_of_memory(reply.load):
         return True
     for sample, event in zip(samples, reply.runs, strict=False):
-        may_ask_too_much = options.level == Level.DISABLE and sample.origin != Origin.GIVEN
+        is_baseline = options.level == Level.DISABLE and options.provider.name == CPU
+        may_ask_too_much = is_baseline and sample.origin != Origin.GIVEN
         if is_out_of_memory(event) and not may_ask_too_much:
             return True
     return False

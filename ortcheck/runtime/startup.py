@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from onnx import parser
 
+from ortcheck.config.provider import QNN
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
 from ortcheck.graph.model import Model
@@ -40,9 +41,11 @@ def require_provider(runtime: Runtime, model: Model, options: SessionOptions) ->
         if "failure" not in reply.load:
             found = placement.read(reply.log, provider.name, reply.load["assigned"])
             if found and not found.nodes:
+                advice = "check the provider's options"
+                if provider.name == QNN and model.fixed_input_shapes is None:
+                    advice = "it needs fixed input shapes, so give them with --shape"
                 raise UncheckedError(
-                    f"{provider.name} was assigned no nodes, so the whole model fell back to the CPU; "
-                    "check the provider's options."
+                    f"{provider.name} was assigned no nodes, so the whole model fell back to the CPU; {advice}."
                 )
             return found
 

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from ortcheck.graph.model import Model
-from ortcheck.results import Cost, Kind, Origin
+from ortcheck.results import Cost, Kind, Origin, SampleInfo
 
 # The parts of ONNX Runtime's error messages.
 _STATUS_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
@@ -17,7 +19,11 @@ _QUOTED_BRACKETED_OR_PATH = re.compile(r"'[^']*'|\"[^\"]*\"|\([^()]*\)|\{[^{}]*\
 _SOURCE_LINE = re.compile(
     r"(?<!\S)\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
 )
-NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|MemoryError")
+# The last four come from a device: from the CUDA runtime and its libraries, and from an arena with a limit.
+NO_MEMORY = re.compile(
+    r"bad_alloc|Failed to allocate memory|MemoryError"
+    r"|CUDA failure 2:|OUT_OF_(DEVICE_)?MEMORY|_STATUS_\w*ALLOC\w*_FAILED|Available memory of \d+ is smaller than"
+)
 _MAX_MESSAGE_CHARS = 4000  # characters of a message that are summarized; this bounds the time spent in regexes
 _MAX_SUMMARY_CHARS = 600  # characters; keeps a quoted error to a few lines
 _WORDS_IN_SIGNATURE = 40  # two failures count as the same if this many leading words match
@@ -33,6 +39,17 @@ class Sample:
     name: str
     values: Values
     origin: Origin = Origin.ORDINARY
+
+    def described(self) -> SampleInfo:
+        """Return the sample as a report shows it, with shapes but no values."""
+        return SampleInfo(self.name, self.origin, {name: _shape(value) for name, value in self.values.items()})
+
+
+def _shape(value: Any) -> list[int]:
+    """Return the shape of an input value. For a sequence of tensors with different shapes, return only its length."""
+    if isinstance(value, list) and len({np.shape(item) for item in value}) > 1:
+        return [len(value)]
+    return list(np.shape(value))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import platform
 import re
 import sys
 import time
@@ -19,13 +20,13 @@ from typing import TYPE_CHECKING, Any, Iterator
 import numpy as np
 
 if TYPE_CHECKING or __package__:
-    from ortcheck.runtime.worker_measure import MemoryMeter, time_runs
+    from ortcheck.runtime.worker_measure import MemoryMeter, cpu_features, time_runs
     from ortcheck.runtime.worker_providers import CPU, attach, plugins
     from ortcheck.runtime.worker_supervisor import LIBC, STDERR, Message, failure, in_new_child, serve, start_method
     from ortcheck.runtime.worker_values import read_values, write_values
 else:  # running as a script, under an interpreter that may not have ortcheck
     sys.path.append(str(Path(__file__).parent))  # with PYTHONSAFEPATH, Python does not look beside a script
-    from worker_measure import MemoryMeter, time_runs
+    from worker_measure import MemoryMeter, cpu_features, time_runs
     from worker_providers import CPU, attach, plugins
     from worker_supervisor import LIBC, STDERR, Message, failure, in_new_child, serve, start_method
     from worker_values import read_values, write_values
@@ -124,7 +125,11 @@ def trial(request: Message) -> Iterator[Message]:
         raise FellBackError(f"{provider} fell back to the CPU")
     output_names = [output.name for output in session.get_outputs() if not _NOT_IN_NUMPY.search(output.type)]
     assigned = _partition_sizes(session, provider) if request.get("placement") else []
-    yield {"assigned": assigned, "seconds": load_seconds, "peak": memory.peak()}
+    loaded: Message = {"assigned": assigned, "seconds": load_seconds, "peak": memory.peak()}
+    if request.get("signature"):
+        for side, values in (("inputs", session.get_inputs()), ("outputs", session.get_outputs())):
+            loaded[side] = [[value.name, value.type, value.shape] for value in values]
+    yield loaded
 
     if request.get("timed_passes"):
         feeds = [_feeds_for(session, read_values(inputs)) for inputs in request["samples"]]
@@ -256,7 +261,7 @@ def _warm_up() -> None:
 
 
 def _describe() -> Message:
-    """Return the worker's start-up message: ONNX Runtime's version, levels, library path and execution providers."""
+    """Return the worker's start-up message: ONNX Runtime's version, levels, library, machine and providers."""
     import onnxruntime as ort
 
     with contextlib.suppress(AttributeError):
@@ -267,6 +272,9 @@ def _describe() -> Message:
         "version": ort.__version__,
         "levels": [name for name, constant in LEVELS.items() if hasattr(ort.GraphOptimizationLevel, constant)],
         "library": ort.capi.onnxruntime_pybind11_state.__file__,
+        "python": sys.executable,
+        "machine": platform.machine(),
+        "features": cpu_features(),
         "known": ort.get_all_providers(),
         "available": ort.get_available_providers(),
     }

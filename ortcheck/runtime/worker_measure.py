@@ -1,4 +1,4 @@
-"""Measure the time and the memory of a session, inside a worker. This must run on Python 3.8."""
+"""Measure a session's time and memory, and read the CPU's features, in a worker. This must run on Python 3.8."""
 
 from __future__ import annotations
 
@@ -12,6 +12,15 @@ from typing import Any, Callable, Iterator
 
 # Requests that each thread makes between two events. The supervisor's timeout applies from event to event.
 _RUNS_PER_EVENT = 200
+# The instruction sets by which ONNX Runtime picks its kernels, under numpy's names.
+_FEATURES = ("AVX2", "AVX512F", "AVX512VNNI", "ASIMD", "ASIMDHP", "ASIMDDP", "SVE")
+
+
+def cpu_features() -> list[str]:
+    """List the instruction sets of the CPU that this process sees, which may be an emulated one."""
+    kernels = sys.modules.get("numpy._core._multiarray_umath") or sys.modules.get("numpy.core._multiarray_umath")
+    present = getattr(kernels, "__cpu_features__", {})
+    return [name for name in _FEATURES if present.get(name)]
 
 
 class MemoryMeter:

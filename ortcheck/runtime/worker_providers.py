@@ -8,12 +8,14 @@ import pkgutil
 from typing import Any
 
 CPU = "CPUExecutionProvider"
-_PLUGIN_PREFIX = "onnxruntime_ep_"
+_PLUGIN_PREFIXES = ("onnxruntime_ep_", "onnxruntime_qnn")
+_CUDA = "CUDAExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
 
 
 def plugins() -> dict[str, str]:
     """Map the name of each plugin execution provider to the installed package that provides it."""
-    modules = sorted(found.name for found in pkgutil.iter_modules() if found.name.startswith(_PLUGIN_PREFIX))
+    modules = sorted(found.name for found in pkgutil.iter_modules() if found.name.startswith(_PLUGIN_PREFIXES))
     packages = {}
     for module in modules:
         for name in _providers_in(module):
@@ -35,8 +37,17 @@ def attach(options: Any, name: str, provider_options: dict[str, str]) -> dict[st
         if device:
             options.add_provider_for_devices([device], provider_options)
             return {}
+    return {"providers": provider_list(name, provider_options)}
+
+
+def provider_list(name: str, provider_options: dict[str, str]) -> list[Any]:
+    """Return the `providers` argument for a built-in provider. TensorRT leaves the nodes that it lacks to CUDA."""
     # Old releases do not accept provider options, so pass them only if there are any.
-    return {"providers": [(name, provider_options) if provider_options else name]}
+    providers: list[Any] = [(name, provider_options) if provider_options else name]
+    if name == _TENSORRT:
+        device = {key: value for key, value in provider_options.items() if key == "device_id"}
+        providers.append((_CUDA, device))
+    return providers
 
 
 def _providers_in(module: str) -> list[str]:
@@ -60,7 +71,7 @@ def _plugin_device(name: str) -> Any:
     module = plugins().get(name)
     if module is None:
         return None
-    _register(module)
+    _register(name, module)
     device = _registered_device(name)
     if device is None:
         raise RuntimeError(f"{module} finds no device on this machine")
@@ -79,9 +90,9 @@ def _registered_device(name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=None)  # a second registration is an error
-def _register(module: str) -> None:
+def _register(name: str, module: str) -> None:
     import onnxruntime as ort
 
     if not hasattr(ort, "register_execution_provider_library"):
         raise RuntimeError(f"onnxruntime {ort.__version__} is too old for plugins such as {module}")
-    ort.register_execution_provider_library(module, importlib.import_module(module).get_library_path())
+    ort.register_execution_provider_library(name, importlib.import_module(module).get_library_path())

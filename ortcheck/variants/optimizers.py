@@ -9,6 +9,7 @@ from difflib import get_close_matches
 
 from onnx import parser
 
+from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph.model import Model
 from ortcheck.results import Level
@@ -75,14 +76,16 @@ def can_switch_off(runtime: Runtime) -> bool:
     return runtime.release >= _FIRST_WITH_DISABLED_OPTIMIZERS
 
 
-def transformers(runtime: Runtime, level: Level) -> list[str]:
+def transformers(runtime: Runtime, level: Level, provider: Provider | None = None) -> list[str]:
     """Return the graph transformers that run at `level`, including those of lower levels, in running order.
 
     The names come from the log of loading a one-node model, or from a built-in list for a release that logs none.
-    Transformers that run even with optimization disabled are left out.
+    Transformers that run even with optimization disabled are left out. If `provider` is a `--target`, the list is
+    that machine's.
     """
     model = Model(parser.parse_model(_ANY_MODEL), runtime.folder)
-    found = list(runtime.run(model, (), SessionOptions(level), save=True).steps)
+    options = SessionOptions(level, provider=provider if provider and provider.is_target else Provider())
+    found = list(runtime.run(model, (), options, save=True).steps)
     if not found:
         for lower in runtime.levels[: runtime.levels.index(level) + 1]:
             found += _UNLOGGED[lower].split()

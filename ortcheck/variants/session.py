@@ -46,7 +46,7 @@ class Session(Variant):
     def suspects(self, outcome: Outcome) -> list[list[str]]:
         if not optimizers.can_switch_off(self.runtime) or self.level is Level.DISABLE:
             return []
-        transformers = optimizers.transformers(self.runtime, self.level)
+        transformers = optimizers.transformers(self.runtime, self.level, self.options.provider)
         # An optimizer that throws is not logged, so after a failure the logged optimizers may not include the culprit.
         fired = [] if outcome.failure else optimizers.with_rules(self.runtime, outcome.fired)
         everything = optimizers.with_rules(self.runtime, transformers)
@@ -89,7 +89,7 @@ class Session(Variant):
         if not (at_highest.graph and at_highest.steps):
             return None
         fired = set(at_highest.fired) - optimizers.ALWAYS_ON
-        own = optimizers.transformers(self.runtime, self.level)
+        own = optimizers.transformers(self.runtime, self.level, self.options.provider)
         if self.level is not Level.BASIC:
             return highest if fired.issubset(own) else None
         if not (fired.isdisjoint(own) and self.is_on_cpu):

@@ -80,7 +80,7 @@ def _differences(graph: Graph, site: PatternSite) -> Iterator[str]:
         yield "it gets queries, keys or values from a cache or an input"
     elif len(set(sources)) > 1:
         yield "it takes its queries and its keys from different tensors"
-    if any(node.op_type == "Mul" for node in key) and not operators & _QUANTIZED:
+    if any(_is_scaling(graph, node) for node in key) and not operators & _QUANTIZED:
         yield "it scales both queries and keys, as PyTorch exports scaled_dot_product_attention"
     elif not any(node.op_type == "Div" for node in (*query, *between)):
         yield "it does not scale its scores with a Div"
@@ -107,3 +107,11 @@ def _path(graph: Graph, name: str) -> list[NodeProto]:
 def _joins_two(graph: Graph, node: NodeProto, *operators: str) -> bool:
     """Return True if the node is one of the operators and has at least two inputs that are not constants."""
     return node.op_type in operators and len(graph.variables(node)) > 1
+
+
+def _is_scaling(graph: Graph, node: NodeProto) -> bool:
+    """Return True for a Mul by a single number: a constant, or the square root that PyTorch computes from a shape."""
+    if node.op_type != "Mul":
+        return False
+    value, producer = graph.value(node.input[1]), graph.producer(node.input[1])
+    return (value is not None and value.size == 1) or (producer is not None and producer.op_type == "Sqrt")

@@ -20,6 +20,7 @@ EDITS = {
     "layer_norm_exponent": "replaced the Pow",
     "scatter_nd_int32_indices": "cast the int32 indices",
     "shared_axis_name": "renamed the axis T of present to T_2",
+    "unused_opset_imports": "removed the unused opset imports ai.onnx.ml",
     "wrong_kernel": "rewrote the AveragePool",
     "stale_shape_annotations": "relaxed 1 shape annotation that fixed axis N at 1",
 }

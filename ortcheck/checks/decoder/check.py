@@ -42,7 +42,6 @@ class DecoderCheck(Check):
 
     name = "The decoder's cache"
     column = "cache"
-    is_requested = False
     depends_on_options = False
 
     def __init__(self) -> None:
@@ -58,10 +57,15 @@ class DecoderCheck(Check):
             self._generation(task)
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
-        task = earlier.corrected(task)
-        if not (task.sampling.decoder and task.usual_samples):
+        if not task.usual_samples:
             return None
         task.progress("generating with the decoder's cache")
+        try:
+            return self._compare(task, earlier)
+        except UncheckedError as error:  # not every decoder can be run in both ways
+            return CheckResult(unchecked=str(error), is_optional=True)
+
+    def _compare(self, task: Task, earlier: Results) -> CheckResult:
         generation = self._generation(task)
         if found := _first_disagreement(task, generation):
             return _explained(task, generation, found, earlier)
@@ -149,7 +153,9 @@ def _of_disagreement(generation: Generation, found: Disagreement, nodes: list[st
         title = "The decoder's results depend on later tokens"
         message = f"For the first {part.end} tokens, {found.output} changes ({size}) when more tokens follow them"
         explanation = "A prompt then gives other results than the same text generated step by step. Check that the "
-        explanation += "export has a causal mask."
+        explanation += (
+            "export has a causal mask. A prefix language model does this on purpose; pass its report to --accept."
+        )
     else:
         title = "The decoder's steps differ from a single pass"
         message = f"At token {part.end}, {found.output} differs ({size}) between a step that reads the cache and a "

@@ -72,7 +72,11 @@ def generate(task: Task, decoder: Decoder) -> Generation:
     _require_known_inputs(task.model, decoder)
     model = _without_activation_rounding(task.model)
     text = _text(task, decoder)
+    if decoder.new_length(text.values) <= _STEPS or decoder.cached_length(text.values):
+        raise UncheckedError("the model does not accept a prompt of several tokens with an empty cache.")
     generation = _run(task, model, decoder, text)
+    if len(generation.parts) > 1 and _returns_only_new_entries(decoder, generation.parts[1]):
+        raise UncheckedError("each step returns only the new token's cache entries, which the caller must append.")
     if decoder.masks and isinstance(generation.parts[-1].result, Failure):
         # In some exports, the mask covers only the new tokens.
         per_token = replace(decoder, masks=(), token_axes={**decoder.token_axes, **dict.fromkeys(decoder.masks, 1)})
@@ -82,6 +86,19 @@ def generate(task: Task, decoder: Decoder) -> Generation:
     return generation
 
 
+def _returns_only_new_entries(decoder: Decoder, step: Part) -> bool:
+    """Return True if every cache that a step returns has the length of one token.
+
+    If only some do, the export forgot to extend those.
+    """
+    if isinstance(step.result, Failure):
+        return False
+    lengths = (
+        step.result[str(decoder.presents[name])].shape[axis : axis + 1] for name, axis in decoder.cache_axes.items()
+    )
+    return all(length == (1,) for length in lengths)
+
+
 def _require_known_inputs(model: Model, decoder: Decoder) -> None:
     """Raise `UncheckedError` unless it is certain how each input changes from one step to the next."""
     for name, value in model.index.inputs.items():
@@ -89,7 +106,7 @@ def _require_known_inputs(model: Model, decoder: Decoder) -> None:
         is_float = bool(dims) and shapes.dtype(value.type).kind == "f"
         if name in decoder.presents:
             if decoder.presents[name] is None:
-                raise UncheckedError(f"no output returns the cache {name}, so this file cannot start a text.")
+                raise UncheckedError(f"no output is named like the next value of the cache {name}.")
             if not is_float:
                 raise UncheckedError(
                     f"the cache {name} is quantized, so a step is not expected to match a single pass."

@@ -1,14 +1,13 @@
 """Compares each optimization level with the unoptimized model, and proposes edits and session options as fixes."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from ortcheck.checks import faults
+from ortcheck.checks import faults, remedies
 from ortcheck.checks.base import Check
 from ortcheck.checks.baseline import CrossCheck, cross_check
-from ortcheck.checks.levels import coverage, findings, remedies
+from ortcheck.checks.levels import coverage, findings
 from ortcheck.checks.result import CheckResult, Remedy, Results
 from ortcheck.checks.task import Task
 from ortcheck.compare.regions.branches import branches_not_taken
@@ -108,7 +107,7 @@ def _result(task: Task, checked: CrossCheck, earlier: Results, *, may_repair: bo
         result,
         findings=[*checked.findings, *result.findings, *findings.of_reduced_precision_provider(search)],
         unchecked=result.unchecked or findings.why_no_evidence(task.sampling, search.comparison.samples),
-        remedies=partial(_remedies, task, search, plan) if plan else tuple,
+        remedies=partial(remedies.of_search, task, search, plan) if plan else tuple,
         notes=[*findings.notes_on_task(task), *checked.notes, *notes, *result.notes],
         options_without_faults=search.repaired(search.comparison.candidate).options,
         has_uniform_baseline=checked.has_uniform_baseline,
@@ -135,18 +134,10 @@ def _plan(task: Task, search: Search) -> EditPlan:
     return fewest_edits(search)
 
 
-def _remedies(task: Task, search: Search, plan: EditPlan) -> Iterator[Remedy]:
-    """Yield the edited model, if there is one, and then the session options that avoid the faults."""
-    if plan.model:
-        yield remedies.of_edits(task, search, plan)
-    if search.comparison.samples:
-        yield from remedies.of_options(search)
-
-
 def _with_coverage(task: Task, search: Search, result: CheckResult) -> CheckResult:
     """Return the result with the report's state of each level and its summary of what was tested."""
     untested = []
     with contextlib.suppress(UncheckedError):  # the verdict does not depend on the list of untested branches
         inlined = search.judgements[-1].baseline.graph or search.model
         untested = branches_not_taken(task.runtime, search.model, inlined, search.comparison.samples)
-    return replace(result, levels=findings.level_states(search), coverage=coverage.of_search(search, untested))
+    return replace(result, levels=faults.level_states(search), coverage=coverage.of_search(search, untested))

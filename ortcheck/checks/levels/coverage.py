@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,8 +9,8 @@ from ortcheck.compare.metrics.difference import EPS, difference_of
 from ortcheck.graph.diff import Diff
 from ortcheck.graph.model import Model
 from ortcheck.isolate.search import Search
-from ortcheck.results import Coverage, Origin, SampleInfo
-from ortcheck.runtime.trial import Sample, Values
+from ortcheck.results import Coverage, Origin
+from ortcheck.runtime.trial import Values
 from ortcheck.variants.optimizers import ALWAYS_ON
 
 _MAX_FLAT_RANGE = 8 * EPS  # values this close together differ only by float32 rounding
@@ -28,7 +27,7 @@ def of_search(search: Search, branches_not_taken: list[str]) -> Coverage:
     graphs = [outcome.graph for outcome in outcomes if outcome.graph]
     usual_outputs = [baseline.outputs(sample) or {} for sample in samples if sample.origin is not Origin.EDGE]
     return Coverage(
-        samples=[_described(sample) for sample in samples],
+        samples=[sample.described() for sample in samples],
         fired=list(dict.fromkeys(fired)),
         fused=Diff(search.unoptimized, graphs[-1]).fusions() if graphs else {},
         unfolded=_unfolded(graphs[-1]) if graphs else {},
@@ -41,18 +40,6 @@ def _unfolded(optimized: Model) -> dict[str, int]:
     """Count by operator the nodes of an optimized graph that compute constants."""
     working = set(optimized.index.working)
     return dict(Counter(node.op_type for i, node in enumerate(optimized.index.nodes) if i not in working))
-
-
-def _described(sample: Sample) -> SampleInfo:
-    shapes = {name: _shape(value) for name, value in sample.values.items()}
-    return SampleInfo(sample.name, sample.origin, shapes)
-
-
-def _shape(value: Any) -> list[int]:
-    """Return the shape of an input value. For a sequence of tensors with different shapes, return only its length."""
-    if isinstance(value, list) and len({np.shape(item) for item in value}) > 1:
-        return [len(value)]
-    return list(np.shape(value))
 
 
 def _constant_outputs(runs: Sequence[Values]) -> list[str]:

@@ -7,13 +7,12 @@ import numpy as np
 from ortcheck.checks.task import Task
 from ortcheck.compare.largest import largest_difference
 from ortcheck.compare.metrics.difference import VISIBLE
-from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.rounding.narrow import is_narrow
 from ortcheck.graph.model import Model
 from ortcheck.inputs.generated.drawn import SampleResults
 from ortcheck.inputs.sampling import Sampling
 from ortcheck.isolate.search import Search
-from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage
+from ortcheck.results import Finding, Kind, Origin, Severity, Stage
 from ortcheck.runtime import config_keys
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants import optimizers
@@ -65,35 +64,6 @@ def of_reduced_precision_provider(search: Search) -> list[Finding]:
         provider=candidate.options.provider.name,
     )
     return [finding]
-
-
-def level_states(search: Search) -> dict[Level, str]:
-    """Return the state of each optimization level: `ok`, `warning`, or the kind of its first error."""
-    states = {}
-    for candidate in search.candidates:
-        at_level = [mismatch for mismatch in search.mismatches if mismatch.level is candidate.level]
-        mismatches = [mismatch for mismatch in at_level if not mismatch.is_excused_by(search.harmless)]
-        if errors := _errors_among(mismatches, search):
-            states[candidate.level] = errors[0].kind.value
-        elif mismatches:
-            states[candidate.level] = "warning"
-        elif search.comparison.samples:  # with no samples, a level that loads is not known to be right
-            states[candidate.level] = "ok"
-    return states
-
-
-def _errors_among(mismatches: Sequence[Mismatch], search: Search) -> list[Mismatch]:
-    """Return the mismatches that count as errors, leaving out those caused only by a tolerated trade-off."""
-    if not search.errors:
-        return []
-    errors = list(filter(search.policy.is_error, mismatches))
-    if not search.tolerated:
-        return errors
-
-    def belongs_to_an_error(mismatch: Mismatch) -> bool:
-        return any(mismatch.resembles(fault.mismatch) for fault in search.errors)
-
-    return list(filter(belongs_to_an_error, errors))
 
 
 def why_no_evidence(sampling: Sampling, samples: Sequence[Sample]) -> str | None:

@@ -77,7 +77,7 @@ class ProviderJudge:
         return take_all_branches(self._runtime, self._model.inlined, self._sample)
 
     def _estimate(self, candidate: Variant, outcome: Outcome, errors: dict[str, Difference]) -> ProviderFaults:
-        is_narrow = narrow.is_narrow(self._runtime, self._runtime.provider)
+        is_narrow = candidate.options.provider.is_device and narrow.is_narrow(self._runtime, self._runtime.provider)
         limits = {name: self._limit(name, is_narrow=is_narrow) for name in errors}
         if all(error.size <= limits[name] / _LIMIT_DIVISOR for name, error in errors.items()):
             return ProviderFaults()

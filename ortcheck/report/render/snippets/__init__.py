@@ -11,6 +11,7 @@ from ortcheck.results import CPU, RuntimeInfo
 __all__ = ["DISABLE_KEY", "disable_value", "snippets"]
 
 _FIRST_RELEASE_WITH_KEY = (1, 18)
+_NEVER_RUN = ("C#", "Java")
 _OTHER_LANGUAGES = {
     "C++": languages.cpp,
     "C#": languages.csharp,
@@ -24,6 +25,8 @@ def snippets(session: SessionFile, model: str, library: str | None = None) -> di
     code = {"Python": languages.python(session.options, model, library)}
     for language, write in _OTHER_LANGUAGES.items():
         caveats = _on_the_provider(session.options.provider, language) + _on_the_release(session)
+        if language in _NEVER_RUN or (language == "JavaScript" and session.options.provider.name == WEBGPU):
+            caveats.append("This code follows ONNX Runtime's documentation, but ortcheck's tests have never run it.")
         code[language] = [f"// {caveat}" for caveat in caveats] + write(session.options, model, library)
     return {language: "\n".join(lines) + "\n" for language, lines in code.items()}
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ortcheck.config.provider import WEBGPU, Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.results import Level
-from ortcheck.runtime import worker
+from ortcheck.runtime import worker, worker_providers
 
 DISABLE_KEY = "optimization.disable_specified_optimizers"
 
@@ -52,7 +52,8 @@ def python(options: SessionOptions, model: str, library: str | None) -> list[str
         lines.append("options.enable_mem_pattern = False")
     if not options.has_arena:
         lines.append("options.enable_cpu_mem_arena = False")
-    for key, value in sorted(options.config):
+    # If a provider fails to start, the session is created again without the keyword, but with the config entries.
+    for key, value in config_entries(options).items() if options.provider.is_device else sorted(options.config):
         lines.append(f"options.add_session_config_entry({key!a}, {value!a})")
     if library:
         lines.append(f"options.register_custom_ops_library({library!a})")
@@ -74,20 +75,20 @@ def python(options: SessionOptions, model: str, library: str | None) -> list[str
 def python_setup(provider: Provider) -> list[str]:
     """Return the Python lines that load a provider once per process. For a plugin, they define `device`."""
     lines = []
-    if "CUDA" in provider.name or "tensorrt" in provider.name.lower():
+    if provider.uses_cuda:
         lines += ['if hasattr(ort, "preload_dlls"):', "    ort.preload_dlls()  # the CUDA libraries that pip installed"]
     if provider.plugin:
         lines += [
             f"import {provider.plugin} as plugin",
-            f"ort.register_execution_provider_library({provider.plugin!a}, plugin.get_library_path())  # only once",
+            f"ort.register_execution_provider_library({provider.name!a}, plugin.get_library_path())  # only once",
             f"device = next(device for device in ort.get_ep_devices() if device.ep_name == {provider.name!a})",
         ]
     return lines
 
 
 def python_provider(provider: Provider) -> str:
-    """Return the Python literal for a built-in provider, as an item of `InferenceSession`'s `providers`."""
-    return ascii((provider.name, provider.options) if provider.options else provider.name)
+    """Return the Python literals for a built-in provider, as the items of `InferenceSession`'s `providers`."""
+    return ", ".join(map(ascii, worker_providers.provider_list(provider.name, provider.options)))
 
 
 def cpp(options: SessionOptions, model: str, library: str | None) -> list[str]:
@@ -106,7 +107,7 @@ def cpp(options: SessionOptions, model: str, library: str | None) -> list[str]:
         lines.append("options.DisableMemPattern();")
     if not options.has_arena:
         lines.append("options.DisableCpuMemArena();")
-    for key, value in _config(options).items():
+    for key, value in config_entries(options).items():
         lines.append(f"options.AddConfigEntry({json.dumps(key)}, {json.dumps(value)});")
     if library:
         lines.append(f"options.RegisterCustomOpsLibrary(ORT_TSTR({json.dumps(library)}));")
@@ -130,7 +131,7 @@ def csharp(options: SessionOptions, model: str, library: str | None) -> list[str
         lines.append("options.EnableMemoryPattern = false;")
     if not options.has_arena:
         lines.append("options.EnableCpuMemArena = false;")
-    for key, value in _config(options).items():
+    for key, value in config_entries(options).items():
         lines.append(f"options.AddSessionConfigEntry({json.dumps(key)}, {json.dumps(value)});")
     if library:
         lines.append(f"options.RegisterCustomOpLibrary({json.dumps(library)});")
@@ -154,7 +155,7 @@ def java(options: SessionOptions, model: str, library: str | None) -> list[str]:
         lines.append("options.setMemoryPatternOptimization(false);")
     if not options.has_arena:
         lines.append("options.setCPUArenaAllocator(false);")
-    for key, value in _config(options).items():
+    for key, value in config_entries(options).items():
         lines.append(f"options.addConfigEntry({json.dumps(key)}, {json.dumps(value)});")
     if library:
         lines.append(f"options.registerCustomOpLibrary({json.dumps(library)});")
@@ -164,8 +165,8 @@ def java(options: SessionOptions, model: str, library: str | None) -> list[str]:
 
 def javascript(options: SessionOptions, model: str, library: str | None) -> list[str]:
     """Return the JavaScript snippet, for onnxruntime-web and onnxruntime-node. They cannot load a `library`."""
-    lines = []
-    if _config(options):
+    lines = ['import * as ort from "onnxruntime-web/webgpu";'] if options.provider.name == WEBGPU else []
+    if config_entries(options):
         lines.append("// onnxruntime-node ignores `extra` before 1.21; there, ship the fixed model.")
     if library:
         lines.append(f"// Use a build that has the custom operators of {json.dumps(library)}.")
@@ -186,18 +187,23 @@ def javascript(options: SessionOptions, model: str, library: str | None) -> list
         lines.append("  enableMemPattern: false,")
     if not options.has_arena:
         lines.append("  enableCpuMemArena: false,")
-    if config := _config(options):
+    if config := config_entries(options):
         lines.append(f"  extra: {json.dumps(_nested(config))},")
     lines.append("});")
     return lines
 
 
-def _config(options: SessionOptions) -> dict[str, str]:
+def config_entries(options: SessionOptions) -> dict[str, str]:
     """Return the session config entries, including the entry that disables optimizers."""
     config = dict(sorted(options.config))
     if options.disabled:
         config[DISABLE_KEY] = disable_value(options)
     return config
+
+
+def javascript_level(level: Level) -> str:
+    """Return the name of an optimization level in JavaScript."""
+    return _LEVELS[level].javascript
 
 
 def _nested(config: dict[str, str]) -> dict[str, dict[str, str]]:

@@ -6,7 +6,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from ortcheck.config.provider import short_name
-from ortcheck.report.render import coverage, differences, states, tools, words
+from ortcheck.report.render import coverage, differences, machines, states, tools, words
 from ortcheck.report.render.terminal.screen import BLANK, COLOURS, WIDTH, Line, wrap
 from ortcheck.results import Finding, Fix, Result, Severity, ToolRun, Verdict
 
@@ -139,6 +139,8 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
     else:
         yield from wrap(f"The original model ran none of the samples on {runtime}.")
     shows_measurements = detail.extras >= Extras.MEASUREMENTS
+    if result.targets:
+        yield from wrap(f"This machine: {machines.host(result.runtime)}", indent=2)
     sizes = coverage.sizes(result.coverage)
     if sizes and shows_measurements:
         yield from wrap(f"Input sizes: {sizes}", indent=2)
@@ -159,6 +161,8 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
     if is_pass:
         for text in coverage.gaps(result.coverage):
             yield from wrap(text, indent=2)
+    for target in result.targets:
+        yield from wrap(machines.outcome(target), indent=2)
     for tool in result.tools:
         yield from _tool(tool, result, detail)
 

@@ -1,5 +1,7 @@
 """Builds the two kinds of remedy for an optimizer's fault: an edited model, and session options."""
 
+from collections.abc import Iterator
+
 from ortcheck.checks.equivalence import same_results
 from ortcheck.checks.result import Remedy
 from ortcheck.checks.task import Task
@@ -13,7 +15,15 @@ from ortcheck.runtime.trial import Sample
 from ortcheck.variants.session import Session
 
 
-def of_edits(task: Task, search: Search, plan: EditPlan) -> Remedy:
+def of_search(task: Task, search: Search, plan: EditPlan) -> Iterator[Remedy]:
+    """Yield the edited model, if there is one, and then the session options that avoid the faults."""
+    if plan.model:
+        yield _of_edits(task, search, plan)
+    if search.comparison.samples:
+        yield from _of_options(search)
+
+
+def _of_edits(task: Task, search: Search, plan: EditPlan) -> Remedy:
     """Return the remedy that is the model with the planned edits. It must give the unoptimized original's results."""
     on_provider = frozenset[int]().union(*(fault.nodes for fault in search.errors if fault.provider))
 
@@ -28,7 +38,7 @@ def of_edits(task: Task, search: Search, plan: EditPlan) -> Remedy:
     return Remedy(plan.model, description=Fix(edits=edits), requirement=same_results(task, search.harmless, is_sound))
 
 
-def of_options(search: Search) -> list[Remedy]:
+def _of_options(search: Search) -> list[Remedy]:
     """Return session options that disable the culprits, at the highest optimization level at which that is enough.
 
     The list has one remedy, or is empty if no level works.

@@ -1,0 +1,1 @@
+"""The check of `--target`: the model in a browser, on Arm, or on an x86 CPU with only AVX2."""
