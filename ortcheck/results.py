@@ -305,9 +305,9 @@ class RuntimeInfo:
 
     version: str
     provider: str = CPU
-    cpu: str | None = None
+    cpu: str | None = field(default=None, compare=False)
     """The name of the CPU that the check ran on."""
-    cpu_features: list[str] = field(default_factory=list)
+    cpu_features: list[str] = field(default_factory=list, compare=False)
 
     @property
     def release(self) -> tuple[int, ...]:

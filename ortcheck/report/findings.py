@@ -38,8 +38,9 @@ def _whose(fault: Fault, model: Model) -> str | None:
     host = "this machine" if provider in TARGETS else "the CPU"
     if fault.culprits:
         return f"The fault needs both: {provider} is correct without this optimizer, and {host} is correct with it."
-    operators = ", ".join(sorted(tags.operators(model.proto, fault.nodes)))
-    return f"No optimizer is to blame: {provider} gets this {operators or 'model'} wrong, and {host} does not."
+    operators = sorted(tags.operators(model.proto, fault.nodes)) or ["model"]
+    what = f"this {operators[0]}" if len(operators) == 1 else f"these nodes ({', '.join(operators)})"
+    return f"No optimizer is to blame: {provider} gets {what} wrong, and {host} does not."
 
 
 def beyond_limit_as_shipped(mismatches: Sequence[Mismatch], against: str, severity: Severity) -> list[Finding]:

@@ -1,17 +1,7 @@
 """Provide the request loop that every worker script uses. This must run on Python 3.8.
 
-Requests and replies are lines of JSON on standard input and output. The worker first writes a start-up message (the
-"greeting"), and then answers each request with the list of events that its job yielded. The worker itself only
-supervises. Each job runs in a new child process, because ONNX Runtime can crash, hang, print, and corrupt its heap.
-
-A failure event has a `message`, and one of these values as its `failure`:
-
-    error      the job raised an exception
-    crash      the child died
-    hang       the child sent no event within the request's `timeout`
-    killed     the system killed the child, most likely because memory ran out
-    disk       the disk is full
-    unchecked  this runtime cannot serve the request, for example because of an input type
+The worker itself only supervises. Each job runs in a new child process, because ONNX Runtime can crash, hang, print,
+and corrupt its heap. `docs/internals/worker-protocol.md` describes the messages.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
 import json
+import platform
+import shutil
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -26,3 +29,16 @@ def tune(monkeypatch):
         return json.loads(done.stdout)
 
     return run
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """The name of a `--target` that can run here. `x86-avx2` is emulated even where the host could stand in for it."""
+    name = request.param
+    program = {"web": "npm", "x86-avx2": "qemu-x86_64"}.get(name)
+    if program and not shutil.which(program):
+        pytest.skip(f"needs {program}")
+    if name != "web" and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("needs Linux on x86-64")
+    monkeypatch.setattr("ortcheck.runtime.targets._is_native", lambda name, host: False)
+    return name

@@ -32,7 +32,7 @@ def test_a_failure_is_traced_to_its_node_source_and_cause():
     (finding,) = result.findings
     assert (result.verdict, finding.stage, finding.level, finding.culprits) == ("broken", "model", "disable", [])
     assert (finding.nodes, finding.source) == (["head"], "module net.head (Linear), app.py:12")
-    assert finding.trace[0] == "MatMul gets h [2,5]."
+    assert finding.trace[0] == "MatMul receives h [2,5]."
     assert finding.trace[-1] == "The problem starts at relu: h is [2,5], but the model declares [N,3]."
 
 

@@ -131,7 +131,7 @@ def test_a_batch_normalization_that_became_a_conv_of_its_own_is_not_fused(releas
 
 def test_an_optimizer_that_gets_there_first(release):
     source = model(f"m = MatMul(a, dense) biased = Add(m, shift) {gelu_of('biased')}", shape="2,8,8")
-    assert repaired(release(TODAY), source, "BiasGelu").optimizer == "MatMulAddFusion"
+    assert repaired(release(TODAY), source, "BiasGelu").optimizers == ["MatMulAddFusion"]
 
 
 @pytest.mark.parametrize(

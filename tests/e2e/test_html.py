@@ -26,7 +26,7 @@ _OFFLINE = [
 @contextlib.contextmanager
 def chromium():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on PATH")
+        pytest.skip("needs chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=_OFFLINE)
 

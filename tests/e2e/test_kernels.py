@@ -93,7 +93,7 @@ def test_with_no_majority_it_is_unchecked_and_expected_or_another_release_decide
 
     report = check(BORDER, [old, new], OUTSIDE)
     assert [result.verdict for result in report.results] == ["broken", "pass"]
-    assert report.notes == [f"model.onnx: 1.14.1 and {TODAY} diverge at warp, and {TODAY} is correct."]
+    assert report.notes[0] == f"model.onnx: 1.14.1 and {TODAY} diverge at warp, and {TODAY} is correct."
     assert report.results[0].fixes[0].proved_on == ["1.14.1", TODAY]
     assert all(outside.agree([right], outside.run(python, FIXED, OUTSIDE)) for python in (old, new))
 

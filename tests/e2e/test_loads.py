@@ -22,7 +22,9 @@ def test_a_level_that_makes_a_known_graph_is_not_run_and_one_load_serves_all_sam
     monkeypatch.setattr(pool.Pool, "ask", lambda self, request: requests.append(request) or ask(self, request))
     (result,) = ortcheck.check(write(source), python=runtime(TODAY), tool="none").results
     assert (result.verdict, set(result.levels.values())) == ("pass", {"ok"})
-    runs = [(r["level"], len(r["samples"])) for r in requests if r["samples"] and r["level"] != "disable"]
+    optimized = [request for request in requests if request["samples"] and request["level"] != "disable"]
+    assert [request["level"] for request in optimized if request["threads"] > 1] == ["all"]  # the served session
+    runs = [(request["level"], len(request["samples"])) for request in optimized if request["threads"] == 1]
     assert sorted(runs) == sorted((level, len(result.coverage.samples)) for level in levels)
 
 

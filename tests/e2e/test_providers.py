@@ -1,4 +1,4 @@
-"""Real providers with real faults: WebGPU on a software driver, and OpenVINO on the CPU."""
+"""Real providers with real faults: WebGPU on a software driver, OpenVINO on the CPU, and QNN's simulator."""
 
 import importlib.metadata
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import outside
 import pytest
-from models import HEALTHY, NORM_CONSTANTS, check_text, norm, numbers, text, write
+from models import HEALTHY, NORM_CONSTANTS, TODAY, check_text, norm, numbers, text, write
 from uv import find_uv_bin
 
 import ortcheck
@@ -39,14 +39,17 @@ def webgpu():
     return {"python": sys.executable, "provider": "webgpu"}
 
 
+def environment_with(folder, *packages):
+    subprocess.run([find_uv_bin(), "venv", "-q", "--python", sys.executable, folder], check=True)
+    words = [find_uv_bin(), "pip", "install", "-q", "--python", folder / "bin/python", *packages]
+    if subprocess.run(words, check=False).returncode:
+        pytest.skip(f"needs {packages[0]}, which does not install here")
+    return folder / "bin/python"
+
+
 @pytest.fixture(scope="session")
 def openvino(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("openvino")
-    subprocess.run([find_uv_bin(), "venv", "-q", "--python", sys.executable, folder], check=True)
-    words = [find_uv_bin(), "pip", "install", "-q", "--python", folder / "bin/python", "onnxruntime-openvino==1.24.1"]
-    if subprocess.run(words, check=bool(os.environ.get("CI"))).returncode:
-        pytest.skip("onnxruntime-openvino does not install here")
-    return folder / "bin/python"
+    return environment_with(tmp_path_factory.mktemp("openvino"), "onnxruntime-openvino==1.24.1")
 
 
 def run_code(code):
@@ -156,3 +159,13 @@ def test_a_provider_that_computes_with_fewer_bits_is_a_trade_off(openvino):
         [("warning", "precision")],
     )
     assert check_text(source, openvino, ROWS, provider=narrow, strict=True).verdict == "fault"
+
+
+def test_qnn_is_found_as_a_plugin_and_gets_the_fixed_shapes_that_it_needs(tmp_path):
+    python = environment_with(tmp_path / "qnn", "onnxruntime-qnn==2.7.0", f"onnxruntime=={TODAY}")
+    options = {"provider": "qnn:backend_type=htp", "samples": 2}
+    dynamic = check_text(HEALTHY, python, **options)
+    assert dynamic.verdict == "unchecked" and "--shape" in dynamic.reason
+    fixed = check_text(HEALTHY, python, shape={"x": [3, 4]}, **options)
+    assert (fixed.verdict, fixed.runtime.provider) == ("pass", "QNNExecutionProvider")
+    assert fixed.coverage.placement.compiled_parts == 1

@@ -19,7 +19,7 @@ EDITS = {
     "stacked_weight_zero_points": "gave the zero points",
     "layer_norm_exponent": "replaced the Pow",
     "scatter_nd_int32_indices": "cast the int32 indices",
-    "shared_axis_name": "renamed the axis T of present to T_2",
+    "shared_axis_name": "renamed the axis 'T' of the tensor present to 'T_2'",
     "unused_opset_imports": "removed the unused opset imports ai.onnx.ml",
     "wrong_kernel": "rewrote the AveragePool",
     "stale_shape_annotations": "relaxed 1 shape annotation that fixed axis N at 1",

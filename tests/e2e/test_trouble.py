@@ -210,7 +210,10 @@ def test_a_fault_is_announced_early_and_ctrl_c_then_writes_the_report(runtime):
     )
     path = write(text(f"g (float[2,8] h0) => (float[2,8] h400) <float gain = {{1000}}> {{ {blocks} }}"))
     words = [sys.executable, "-m", "ortcheck", path, "--tool", "float16", "--python", runtime(TODAY)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+    default_interrupt = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **default_interrupt
+    ) as child:
         assert any(line.startswith("FAULT  model.onnx") for line in child.stderr)
         child.send_signal(signal.SIGINT)
         shown, _ = child.communicate()

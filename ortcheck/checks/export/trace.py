@@ -88,9 +88,9 @@ def shapes_and_cause(model: Model, evidence: Evidence, node: NodeProto, sample: 
 
     lines = []
     if _listed(failing, operands):
-        lines.append(f"The inputs of {node.op_type} are {_listed(failing, operands)}.")
+        lines.append(f"{node.op_type} receives {_listed(failing, operands)}.")
     if working and _listed(working, operands) != _listed(failing, operands):
-        lines.append(f"On a different input that ortcheck found to work, they are {_listed(working, operands)}.")
+        lines.append(f"On a different input that ortcheck found to work, it receives {_listed(working, operands)}.")
     if cause := _cause(model, upstream, failing, working):
         lines.append(cause)
     return lines

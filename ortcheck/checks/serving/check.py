@@ -32,7 +32,7 @@ class ServingCheck(Check):
     def prefetch(self, task: Task) -> None:
         if task.as_shipped.is_on_cpu and task.usual_samples:
             replay, _ = self._replay(task, task.as_shipped.options)
-            replay.changed()
+            replay.runs()
 
     def run(self, task: Task, earlier: Results) -> CheckResult | None:
         task = earlier.corrected(task)

@@ -101,13 +101,15 @@ def _agreement_of_distinct_blocks(
 def _result(task: Task, machine: Machine, search: Search, earlier: Results) -> CheckResult:
     """Build the check's result from the fault search, and look for edits that fix its errors."""
     search, excuses = _without_false_faults(task, search, earlier)
+    # A repair need not remove the excused differences.
+    tolerant = replace(search, harmless=[*search.harmless, *(fault.mismatch for fault in search.excused)])
     plan = None
     if search.errors and not (task.settings.no_fix or earlier.is_baseline_wrong):
         task.announce([of_fault(fault, Stage.SESSION, search.model, None) for fault in search.errors])
         task.progress(f"searching for a repair on {machine.name}")
         plan = EditPlan()
         with contextlib.suppress(UncheckedError):  # the faults are reported even without a fix
-            plan = fewest_edits(search)
+            plan = fewest_edits(tolerant)
 
     result = faults.result_of(task, search, Stage.SESSION, plan)
     findings = list(result.findings)
@@ -119,7 +121,7 @@ def _result(task: Task, machine: Machine, search: Search, earlier: Results) -> C
         findings=findings,
         differences=[replace(difference, against=f"host, on {machine.name}") for difference in result.differences],
         profiles=(),
-        remedies=partial(_remedies, task, search, plan) if plan else tuple,
+        remedies=partial(_remedies, task, tolerant, plan) if plan else tuple,
         target=_summary(machine, faults.level_states(search), is_on_whole_model=True),
     )
 
@@ -143,9 +145,7 @@ def _without_false_faults(task: Task, search: Search, earlier: Results) -> tuple
             excused.append(fault)
         else:
             kept.append(fault)
-    mismatches = [one for one in search.mismatches if not any(one.resembles(fault.mismatch) for fault in excused)]
-    harmless = [*search.harmless, *(fault.mismatch for fault in excused)] if search.errors else search.harmless
-    return replace(search, faults=kept, mismatches=mismatches, excused=excused, harmless=harmless), excuses
+    return replace(search, faults=kept, excused=excused), excuses
 
 
 def _remedies(task: Task, search: Search, plan: EditPlan) -> Iterator[Remedy]:

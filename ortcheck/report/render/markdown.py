@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ortcheck.report.render import choices, states, tools, words
+from ortcheck.report.render import choices, machines, states, tools, words
 from ortcheck.results import Report, Result, ToolRun
 
 
@@ -40,7 +40,7 @@ def render(report: Report) -> str:
     for refusal in report.errors:
         parts.append(block(words.printable(refusal.message)))
     for result in report.results:
-        if result.findings or result.reason or any(tool.is_named for tool in result.tools):
+        if result.findings or result.reason or result.targets or any(tool.is_named for tool in result.tools):
             parts.extend(_result(result))
     return "\n\n".join(parts) + "\n"
 
@@ -80,6 +80,10 @@ def _result(result: Result) -> Iterator[str]:
     for finding in result.findings:
         lines = [words.titled(finding), *words.details(finding)]
         yield block("\n  ".join(map(words.printable, lines)))
+    if result.targets:
+        yield block(
+            "\n".join([f"This machine: {machines.host(result.runtime)}", *map(machines.outcome, result.targets)])
+        )
     for tool in result.tools:
         if tool.float16:
             yield block(words.printable(tools.outcome(tool, result)))

@@ -72,7 +72,7 @@ def _judgement(tool: ToolRun, result: Result) -> str:
         return f"its step {words.some(wrong, 3)} would break this model"
     wrong_on_edge_samples = [fusion.step for fusion in tool.fusions if fusion.state == "warning"]
     if wrong_on_edge_samples:
-        return f"{words.some(wrong_on_edge_samples, 3)} is wrong on edge-case inputs"
+        return f"its step {words.some(wrong_on_edge_samples, 3)} is wrong on edge-case inputs"
     if findings:  # no single step was blamed
         return words.does(findings[0])
     if not result.coverage.samples:

@@ -13,7 +13,12 @@ def test_a_file_of_format_1_reads_however_it_was_saved(encoding):
     stored = (Path(__file__).parents[2] / "formats/1/session.json").read_text()
     Path("s.json").write_text(stored, encoding, newline="\r\n")
     session_file.read(Path("s.json")).write(Path("again.json"))
-    assert json.loads(Path("again.json").read_text()) == json.loads(stored)
+    assert json.loads(Path("again.json").read_text()) == json.loads(stored) | {
+        "inter_op_threads": None,
+        "execution_mode": "sequential",
+        "enable_mem_pattern": True,
+        "enable_cpu_mem_arena": True,
+    }
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,9 @@ def test_a_mask_is_known_by_its_use_and_comes_in_every_padding(ort):
 
 def test_the_mask_of_a_cache_spans_past_and_new_tokens(ort):
     source = text(f"""g (int64[B,new] input_ids, float[B,total] attention_mask, int64[B,new] position_ids,
-        float[B,old] past_keys) => (float[B,total] y) <float[9] table = {numbers(9)}> {{
-        keys = Gather(table, input_ids) all = Concat<axis=1>(past_keys, keys) y = Mul(all, attention_mask) }}""")
+        float[B,old,2] past_keys) => (float[B,total] y) <float[9,2] table = {numbers(18)}> {{
+        keys = Gather(table, input_ids) all = Concat<axis=1>(past_keys, keys)
+        score = ReduceMean<axes=[2], keepdims=0>(all) y = Mul(score, attention_mask) }}""")
     for sample in draw(ort, source):
         past, new = sample["past_keys"].shape[1], sample["input_ids"].shape[1]
         assert sample["attention_mask"].shape[1] == past + new

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ortcheck.report.render import coverage, markdown, tools, tuning, words
+from ortcheck.report.render import coverage, machines, markdown, tools, tuning, words
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -33,7 +33,9 @@ def _environment(*, is_html: bool) -> "Environment":
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(words=words, coverage_words=coverage, tool_words=tools, tuning_words=tuning)
+    environment.globals.update(
+        words=words, machines=machines, coverage_words=coverage, tool_words=tools, tuning_words=tuning
+    )
     environment.filters.update(literal=ascii, printable=words.printable, code=markdown.code, block=markdown.block)
     return environment
 

@@ -1,0 +1,125 @@
+"""`--target`, on the real onnxruntime-web and on ONNX Runtime's wheels under qemu."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import outside
+import pytest
+from models import HEALTHY, TODAY, check_text, numbers, text, write
+
+import ortcheck
+from ortcheck.runtime import releases
+
+
+def on(*names):
+    return pytest.mark.parametrize("target", names, indirect=True)
+
+
+def halves(source):
+    """Parse a model whose weights are written as floats, and turn every float into float16."""
+    model = onnx.parser.parse_model(source)
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype("f2"), tensor.name))
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    return model
+
+
+RANDOM = np.random.default_rng(0)
+STALE_SHAPE = text("""g (float[2,6] x) => (float[2,6] y) <float[2,5] r> { [relu] r = Relu(x) [tanh] y = Tanh(r) }""")
+HALF_POOL = text(f"""g (float[1,2,8,8] x) => (float[1,2,4,4] y) <float[2,2,1,1] w = {numbers(4)}>
+    {{ [conv] c = Conv(x, w) [pool] y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(c) }}""", 19)  # fmt: skip
+
+
+@on("web", "arm64", "x86-avx2")
+def test_a_healthy_model_passes_and_every_report_names_the_machine(runtime, target):
+    report = ortcheck.check(write(HEALTHY), python=runtime(TODAY), target=target, tool="none", samples=2, out="out")
+    (result,) = report.results
+    (run,) = result.targets
+    assert (result.verdict, result.findings, result.checks[target]) == ("pass", [], "ok")
+    assert (run.levels["disable"], run.levels["all"]) == ("ok", "ok")
+    assert ("AVX2" in run.cpu_features, "AVX512F" in run.cpu_features) == (target == "x86-avx2", False)
+    assert bool(run.emulated_cpu) == (target != "web")
+    assert f"Target {target} (" in Path("out/report.html").read_text()
+
+
+@on("web")
+def test_a_stale_shape_is_fatal_on_the_web_and_the_reproducer_shows_it(runtime, target):
+    result = check_text(STALE_SHAPE, runtime(TODAY), target=target, samples=2, no_fix=False)
+    (finding,), (fix,) = result.findings, result.fixes
+    assert (result.verdict, finding.provider, finding.kind, fix.unfixed) == ("fault", "web", "load-error", [])
+    folder = Path("model.ortcheck", finding.reproducer)
+    assert "WASM" in (folder / "issue.md").read_text()
+
+    def reproduce():
+        modules = next(releases.cache().glob("web-up-to-1.32/node_modules"))
+        return subprocess.run(["node", folder / "repro.js"], env={**os.environ, "NODE_PATH": modules}, check=False)
+
+    assert reproduce().returncode == 1
+    model = onnx.load(folder / "model.onnx")
+    del model.graph.value_info[:]
+    onnx.save(model, folder / "model.onnx")
+    assert reproduce().returncode == 0
+
+
+@on("arm64")
+def test_an_optimizer_that_breaks_a_model_only_on_arm_is_named_and_fixed(runtime, target):
+    inputs = {"x": RANDOM.standard_normal((1, 2, 8, 8)).astype("f2")}
+    result = check_text(halves(HALF_POOL), runtime(TODAY), inputs, target=target, no_fix=False)
+    (finding,), (fix,) = result.findings, result.fixes
+    assert (result.verdict, finding.culprits, finding.provider) == ("fault", ["NhwcTransformer"], "arm64")
+    assert (result.levels["all"], fix.unfixed, fix.milliseconds.get("arm64")) == ("ok", [], None)
+    assert "ARM64" in Path("model.ortcheck", finding.reproducer, "issue.md").read_text()
+    assert json.loads(Path("model.ortcheck/session.json").read_text())["provider"] == "CPUExecutionProvider"
+
+
+@on("arm64")
+def test_a_float16_sum_that_stalls_on_arm_is_computed_in_float32(runtime, target):
+    model = halves(text("g (float[1,2,96,96] x) => (float[1,2,1,1] y) { r = Abs(x) [mean] y = GlobalAveragePool(r) }"))
+    inputs = {"x": RANDOM.standard_normal((1, 2, 96, 96)).astype("f2")}
+    result = check_text(model, runtime(TODAY), inputs, target=target, no_fix=False)
+    assert (result.verdict, result.findings[0].nodes, result.fixes[0].unfixed) == ("fault", ["mean"], [])
+    (got,) = outside.run(runtime(TODAY), "model.ortcheck/model.fixed.onnx", inputs)
+    np.testing.assert_allclose(got.ravel(), np.abs(inputs["x"]).mean((0, 2, 3), "f8"), rtol=2e-3)
+
+
+@on("arm64")
+def test_a_result_that_onnx_leaves_undefined_is_a_warning(runtime, target):
+    source = text("g (float[4] x) => (uint8[4] y) { [cast] y = Cast<to=2>(x) }")
+    result = check_text(source, runtime(TODAY), {"x": np.array([-3, -70, 5, 9], "f4")}, target=target)
+    (finding,) = result.findings
+    assert (result.verdict, finding.severity, finding.nodes, result.notes) == ("pass", "warning", ["cast"], [])
+    assert result.targets[0].levels["disable"] == "warning"
+
+
+@on("x86-avx2")
+def test_int8_sums_that_saturate_on_avx2_are_found(runtime, target):
+    source = text(f"""g (float[2,64] x) => (float[2,4] y) <int8[64,4] w = {{{", ".join(["127"] * 256)}}},
+        float s = {{0.01}}, uint8 z = {{0}}, int8 wz = {{0}}, float big = {{2}}> {{
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) k = DequantizeLinear(w, s, wz)
+        [matmul] m = MatMul(d, k) p = QuantizeLinear(m, big, z) y = DequantizeLinear(p, big, z) }}""")
+    result = check_text(source, runtime(TODAY), {"x": RANDOM.uniform(2, 2.5, (2, 64)).astype("f4")}, target=target)
+    assert (result.verdict, result.findings[0].setting) == ("fault", "session.x64quantprecision=1")
+
+
+@on("arm64")
+def test_a_larger_model_runs_one_copy_of_each_block_and_says_so(runtime, target, monkeypatch):
+    monkeypatch.setattr("ortcheck.checks.workload._MAX_CHEAP_ELEMENTS", 0)
+    blocks = " ".join(f"m{i} = MatMul(h{i}, w) h{i + 1} = Tanh(m{i})" for i in range(12))
+    source = text(f"g (float[2,8] h0) => (float[2,8] h12) <float[8,8] w = {numbers(64, 0, 0.4)}> {{ {blocks} }}")
+    result = check_text(source, runtime(TODAY), target=target, samples=2)
+    assert (result.verdict, result.targets[0].is_on_whole_model) == ("pass", False)
+
+
+@pytest.mark.parametrize(("name", "advice"), [("web", "nodejs"), ("x86-avx2", "qemu-user")])
+def test_a_missing_program_is_unchecked_with_the_command_that_installs_it(runtime, monkeypatch, name, advice):
+    python = runtime(TODAY)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("ortcheck.runtime.targets._is_native", lambda name, host: False)
+    monkeypatch.setattr("ortcheck.runtime.targets._require_x86_linux", lambda machine: None)
+    result = check_text(HEALTHY, python, target=name, samples=1)
+    assert result.verdict == "unchecked" and f"apt-get install {advice}" in result.reason
