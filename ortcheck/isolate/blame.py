@@ -5,10 +5,12 @@ setting is a switch, such as a session config entry, that changes the result whi
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from ortcheck.isolate.case import Case
 from ortcheck.isolate.minimal import minimal
 from ortcheck.isolate.oracle import Oracle
+from ortcheck.results import Level
 
 
 def blame(oracle: Oracle, case: Case) -> list[str]:
@@ -22,11 +24,21 @@ def blame(oracle: Oracle, case: Case) -> list[str]:
         # Turning a wrong result into a failure is not a repair.
         return not any(mismatch.failure for mismatch in oracle.mismatches(case, steps))
 
+    if _shows_unoptimized(oracle, case):
+        return []
     outcome = oracle.run(case)
     steps_that_created = oracle.candidate.steps_that_created(outcome, oracle.mismatch.tensor)
     # Try the steps known to have written the wrong tensor's node first, then increasingly broad lists of suspects.
     suspects = filter(None, [steps_that_created, *oracle.candidate.suspects(outcome)])
     return fewest_steps(suspects, repairs, is_thorough=oracle.candidate.is_worth_a_long_search)
+
+
+def _shows_unoptimized(oracle: Oracle, case: Case) -> bool:
+    """Return True if a provider or a target has the mismatch even with optimization disabled."""
+    candidate = oracle.candidate
+    if candidate.is_on_cpu:
+        return False
+    return oracle.against(replace(candidate, options=replace(candidate.options, level=Level.DISABLE))).shows(case)
 
 
 def with_successors(oracle: Oracle, case: Case, culprits: Sequence[str]) -> list[str]:

@@ -22,8 +22,11 @@ class Widened:
             node = body.node[position]
             before = Builder(f"{node.output[0]}/float32", walk.opset(proto))
             after = []
+            widened = set(walk.outputs_of(body.node))
             for slot, name in enumerate(node.input):
-                if _is_half(typed[0], self.tag, name):
+                if f"{name}/float32" in widened:  # a round trip through float16 would bring an overflow back
+                    node.input[slot] = f"{name}/float32"
+                elif _is_half(typed[0], self.tag, name):
                     node.input[slot] = before.add("Cast", name, to=TensorProto.FLOAT)
             for slot, name in enumerate(node.output):
                 if _is_half(typed[0], self.tag, name):

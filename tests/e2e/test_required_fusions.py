@@ -24,7 +24,7 @@ def test_a_missed_site_is_told_of_and_passes(runtime):
     done = outside.command(write(MISSED_GELU), "--python", runtime(TODAY), *QUICK, "--out", "out")
     assert done.returncode == 0, done.stderr
     assert "Fused: Gelu 0 of 1" in done.stdout
-    assert "1 Gelu not fused: halved is a step" in done.stdout
+    assert "1 Gelu not fused: halved is an operation" in done.stdout
     (result,) = json.loads(Path("out/report.json").read_text())["results"]
     (pattern,) = result["coverage"]["patterns"]
     assert (pattern["name"], pattern["sites"], pattern["fused"], result["findings"]) == ("Gelu", 1, 0, [])

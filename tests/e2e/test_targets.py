@@ -88,6 +88,14 @@ def test_a_float16_sum_that_stalls_on_arm_is_computed_in_float32(runtime, target
 
 
 @on("arm64")
+def test_a_tensor_that_overflows_on_arm_stays_in_float32_until_it_is_small_again(runtime, target):
+    model = halves(text("g (float[8] x) => (float[8] y) <float c = {0.001}> { [add] s = Add(x, x) y = Mul(s, c) }"))
+    inputs = {"x": RANDOM.uniform(4e4, 6e4, 8).astype("f2")}
+    result = check_text(model, runtime(TODAY), inputs, target=target, no_fix=False)
+    assert (result.verdict, result.findings[0].nodes[0], result.fixes[0].unfixed) == ("fault", "add", [])
+
+
+@on("arm64")
 def test_a_result_that_onnx_leaves_undefined_is_a_warning(runtime, target):
     source = text("g (float[4] x) => (uint8[4] y) { [cast] y = Cast<to=2>(x) }")
     result = check_text(source, runtime(TODAY), {"x": np.array([-3, -70, 5, 9], "f4")}, target=target)

@@ -1,6 +1,5 @@
 """The Python worker and the Node worker, held to docs/internals/worker-protocol.md."""
 
-import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +18,11 @@ LOOKUP = text(f"""g (int64[N] ids) => (float[N,300] y) <float[2,300] table = {nu
 
 @pytest.fixture
 def pool(target, is_node, runtime):
-    with contextlib.closing(trial_pool(runtime(TODAY), 1)) as host:
-        with contextlib.closing(targets.start(target, host, None).pool if is_node else host) as workers:
-            yield workers
+    host = trial_pool(runtime(TODAY), 1)
+    workers = targets.start(target, host, None).pool if is_node else host
+    yield workers
+    workers.close()
+    host.close()
 
 
 def ask(pool, model, *samples, **more):

@@ -101,9 +101,9 @@ def test_speed_is_told_only_where_it_was_measured_well(milliseconds, told):
 @pytest.mark.parametrize(
     ("states", "changes", "told"),
     [
-        (["right", "wrong"], {"findings": [replace(FINDING, stage=Stage("transformers"))]}, "WRONG in its step Step1"),
-        (["right", "wrong"], {}, "its step Step1 would break this model"),
-        (["warning"], {}, "its step Step0 is wrong on edge-case inputs"),
+        (["right", "wrong"], {"findings": [replace(FINDING, stage=Stage("transformers"))]}, "WRONG in its step fuse_1"),
+        (["right", "wrong"], {}, "its step fuse_1 would break this model"),
+        (["warning"], {}, "its step fuse_0 is wrong on edge-case inputs"),
         (["not fired"], {}, "OK, but it found nothing to fuse"),
         (["unknown"], {"findings": [replace(FINDING, stage=Stage("transformers"))]}, "gives wrong values"),
         (["right"], {"coverage": Coverage()}, "not checked, as no sample ran"),
