@@ -5,11 +5,15 @@ python benchmarks/speed.py POLYGRAPHY_PYTHON detect FOLDER...    our whole job a
 python benchmarks/speed.py POLYGRAPHY_PYTHON reduce FOLDER...    our whole job against its reduction alone
 python benchmarks/speed.py - default FOLDER...                   ortcheck with no option, against --tool none
 python benchmarks/speed.py - serving FOLDER...                   the same, against no checks of serving and memory
+python benchmarks/speed.py - targets FOLDER...                   the same, against each --target
+python benchmarks/speed.py - pair "ARGUMENTS" "ARGUMENTS"        any two ortcheck commands, with absolute paths
 
 Each folder holds model.onnx and inputs.npz. Polygraphy's environment must not have PyTorch, which slows its start.
+The variable ROUNDS sets how often each command is timed.
 """
 
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -17,6 +21,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +105,10 @@ def contest(work: str, model: Path, inputs: Path) -> dict[str, Callable[[], None
             "ortcheck": lambda: run(sys.executable, "-c", full, model),
             "without them": lambda: run(sys.executable, "-c", reduced, model),
         }
+    if work == "targets":
+        command = (sys.executable, "-m", "ortcheck", model)
+        targets = {name: partial(run, *command, "--target", name) for name in ("web", "arm64", "x86-avx2")}
+        return {"ortcheck": partial(run, *command), **targets}
     if work == "healthy":
         samples = six_samples(inputs)
         return {
@@ -116,22 +125,33 @@ def contest(work: str, model: Path, inputs: Path) -> dict[str, Callable[[], None
     }
 
 
+def race(title: str, entrants: dict[str, Callable[[], None]], rounds: int) -> None:
+    """Run the entrants in turns, and print each one's median time and the ratio of the first one's to it."""
+    times: dict[str, list[float]] = {name: [] for name in entrants}
+    for _ in range(rounds):
+        for name, entrant in entrants.items():
+            for results in Path().glob("*.ortcheck"):
+                shutil.rmtree(results)
+            start = time.perf_counter()
+            entrant()
+            times[name].append(time.perf_counter() - start)
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    first = next(iter(medians.values()))
+    print(
+        title, *(f"| {name} {seconds:.1f} s ({first / seconds:.2f})" for name, seconds in medians.items()), flush=True
+    )
+
+
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    for folder in [Path(name).absolute() for name in sys.argv[3:]]:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.chdir(scratch)
-            entrants = contest(sys.argv[2], folder / "model.onnx", folder / "inputs.npz")
-            times: dict[str, list[float]] = {name: [] for name in entrants}
-            for _ in range(1 if sys.argv[2] == "reduce" else 5):
-                for name, entrant in entrants.items():
-                    shutil.rmtree("model.ortcheck", ignore_errors=True)
-                    start = time.perf_counter()
-                    entrant()
-                    times[name].append(time.perf_counter() - start)
-        medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-        print(
-            folder.name,
-            *(f"| {name} {s:.1f} s ({medians['ortcheck'] / s:.2f})" for name, s in medians.items()),
-            flush=True,
-        )
+    work, names = sys.argv[2], sys.argv[3:]
+    rounds = int(os.environ.get("ROUNDS", "1" if work == "reduce" else "5"))
+    folders = [Path(name).absolute() for name in names]
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        if work == "pair":
+            command = partial(partial, run, sys.executable, "-m", "ortcheck", may_exit=(0, 1))
+            race("", {words: command(*shlex.split(words)) for words in names}, rounds)
+        else:
+            for folder in folders:
+                race(folder.name, contest(work, folder / "model.onnx", folder / "inputs.npz"), rounds)

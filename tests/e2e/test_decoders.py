@@ -41,6 +41,32 @@ def test_a_wrong_position_mask_or_cache_is_named_without_a_reference(runtime, mi
     assert ("positions" in result.findings[0].nodes) == (mistake == "positions restart")
 
 
+@pytest.mark.parametrize(
+    "renamed",
+    [
+        {
+            "past_key": "k_cache_in",
+            "present_key": "k_cache_out",
+            "past_value": "v_cache",
+            "present_value": "new_v_cache",
+        },
+        {"past_key": "past_key_values_0_key", "present_key": "present_0_key"},
+        {"batch,P,8": "batch,T,8"},
+    ],
+    ids=["own names", "hub names", "one axis name for tokens and cache"],
+)
+def test_a_cache_is_paired_however_it_is_named(runtime, renamed):
+    def verdict(source):
+        for old, new in renamed.items():
+            source = source.replace(old, new)
+        return check_text(source, runtime(TODAY), samples=4).verdict
+
+    assert (verdict(decoders.plain()), verdict(decoders.plain(**decoders.MISTAKES["positions restart"]))) == (
+        "pass",
+        "broken",
+    )
+
+
 def test_a_cache_that_does_not_grow_is_broken(runtime):
     result = check_text(decoders.plain(**decoders.MISTAKES["cache is not extended"]), runtime(TODAY), samples=4)
     assert result.verdict == "broken"
