@@ -52,6 +52,8 @@ class Evidence:
     """A function that returns True if a model gives the `--expected` outputs. None without that option."""
     disputed: frozenset[str] = frozenset()
     """The labels of nodes where another ONNX Runtime release differs from this release and agrees with the lowering."""
+    saturates: bool = False
+    """Whether the user deploys on CPUs whose int8 sums saturate, so that those kernels must be cross-checked too."""
 
     @property
     def given_first(self) -> list[Sample]:

@@ -25,10 +25,23 @@ def read(path: Path, runtime: Runtime, settings: Settings) -> Model:
     inputs and outputs. For a provider that needs fixed shapes, the model gets those of `--shape` and `--dim`.
     """
     if is_ort_format(path):
-        return load(settings.reference, runtime.folder) if settings.reference else _signature_of(path, runtime)
+        return _reference_of(path, runtime, settings.reference) if settings.reference else _signature_of(path, runtime)
     model = load(path, runtime.folder)
     if settings.provider and runtime.provider.name == QNN and (settings.shape or settings.dim):
         return _with_fixed_shapes(model, settings)
+    return model
+
+
+def _reference_of(path: Path, runtime: Runtime, reference: Path) -> Model:
+    """Load the reference of an `.ort` file. Raise `UsageError` if the two have different inputs."""
+    model = load(reference, runtime.folder)
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist; check the path.")
+    own = [name for name, *_ in runtime.signature(path).load.get("inputs", ())]
+    if unknown := [name for name in own if name not in model.index.inputs]:
+        raise UsageError(
+            f"--reference: {reference} has no input {unknown[0]}; name the file that {path} was made from."
+        )
     return model
 
 

@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from ortcheck.checks.task import Task
+from ortcheck.compare.rounding import precision
 from ortcheck.graph import walk
 from ortcheck.graph.model import Model
 from ortcheck.isolate.distinct_blocks import DistinctBlocks, with_real_inputs
 from ortcheck.results import Origin
-from ortcheck.runtime.targets import WEB, Machine
+from ortcheck.runtime.targets import ARM64, WEB, Machine
 from ortcheck.runtime.trial import Sample
+from ortcheck.variants.session import QUANTIZED_OPERATORS
 
 _MAX_CHEAP_ELEMENTS = 2_000_000  # of all samples together, for a model with small weights to get them all
 _GENERATED_SAMPLES = 2
@@ -22,7 +24,7 @@ _MAX_SHARE_KEPT = 0.8  # if more of the nodes are distinct, cutting the model sa
 def samples_for(task: Task, machine: Machine) -> list[Sample]:
     """Return the samples to run on a target: all of them if that is cheap.
 
-    Otherwise they are the user's samples, one for each requested size, and two small generated ones.
+    Otherwise they are the user's samples, one for each requested size, and one or two small generated ones.
     """
     is_slow = machine.emulated_cpu or machine.name == WEB
     if not is_slow or _is_cheap(task):
@@ -31,7 +33,8 @@ def samples_for(task: Task, machine: Machine) -> list[Sample]:
     generated = sorted((sample for sample in task.usual_samples if sample not in chosen), key=_elements)
     if len(generated) > _GENERATED_SAMPLES and _elements(generated[0]) < _elements(generated[1]):
         generated.append(generated.pop(0))  # the very smallest may be a single token, which tests little
-    chosen += generated[:_GENERATED_SAMPLES]
+    is_slowest = machine.name == ARM64 and precision.has_halves(task.model)  # qemu's float16 is five times slower again
+    chosen += generated[: 1 if is_slowest else _GENERATED_SAMPLES]
     for size in task.sampling.named_sizes:
         if not any(map(size.is_in, chosen)):
             chosen += list(filter(size.is_in, generated))[:1]
@@ -46,13 +49,13 @@ def _elements(sample: Sample) -> int:
     return sum(value.size for value in sample.values.values() if isinstance(value, np.ndarray))
 
 
-def distinct_blocks(task: Task, samples: Sequence[Sample]) -> DistinctBlocks | None:
+def distinct_blocks(task: Task, machine: Machine, samples: Sequence[Sample]) -> DistinctBlocks | None:
     """Cut one copy of each repeated block out of the model, with its real inputs on the host for each sample.
 
-    Return None if the model is cheap to run whole, or has too little repetition.
+    Return None if the model is cheap to run whole, has too little repetition, or must be run whole.
     """
     model = task.model
-    if _is_cheap(task):
+    if not machine.emulated_cpu or _is_cheap(task) or _has_faults_of_value(model, machine):
         return None
     nodes = _first_copies(model)
     if len(nodes) > _MAX_SHARE_KEPT * len(model.index.working):
@@ -60,6 +63,13 @@ def distinct_blocks(task: Task, samples: Sequence[Sample]) -> DistinctBlocks | N
     blocks = with_real_inputs(task.runtime, model, samples, nodes)
     # As a whole model, it lets levels that give the same graph share one run.
     return blocks and replace(blocks, model=replace(blocks.model, is_whole=True))
+
+
+def _has_faults_of_value(model: Model, machine: Machine) -> bool:
+    """Return True if the machine can overflow or saturate on this model, which depends on each block's values."""
+    if machine.name == ARM64:
+        return precision.has_halves(model)
+    return not model.operators.isdisjoint(QUANTIZED_OPERATORS)
 
 
 def _first_copies(model: Model) -> set[int]:

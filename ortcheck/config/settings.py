@@ -110,7 +110,7 @@ class Settings:
         if self.expected and not self.inputs:
             raise UsageError("--expected needs the samples that it belongs to; add --inputs.")
         if self.target and self.provider:
-            raise UsageError("--target runs the CPU provider of another machine; check --provider in a separate run.")
+            raise UsageError("--target runs the CPU provider of another machine; check --provider with --target none.")
 
     @property
     def files(self) -> list[Path]:
@@ -374,6 +374,8 @@ def _tools(value: Any) -> tuple[str, ...]:
 def _targets(value: Any) -> tuple[str, ...]:
     """Convert the value of `target` into distinct names, or raise `UsageError` for an unknown name."""
     names = tuple(dict.fromkeys(_split_at_commas(value, "a name")))
+    if names == ("none",):  # overrides the project's setting
+        return ()
     for name in names:
         if name not in TARGETS:
             raise UsageError(f"choose from {', '.join(TARGETS)}.")

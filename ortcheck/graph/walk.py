@@ -288,7 +288,7 @@ def insert(body: Body, position: int, nodes: Iterable[NodeProto]) -> None:
 
 
 def drop_if_unread(model: ModelProto, name: str) -> None:
-    """Remove the constant `name` in place, unless a node reads it or it is a declared input or output.
+    """Remove the constant or the cast `name` in place, unless a node reads it or it is a declared input or output.
 
     Edits call this because ONNX Runtime warns about unused initializers on every load.
     """
@@ -303,7 +303,7 @@ def drop_if_unread(model: ModelProto, name: str) -> None:
         for tensor in [tensor for tensor in graph.initializer if tensor.name == name]:
             graph.initializer.remove(tensor)
     for body in list(bodies(model)):
-        for node in [node for node in body.node if node.op_type == "Constant" and name in node.output]:
+        for node in [node for node in body.node if node.op_type in ("Constant", "Cast") and name in node.output]:
             body.node.remove(node)
 
 

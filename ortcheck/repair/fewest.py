@@ -23,7 +23,7 @@ from ortcheck.repair.edits import Edit, Rewrite, edited
 from ortcheck.repair.lowered import Lowered
 from ortcheck.repair.site_repair import SiteRepairSearch
 from ortcheck.repair.widened import Widened
-from ortcheck.results import Origin
+from ortcheck.results import Level, Origin
 from ortcheck.rules import Evidence, Rule, rules_for
 from ortcheck.runtime.trial import Sample
 
@@ -196,4 +196,5 @@ class _Planner:
         if fault.culprits:
             return repairs.fences() or repairs.lowerings(whole) or repairs.widenings(whole)
         # No optimizer is involved, so the provider's kernel is probably wrong and replacing the node comes first.
-        return repairs.widenings(whole) or repairs.lowerings(whole) or repairs.fences()
+        edits = repairs.widenings(whole) or repairs.lowerings(whole)
+        return edits if edits or fault.mismatch.level is Level.DISABLE else repairs.fences()

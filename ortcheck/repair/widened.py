@@ -22,10 +22,13 @@ class Widened:
             node = body.node[position]
             before = Builder(f"{node.output[0]}/float32", walk.opset(proto))
             after = []
-            widened = set(walk.outputs_of(body.node))
+            casts = {other.output[0]: other for other in body.node if other.op_type == "Cast"}
+            bypassed = []
             for slot, name in enumerate(node.input):
-                if f"{name}/float32" in widened:  # a round trip through float16 would bring an overflow back
+                # After a node that is already widened, a round trip through float16 would bring an overflow back.
+                if name in casts and casts[name].input[0] == f"{name}/float32":
                     node.input[slot] = f"{name}/float32"
+                    bypassed.append(casts[name])
                 elif _is_half(typed[0], self.tag, name):
                     node.input[slot] = before.add("Cast", name, to=TensorProto.FLOAT)
             for slot, name in enumerate(node.output):
@@ -36,6 +39,8 @@ class Widened:
                     )
             walk.insert(body, position + 1, after)
             walk.insert(body, position, before.nodes)
+            for cast in bypassed:
+                walk.drop_if_unread(proto, cast.output[0])
 
     def describe(self, original: Model) -> str:
         """Return a phrase that tells the user which node now computes in float32."""

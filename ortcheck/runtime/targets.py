@@ -13,15 +13,15 @@ from functools import partial
 from pathlib import Path
 
 from ortcheck.errors import UncheckedError
+from ortcheck.results import Level, TargetRun
 from ortcheck.runtime import machine as this_machine
 from ortcheck.runtime import releases
 from ortcheck.runtime.pool import Message, Pool
 
 WEB, ARM64, AVX2 = "web", "arm64", "x86-avx2"
 _ARM_CPU, _AVX2_CPU = "neoverse-n1", "Haswell"  # Graviton 2 and Ampere Altra; and the first x86 CPU with AVX2
-_ARM_QEMU = (
-    "qemu-execve-aarch64>=10"  # older ones show the guest the host's /proc/cpuinfo, on which ONNX Runtime crashes
-)
+# Older releases show the guest the host's /proc/cpuinfo, on which ONNX Runtime crashes.
+_ARM_QEMU = "qemu-execve-aarch64>=10"
 _INSTALL_NODE = "install Node.js 18 or later, as with `sudo apt-get install nodejs npm`"
 _INSTALL_QEMU = "install qemu 7.2 or later, as with `sudo apt-get install qemu-user`"
 
@@ -39,6 +39,11 @@ class Machine:
     def version(self) -> str:
         """The version of ONNX Runtime, or of onnxruntime-web."""
         return str(self.pool.greeting["version"])
+
+    def summary(self, levels: dict[Level, str], *, is_on_whole_model: bool = True) -> TargetRun:
+        """Return the report's entry for this target, given the state of each optimization level there."""
+        features = self.pool.greeting["features"]
+        return TargetRun(self.name, self.version, self.emulated_cpu, features, levels, is_on_whole_model)
 
 
 def start(name: str, host: Pool, release: str | None) -> Machine:
@@ -88,8 +93,10 @@ def _install_web(wanted: str, folder: Path) -> None:
     command = [npm, "install", "--loglevel=error", "--no-audit", "--no-fund", "--ignore-scripts"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
+        if "ETARGET" in done.stderr:
+            raise UncheckedError(f"npm has no onnxruntime-web {wanted}; give --ort without the patch number.")
         cause = " ".join(done.stderr.split())[:200]
-        raise UncheckedError(f"cannot install onnxruntime-web {wanted} ({cause}); check the version and the network.")
+        raise UncheckedError(f"cannot install onnxruntime-web {wanted} ({cause}); check the network.")
 
 
 def _emulated_arm(version: str, size: int) -> Machine:

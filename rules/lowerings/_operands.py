@@ -77,7 +77,7 @@ class UseFinder:
         if not lowering_of(node).covers(node):
             return False
         if self.among is None:
-            return lowering_of(node).is_risky(node)
+            return lowering_of(node).is_risky(node) or (self.evidence.saturates and node.op_type == "MatMulInteger")
         return tags.of(node) in self.among
 
     def _probed(self) -> Iterator[tuple[Sample, Values]]:

@@ -7,6 +7,7 @@ import numpy as np
 import outside
 import pytest
 from models import HEALTHY, TODAY, numbers, text, write
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import ortcheck
 
@@ -68,6 +69,18 @@ def test_an_ort_file_in_a_folder_is_compared_with_the_onnx_file_beside_it(save, 
     assert verdicts == {"good.onnx": "pass", "good.ort": "pass", "stale.onnx": "pass", "stale.ort": "fault"}
 
 
+def test_what_an_ort_file_cannot_show_is_unchecked_and_no_fault(save, check):
+    quantize_dynamic(write(HEALTHY), "int8.onnx", weight_type=QuantType.QUInt8)
+    saved = save("int8.onnx", "int8.ort")
+    assert check(saved, reference="int8.onnx")[0].verdict == "pass"
+    assert "is quantized" in check(saved, reference="model.onnx")[0].reason
+    assert "--provider cannot be checked" in check(saved, reference="int8.onnx", provider="webgpu")[0].reason
+    noisy = write(text("g (float[64] x) => (float[64] y) { r = RandomNormalLike(x) y = Add(x, r) }"), "noisy.onnx")
+    assert "random operators" in check(save(noisy, "noisy.ort"), reference=noisy)[0].reason
+    with pytest.raises(ValueError, match="has no input x"):
+        check(saved, reference=write(HEALTHY.replace("x", "z"), "other.onnx"))
+
+
 def test_a_damaged_ort_file_does_not_pass(check):
     Path("model.ort").write_bytes(b"no model")
     assert check("model.ort", reference=write(HEALTHY))[0].verdict == "fault"
@@ -76,6 +89,8 @@ def test_a_damaged_ort_file_does_not_pass(check):
 @pytest.mark.parametrize("target", ["web"], indirect=True)
 def test_an_ort_file_for_x86_fails_on_the_web(save, check, target):
     write(CONV)
-    assert check(save("model.onnx", "good.ort"), reference="model.onnx", target=target)[0].verdict == "pass"
+    (good,) = check(save("model.onnx", "good.ort"), reference="model.onnx", target=target)
+    assert (good.verdict, good.findings, good.targets[0].levels) == ("pass", [], {"all": "ok"})
     (result,) = check(save("model.onnx", "tied.ort", "ALL"), reference="model.onnx", target=target)
-    assert (result.verdict, [finding.provider for finding in result.findings]) == ("fault", ["web"])
+    assert (result.verdict, result.findings[0].provider) == ("fault", "web")
+    assert result.findings[1].title == "The model is not portable"

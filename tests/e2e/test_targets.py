@@ -114,6 +114,42 @@ def test_int8_sums_that_saturate_on_avx2_are_found(runtime, target):
     assert (result.verdict, result.findings[0].setting) == ("fault", "session.x64quantprecision=1")
 
 
+@on("x86-avx2")
+def test_a_dynamically_quantized_layer_that_saturates_is_fixed_even_if_this_machine_saturates_too(runtime, target):
+    source = text(f"""g (float[2,64] x) => (float[2,4] y) <int8[64,4] w = {{{", ".join(["127"] * 256)}}}> {{
+        q, s, z = DynamicQuantizeLinear(x) [matmul] m = MatMulInteger(q, w, z) f = Cast<to=1>(m) y = Mul(f, s) }}""")
+    inputs = {"x": RANDOM.uniform(2, 2.5, (2, 64)).astype("f4")}
+    result = check_text(source, runtime(TODAY), inputs, target=target, no_fix=False)
+    assert (result.verdict in ("fault", "broken"), result.findings[0].nodes) == (True, ["matmul"])
+    (got,) = outside.run(runtime(TODAY), "model.ortcheck/model.fixed.onnx", inputs)
+    np.testing.assert_allclose(got[:, 0], 127 * inputs["x"].sum(1), rtol=2e-3)
+
+
+@on("arm64")
+def test_an_overflow_in_a_later_copy_of_a_float16_block_is_found(runtime, target, monkeypatch):
+    monkeypatch.setattr("ortcheck.checks.workload._MAX_CHEAP_ELEMENTS", 0)
+    gains = ", ".join(f"float g{i} = {{{400 if i == 6 else 1}}}" for i in range(12))
+    block = "a{0} = Mul(h{0}, g{0}) [square{0}] s{0} = Mul(a{0}, a{0}) r{0} = Sqrt(s{0}) h{1} = Div(r{0}, g{0})"
+    blocks = " ".join(block.format(i, i + 1) for i in range(12))
+    model = halves(text(f"g (float[8] h0) => (float[8] h12) <{gains}> {{ {blocks} }}"))
+    result = check_text(model, runtime(TODAY), {"h0": RANDOM.uniform(1, 2, 8).astype("f2")}, target=target)
+    assert any(finding.provider == target and "square6" in finding.nodes for finding in result.findings)
+
+
+@on("web")
+def test_an_output_that_javascript_cannot_return_is_explained_and_is_no_bug_report(runtime, target):
+    source = text("g (float[4] x) => (seq(float[2]) y) <int64 two = {2}> { y = SplitToSequence(x, two) }")
+    (finding,) = check_text(source, runtime(TODAY), target=target, samples=2, no_fix=False).findings
+    assert ("returns only tensors" in finding.explanation, finding.reproducer) == (True, None)
+
+
+@on("web")
+def test_a_target_on_which_nothing_could_be_compared_lists_no_level_as_ok(runtime, target):
+    source = text("g (float[64] x) => (float[64] y) { r = RandomNormalLike(x) y = Add(x, r) }")
+    result = check_text(source, runtime(TODAY), target=target, samples=2)
+    assert (result.verdict, result.targets[0].levels) == ("unchecked", {})
+
+
 @on("arm64")
 def test_a_larger_model_runs_one_copy_of_each_block_and_says_so(runtime, target, monkeypatch):
     monkeypatch.setattr("ortcheck.checks.workload._MAX_CHEAP_ELEMENTS", 0)

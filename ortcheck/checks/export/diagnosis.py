@@ -18,6 +18,7 @@ from ortcheck.inputs.sampling import Sampling
 from ortcheck.repair.edits import Rewrite, edited
 from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage
 from ortcheck.rules import Evidence, Rule, Site, rules_for
+from ortcheck.runtime.targets import AVX2
 from ortcheck.runtime.trial import Failure, Sample
 
 logger = logging.getLogger(__name__)
@@ -92,7 +93,11 @@ def _evidence(sampling: Sampling) -> Evidence:
     usual_rejected = {sample: failure for sample, failure in rejected.items() if sample.origin is not Origin.EDGE}
     edge = [sample for sample in drawn.accepted if sample.origin is Origin.EDGE]
     is_expected = partial(expected.is_met_by, sampling) if sampling.given.expected else None
-    return Evidence(sampling.runtime, accepted, usual_rejected, edge, is_expected, sampling.settings.disputed)
+    # If this machine saturates like the target, comparing the two would not show it.
+    saturates = AVX2 in sampling.settings.target
+    return Evidence(
+        sampling.runtime, accepted, usual_rejected, edge, is_expected, sampling.settings.disputed, saturates
+    )
 
 
 def _unsupported(

@@ -12,19 +12,20 @@ from typing import Self
 from ortcheck.checks import faults, remedies, workload
 from ortcheck.checks.base import Check
 from ortcheck.checks.result import CheckResult, Remedy, Results, SampleCoverage
-from ortcheck.checks.targets.undefined import why_not_a_fault
 from ortcheck.checks.task import Task
+from ortcheck.checks.undefined import why_not_a_fault
 from ortcheck.compare.comparison import Agreement
 from ortcheck.compare.judge import compare_all
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import DEFAULTS
 from ortcheck.errors import UncheckedError
+from ortcheck.graph.portability import tied_nodes
 from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.repair.fewest import EditPlan, fewest_edits
 from ortcheck.report.findings import of_fault
-from ortcheck.results import Level, Stage, TargetRun
-from ortcheck.runtime.targets import Machine
+from ortcheck.results import Level, Severity, Stage
+from ortcheck.runtime.targets import WEB, Machine
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.session import Session
 
@@ -57,7 +58,7 @@ class TargetCheck(Check):
         coverage = _agreement_of_distinct_blocks(task, machine, sessions, samples)
         if coverage:
             levels = {session.level: "ok" for session in sessions}
-            return CheckResult(judged=coverage, target=_summary(machine, levels, is_on_whole_model=False))
+            return CheckResult(judged=coverage, target=machine.summary(levels, is_on_whole_model=False))
 
         # A difference may turn out to be no fault, so the search must not stop at the first.
         policy = replace(task.policy, may_accept=True)
@@ -84,7 +85,7 @@ def _agreement_of_distinct_blocks(
 
     Return None if the whole model must be run instead: because it is small, does not load, or a block differs.
     """
-    blocks = workload.distinct_blocks(task, samples) if machine.emulated_cpu else None
+    blocks = workload.distinct_blocks(task, machine, samples)
     if blocks is None:
         return None
     model = task.model.source or task.model
@@ -104,7 +105,8 @@ def _result(task: Task, machine: Machine, search: Search, earlier: Results) -> C
     # A repair need not remove the excused differences.
     tolerant = replace(search, harmless=[*search.harmless, *(fault.mismatch for fault in search.excused)])
     plan = None
-    if search.errors and not (task.settings.no_fix or earlier.is_baseline_wrong):
+    limit = _limit_of(machine, search)
+    if search.errors and not (limit or task.settings.no_fix or earlier.is_baseline_wrong):
         task.announce([of_fault(fault, Stage.SESSION, search.model, None) for fault in search.errors])
         task.progress(f"searching for a repair on {machine.name}")
         plan = EditPlan()
@@ -116,14 +118,34 @@ def _result(task: Task, machine: Machine, search: Search, earlier: Results) -> C
     for place, finding in enumerate(findings):
         if excuse := excuses.get(tuple(finding.nodes)):
             findings[place] = replace(finding, explanation=excuse, title=f"{machine.name} and this machine differ")
+        elif limit and finding.severity is Severity.ERROR:
+            findings[place] = replace(finding, explanation=limit)
+    # Without a sample that could be compared, a level that merely ran is not known to be right.
+    is_compared = search.faults or (result.judged and result.judged.agreed)
     return replace(
         result,
         findings=findings,
+        reproducers=() if limit else result.reproducers,
         differences=[replace(difference, against=f"host, on {machine.name}") for difference in result.differences],
         profiles=(),
         remedies=partial(_remedies, task, tolerant, plan) if plan else tuple,
-        target=_summary(machine, faults.level_states(search), is_on_whole_model=True),
+        target=machine.summary(faults.level_states(search) if is_compared else {}, is_on_whole_model=True),
     )
+
+
+def _limit_of(machine: Machine, search: Search) -> str | None:
+    """Explain a failure that is a known limit of the machine and no bug, or return None if there is none."""
+    if not any(fault.mismatch.failure for fault in search.errors):
+        return None
+    if tied_nodes(search.model):
+        return f"The file has operators for one kind of CPU, which {machine.name} lacks. Ship the original model."
+    others = [value.name for value in search.model.proto.graph.output if not value.type.HasField("tensor_type")]
+    if machine.name == WEB and others:
+        return (
+            f"The JavaScript API returns only tensors, and {others[0]} is not one. Export the model without that "
+            "output, for example with zipmap=False."
+        )
+    return None
 
 
 def _without_false_faults(task: Task, search: Search, earlier: Results) -> tuple[Search, dict[tuple[str, ...], str]]:
@@ -153,10 +175,3 @@ def _remedies(task: Task, search: Search, plan: EditPlan) -> Iterator[Remedy]:
     for remedy in remedies.of_search(task, search, plan):
         provider = task.as_shipped.options.provider
         yield replace(remedy, options=remedy.options and replace(remedy.options, provider=provider))
-
-
-def _summary(machine: Machine, levels: dict[Level, str], *, is_on_whole_model: bool) -> TargetRun:
-    greeting = machine.pool.greeting
-    return TargetRun(
-        machine.name, machine.version, machine.emulated_cpu, greeting["features"], levels, is_on_whole_model
-    )

@@ -102,7 +102,10 @@ class ProviderJudge:
         got = outcome.outputs(self._sample) or {}
         too_large = _beyond(errors, limits)
         estimate = outputs.by_own_noise(got, too_large) if too_large else UnexplainedOutputs()
-        if results and estimate.inconclusive and not estimate.unexplained:
+        # One ULP seldom flips a quantizer, so the own noise of a quantized output says too little. In float16 it is not
+        # so: injecting errors there would round tensors that the CPU keeps in float32, and so explain real faults.
+        is_quantized = all(self._precision_of(name) is Precision.QUANTIZED for name in estimate.unexplained)
+        if results and (is_quantized and not results.wrong if estimate.unexplained else estimate.inconclusive):
             # Any rounding moves these outputs far. Accept them if the regions' measured errors explain the difference.
             upstream = outputs.by_rounding_upstream(got, too_large, results)
             if not (upstream.unexplained or upstream.inconclusive):

@@ -17,7 +17,7 @@ def outcome(target: TargetRun) -> str:
         cpu = f"qemu's {target.emulated_cpu}" if target.emulated_cpu else "this machine's CPU"
         machine = f"onnxruntime {target.version} on {cpu}, with {', '.join(target.cpu_features)}"
     levels = ", ".join(f"{level} {states.LABELS[state]}" for level, state in target.levels.items())
-    text = f"Target {target.name} ({machine}): {levels}."
+    text = f"Target {target.name} ({machine}): {levels or 'nothing could be compared'}."
     if not target.is_on_whole_model:
         text += " The whole model was loaded there, and one copy of each repeated block was run."
     return text

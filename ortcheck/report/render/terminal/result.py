@@ -136,6 +136,8 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
     runtime = f"onnxruntime {result.runtime.version} ({short_name(result.runtime.provider)})"
     if result.coverage.samples:
         yield from wrap(f"Tested on {runtime} with {words.tested(result.coverage)}:")
+    elif result.verdict == Verdict.UNCHECKED:
+        yield from wrap(f"No sample was compared on {runtime}.")
     else:
         yield from wrap(f"The original model ran none of the samples on {runtime}.")
     shows_measurements = detail.extras >= Extras.MEASUREMENTS
@@ -153,7 +155,7 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
     if shows_measurements:
         for text in differences.for_the_terminal(result):
             yield from wrap(text, indent=2)
-        if is_pass or result.coverage.patterns:
+        if (is_pass and result.levels) or result.coverage.patterns:
             yield from wrap(coverage.fused(result.coverage), indent=2)
     if is_pass and detail.extras >= Extras.WARNING_BACKGROUND:
         for text in coverage.missed(result)[:_MAX_MISSED_REASONS]:
