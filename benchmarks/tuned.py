@@ -32,8 +32,8 @@ def measure(model: str, inputs: str, stored: dict, concurrency: int) -> list[flo
     level = stored.get("level", "all").upper()
     name = "ORT_DISABLE_ALL" if level == "DISABLE" else f"ORT_ENABLE_{level}"
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, name)
-    options.intra_op_num_threads = stored.get("intra_op_threads", 0)
-    options.inter_op_num_threads = stored.get("inter_op_threads", 0)
+    options.intra_op_num_threads = stored.get("intra_op_threads") or 0
+    options.inter_op_num_threads = stored.get("inter_op_threads") or 0
     if stored.get("execution_mode") == "parallel":
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
     options.enable_mem_pattern = stored.get("enable_mem_pattern", True)

@@ -185,7 +185,7 @@ def _first_affected_sample(model: Model, lowered: Model, evidence: Evidence) -> 
     The sample is None if `model` fails to load and `lowered` loads. The result is None if the lowerings have no effect.
     """
     samples = [*evidence.refused, *evidence.given_first, *evidence.edge_samples]
-    before, after = (evidence.runtime.run(one.source or one, samples) for one in (model, lowered))
+    before, after = (evidence.runtime.run(one.source or one, samples, dirty_memory=True) for one in (model, lowered))
     if before.failure:
         return None if after.failure else (None, before.failure.kind)
     for sample in after.accepted(samples):

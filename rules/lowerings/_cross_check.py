@@ -12,6 +12,7 @@ from onnx import ModelProto
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.judge import compare
 from ortcheck.compare.metrics.difference import VISIBLE, Difference, difference_of
+from ortcheck.compare.repeatable import unrepeated
 from ortcheck.graph.model import Model
 from ortcheck.graph.walk import Array
 from ortcheck.rules.lowerings import NodeWithInputs, NotCoveredError, lowering_of
@@ -75,7 +76,9 @@ def disagreement_on(runtime: Runtime, use: NodeWithInputs) -> Disagreement | Non
         return None
     if not difference.structural and _is_on_ties(runtime, use, sample, got, visible * difference.scale):
         return Disagreement(use, Conclusion.ON_A_TIE, difference)
-    if not compare(Comparison(lowered, Outputs(runtime, Model(use.alone(), runtime.folder)), [sample])).mismatches:
+    kernel = Outputs(runtime, Model(use.alone(), runtime.folder))
+    is_repeatable = not unrepeated({sample: {"out": got}}, runtime.run(kernel.model, [sample]))
+    if is_repeatable and not compare(Comparison(lowered, kernel, [sample])).mismatches:
         return None  # the difference is explained by measured rounding noise
 
     independent = lowering_of(use.node).independent_result(use)
@@ -90,7 +93,8 @@ def disagreement_on(runtime: Runtime, use: NodeWithInputs) -> Disagreement | Non
 
 def _result(runtime: Runtime, proto: ModelProto, sample: Sample) -> Array | Failure:
     """Run a model whose only output is "out" with optimization disabled, and return that output or the failure."""
-    result = runtime.run_uncached(Model(proto, runtime.folder), [sample]).result(sample)
+    # Memory that a kernel leaves unwritten may otherwise hold the right values from an earlier tensor.
+    result = runtime.run_uncached(Model(proto, runtime.folder), [sample], dirty_memory=True).result(sample)
     return result if isinstance(result, Failure) else np.asarray(result["out"])
 
 

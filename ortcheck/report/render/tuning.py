@@ -14,7 +14,7 @@ def gain(tuned: Tuning) -> str:
     start = tuned.candidates[0]
     chosen = next(candidate for candidate in tuned.candidates if candidate.is_chosen)
     if chosen is not start:
-        return f"{_improvement(tuned.goal, start, chosen)} with {chosen.name}"
+        return f"with {chosen.name}, {_improvement(tuned.goal, start, chosen)}"
     if tuned.was_busy:
         return "not conclusive, as other processes were using the CPU; run it again when the machine is idle"
     if not tuned.is_conclusive:
@@ -26,16 +26,16 @@ def gain(tuned: Tuning) -> str:
 
 def _improvement(goal: Goal, start: Candidate, chosen: Candidate) -> str:
     """Compare two candidates in the figure that is being tuned, and give any latency that is paid for it."""
-    speed = median(start.milliseconds) / median(chosen.milliseconds)
+    latency = median(start.milliseconds)
     if goal is Goal.LATENCY:
-        return f"{speed:.2f} times as fast"
+        return f"{latency / median(chosen.milliseconds):.2f} times as fast"
     if goal is Goal.THROUGHPUT:
         return f"{words.number(chosen.runs_per_second)} runs/s instead of {words.number(start.runs_per_second)}"
     if goal is Goal.MEMORY:
         text = f"{words.number(chosen.peak_megabytes)} MB instead of {words.number(start.peak_megabytes)}"
     else:
         text = f"the first answer after {words.number(startup(chosen))} ms instead of {words.number(startup(start))}"
-    return f"{text}, at {speed:.0%} of the speed,"
+    return f"{text}, with a median latency of {median(chosen.milliseconds):.3g} ms instead of {latency:.3g}"
 
 
 def startup(candidate: Candidate) -> float:
