@@ -3,7 +3,7 @@
 python benchmarks/repaired.py FIXED.onnx OTHER.onnx INPUTS.npz
 
 Where a session's weights land in memory moves its speed by several percent, so each round loads the models afresh.
-The other model is also held against itself, which shows how far the figure can be trusted.
+The other model is also timed against itself, which shows how far the figure can be trusted.
 """
 
 from __future__ import annotations

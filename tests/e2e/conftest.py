@@ -14,7 +14,7 @@ from ortcheck.runtime import releases
 def runtime():
     """`runtime("1.23.2")` is an interpreter with that release, and fails the test if it cannot be installed.
 
-    Faults are pinned to releases, so that no later release can mend them.
+    Faults are pinned to releases, so that no later release can fix them.
     """
     return releases.install
 

@@ -79,7 +79,7 @@ def test_a_tools_result_must_be_right_with_default_options(runtime):
 
 
 @pytest.mark.parametrize("inputs", [None, {"x": np.random.default_rng(0).standard_normal((1, 4, 8), "f4")}])
-def test_a_graft_that_freezes_the_batch_is_not_offered(inputs):
+def test_a_replacement_that_freezes_the_batch_is_not_offered(inputs):
     reference = text("""g (float[1,4,8] x) => (float[1,8] y) <int64[1] first = {0}>
         { h = Tanh(x) m = ReduceMax<axes=[0,1], keepdims=0>(h) y = Unsqueeze(m, first) }""")
     converted = text("g (float[N,4,8] x) => (float[N,8] y) { h = Tanh(x) y = ReduceMean<axes=[1], keepdims=0>(h) }")

@@ -1,4 +1,4 @@
-"""A difference is accepted only by an account of that difference. Otherwise it is a fault, or unchecked."""
+"""A difference is accepted only if measured rounding explains it. Otherwise it is a fault, or unchecked."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""Healthy models that look guilty: shared names, attribute references, sparse tensors, and what a release lacks."""
+"""Healthy models that look faulty: shared names, attribute references, sparse tensors, and what a release lacks."""
 
 from pathlib import Path
 

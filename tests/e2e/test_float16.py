@@ -120,10 +120,10 @@ def test_the_nodes_of_a_function_are_rounded_too():
 def test_an_overflow_in_a_float16_model_is_an_error_on_given_samples_and_a_warning_on_generated_ones(keeps_io):
     half = converted(OVERFLOW, keep_io_types=keeps_io)
     inputs = X if keeps_io else {"x": X["x"].astype(np.float16)}
-    unasked = checked(half, inputs, tool=None)
-    (error,) = [finding for finding in unasked.findings if finding.stage == "float16"]
-    assert (unasked.verdict, error.severity, error.nodes[0]) == ("fault", "error", "z_square")
-    assert [fix.model for fix in unasked.fixes] == [FIXED.name]
+    by_default = checked(half, inputs, tool=None)
+    (error,) = [finding for finding in by_default.findings if finding.stage == "float16"]
+    assert (by_default.verdict, error.severity, error.nodes[0]) == ("fault", "error", "z_square")
+    assert [fix.model for fix in by_default.fixes] == [FIXED.name]
     assert checked(half, inputs, tool="none").findings == []
 
     generated = checked(half, None, tool=None)

@@ -57,7 +57,7 @@ def misses(ort, source, name, options=DEFAULTS):
 
 
 def repaired(ort, source, name, **inputs):
-    """The one miss, whose cure must make every site fuse and keep the values."""
+    """The one miss, whose rewrite must make every site fuse and keep the values."""
     inventory, (miss,) = misses(ort, source, name)
     assert miss.repair, miss.reason
     original = inventory.graph.model

@@ -1,4 +1,4 @@
-"""Invented samples are valid inputs: their divisors, lengths, arguments and tied axes."""
+"""Generated samples are valid inputs: their divisors, lengths, arguments and tied axes."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Kernels that real releases get wrong, and releases held against each other."""
+"""Kernels that real releases get wrong, and releases compared with each other."""
 
 from pathlib import Path
 
@@ -69,7 +69,7 @@ def test_no_optimizer_is_blamed_for_memory_that_a_kernel_leaves_unwritten(runtim
     assert [(found.stage, found.nodes) for found in result.findings] == [("model", ["wide"])]
     assert set(result.levels.values()) == {"ok"}
     assert outside.agree([np.pad(x, [(0, 0), (6, 6)], "reflect")], outside.run(runtime("1.23.2"), FIXED, {"x": x}))
-    assert check(source, runtime(TODAY)).results[0].verdict == "pass"  # invented lengths may just be too short
+    assert check(source, runtime(TODAY)).results[0].verdict == "pass"  # generated lengths may just be too short
 
 
 def test_a_large_mean_is_a_fault_only_where_the_kernel_loses_it(runtime):
@@ -120,7 +120,7 @@ def test_releases_that_agree_get_a_table_of_change_and_speed(runtime):
 
 
 @pytest.mark.parametrize("tolerance", [{}, {"atol": 1e-3}])
-def test_a_change_that_no_second_opinion_covers_is_a_fault_of_the_later_release(runtime, tolerance):
+def test_a_change_that_no_cross_check_covers_is_a_fault_of_the_later_release(runtime, tolerance):
     source = LAST_WINDOW.replace("p = MaxPool", "p, indices = MaxPool")
     older, newer = check(source, [runtime("1.20.1"), runtime(TODAY)], SIX, **tolerance).results
     (finding,) = newer.findings

@@ -33,7 +33,7 @@ def webgpu():
     if not any(importlib.metadata.distributions(name="onnxruntime-ep-webgpu")):
         pytest.skip("needs the extra webgpu")
     if importlib.metadata.version("onnxruntime-ep-webgpu") != "0.4.0":
-        pytest.skip("needs onnxruntime-ep-webgpu 0.4.0, whose faults a later release may mend")
+        pytest.skip("needs onnxruntime-ep-webgpu 0.4.0, whose faults a later release may fix")
     if not os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"):
         pytest.skip("needs a software Vulkan driver; see docs/how-to/check-a-provider.md")
     return {"python": sys.executable, "provider": "webgpu"}

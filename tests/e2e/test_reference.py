@@ -98,7 +98,7 @@ def test_a_changed_shape_is_located():
     assert (finding.kind, finding.nodes) == ("shape", ["pool"])
 
 
-def test_nodes_are_grafted_across_opsets():
+def test_nodes_are_replaced_across_opsets():
     old = "g (float[N,4] x) => (float[N,1] y) { h = Tanh(x) [mean] m = ReduceMean<axes=[1]>(h) y = Exp(m) }"
     new = "g (float[N,4] x) => (float[N,1] y) <int64[1] a = {1}> { h = Tanh(x) [most] m = ReduceMax(h, a) y = Exp(m) }"
     inputs = {"x": X["x"][0, :, :4]}

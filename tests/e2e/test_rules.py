@@ -1,4 +1,4 @@
-"""Each rule finds and cures its example, on a release that has the fault."""
+"""Each rule finds and fixes its example, on a release that has the fault."""
 
 import numpy as np
 import onnx

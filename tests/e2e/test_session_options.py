@@ -16,7 +16,7 @@ from ortcheck.config.session_options import DEFAULTS, UNOPTIMIZED
 from ortcheck.report.render.snippets import snippets
 
 X, V = np.arange(32, dtype="f4").reshape(8, 4), np.arange(8, dtype="f4")
-CURE = SessionFile(DEFAULTS.without(["MatmulTransposeFusion", "ConstantFolding"]), runtime=TODAY)
+FIX = SessionFile(DEFAULTS.without(["MatmulTransposeFusion", "ConstantFolding"]), runtime=TODAY)
 GELU = text(f"""g (float[4,8] x) => (float[4,8] y)
     <float[8] b = {numbers(8)}, float root = {{1.4142135}}, float one = {{1}}, float half = {{0.5}}>
     {{ h = Add(x, b) d = Div(h, root) e = Erf(d) a = Add(e, one) m = Mul(h, a) y = Mul(m, half) }}""")
@@ -43,7 +43,7 @@ def test_a_lossy_switch_is_shown_and_accepted_only_within_a_tolerance(runtime, t
 
 
 def test_a_session_has_the_options_and_warns_of_another_runtime_or_model():
-    SessionFile(CURE.options, runtime="1.17.3", sha256="0").write(Path("s.json"))
+    SessionFile(FIX.options, runtime="1.17.3", sha256="0").write(Path("s.json"))
     with pytest.warns(UserWarning) as warned:
         session = ortcheck.session(write(WRONG_VALUES), "s.json")
     assert ["1.17.3" in str(warned[0].message), "different model" in str(warned[1].message)] == [True, True]
@@ -54,7 +54,7 @@ def test_the_python_snippet_repairs(runtime):
     check = "import numpy as np\nx, v = np.arange(32, dtype='f4').reshape(8, 4), np.arange(8, dtype='f4')\n"
     check += "assert (session.run(None, {'x': x, 'v': v})[0] == x.T @ v).all()"
     name = write(WRONG_VALUES, "it's é.onnx").name
-    for stored, status in ((CURE, 0), (SessionFile(), 1)):
+    for stored, status in ((FIX, 0), (SessionFile(), 1)):
         done = subprocess.run(
             [runtime(TODAY), "-c", snippets(stored, name)["Python"] + check], capture_output=True, check=False
         )

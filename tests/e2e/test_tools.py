@@ -66,14 +66,14 @@ def test_a_setting_that_keeps_the_fusion_is_preferred(runtime):
     assert "Attention" in operators(Path("out", fix.model))
 
 
-def test_unasked_a_fault_of_the_tool_is_a_warning(runtime):
+def test_by_default_a_fault_of_the_tool_is_a_warning(runtime):
     result = check(TWO_NORMS, runtime(TODAY), tool=None)
     assert (result.verdict, [(f.stage, f.severity) for f in result.findings]) == ("pass", [("transformers", "warning")])
     assert not result.fixes
     assert not check(HEALTHY, runtime(TODAY), tool=None).tools
 
 
-def test_unasked_a_tool_that_times_out_is_a_note_and_never_a_strict_pass(runtime, monkeypatch):
+def test_by_default_a_tool_that_times_out_is_a_note_and_never_a_strict_pass(runtime, monkeypatch):
     run_script = Tool._run_script
     monkeypatch.setattr(Tool, "_run_script", lambda self, timeout: run_script(self, 1e-6))
     result = check(TWO_NORMS, runtime(TODAY), tool=None)
@@ -94,7 +94,7 @@ def deep(axes):
     return model
 
 
-def test_unasked_a_deep_model_is_tried_on_one_of_each_distinct_site(runtime):
+def test_by_default_a_deep_model_is_tried_on_one_of_each_distinct_site(runtime):
     options = {"tool": None, "inputs": np.array([[7, 19_999, 600], [3, 4, 5]])}
     (tool,) = check(deep([-1] * 24), runtime(TODAY), **options).tools
     (sites,) = (fusion.sites for fusion in tool.fusions if fusion.name == "LayerNorm")
@@ -145,7 +145,7 @@ def test_onnxsim_is_blamed_down_to_the_pass():
     feeds = {"x": np.ones((1, 2, 5, 5), "f4")}
     reference = outside.run(sys.executable, "model.onnx", feeds, level="disable")
     if outside.agree(reference, outside.run(sys.executable, "plain.onnx", feeds, level="disable")):
-        assert "onnxsim" not in dict(errors(result))  # this onnxsim has mended it
+        assert "onnxsim" not in dict(errors(result))  # this onnxsim has fixed it
         return
     assert dict(errors(result))["onnxsim"] == ["fuse_pad_into_conv"]
     subprocess.run([sys.executable, "-m", *fix_of(result, "onnxsim").recipe.split()], check=True, capture_output=True)
@@ -175,7 +175,7 @@ SIMPLIFIERS = {
         "onnxscript.optimizer._constant_folding",
     ),
 }
-"""For each: a model that it breaks, the guilty step, and a private module that ortcheck imports."""
+"""For each: a model that it breaks, the faulty step, and a private module that ortcheck imports."""
 
 
 def simplifier(name):

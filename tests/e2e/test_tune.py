@@ -83,7 +83,7 @@ def test_a_busy_machine_gives_no_answer(tuned):
 
 
 def test_errors_are_on_the_given_samples_and_in_the_unit_of_the_tolerance(tuned, runtime):
-    small = {"x": X["x"] / 20}  # where the approximation is far better than on an invented sample
+    small = {"x": X["x"] / 20}  # where the approximation is far better than on a generated sample
     np.savez("in.npz", **small)
     source = model(GELU).replace("Sin(x)", "Abs(x)")
     result = tuned(source, inputs="in.npz", samples=None, atol=0.01)

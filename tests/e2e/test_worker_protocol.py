@@ -1,4 +1,4 @@
-"""The Python worker and the Node worker, held to docs/internals/worker-protocol.md."""
+"""The Python worker and the Node worker, tested against docs/internals/worker-protocol.md."""
 
 from pathlib import Path
 

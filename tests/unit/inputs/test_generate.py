@@ -1,4 +1,4 @@
-"""Invented samples keep to the sizes, arguments and divisors that the graph allows."""
+"""Generated samples keep to the sizes, arguments and divisors that the graph allows."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Invented values suit the role that the graph gives each input."""
+"""Generated values suit the role that the graph gives each input."""
 
 import numpy as np
 from models import attention, numbers, text, write

@@ -1,4 +1,4 @@
-"""Invented sizes are long enough for the strides and for real texts, and no longer."""
+"""Generated sizes are long enough for the strides and for real texts, and no longer."""
 
 import pytest
 from generated import INTEGERS, generator
