@@ -14,7 +14,7 @@ def gain(tuned: Tuning) -> str:
     start = tuned.candidates[0]
     chosen = next(candidate for candidate in tuned.candidates if candidate.is_chosen)
     if chosen is not start:
-        return f"with {chosen.name}, {_improvement(tuned.goal, start, chosen)}"
+        return f'"{chosen.name}" wins: {_improvement(tuned.goal, start, chosen)}'
     if tuned.was_busy:
         return "not conclusive, as other processes were using the CPU; run it again when the machine is idle"
     if not tuned.is_conclusive:
