@@ -123,7 +123,7 @@ def check(
 
 
 def _with_source_as_reference(model: Path, settings: Settings) -> Settings:
-    """Give an `.ort` file that was found in a folder the `.onnx` file beside it as its reference, if it has none."""
+    """If an `.ort` file that was found in a folder has no reference, use the `.onnx` file beside it."""
     source = model.with_name(f"{model.stem.removesuffix('.with_runtime_opt')}.onnx")
     if model.suffix.lower() == ".ort" and not settings.reference and source.is_file():
         return replace(settings, reference=source)

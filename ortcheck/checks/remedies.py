@@ -41,7 +41,7 @@ def _of_edits(task: Task, search: Search, plan: EditPlan) -> Remedy:
 def _of_options(search: Search) -> list[Remedy]:
     """Return session options that disable the culprits, at the highest optimization level at which that is enough.
 
-    The list has one remedy, or is empty if no level works.
+    A config entry of the user's that is a culprit is left out. The list has one remedy, or is empty if no level works.
     """
     candidate = search.comparison.candidate
     assert isinstance(candidate, Session)
@@ -52,6 +52,8 @@ def _of_options(search: Search) -> list[Remedy]:
         levels = [candidate.level]
     else:
         levels = ascending[: ascending.index(candidate.level) + 1]
+    culprits = {culprit for fault in search.errors for culprit in fault.culprits}
+    candidate = candidate.with_settings(setting for setting in candidate.settings() if str(setting) not in culprits)
     for level in reversed(levels):
         repaired = search.repaired(candidate).at(level)
         mismatches = compare(comparison.against(without_faults(repaired, search.excused)), stop_early=True).mismatches

@@ -62,7 +62,8 @@ class Sampling:
         """The main samples of the check, with the unoptimized model's result on each.
 
         These are the user's samples, generated samples if the user gave none or set `--samples`, and a sample for each
-        `--dim` or `--shape` size that the others do not cover. A decoder that was given only prompts also gets a step.
+        `--dim` or `--shape` size that the others do not cover. A decoder that was given only prompts also gets a
+        sample for one decoding step with a filled cache.
         """
         sizes = self.named_sizes
         drawn = SampleResults()

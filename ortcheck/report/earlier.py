@@ -55,9 +55,7 @@ class Plan:
         """The notes that tell the user which earlier fixes were moved or kept."""
         notes = []
         if self.moved:
-            notes.append(
-                f"The earlier {_listed(self.moved)} was moved to {self._aside}, as it is no result of this run."
-            )
+            notes.append(f"The files of an earlier run ({_listed(self.moved)}) were moved to {self._aside}.")
         if self.kept:
             kept = _listed(fix.name for fix in self.kept)
             notes.append(f"{self.folder} also keeps {kept} from an earlier run.")

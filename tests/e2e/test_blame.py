@@ -40,8 +40,9 @@ def test_a_session_option_is_blamed_with_the_fusion_that_it_needs(runtime):
     )
     Path("session.json").write_text(json.dumps({"config": {"mlas.use_lut_gemm": "1"}}))
     inputs = {"x": RANDOM.standard_normal((3, 128), "f4")}
-    result = check_text(source, runtime("1.25.1"), inputs, session="session.json")
+    result = check_text(source, runtime("1.25.1"), inputs, session="session.json", no_fix=False)
     assert result.findings[0].culprits == ["MatMulNBitsFusion", "mlas.use_lut_gemm=1"]
+    assert result.fixes[0].session.config == {}
 
 
 def test_the_conv_of_a_quantized_fusion_is_among_the_nodes(runtime):

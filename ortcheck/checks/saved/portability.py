@@ -47,7 +47,7 @@ def not_portable(task: Task, nodes: Sequence[NodeProto]) -> Finding:
         message=(
             f"Operators such as {nodes[0].domain}.{nodes[0].op_type} are laid out for the CPU that saved the file. "
             "On another CPU they fail or give wrong results. To get a portable file, save the original model at "
-            "level ORT_ENABLE_EXTENDED."
+            "level ORT_ENABLE_EXTENDED, or convert it to .ort with --optimization_style Runtime."
         ),
         title="The model is not portable",
     )

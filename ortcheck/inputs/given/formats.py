@@ -178,7 +178,7 @@ def _proto(path: Path, side: Side, likely_name: str) -> tuple[str, Any]:
 
 
 def _array_name(path: Path, side: Side) -> str:
-    """Return the array name for a file: normally its stem, but `arr_1` for a name such as `input_1.npy`.
+    """Return the array name for a file: its stem, or `arr_1` (the input at position 1) for `input_1.npy`.
 
     The number is not read as a position if the model's own tensors have names of that form.
     """

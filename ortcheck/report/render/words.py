@@ -36,7 +36,7 @@ DOES = {
     Kind.SHAPE: "gives a wrong shape",
     Kind.DTYPE: "gives a wrong element type",
     Kind.PRECISION: "trades precision for speed",
-    Kind.LOAD_ERROR: "keeps the model from loading",
+    Kind.LOAD_ERROR: "causes a load failure",
     Kind.RUN_ERROR: "makes the model fail",
     Kind.CRASH: "crashes the process",
     Kind.HANG: "hangs the process",
@@ -167,10 +167,9 @@ def headline(finding: Finding) -> str:
     if finding.title:
         return f"{finding.title}{where}"
     if finding.stage == Stage.REFERENCE:
-        failure = _MODEL_DOES.get(finding.kind)
-        what_happens = (
-            f"Unlike the reference, the model {failure}" if failure else "The model diverges from the reference"
-        )
+        if failure := _MODEL_DOES.get(finding.kind):  # the first node that differs need not be the one that fails
+            return f"The reference runs, but the model {failure}{where}"
+        what_happens = "The model diverges from the reference"
         return f"{what_happens} at {finding.nodes[0]}" if finding.nodes else what_happens
     if finding.stage != Stage.MODEL:
         return f"{_culprit(finding)} {does(finding)}{where}"

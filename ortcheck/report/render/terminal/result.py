@@ -137,7 +137,7 @@ def _what_was_tested(result: Result, detail: Detail) -> Iterator[Line]:
     if result.coverage.samples:
         yield from wrap(f"Tested on {runtime} with {words.tested(result.coverage)}:")
     elif result.verdict == Verdict.UNCHECKED:
-        yield from wrap(f"No sample was compared on {runtime}.")
+        yield from wrap(f"No sample could be judged on {runtime}.")
     else:
         yield from wrap(f"The original model ran none of the samples on {runtime}.")
     shows_measurements = detail.extras >= Extras.MEASUREMENTS
