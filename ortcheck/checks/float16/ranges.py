@@ -25,6 +25,7 @@ from ortcheck.runtime.trial import Sample
 _FLOAT = np.dtype(np.float32)
 # The smallest value is looked for only in constants up to this size. A large weight matrix always has a tiny one.
 _MAX_ELEMENTS = 1 << 16
+_MAX_CONCAT_INPUTS = 100  # a node's run time in ONNX Runtime grows with the square of its number of inputs
 _TINY = 1e-37  # added to a divisor to avoid 0/0; its inverse still fits into float32
 _MASKING = 1e30  # masks use values near the float32 limit in place of infinity
 
@@ -117,7 +118,9 @@ class _RangeProbe:
         constants = build.floats([0], _FLOAT), build.floats(_TINY, _FLOAT), build.ints([-1])
         for name in names:
             parts.extend(_pair(build, tensors[name], *constants))
-        vector = build.add("Concat", build.floats([0, 0], _FLOAT), *parts, *inner_parts, axis=0)
+        starts = range(0, len(parts), _MAX_CONCAT_INPUTS)
+        groups = [build.add("Concat", *parts[start : start + _MAX_CONCAT_INPUTS], axis=0) for start in starts]
+        vector = build.add("Concat", build.floats([0, 0], _FLOAT), *groups, *inner_parts, axis=0)
         graph.node.extend(build.nodes)
         return vector, [*names, *inner_names]
 
