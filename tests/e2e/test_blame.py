@@ -134,6 +134,12 @@ def test_a_layer_that_fails_on_every_input_is_broken(runtime, width, verdict):
     assert check_text(source, runtime(TODAY)).verdict == verdict
 
 
+def test_no_node_is_blamed_for_an_unknown_opset(runtime):
+    source = text("g (float[2] x) => (float[2] y) { [first] a = Neg(x) y = Abs(a) }", domains=', "ai.onnx.ml": 99')
+    (finding,) = check_text(source, runtime(TODAY)).findings
+    assert (finding.kind, finding.nodes) == ("load-error", [])
+
+
 def test_a_stale_annotation_does_not_make_a_failure_certain(runtime):
     source = text(f"""g (float[N,1,H,W] x) => (float[N,1] y) <float[851,1] w = {{{", ".join(["1"] * 851)}}},
         float[N,851] flat> {{ flat = Flatten(x) y = MatMul(flat, w) }}""")  # runs at 23 by 37

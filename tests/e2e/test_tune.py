@@ -116,7 +116,8 @@ def test_each_goal_chooses_by_its_own_figure(tuned, goal, chosen):
 
     result = tuned(model(GELU), special=special, goal=goal, concurrency=2)
     assert [candidate.name for candidate in result.candidates if candidate.is_chosen] == [chosen]
-    assert words.gain(result).endswith(f"with {chosen}")
+    assert words.gain(result).startswith(f'"{chosen}" wins: ')
+    assert "e+" not in words.gain(result)
     with opened() as page:
         assert page.locator("circle.chosen").count() == 1
 

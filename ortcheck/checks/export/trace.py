@@ -40,7 +40,15 @@ def failing_node(model: Model, evidence: Evidence, failure: Failure, sample: Sam
 
     if not nodes or failure.kind is Kind.HANG or not prefix_fails(len(nodes)):
         return None
+    if sample is None and _fails_without_nodes(model, evidence):
+        return None
     return nodes[first(len(nodes), prefix_fails) - 1]
+
+
+def _fails_without_nodes(model: Model, evidence: Evidence) -> bool:
+    """Return True if a model that only returns the inputs does not load either, as with an unknown opset."""
+    inputs = list(model.index.inputs)  # ONNX Runtime loads no graph that is entirely empty
+    return bool(inputs) and evidence.runtime.run_uncached(cut.exposing(model, inputs), []).failure is not None
 
 
 def source(node: NodeProto) -> str | None:

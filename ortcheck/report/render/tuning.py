@@ -35,7 +35,8 @@ def _improvement(goal: Goal, start: Candidate, chosen: Candidate) -> str:
         text = f"{words.number(chosen.peak_megabytes)} MB instead of {words.number(start.peak_megabytes)}"
     else:
         text = f"the first answer after {words.number(startup(chosen))} ms instead of {words.number(startup(start))}"
-    return f"{text}, with a median latency of {median(chosen.milliseconds):.3g} ms instead of {latency:.3g}"
+    paid = words.number(median(chosen.milliseconds))
+    return f"{text}, with a median latency of {paid} ms instead of {words.number(latency)}"
 
 
 def startup(candidate: Candidate) -> float:
