@@ -8,8 +8,10 @@ from ortcheck.checks.fault_runs import fault_runs_of
 from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare.largest import largest_difference
-from ortcheck.compare.metrics.difference import VISIBLE, worst_output
+from ortcheck.compare.metrics.difference import GROSS, VISIBLE, worst_output
 from ortcheck.compare.mismatch import Mismatch
+from ortcheck.compare.regions.on_provider import REDUCED_PRECISION_LIMIT
+from ortcheck.compare.rounding import precision
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
@@ -19,11 +21,15 @@ from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.repair.fewest import EditPlan
 from ortcheck.report import bug_report, figures, findings
-from ortcheck.results import Kind, Level, Origin, Stage
+from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage, percent
 from ortcheck.variants.session import Session
 from ortcheck.variants.unpadded import Padding
 
 _ONLY_PADDING = "On these samples, the outputs change only at positions that the mask marks as padding."
+_FLOAT16_ROUNDING = (
+    "No single node is far off, but float16 rounding adds up there. Generated inputs exaggerate this; "
+    "only real --inputs show whether it matters."
+)
 _ONLY_OPTIMIZED = (
     "The converted model is right with optimization disabled. ONNX Runtime's optimizers break it when it is loaded."
 )
@@ -49,7 +55,7 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
         found.append(finding)
     figure = largest_difference("unoptimized" if stage is Stage.SESSION else str(stage), search.judgements)
     return CheckResult(
-        findings=found,
+        findings=found or _float16_rounding(search),
         judged=None if search.policy.only_warns else _coverage(search),
         unchecked=None if search.is_decided else _why_incomplete(search),
         differences=[figure] if figure else [],
@@ -57,6 +63,35 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
         reproducers=reproducers,
         profiles=figures.profile(search),
     )
+
+
+def _float16_rounding(search: Search) -> list[Finding]:
+    """Return a list with one warning if a float16 model exceeds its limit on another provider, on generated samples.
+
+    The comparison accepts that as rounding, but only real data can show how large the error will be.
+    """
+    candidate = search.comparison.candidate
+    if candidate.is_on_cpu or search.comparison.tolerance or not precision.has_halves(search.model):
+        return []
+    beyond = []
+    for sample, (want, got) in search.judgements[-1].ordinary_outputs.items():
+        name, error = worst_output(want, got)
+        if sample.origin is not Origin.GIVEN and REDUCED_PRECISION_LIMIT < error.size <= GROSS:
+            beyond.append((error.size, name, sample.name))
+    if not beyond:
+        return []
+    size, name, sample_name = max(beyond)
+    finding = Finding(
+        Stage.SESSION,
+        Severity.ERROR if search.policy.strict else Severity.WARNING,
+        Kind.PRECISION,
+        candidate.level,
+        message=f"{name} has a max error of {percent(size)} of its largest value",
+        explanation=_FLOAT16_ROUNDING,
+        sample=sample_name,
+        provider=candidate.options.provider.name,
+    )
+    return [finding]
 
 
 def search_as_shipped(task: Task, product: Model, options: SessionOptions) -> Search:

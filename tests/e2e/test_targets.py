@@ -88,6 +88,22 @@ def test_a_float16_sum_that_stalls_on_arm_is_computed_in_float32(runtime, target
 
 
 @on("arm64")
+@pytest.mark.parametrize(
+    ("size", "power", "is_given", "verdict", "kind"),
+    [(16, 16, False, "pass", "precision"), (16, 16, True, "fault", "values"), (96, 1, False, "fault", "values")],
+    ids=["slight on generated inputs", "slight on given inputs", "large on generated inputs"],
+)
+def test_float16_rounding_that_adds_up_is_only_a_warning_on_noise(
+    runtime, target, size, power, is_given, verdict, kind
+):
+    source = text(f"""g (float[1,16,{size},{size}] x) => (float[1,16,1,1] y) <float two = {{2}}, float p = {{{power}}}>
+        {{ s = Sigmoid(x) m = GlobalAveragePool(s) g = Mul(m, two) y = Pow(g, p) }}""")
+    inputs = {"x": np.random.default_rng(0).standard_normal((1, 16, size, size)).astype("f2")} if is_given else None
+    result = check_text(halves(source), runtime(TODAY), inputs, target=target, samples=None if is_given else 2)
+    assert (result.verdict, [finding.kind for finding in result.findings]) == (verdict, [kind])
+
+
+@on("arm64")
 def test_a_tensor_that_overflows_on_arm_stays_in_float32_until_it_is_small_again(runtime, target):
     model = halves(text("g (float[8] x) => (float[8] y) <float c = {0.001}> { [add] s = Add(x, x) y = Mul(s, c) }"))
     inputs = {"x": RANDOM.uniform(4e4, 6e4, 8).astype("f2")}

@@ -5,8 +5,10 @@ because a provider's saved graph runs nowhere else and a provider that compiles 
 
 A provider is allowed to approximate. So a region whose error exceeds its rounding noise is faulty only if that error
 alone moves a model output beyond the limit: `VISIBLE` in float32, and `REDUCED_PRECISION_LIMIT` in lower precision.
+On a generated sample, the slight errors of a float16 model may add up to `GROSS`.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -23,7 +25,7 @@ from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
-from ortcheck.results import Level
+from ortcheck.results import Level, Origin
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
 from ortcheck.variants.variant import Variant
@@ -45,6 +47,11 @@ class ProviderFaults:
     wrong: list[Measurement] = field(default_factory=list)
     outputs: UnexplainedOutputs = field(default_factory=UnexplainedOutputs)
 
+    @property
+    def is_right(self) -> bool:
+        """Whether nothing is faulty or inconclusive."""
+        return not (self.wrong or self.outputs.unexplained or self.outputs.inconclusive)
+
 
 class ProviderJudge:
     """The judge of candidates on another execution provider, against the CPU's `baseline` outcome on one sample."""
@@ -64,6 +71,8 @@ class ProviderJudge:
         for known, estimate in self._estimates:
             if known is got:  # the runtime returns the same object for a cached trial
                 return estimate
+            if estimate.is_right and not any(compare_outputs(known, got).values()):
+                return estimate  # levels often give identical outputs, and measuring the regions again is slow
         errors = compare_outputs(self._want, got)
         if all(error.size <= VISIBLE / _LIMIT_DIVISOR for error in errors.values()):
             return ProviderFaults()
@@ -89,6 +98,8 @@ class ProviderJudge:
         if results and (node := self._first_random_node(results)):
             reason = f"the provider generates different random numbers than the CPU for {node}"
             return ProviderFaults(outputs=UnexplainedOutputs(inconclusive=[reason]))
+        if results and self._is_float16_rounding_on_noise(errors, results):
+            return ProviderFaults(results)
 
         outputs = OutputJudge(self._runtime, self._model, self._sample, self._want, floors=limits)
         suspects = _suspects(results) if results else []
@@ -111,6 +122,22 @@ class ProviderJudge:
             if not (upstream.unexplained or upstream.inconclusive):
                 estimate = UnexplainedOutputs()
         return ProviderFaults(results, outputs=estimate)
+
+    def _is_float16_rounding_on_noise(self, errors: dict[str, Difference], results: RegionResults) -> bool:
+        """Return True if the sample is generated, every region is nearly right, and only float16 outputs differ.
+
+        Noise amplifies rounding more than real data does. With float16 sums, ResNet-50 is three times as far off on it
+        as on a photo.
+        """
+        if self._sample.origin is Origin.GIVEN:
+            return False
+        for region in results.wrong:
+            # A change of layout can make one region of the whole backbone. Independent errors add up in squares.
+            nodes = len(results.regions.nodes(self._flat, [region.tensor]))
+            if region.error.loss > GROSS or region.error.size > REDUCED_PRECISION_LIMIT * math.sqrt(nodes):
+                return False
+        visible = [name for name, error in errors.items() if error.size > VISIBLE / _LIMIT_DIVISOR]
+        return all(self._precision_of(name) is Precision.HALF and errors[name].size <= GROSS for name in visible)
 
     def _limit(self, output: str, *, is_narrow: bool) -> float:
         """Return the max relative error allowed in an output. `is_narrow` says the provider uses less than float32."""
