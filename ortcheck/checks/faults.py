@@ -8,10 +8,8 @@ from ortcheck.checks.fault_runs import fault_runs_of
 from ortcheck.checks.result import CheckResult, SampleCoverage
 from ortcheck.checks.task import Task
 from ortcheck.compare.largest import largest_difference
-from ortcheck.compare.metrics.difference import GROSS, VISIBLE, worst_output
+from ortcheck.compare.metrics.difference import VISIBLE, worst_output
 from ortcheck.compare.mismatch import Mismatch
-from ortcheck.compare.regions.on_provider import REDUCED_PRECISION_LIMIT
-from ortcheck.compare.rounding import precision
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError
@@ -21,7 +19,7 @@ from ortcheck.isolate.fault import Fault
 from ortcheck.isolate.search import Search, find_faults
 from ortcheck.repair.fewest import EditPlan
 from ortcheck.report import bug_report, figures, findings
-from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage, percent
+from ortcheck.results import Finding, Kind, Level, Origin, Severity, Stage
 from ortcheck.variants.session import Session
 from ortcheck.variants.unpadded import Padding
 
@@ -55,7 +53,7 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
         found.append(finding)
     figure = largest_difference("unoptimized" if stage is Stage.SESSION else str(stage), search.judgements)
     return CheckResult(
-        findings=found or _float16_rounding(search),
+        findings=[*found, *_float16_rounding(search)],
         judged=None if search.policy.only_warns else _coverage(search),
         unchecked=None if search.is_decided else _why_incomplete(search),
         differences=[figure] if figure else [],
@@ -66,30 +64,20 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
 
 
 def _float16_rounding(search: Search) -> list[Finding]:
-    """Return a list with one warning if a float16 model exceeds its limit on another provider, on generated samples.
-
-    The comparison accepts that as rounding, but only real data can show how large the error will be.
-    """
-    candidate = search.comparison.candidate
-    if candidate.is_on_cpu or search.comparison.tolerance or not precision.has_halves(search.model):
+    """Return a list with one warning for the largest difference that was accepted as float16 rounding, if any was."""
+    accepted = [mismatch for judgement in search.judgements for mismatch in judgement.float16_rounding]
+    if not accepted:
         return []
-    beyond = []
-    for sample, (want, got) in search.judgements[-1].ordinary_outputs.items():
-        name, error = worst_output(want, got)
-        if sample.origin is not Origin.GIVEN and REDUCED_PRECISION_LIMIT < error.size <= GROSS:
-            beyond.append((error.size, name, sample.name))
-    if not beyond:
-        return []
-    size, name, sample_name = max(beyond)
+    worst = max(accepted, key=lambda mismatch: mismatch.effect.size)
     finding = Finding(
         Stage.SESSION,
-        Severity.ERROR if search.policy.strict else Severity.WARNING,
+        Severity.WARNING,
         Kind.PRECISION,
-        candidate.level,
-        message=f"{name} has a max error of {percent(size)} of its largest value",
+        worst.level,
+        message=str(worst),
         explanation=_FLOAT16_ROUNDING,
-        sample=sample_name,
-        provider=candidate.options.provider.name,
+        sample=worst.sample.name if worst.sample else None,
+        provider=search.comparison.candidate.options.provider.name,
     )
     return [finding]
 
@@ -118,12 +106,13 @@ def result_as_shipped(task: Task, search: Search, stage: Stage) -> CheckResult:
 def level_states(search: Search) -> dict[Level, str]:
     """Return the state of each optimization level: `ok`, `warning`, or the kind of its first error."""
     states = {}
-    for candidate in search.candidates:
+    for judgement in search.judgements:
+        candidate = judgement.comparison.candidate
         at_level = [mismatch for mismatch in search.mismatches if mismatch.level is candidate.level]
         mismatches = [mismatch for mismatch in at_level if not mismatch.is_excused_by(search.harmless)]
         if errors := _errors_among(mismatches, search):
             states[candidate.level] = errors[0].kind.value
-        elif mismatches:
+        elif mismatches or judgement.float16_rounding:
             states[candidate.level] = "warning"
         elif search.comparison.samples:  # with no samples, a level that loads is not known to be right
             states[candidate.level] = "ok"

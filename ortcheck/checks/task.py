@@ -197,4 +197,5 @@ class Task:
     def comparison(self, candidate: Variant, samples: list[Sample]) -> Comparison:
         """Build the comparison of a candidate with the unoptimized model, using the user's tolerance if any."""
         baseline = session.unoptimized(self.runtime, self.model)
-        return Comparison(baseline, candidate, samples, for_optimizers(self.settings), memo=self.memo)
+        tolerance = for_optimizers(self.settings)
+        return Comparison(baseline, candidate, samples, tolerance, is_strict=self.settings.strict, memo=self.memo)

@@ -37,6 +37,8 @@ class Comparison:
     """A limit on the outputs' error. If None, each rewritten graph region is compared with its own rounding noise."""
     timeout: float | None = None
     """A time limit in seconds for running the candidate. If None, the runtime's own limit applies."""
+    is_strict: bool = False
+    """Whether float16 rounding that adds up on another provider is a mismatch on generated samples too."""
     memo: Memo = field(default_factory=Memo)
 
     @property
@@ -96,6 +98,8 @@ class Judgement:
     """The error of each rewritten graph region, on the first sample for which regions were measured."""
     is_by_outputs_alone: bool = False
     """Whether only outputs could be compared, because a graph was not saved or its regions did not run separately."""
+    float16_rounding: Sequence[Mismatch] = ()
+    """The differences beyond the limit that were accepted, as float16 rounding on a generated sample."""
 
     @property
     def agreement(self) -> Agreement:

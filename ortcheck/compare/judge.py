@@ -86,6 +86,7 @@ class _CandidateRun:
     inconclusive: dict[Sample, str] = field(default_factory=dict)
     rejected: dict[Sample, dict[str, str]] = field(default_factory=dict)
     """For each sample, the outputs that exceed the comparison's tolerance. Empty if there is no tolerance."""
+    float16_rounding: dict[Sample, Mismatch] = field(default_factory=dict)
 
     def is_settled(self, sample: Sample) -> bool:
         return sample in self.mismatches
@@ -145,6 +146,7 @@ class _Judge:
             skipped=[sample for sample in self._samples if not run.is_settled(sample) and sample not in inconclusive],
             measurements=measurements,
             is_by_outputs_alone=self._lacks_regions(run),
+            float16_rounding=[run.float16_rounding[sample] for sample in agreed if sample in run.float16_rounding],
         )
 
     def why_untested(self, outcome: Outcome) -> str | None:
@@ -311,8 +313,13 @@ class _JudgeOnProvider(_Judge):
         new_judge = ProviderJudge(self._runtime, self._model, sample, self._baseline)
         judge = self._memo.provider_judges.setdefault((self._model, sample), new_judge)
         estimate = judge.estimate(run.comparison.candidate, run.outcome)
+        at_output = _at_output(run, sample, compare_outputs(self._want(sample), got))
+        # Noise amplifies rounding: with float16 sums, ResNet-50 is three times as far off on it as on a photo.
+        is_lenient = sample.origin is Origin.ORDINARY and not (self._tolerance or run.comparison.is_strict)
+        if estimate.is_faulty and is_lenient and judge.is_float16_rounding(run.comparison.candidate, run.outcome):
+            run.float16_rounding[sample] = at_output
+            return []
         if estimate.regions and estimate.wrong:
-            at_output = _at_output(run, sample, compare_outputs(self._want(sample), got))
             return self._at_regions(at_output, estimate.regions, estimate.wrong)
         if self._tolerance:
             return [self._beyond_tolerance(run, sample)]

@@ -134,8 +134,9 @@ def test_a_layer_that_fails_on_every_input_is_broken(runtime, width, verdict):
     assert check_text(source, runtime(TODAY)).verdict == verdict
 
 
-def test_no_node_is_blamed_for_an_unknown_opset(runtime):
-    source = text("g (float[2] x) => (float[2] y) { [first] a = Neg(x) y = Abs(a) }", domains=', "ai.onnx.ml": 99')
+@pytest.mark.parametrize(("inputs", "node"), [("float[2] x", "Neg(x)"), ("", "RandomNormal<shape=[2]>()")])
+def test_no_node_is_blamed_for_an_unknown_opset(runtime, inputs, node):
+    source = text(f"g ({inputs}) => (float[2] y) {{ [first] a = {node} y = Abs(a) }}", domains=', "ai.onnx.ml": 99')
     (finding,) = check_text(source, runtime(TODAY)).findings
     assert (finding.kind, finding.nodes) == ("load-error", [])
 

@@ -169,3 +169,10 @@ def test_qnn_is_found_as_a_plugin_and_gets_the_fixed_shapes_that_it_needs(tmp_pa
     fixed = check_text(HEALTHY, python, shape={"x": [3, 4]}, **options)
     assert (fixed.verdict, fixed.runtime.provider) == ("pass", "QNNExecutionProvider")
     assert fixed.coverage.placement.compiled_parts == 1
+
+
+def test_a_float32_fault_before_a_float16_output_is_not_taken_for_rounding(webgpu):
+    source = text(f"""g (float[64,8] x) => (float16[64,8] y) <{NORM_CONSTANTS}, float far = {{600}}>
+        {{ a = Add(x, far) {norm("a", "n")} y = Cast<to=10>(n) }}""")
+    result = check_text(source, samples=2, **webgpu)
+    assert (result.verdict, result.findings[0].culprits) == ("fault", ["LayerNormFusionL1"])

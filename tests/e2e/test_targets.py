@@ -87,20 +87,30 @@ def test_a_float16_sum_that_stalls_on_arm_is_computed_in_float32(runtime, target
     np.testing.assert_allclose(got.ravel(), np.abs(inputs["x"]).mean((0, 2, 3), "f8"), rtol=2e-3)
 
 
-@on("arm64")
-@pytest.mark.parametrize(
-    ("size", "power", "is_given", "verdict", "kind"),
-    [(16, 16, False, "pass", "precision"), (16, 16, True, "fault", "values"), (96, 1, False, "fault", "values")],
-    ids=["slight on generated inputs", "slight on given inputs", "large on generated inputs"],
-)
-def test_float16_rounding_that_adds_up_is_only_a_warning_on_noise(
-    runtime, target, size, power, is_given, verdict, kind
-):
+def amplified_mean(size, power):
     source = text(f"""g (float[1,16,{size},{size}] x) => (float[1,16,1,1] y) <float two = {{2}}, float p = {{{power}}}>
-        {{ s = Sigmoid(x) m = GlobalAveragePool(s) g = Mul(m, two) y = Pow(g, p) }}""")
-    inputs = {"x": np.random.default_rng(0).standard_normal((1, 16, size, size)).astype("f2")} if is_given else None
-    result = check_text(halves(source), runtime(TODAY), inputs, target=target, samples=None if is_given else 2)
-    assert (result.verdict, [finding.kind for finding in result.findings]) == (verdict, [kind])
+        {{ s = Sigmoid(x) [mean] m = GlobalAveragePool(s) g = Mul(m, two) y = Pow(g, p) }}""")
+    return halves(source)
+
+
+@on("arm64")
+def test_float16_rounding_that_adds_up_is_a_warning_on_generated_inputs_only(runtime, target):
+    model = amplified_mean(40, 6)
+    result = check_text(model, runtime(TODAY), target=target, samples=2)
+    assert (result.verdict, [finding.kind for finding in result.findings]) == ("pass", ["precision"])
+    assert set(result.targets[0].levels.values()) == {"warning"}
+
+    strict = check_text(model, runtime(TODAY), target=target, samples=2, strict=True)
+    assert (strict.verdict, "mean" in strict.findings[0].nodes) == ("fault", True)
+    inputs = {"x": np.random.default_rng(0).standard_normal((1, 16, 40, 40)).astype("f2")}
+    assert check_text(model, runtime(TODAY), inputs, target=target).verdict == "fault"
+
+
+@on("arm64")
+@pytest.mark.parametrize("size", [66, 96])
+def test_one_float16_node_that_is_far_off_is_a_fault_on_generated_inputs(runtime, target, size):
+    result = check_text(amplified_mean(size, 1), runtime(TODAY), target=target, samples=2)
+    assert (result.verdict, result.findings[0].nodes) == ("fault", ["mean"])
 
 
 @on("arm64")

@@ -5,7 +5,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Mapping
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto, helper
 
 from ortcheck.graph import cut, shapes, walk
 from ortcheck.graph.model import Model
@@ -47,8 +47,10 @@ def failing_node(model: Model, evidence: Evidence, failure: Failure, sample: Sam
 
 def _fails_without_nodes(model: Model, evidence: Evidence) -> bool:
     """Return True if a model that only returns the inputs does not load either, as with an unknown opset."""
-    inputs = list(model.index.inputs)  # ONNX Runtime loads no graph that is entirely empty
-    return bool(inputs) and evidence.runtime.run_uncached(cut.exposing(model, inputs), []).failure is not None
+    # ONNX Runtime loads no graph that is entirely empty.
+    inputs = list(model.index.inputs.values()) or [helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])]
+    empty = model.derive(cut.extract(model, [], inputs, inputs))
+    return evidence.runtime.run_uncached(empty, []).failure is not None
 
 
 def source(node: NodeProto) -> str | None:

@@ -5,16 +5,23 @@ because a provider's saved graph runs nowhere else and a provider that compiles 
 
 A provider is allowed to approximate. So a region whose error exceeds its rounding noise is faulty only if that error
 alone moves a model output beyond the limit: `VISIBLE` in float32, and `REDUCED_PRECISION_LIMIT` in lower precision.
-On a generated sample, the slight errors of a float16 model may add up to `GROSS`.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from ortcheck.compare.by_output import OutputJudge, UnexplainedOutputs
-from ortcheck.compare.metrics.difference import GROSS, VISIBLE, VISIBLE_IF_QUANTIZED, Difference, compare_outputs
+from ortcheck.compare.metrics.difference import (
+    GROSS,
+    VISIBLE,
+    VISIBLE_IF_QUANTIZED,
+    Difference,
+    compare_outputs,
+    worst_output,
+)
 from ortcheck.compare.regions.branches import take_all_branches
 from ortcheck.compare.regions.judge import RegionJudge, RegionResults
 from ortcheck.compare.regions.measurement import Measurement
@@ -25,7 +32,7 @@ from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
-from ortcheck.results import Level, Origin
+from ortcheck.results import Level
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
 from ortcheck.variants.variant import Variant
@@ -48,9 +55,9 @@ class ProviderFaults:
     outputs: UnexplainedOutputs = field(default_factory=UnexplainedOutputs)
 
     @property
-    def is_right(self) -> bool:
-        """Whether nothing is faulty or inconclusive."""
-        return not (self.wrong or self.outputs.unexplained or self.outputs.inconclusive)
+    def is_faulty(self) -> bool:
+        """Whether a region or an output is wrong."""
+        return bool(self.wrong or self.outputs.unexplained)
 
 
 class ProviderJudge:
@@ -62,23 +69,47 @@ class ProviderJudge:
         self._sample = sample
         self._want = baseline.outputs(sample) or {}
         self._seconds = baseline.seconds.get(sample, 0)
-        self._estimates: list[tuple[Values, ProviderFaults]] = []
+        self._estimates: list[tuple[Variant, Values, ProviderFaults]] = []
         self._precision_of = cache(lambda output: precision.of_output(self._flat, output))
 
     def estimate(self, candidate: Variant, outcome: Outcome) -> ProviderFaults:
         """Return the faulty regions or unexplained outputs in `outcome`, which is the result of running `candidate`."""
         got = outcome.outputs(self._sample) or {}
-        for known, estimate in self._estimates:
+        for earlier, known, estimate in self._estimates:
             if known is got:  # the runtime returns the same object for a cached trial
                 return estimate
-            if estimate.is_right and not any(compare_outputs(known, got).values()):
-                return estimate  # levels often give identical outputs, and measuring the regions again is slow
+            is_unoptimized = earlier.model is candidate.model and earlier.options == _unoptimized(candidate).options
+            if is_unoptimized and not any(compare_outputs(known, got).values()):
+                return estimate  # the optimizers changed nothing, and measuring the regions again is slow
         errors = compare_outputs(self._want, got)
         if all(error.size <= VISIBLE / _LIMIT_DIVISOR for error in errors.values()):
             return ProviderFaults()
         estimate = self._estimate(candidate, outcome, errors)
-        self._estimates.append((got, estimate))
+        self._estimates.append((candidate, got, estimate))
         return estimate
+
+    def is_float16_rounding(self, candidate: Variant, outcome: Outcome) -> bool:
+        """Return True if the outputs differ moderately, and only because the slight errors of float16 nodes add up."""
+        got = outcome.outputs(self._sample) or {}
+        for name, error in compare_outputs(self._want, got).items():
+            limit = GROSS if self._precision_of(name) is Precision.HALF else VISIBLE / _LIMIT_DIVISOR
+            if error.size > limit:
+                return False
+        regions = self.estimate(candidate, outcome).regions
+        if regions is None or any(region.error.loss > GROSS for region in regions.wrong):
+            return False
+        if candidate.level is Level.DISABLE:
+            return all(one.dtype == np.float16 and one.error.size <= REDUCED_PRECISION_LIMIT for one in regions.wrong)
+
+        # A change of layout can make one region of a whole backbone. So judge the single nodes of the unoptimized
+        # model, and require that the optimizers add little.
+        unoptimized = _unoptimized(candidate)
+        its_outcome = unoptimized.run([self._sample])
+        its_outputs = its_outcome.outputs(self._sample)
+        if its_outputs is None or worst_output(its_outputs, got)[1].size > REDUCED_PRECISION_LIMIT:
+            return False
+        is_faulty = self.estimate(unoptimized, its_outcome).is_faulty
+        return not is_faulty or self.is_float16_rounding(unoptimized, its_outcome)
 
     @cached_property
     def _flat(self) -> Model:
@@ -98,8 +129,6 @@ class ProviderJudge:
         if results and (node := self._first_random_node(results)):
             reason = f"the provider generates different random numbers than the CPU for {node}"
             return ProviderFaults(outputs=UnexplainedOutputs(inconclusive=[reason]))
-        if results and self._is_float16_rounding_on_noise(errors, results):
-            return ProviderFaults(results)
 
         outputs = OutputJudge(self._runtime, self._model, self._sample, self._want, floors=limits)
         suspects = _suspects(results) if results else []
@@ -122,22 +151,6 @@ class ProviderJudge:
             if not (upstream.unexplained or upstream.inconclusive):
                 estimate = UnexplainedOutputs()
         return ProviderFaults(results, outputs=estimate)
-
-    def _is_float16_rounding_on_noise(self, errors: dict[str, Difference], results: RegionResults) -> bool:
-        """Return True if the sample is generated, every region is nearly right, and only float16 outputs differ.
-
-        Noise amplifies rounding more than real data does. With float16 sums, ResNet-50 is three times as far off on it
-        as on a photo.
-        """
-        if self._sample.origin is Origin.GIVEN:
-            return False
-        for region in results.wrong:
-            # A change of layout can make one region of the whole backbone. Independent errors add up in squares.
-            nodes = len(results.regions.nodes(self._flat, [region.tensor]))
-            if region.error.loss > GROSS or region.error.size > REDUCED_PRECISION_LIMIT * math.sqrt(nodes):
-                return False
-        visible = [name for name, error in errors.items() if error.size > VISIBLE / _LIMIT_DIVISOR]
-        return all(self._precision_of(name) is Precision.HALF and errors[name].size <= GROSS for name in visible)
 
     def _limit(self, output: str, *, is_narrow: bool) -> float:
         """Return the max relative error allowed in an output. `is_narrow` says the provider uses less than float32."""
@@ -222,6 +235,11 @@ class _RegionsOnProvider(RegionJudge):
     def _perhaps_renamed(self, results: RegionResults, *, reshaped: bool) -> set[str]:
         """Return an empty set. Both sides are cut from the model file, so no optimizer has reused a name."""
         return set()
+
+
+def _unoptimized(candidate: Variant) -> Variant:
+    """Return a copy of the candidate that runs on the same provider with optimization disabled."""
+    return replace(candidate, options=replace(candidate.options, level=Level.DISABLE))
 
 
 def _suspects(results: RegionResults) -> list[Measurement]:
