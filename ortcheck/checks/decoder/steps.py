@@ -7,8 +7,9 @@ import numpy as np
 
 from ortcheck.checks.task import Task
 from ortcheck.errors import UncheckedError
-from ortcheck.graph import shapes, walk
+from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
+from ortcheck.graph.widen import without_activation_rounding
 from ortcheck.inputs.decoder import Decoder
 from ortcheck.inputs.generated.generator import Generator
 from ortcheck.runtime.trial import Failure, Sample, Values
@@ -70,7 +71,7 @@ class Generation:
 def generate(task: Task, decoder: Decoder) -> Generation:
     """Run the unoptimized model on a generated text. Raise `UncheckedError` if it cannot be run in a single pass."""
     _require_known_inputs(task.model, decoder)
-    model = _without_activation_rounding(task.model)
+    model = without_activation_rounding(task.model)
     text = _text(task, decoder)
     if decoder.new_length(text.values) <= _STEPS or decoder.cached_length(text.values):
         raise UncheckedError("the model does not accept a prompt of several tokens with an empty cache.")
@@ -121,21 +122,6 @@ def _require_known_inputs(model: Model, decoder: Decoder) -> None:
                 raise UncheckedError(f"the mask {name} is not of shape [batch, tokens].")
         elif name != decoder.switch and not is_float and len(dims) < 2:  # perhaps a length or an offset
             raise UncheckedError(f"ortcheck does not know what {name} should be in each step.")
-
-
-def _without_activation_rounding(model: Model) -> Model:
-    """Return the model with MatMulNBits computing in full precision.
-
-    With an `accuracy_level`, the kernel may quantize its input, and may do so differently for one row than for many.
-    """
-    if "MatMulNBits" not in model.operators:
-        return model
-    proto = walk.copy(model.proto)
-    for node in walk.all_nodes(proto):
-        for attribute in node.attribute:
-            if node.op_type == "MatMulNBits" and attribute.name == "accuracy_level":
-                attribute.i = 0
-    return model.derive(proto)
 
 
 def _text(task: Task, decoder: Decoder) -> Sample:
