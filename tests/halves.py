@@ -106,3 +106,20 @@ def error_in_numpy(original, converted, inputs=X):
 def converted(source, name="half.onnx", **options):
     model = convert_float_to_float16(onnx.parser.parse_model(source), **{"keep_io_types": True, **options})
     return write(Model(model, Path()).in_order().proto, name)
+
+
+def four_bit_layers(first):
+    """Four float16 layers that round their input to 8 bits, in steps that one large feature makes coarse."""
+    random = np.random.default_rng(0)
+    layer = """l{0} = Mul(h{0}, loud)
+        m{0} = com.microsoft.MatMulNBits<K=64, N=64, bits=4, block_size=64, accuracy_level=4>(l{0}, packed, scales)
+        h{1} = Tanh(m{0})"""
+    layers = " ".join(layer.format(i, i + 1) for i in range(4))
+    source = f"g (float16[3,64] x) => (float16[3,64] h4) {{ {first} {layers} }}"
+    model = onnx.parser.parse_model(text(source, domains=', "com.microsoft": 1'))
+    packed = random.integers(0, 256, (64, 1, 32), np.uint8)
+    packed[:, 0, 0] = 0x88  # the large feature has a weight of 0
+    loud = np.array([60] + [1.1] * 63, "f2")
+    weights = {"packed": packed, "scales": np.full(64, 0.04, "f2"), "loud": loud}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
+    return model

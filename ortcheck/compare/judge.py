@@ -313,6 +313,8 @@ class _JudgeOnProvider(_Judge):
         new_judge = ProviderJudge(self._runtime, self._model, sample, self._baseline)
         judge = self._memo.provider_judges.setdefault((self._model, sample), new_judge)
         estimate = judge.estimate(run.comparison.candidate, run.outcome)
+        if estimate.needs_full_precision and not self._tolerance:
+            return _in_full_precision(run, sample)
         at_output = _at_output(run, sample, compare_outputs(self._want(sample), got))
         # Noise amplifies rounding: with float16 sums, ResNet-50 is three times as far off on it as on a photo.
         is_lenient = sample.origin is Origin.ORDINARY and not (self._tolerance or run.comparison.is_strict)
@@ -324,6 +326,19 @@ class _JudgeOnProvider(_Judge):
         if self._tolerance:
             return [self._beyond_tolerance(run, sample)]
         return _by_estimate(run, sample, estimate.outputs)
+
+
+def _in_full_precision(run: _CandidateRun, sample: Sample) -> list[Mismatch]:
+    """Compare a sample again with MatMulNBits in full precision on both sides, and return the mismatches."""
+    sides = (run.comparison.baseline, run.comparison.candidate)
+    baseline, candidate = (side.on(side.model.without_activation_rounding) for side in sides)
+    judgement = compare(replace(run.comparison, baseline=baseline, candidate=candidate, samples=[sample]))
+    run.inconclusive |= judgement.inconclusive
+    if not (judgement.agreed or judgement.mismatches or judgement.inconclusive):
+        run.inconclusive[sample] = "the model does not run with MatMulNBits in full precision"
+    for accepted in judgement.float16_rounding:
+        run.float16_rounding[sample] = accepted
+    return judgement.mismatches
 
 
 def _judge_for(comparison: Comparison, baseline: Outcome) -> _Judge:

@@ -1,15 +1,20 @@
 """Define `Model`, ortcheck's immutable wrapper around an ONNX model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from onnx import ModelProto, TypeProto, helper
+from onnx import ModelProto, NodeProto, TypeProto, helper
 
 from ortcheck.graph import shapes, tags, weights
 from ortcheck.graph.index import Index
 from ortcheck.graph.scopes import Scopes
-from ortcheck.graph.walk import all_nodes, copy
+from ortcheck.graph.walk import all_nodes, attribute, copy
+
+
+def may_round_its_input(node: NodeProto) -> bool:
+    """Return True for a MatMulNBits whose `accuracy_level` allows less than float32. Levels 0 and 1 do not."""
+    return node.op_type == "MatMulNBits" and bool(attribute(node, "accuracy_level", 0) > 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,20 @@ class Model:
     def inlined(self) -> "Model":
         """A copy of this model with functions inlined, all tensor names unique, and nodes sorted topologically."""
         return self.derive(self.scopes.proto).in_order()
+
+    @cached_property
+    def without_activation_rounding(self) -> "Model":
+        """A copy in which every MatMulNBits computes in full precision, or this model if they all do.
+
+        Where an input is rounded to 8 bits, any tiny change moves values by whole steps. Over many layers that drowns
+        the difference that a comparison is looking for.
+        """
+        if "MatMulNBits" not in self.operators or not any(map(may_round_its_input, all_nodes(self.proto))):
+            return self
+        proto = copy(self.proto)
+        for node in filter(may_round_its_input, all_nodes(proto)):
+            next(found for found in node.attribute if found.name == "accuracy_level").i = 0
+        return replace(self, proto=proto, source=None)
 
     @cached_property
     def path(self) -> Path:

@@ -1,4 +1,4 @@
-"""Make copies of a model that compute with more precision."""
+"""Convert a model to the next wider float type."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,22 +8,6 @@ from onnx import AttributeProto, ModelProto, TensorProto, TypeProto, helper, num
 
 from ortcheck.graph import shapes, walk, weights
 from ortcheck.graph.model import Model
-
-
-def without_activation_rounding(model: Model) -> Model:
-    """Return the model with MatMulNBits computing in full precision.
-
-    With an `accuracy_level`, the kernel may quantize its input. Any tiny change of that input, or of the number of
-    rows, then moves values by whole steps, which would drown the difference that is being measured.
-    """
-    if "MatMulNBits" not in model.operators:
-        return model
-    proto = walk.copy(model.proto)
-    for node in walk.all_nodes(proto):
-        for attribute in node.attribute:
-            if node.op_type == "MatMulNBits" and attribute.name == "accuracy_level":
-                attribute.i = 0
-    return model.derive(proto)
 
 
 def widened(model: Model, values: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:

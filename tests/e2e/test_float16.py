@@ -9,7 +9,19 @@ import numpy as np
 import onnx
 import outside
 import pytest
-from halves import FUNCTION, HARMED, LARGE, OVERFLOW, UNHARMED, X, around, converted, error_in_numpy, rms_norm
+from halves import (
+    FUNCTION,
+    HARMED,
+    LARGE,
+    OVERFLOW,
+    UNHARMED,
+    X,
+    around,
+    converted,
+    error_in_numpy,
+    four_bit_layers,
+    rms_norm,
+)
 from models import SAMPLES, TODAY, text, write
 from test_hostile_names import HOSTILE, MARK
 from test_html import opened
@@ -242,23 +254,6 @@ def test_the_rest_of_a_file_with_one_float16_table_is_converted():
 def test_a_float16_file_is_checked_beside_a_named_tool():
     result = checked(converted(OVERFLOW), tool="onnxsim", no_fix=True)
     assert (result.verdict, result.findings[0].stage) == ("fault", "float16")
-
-
-def four_bit_layers(first):
-    """Four float16 layers that round their input to 8 bits, in steps that one large feature makes coarse."""
-    random = np.random.default_rng(0)
-    layer = """l{0} = Mul(h{0}, loud)
-        m{0} = com.microsoft.MatMulNBits<K=64, N=64, bits=4, block_size=64, accuracy_level=4>(l{0}, packed, scales)
-        h{1} = Tanh(m{0})"""
-    layers = " ".join(layer.format(i, i + 1) for i in range(4))
-    source = f"g (float16[3,64] x) => (float16[3,64] h4) {{ {first} {layers} }}"
-    model = onnx.parser.parse_model(text(source, domains=', "com.microsoft": 1'))
-    packed = random.integers(0, 256, (64, 1, 32), np.uint8)
-    packed[:, 0, 0] = 0x88  # the large feature has a weight of 0
-    loud = np.array([60] + [1.1] * 63, "f2")
-    weights = {"packed": packed, "scales": np.full(64, 0.04, "f2"), "loud": loud}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
-    return model
 
 
 def test_the_8_bit_rounding_inside_a_4_bit_matmul_is_not_taken_for_float16_error():

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import outside
 import pytest
+from halves import four_bit_layers
 from models import HEALTHY, TODAY, check_text, numbers, text, write
 
 import ortcheck
@@ -128,6 +129,21 @@ def test_a_result_that_onnx_leaves_undefined_is_a_warning(runtime, target):
     (finding,) = result.findings
     assert (result.verdict, finding.severity, finding.nodes, result.notes) == ("pass", "warning", ["cast"], [])
     assert result.targets[0].levels["disable"] == "warning"
+
+
+@on("web", "arm64", "x86-avx2")
+def test_a_target_may_round_the_input_of_a_4_bit_matmul_differently(runtime, target):
+    inputs = {"x": np.random.default_rng(0).standard_normal((3, 64)).astype("f2")}
+    result = check_text(four_bit_layers("h0 = Tanh(x)"), runtime(TODAY), inputs, target=target, strict=True)
+    assert (result.verdict, result.findings) == ("pass", [])
+
+
+@on("arm64")
+def test_the_rounding_in_a_4_bit_matmul_hides_no_fault_of_another_node(runtime, target):
+    model = four_bit_layers("[add] s = Add(x, x) d = Div(s, x) h0 = Sigmoid(d)")
+    inputs = {"x": np.random.default_rng(0).uniform(1e4, 6e4, (3, 64)).astype("f2")}
+    result = check_text(model, runtime(TODAY), inputs, target=target)
+    assert (result.verdict, "add" in result.findings[0].nodes) == ("fault", True)
 
 
 @on("x86-avx2")

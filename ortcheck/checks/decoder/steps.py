@@ -9,7 +9,6 @@ from ortcheck.checks.task import Task
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import shapes
 from ortcheck.graph.model import Model
-from ortcheck.graph.widen import without_activation_rounding
 from ortcheck.inputs.decoder import Decoder
 from ortcheck.inputs.generated.generator import Generator
 from ortcheck.runtime.trial import Failure, Sample, Values
@@ -71,7 +70,7 @@ class Generation:
 def generate(task: Task, decoder: Decoder) -> Generation:
     """Run the unoptimized model on a generated text. Raise `UncheckedError` if it cannot be run in a single pass."""
     _require_known_inputs(task.model, decoder)
-    model = without_activation_rounding(task.model)
+    model = task.model.without_activation_rounding
     text = _text(task, decoder)
     if decoder.new_length(text.values) <= _STEPS or decoder.cached_length(text.values):
         raise UncheckedError("the model does not accept a prompt of several tokens with an empty cache.")

@@ -16,7 +16,6 @@ from ortcheck.checks.float16.ties import Ties
 from ortcheck.compare.metrics.tolerance import Tolerance
 from ortcheck.graph import float16_limits
 from ortcheck.graph.model import Model
-from ortcheck.graph.widen import without_activation_rounding
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.rounded import HEADROOM, Rounded
@@ -52,7 +51,7 @@ class Float16Conversion:
         mixer = Mixer(Network.of(model, runtime, samples[0]))
         nodes = mixer.network.nodes
         half = frozenset(key for key in nodes if mixer.can_change(key) and nodes[key].op_type not in blocked)
-        return cls(runtime, mixer, half, without_activation_rounding(mixer.network.model), samples, tolerance)
+        return cls(runtime, mixer, half, mixer.network.model.without_activation_rounding, samples, tolerance)
 
     @classmethod
     def of_float16(
@@ -64,7 +63,7 @@ class Float16Conversion:
         """
         mixer = Mixer(Network.of(model, runtime, samples[0]))
         half = frozenset(key for key in mixer.network.nodes if mixer.can_change(key) and mixer.is_half(key))
-        return cls(runtime, mixer, half, without_activation_rounding(mixer.with_half(())), samples, tolerance)
+        return cls(runtime, mixer, half, mixer.with_half(()).without_activation_rounding, samples, tolerance)
 
     @property
     def network(self) -> Network:

@@ -12,7 +12,6 @@ from ortcheck.compare.metrics.labels import label_outputs
 from ortcheck.compare.metrics.loss import HALF_LIMIT, LossMeasure, WithinLoss, beyond
 from ortcheck.compare.metrics.tolerance import Tolerance
 from ortcheck.graph.model import Model
-from ortcheck.graph.widen import without_activation_rounding
 from ortcheck.runtime.trial import Sample
 from ortcheck.variants.unpadded import Unpadded
 from ortcheck.variants.variant import Variant
@@ -39,7 +38,7 @@ class Float16Judge:
         flip changes any other kind of output, the sample is inconclusive.
         """
         if not isinstance(candidate, Unpadded):
-            candidate = Unpadded.of(candidate.on(without_activation_rounding(candidate.model)), self.baseline.padding)
+            candidate = Unpadded.of(candidate.on(candidate.model.without_activation_rounding), self.baseline.padding)
         comparison = Comparison(self.baseline, candidate, samples, self.tolerance or WithinLoss(self.measure, limit))
         judgement = compare(comparison)
         wrong = [found.sample for found in judgement.mismatches if found.sample and not found.failure]

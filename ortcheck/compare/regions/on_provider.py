@@ -7,6 +7,7 @@ A provider is allowed to approximate. So a region whose error exceeds its roundi
 alone moves a model output beyond the limit: `VISIBLE` in float32, and `REDUCED_PRECISION_LIMIT` in lower precision.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -25,13 +26,13 @@ from ortcheck.compare.metrics.difference import (
 from ortcheck.compare.regions.branches import take_all_branches
 from ortcheck.compare.regions.judge import RegionJudge, RegionResults
 from ortcheck.compare.regions.measurement import Measurement
-from ortcheck.compare.regions.split import EveryRegion, Regions, can_cut
-from ortcheck.compare.rounding import narrow, precision, propagation
+from ortcheck.compare.regions.split import EveryRegion, Regions, can_cut, feeds, result_name
+from ortcheck.compare.rounding import activations, narrow, precision, propagation
 from ortcheck.compare.rounding.precision import Precision
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
 from ortcheck.graph import tags
-from ortcheck.graph.model import Model
+from ortcheck.graph.model import Model, may_round_its_input
 from ortcheck.results import Level
 from ortcheck.runtime.runner import Runtime
 from ortcheck.runtime.trial import Outcome, Sample, Values
@@ -53,6 +54,8 @@ class ProviderFaults:
     regions: RegionResults | None = None
     wrong: list[Measurement] = field(default_factory=list)
     outputs: UnexplainedOutputs = field(default_factory=UnexplainedOutputs)
+    needs_full_precision: bool = False
+    """Whether the 8-bit rounding inside MatMulNBits is correct, but hides the errors of all other nodes."""
 
     @property
     def is_faulty(self) -> bool:
@@ -132,6 +135,11 @@ class ProviderJudge:
 
         outputs = OutputJudge(self._runtime, self._model, self._sample, self._want, floors=limits)
         suspects = _suspects(results) if results else []
+        if results and self._model.without_activation_rounding is not self._model:
+            rounding = [one for one in suspects if _rounds_activations(results.regions, one.tensor)]
+            if not rounding and all(error.loss < math.inf for error in errors.values()):
+                return ProviderFaults(needs_full_precision=True)
+            suspects = rounding or suspects
         is_faulty = partial(self._is_faulty, judge.wrong_results, outputs, limits)
         are_faulty = self._runtime.map(is_faulty, suspects)
         wrong = [suspect for suspect, faulty in zip(suspects, are_faulty, strict=True) if faulty]
@@ -226,6 +234,13 @@ class _RegionsOnProvider(RegionJudge):
 
     def _compare_with_noise(self, regions: Regions, results: Values) -> dict[str, Measurement]:
         measurements = super()._compare_with_noise(regions, results)
+        wrong = [name for name, found in measurements.items() if found.is_wrong]
+        if rounded := [name for name in wrong if _rounds_activations(regions, name)]:
+            model = regions.apart(regions.baseline, rounded, self._values)
+            got = {result_name(name): results[name] for name in rounded}
+            right = activations.explained(self._runtime, model, feeds(model, self._values), got)
+            for name in rounded:
+                measurements[name] = replace(measurements[name], is_wrong=result_name(name) not in right)
         self.wrong_results |= {name: results[name] for name, found in measurements.items() if found.is_wrong}
         return measurements
 
@@ -235,6 +250,12 @@ class _RegionsOnProvider(RegionJudge):
     def _perhaps_renamed(self, results: RegionResults, *, reshaped: bool) -> set[str]:
         """Return an empty set. Both sides are cut from the model file, so no optimizer has reused a name."""
         return set()
+
+
+def _rounds_activations(regions: Regions, target: str) -> bool:
+    """Return True if the region of `target` has a MatMulNBits that may round its input."""
+    nodes = regions.baseline.index.contents(regions.nodes(regions.baseline, [target]))
+    return any(map(may_round_its_input, nodes))
 
 
 def _unoptimized(candidate: Variant) -> Variant:
