@@ -84,7 +84,7 @@ def _in_batch(older: Runtime, newer: Runtime, regions: Regions, batch: list[str]
         comparison = Comparison(Outputs(older, alone), Outputs(newer, alone), [Sample("", feeds(alone, values))])
         judgement = compare(comparison)
         if doubt := next(iter(judgement.inconclusive.values()), None):
-            raise UncheckedError(f"{doubt}.")
+            raise UncheckedError(f"{doubt.replace(result_name(name), name)}.")
         for mismatch in judgement.mismatches:
             if mismatch.failure or mismatch.effect.size > MIN_RELEASE_DIFFERENCE:
                 yield replace(mismatch, nodes=tags.within(nodes), tensor=name, error=error)
