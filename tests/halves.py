@@ -108,18 +108,18 @@ def converted(source, name="half.onnx", **options):
     return write(Model(model, Path()).in_order().proto, name)
 
 
-def four_bit_layers(first):
-    """Four float16 layers that round their input to 8 bits, in steps that one large feature makes coarse."""
-    random = np.random.default_rng(0)
-    layer = """l{0} = Mul(h{0}, loud)
-        m{0} = com.microsoft.MatMulNBits<K=64, N=64, bits=4, block_size=64, accuracy_level=4>(l{0}, packed, scales)
+def four_bit_layers(first="h0 = Tanh(x)", x_type="float", *, shares_scales=False):
+    """Four layers that round their input to 8 bits, in steps that one large feature makes coarse."""
+    layer = """l{0} = Mul(h{0}, loud) [layer{0}] m{0} =
+        com.microsoft.MatMulNBits<K=64, N=64, bits=4, block_size=64, accuracy_level=4>(l{0}, packed, scales{2})
         h{1} = Tanh(m{0})"""
-    layers = " ".join(layer.format(i, i + 1) for i in range(4))
-    source = f"g (float16[3,64] x) => (float16[3,64] h4) {{ {first} {layers} }}"
+    layers = " ".join(layer.format(i, i + 1, 0 if shares_scales else i) for i in range(4))
+    source = f"g ({x_type}[3,64] x) => (float[3,64] h4) {{ {first} {layers} }}"
     model = onnx.parser.parse_model(text(source, domains=', "com.microsoft": 1'))
-    packed = random.integers(0, 256, (64, 1, 32), np.uint8)
+    packed = np.random.default_rng(0).integers(0, 256, (64, 1, 32), np.uint8)
     packed[:, 0, 0] = 0x88  # the large feature has a weight of 0
-    loud = np.array([60] + [1.1] * 63, "f2")
-    weights = {"packed": packed, "scales": np.full(64, 0.04, "f2"), "loud": loud}
+    weights = {"packed": packed, "loud": np.array([60] + [1.1] * 63, "f4")}
+    for i in range(1 if shares_scales else 4):
+        weights[f"scales{i}"] = np.full(64, 0.04 + i / 1000, "f4")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
     return model

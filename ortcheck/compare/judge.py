@@ -331,7 +331,7 @@ class _JudgeOnProvider(_Judge):
 def _in_full_precision(run: _CandidateRun, sample: Sample) -> list[Mismatch]:
     """Compare a sample again with MatMulNBits in full precision on both sides, and return the mismatches."""
     sides = (run.comparison.baseline, run.comparison.candidate)
-    baseline, candidate = (side.on(side.model.without_activation_rounding) for side in sides)
+    baseline, candidate = (side.on(run.comparison.memo.in_float32(side.model)) for side in sides)
     judgement = compare(replace(run.comparison, baseline=baseline, candidate=candidate, samples=[sample]))
     run.inconclusive |= judgement.inconclusive
     if not (judgement.agreed or judgement.mismatches or judgement.inconclusive):

@@ -7,6 +7,7 @@ from ortcheck.compare.regions.judge import RegionResults
 from ortcheck.compare.regions.measurement import Measurement
 from ortcheck.compare.regions.on_provider import ProviderJudge
 from ortcheck.compare.regions.split import Regions
+from ortcheck.compare.rounding import activations
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Sample
 
@@ -27,6 +28,13 @@ class Memo:
     output_judges: dict[tuple[Model, Sample], OutputJudge] = field(default_factory=dict)
     provider_judges: dict[tuple[Model, Sample], ProviderJudge] = field(default_factory=dict)
     """The judges for other execution providers, keyed by the original model because their regions are cut from it."""
+    unrounded: dict[Model, Model] = field(default_factory=dict)
+
+    def in_float32(self, model: Model) -> Model:
+        """Return `activations.in_float32(model)`, as the same object each time, so that it can be a key."""
+        if model not in self.unrounded:
+            self.unrounded.setdefault(model, activations.in_float32(model))
+        return self.unrounded[model]
 
     def regions_of(self, baseline: Model, candidate: Model) -> Regions:
         """Return the two graphs split into matching regions. The split is cached, as it is slow for a large graph."""

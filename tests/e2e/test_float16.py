@@ -23,6 +23,7 @@ from halves import (
     rms_norm,
 )
 from models import SAMPLES, TODAY, text, write
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from test_hostile_names import HOSTILE, MARK
 from test_html import opened
 
@@ -256,15 +257,29 @@ def test_a_float16_file_is_checked_beside_a_named_tool():
     assert (result.verdict, result.findings[0].stage) == ("fault", "float16")
 
 
+FEATURES = {"x": np.random.default_rng(1).standard_normal((3, 64), "f4")}
+
+
 def test_the_8_bit_rounding_inside_a_4_bit_matmul_is_not_taken_for_float16_error():
-    inputs = {"x": np.random.default_rng(1).standard_normal((3, 64)).astype("f2")}
-    result = checked(four_bit_layers("h0 = Tanh(x)"), inputs, strict=True)
+    result = checked(four_bit_layers(), FEATURES)
     assert (result.verdict, result.findings) == ("pass", [])
 
 
 def test_a_float16_fix_keeps_the_accuracy_level_of_a_4_bit_matmul():
-    inputs = {"x": np.random.default_rng(1).uniform(300, 900, (3, 64)).astype("f2")}
+    inputs = {"x": 500 * FEATURES["x"]}
     result = checked(four_bit_layers("s = Mul(x, x) r = Sqrt(s) c = Div(x, r) h0 = Tanh(c)"), inputs)
     assert (result.verdict, result.findings[0].culprits) == ("fault", ["overflow"])
     products = [node for node in onnx.load(FIXED).graph.node if node.op_type == "MatMulNBits"]
     assert [onnx.helper.get_node_attr_value(node, "accuracy_level") for node in products] == [4] * 4
+
+
+def test_a_4_bit_matmul_that_is_wrong_only_in_float16_is_found_in_the_conversion_and_in_the_file(runtime):
+    model = four_bit_layers(shares_scales=True)
+    (want,) = outside.run(runtime(TODAY), write(model), FEATURES)
+    assert checked(model, FEATURES, python=runtime(TODAY)).verdict == "fault"
+
+    half = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
+    result = checked(half, FEATURES, python=runtime(TODAY), tool="none", out="half")
+    assert (result.verdict, result.findings[0].nodes) == ("broken", [f"layer{i}" for i in range(4)])
+    (got,) = outside.run(runtime(TODAY), "half/model.fixed.onnx", FEATURES)
+    assert np.linalg.norm(got - want) < 0.5 * np.linalg.norm(want)  # `want` has the 8-bit rounding

@@ -11,6 +11,7 @@ import ortcheck
 
 RELEASES = {"bias_gelu_operand_order": "1.3.0", "wrong_kernel": "1.23.2", "label_encoder_string_tensor": "1.25.1"}
 EDITS = {
+    "accuracy_level": "removed the accuracy_level of",
     "bias_gelu_operand_order": "swapped the operands",
     "float32_left_in_float16": "cast the result of",
     "frozen_reshape": "made the Reshape",

@@ -133,14 +133,31 @@ def test_a_result_that_onnx_leaves_undefined_is_a_warning(runtime, target):
 
 @on("web", "arm64", "x86-avx2")
 def test_a_target_may_round_the_input_of_a_4_bit_matmul_differently(runtime, target):
-    inputs = {"x": np.random.default_rng(0).standard_normal((3, 64)).astype("f2")}
-    result = check_text(four_bit_layers("h0 = Tanh(x)"), runtime(TODAY), inputs, target=target, strict=True)
+    model = four_bit_layers()
+    model.graph.node.extend(onnx.parser.parse_node(node) for node in ("r = Relu(h4)", "found = NonZero(r)"))
+    model.graph.output.add(name="found")
+    inputs = {"x": np.random.default_rng(0).standard_normal((3, 64), "f4")}
+    result = check_text(model, runtime(TODAY), inputs, target=target, strict=True)
     assert (result.verdict, result.findings) == ("pass", [])
 
 
 @on("arm64")
+def test_the_float16_sums_of_a_kernel_that_the_model_does_not_use_are_no_fault(runtime, target):
+    model = onnx.parser.parse_model(text("""g (float16[2,16384] x) => (float16[2,16] y) { s = Sigmoid(x)
+        m = com.microsoft.MatMulNBits<K=16384, N=16, bits=4, block_size=32, accuracy_level=4>(s, packed, scales)
+        y = LayerNormalization(m, gain) }""", domains=', "com.microsoft": 1'))  # fmt: skip
+    random = np.random.default_rng(0)
+    codes = random.integers(2, 16, (16, 512, 16, 2), np.uint8)  # a positive mean, so that the sums grow
+    weights = {"packed": codes[..., 0] * 16 + codes[..., 1], "scales": np.full(8192, 0.01, "f2")}
+    weights["gain"] = np.ones(16, "f2")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
+    result = check_text(model, runtime(TODAY), {"x": random.standard_normal((2, 16384)).astype("f2")}, target=target)
+    assert (result.verdict, result.targets[0].levels["all"]) == ("pass", "ok")
+
+
+@on("arm64")
 def test_the_rounding_in_a_4_bit_matmul_hides_no_fault_of_another_node(runtime, target):
-    model = four_bit_layers("[add] s = Add(x, x) d = Div(s, x) h0 = Sigmoid(d)")
+    model = four_bit_layers("[add] s = Add(x, x) d = Div(s, x) t = Sigmoid(d) h0 = Cast<to=1>(t)", "float16")
     inputs = {"x": np.random.default_rng(0).uniform(1e4, 6e4, (3, 64)).astype("f2")}
     result = check_text(model, runtime(TODAY), inputs, target=target)
     assert (result.verdict, "add" in result.findings[0].nodes) == ("fault", True)

@@ -11,8 +11,10 @@ from ortcheck.compare.judge import compare
 from ortcheck.compare.metrics.labels import label_outputs
 from ortcheck.compare.metrics.loss import HALF_LIMIT, LossMeasure, WithinLoss, beyond
 from ortcheck.compare.metrics.tolerance import Tolerance
+from ortcheck.compare.rounding.activations import RoundingLimit
 from ortcheck.graph.model import Model
 from ortcheck.runtime.trial import Sample
+from ortcheck.variants.rounded import Rounded
 from ortcheck.variants.unpadded import Unpadded
 from ortcheck.variants.variant import Variant
 
@@ -38,7 +40,7 @@ class Float16Judge:
         flip changes any other kind of output, the sample is inconclusive.
         """
         if not isinstance(candidate, Unpadded):
-            candidate = Unpadded.of(candidate.on(candidate.model.without_activation_rounding), self.baseline.padding)
+            candidate = Unpadded.of(_without_activation_rounding(candidate, samples), self.baseline.padding)
         comparison = Comparison(self.baseline, candidate, samples, self.tolerance or WithinLoss(self.measure, limit))
         judgement = compare(comparison)
         wrong = [found.sample for found in judgement.mismatches if found.sample and not found.failure]
@@ -67,3 +69,17 @@ class Float16Judge:
         losses = self.measure.of(judgement.ordinary_outputs)
         sizes = [loss.size for by_name in losses.values() for loss in by_name.values()]
         return float(max(filter(math.isfinite, sizes), default=0))
+
+
+def _without_activation_rounding(candidate: Variant, samples: Sequence[Sample]) -> Variant:
+    """Return the candidate with the 8-bit rounding of MatMulNBits switched off, as it is in the baseline.
+
+    A model that runs as shipped is returned unchanged if it is far worse than that rounding explains, so that it fails.
+    """
+    model = candidate.model
+    if model.without_activation_rounding is model:
+        return candidate
+    limit = RoundingLimit(candidate.runtime, model, samples)
+    if not isinstance(candidate, Rounded) and limit.far_exceeded_on(candidate.run(samples)):
+        return candidate
+    return candidate.on(model.without_activation_rounding)

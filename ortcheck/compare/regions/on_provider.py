@@ -27,7 +27,8 @@ from ortcheck.compare.regions.branches import take_all_branches
 from ortcheck.compare.regions.judge import RegionJudge, RegionResults
 from ortcheck.compare.regions.measurement import Measurement
 from ortcheck.compare.regions.split import EveryRegion, Regions, can_cut, feeds, result_name
-from ortcheck.compare.rounding import activations, narrow, precision, propagation
+from ortcheck.compare.rounding import narrow, precision, propagation
+from ortcheck.compare.rounding.activations import RoundingLimit
 from ortcheck.compare.rounding.precision import Precision
 from ortcheck.config.provider import Provider
 from ortcheck.config.session_options import SessionOptions
@@ -95,8 +96,10 @@ class ProviderJudge:
         """Return True if the outputs differ moderately, and only because the slight errors of float16 nodes add up."""
         got = outcome.outputs(self._sample) or {}
         for name, error in compare_outputs(self._want, got).items():
-            limit = GROSS if self._precision_of(name) is Precision.HALF else VISIBLE / _LIMIT_DIVISOR
-            if error.size > limit:
+            is_half = self._precision_of(name) is Precision.HALF
+            if is_half and error.is_discrete and not error.structural:
+                continue  # rounding flips the labels of near ties
+            if error.size > (GROSS if is_half else VISIBLE / _LIMIT_DIVISOR):
                 return False
         regions = self.estimate(candidate, outcome).regions
         if regions is None or any(region.error.loss > GROSS for region in regions.wrong):
@@ -137,7 +140,8 @@ class ProviderJudge:
         suspects = _suspects(results) if results else []
         if results and self._model.without_activation_rounding is not self._model:
             rounding = [one for one in suspects if _rounds_activations(results.regions, one.tensor)]
-            if not rounding and all(error.loss < math.inf for error in errors.values()):
+            has_new_nan = any(error.loss == math.inf and not error.structural for error in errors.values())
+            if not (rounding or has_new_nan):
                 return ProviderFaults(needs_full_precision=True)
             suspects = rounding or suspects
         is_faulty = partial(self._is_faulty, judge.wrong_results, outputs, limits)
@@ -237,10 +241,11 @@ class _RegionsOnProvider(RegionJudge):
         wrong = [name for name, found in measurements.items() if found.is_wrong]
         if rounded := [name for name in wrong if _rounds_activations(regions, name)]:
             model = regions.apart(regions.baseline, rounded, self._values)
-            got = {result_name(name): results[name] for name in rounded}
-            right = activations.explained(self._runtime, model, feeds(model, self._values), got)
+            sample = Sample("", feeds(model, self._values))
+            limit = RoundingLimit(self._runtime, model, [sample])
             for name in rounded:
-                measurements[name] = replace(measurements[name], is_wrong=result_name(name) not in right)
+                is_right = limit.explains(sample, result_name(name), results[name])
+                measurements[name] = replace(measurements[name], is_wrong=not is_right)
         self.wrong_results |= {name: results[name] for name, found in measurements.items() if found.is_wrong}
         return measurements
 

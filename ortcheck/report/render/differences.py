@@ -81,7 +81,11 @@ def for_the_terminal(result: Result) -> list[str]:
         error.stage == Stage.SESSION for error in words.errors(result)
     ):
         shown.remove("unoptimized")
-    is_rounding = result.verdict == Verdict.PASS and all(found.stage != Stage.SESSION for found in result.findings)
+    has_other_cause = any(
+        found.stage == Stage.SESSION or (found.stage, found.kind) == (Stage.MODEL, Kind.VALUES)
+        for found in result.findings
+    )
+    is_rounding = result.verdict == Verdict.PASS and not has_other_cause
     differences = [difference for difference in result.differences if difference.against in shown]
     return [
         sentence(one, is_rounding=is_rounding and one.against == "unoptimized" and one.limit is None)

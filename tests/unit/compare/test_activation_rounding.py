@@ -21,5 +21,5 @@ def test_rounding_explains_the_kernels_result_but_no_wrong_one(ort, factor, is_e
     model = Model(onnx.parser.parse_model(LAYER), ort.folder)
     sample = Sample("", {"x": np.random.default_rng(0).standard_normal((4, 64), "f4")})
     sample.values["x"][1] = 0
-    got = {"y": ort.run(model, [sample]).outputs(sample)["y"] * np.float32(factor)}
-    assert bool(activations.explained(ort, model, sample.values, got)) == is_explained
+    got = ort.run(model, [sample]).outputs(sample)["y"] * np.float32(factor)
+    assert activations.RoundingLimit(ort, model, [sample]).explains(sample, "y", got) == is_explained
