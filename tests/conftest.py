@@ -2,6 +2,8 @@ import contextlib
 import gc
 import os
 
+import hypothesis
+import numpy as np
 import pytest
 import warm_workers
 
@@ -11,6 +13,16 @@ from ortcheck.runtime.runner import Runtime
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # starting its threads slows each new process
+
+# Every run tries the same examples, and none fails because the machine is busy.
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
@@ -36,6 +48,13 @@ def ort(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def with_fresh_generator(request, monkeypatch):
+    """A test draws the same values from its module's `RANDOM`, whichever tests ran before it in the process."""
+    if hasattr(request.module, "RANDOM"):
+        monkeypatch.setattr(request.module, "RANDOM", np.random.default_rng(0))
 
 
 @pytest.fixture(autouse=True)

@@ -86,7 +86,7 @@ def judged(runtime, source, seed):
     return judgement.mismatches, judgement.inconclusive
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, suppress_health_check=list(HealthCheck))
 @given(*map(st.sampled_from, [FAULTS, BIASES, *map(list, [BEFORE, BESIDE, AFTER, OTHER_BRANCH])]), st.integers(0, 99))
 @example(wrong_exponent, "mask", "nothing", "nothing", "a softmax", "no If", 0)
 @example(wrong_exponent, "column", "nothing", "a float16 constant", "nothing", "a Cast", 0)

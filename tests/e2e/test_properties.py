@@ -93,7 +93,7 @@ def assert_no_unexplained_difference(report):
 
 
 @pytest.mark.parametrize("question", QUESTIONS.values(), ids=QUESTIONS)
-@settings(max_examples=4, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=4, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_the_verdict_follows_the_worst_sample_in_any_order(runtime, question, data):
     pool = [*question.right, *question.wrong]
@@ -110,7 +110,7 @@ def test_the_verdict_follows_the_worst_sample_in_any_order(runtime, question, da
 
 
 @pytest.mark.parametrize("name", [name for name, question in QUESTIONS.items() if question.has_fix])
-@settings(max_examples=2, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=2, suppress_health_check=list(HealthCheck))
 @given(seed=st.integers(0, 100), wrong=st.integers(0, 1))
 def test_a_fixed_model_passes_its_own_command(runtime, name, seed, wrong):
     question = QUESTIONS[name]
@@ -123,7 +123,7 @@ def test_a_fixed_model_passes_its_own_command(runtime, name, seed, wrong):
     assert_no_unexplained_difference(again)
 
 
-@settings(max_examples=3, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=3, suppress_health_check=list(HealthCheck))
 @given(seed=st.integers(0, 100), spelling=st.sampled_from(sorted(UNUSUAL["Gelu"])))
 def test_a_model_that_was_rewritten_to_fuse_passes_its_own_command(runtime, seed, spelling):
     options = {"python": runtime(TODAY), "require_fusion": ["Gelu"], "tool": "none", "seed": seed, "samples": 2}

@@ -68,7 +68,7 @@ def outcome(operation, a, b):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-@settings(max_examples=15, deadline=None, derandomize=True)
+@settings(max_examples=15)
 @given(batch=st.integers(1, 3), frames=st.integers(1, 6), seed=st.integers(0, 999))
 def test_an_operation_agrees_with_torch(name, batch, frames, seed):
     a, b = torch.randn(2, batch, 3, frames, 2, generator=torch.Generator().manual_seed(seed))

@@ -16,6 +16,7 @@ from ortcheck.torch import export  # noqa: E402
 
 nn = torch.nn
 Dim = torch.export.Dim
+ROWS = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 
 def input_shapes():
@@ -64,9 +65,9 @@ class Keyed(nn.Module):
 @pytest.mark.parametrize(
     ("module", "args", "inputs"),
     [
-        (Masked(), (torch.randn(2, 4), {"mask": torch.ones(4), "flip": False}), ["x", "mask"]),
-        (Keyed(), ({"batch": torch.randn(2, 4)},), ["batch"]),
-        (Keyed(), ({"batch": torch.randn(2, 4)}, {}), ["batch"]),
+        (Masked(), (ROWS, {"mask": torch.ones(4), "flip": False}), ["x", "mask"]),
+        (Keyed(), ({"batch": ROWS},), ["batch"]),
+        (Keyed(), ({"batch": ROWS}, {}), ["batch"]),
     ],
     ids=["keywords", "an argument", "no keywords"],
 )

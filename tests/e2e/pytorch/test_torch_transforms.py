@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch", reason="needs the torch extra")
 from ortcheck.torch.workarounds import TorchPatches, Workaround  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-many = settings(max_examples=150, deadline=None, derandomize=True)
+many = settings(max_examples=150)
 
 
 @st.composite

@@ -15,7 +15,7 @@ from ortcheck.repair.edits import edited
 from ortcheck.repair.fences import Fence, FenceKind
 from ortcheck.rules import Evidence
 
-some = settings(max_examples=6, deadline=None)
+some = settings(max_examples=6)
 
 
 def run(ort, model, **values):

@@ -12,7 +12,7 @@ from ortcheck.repair.edits import Rewrite, edited
 from ortcheck.rules import Evidence
 from ortcheck.runtime.trial import Failure, Sample
 
-some = settings(max_examples=8, deadline=None)
+some = settings(max_examples=8)
 
 
 def floats(shape):

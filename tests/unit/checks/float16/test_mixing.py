@@ -37,7 +37,7 @@ def conversion_of(ort, source):
     return Float16Conversion.of_float32(load(ort, source), ort, [SAMPLE], None, blocked=())
 
 
-@settings(max_examples=15, deadline=None)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_any_mix_is_valid_has_the_interface_and_can_be_widened_again(ort, data):
     conversion = conversion_of(ort, VARIED)
