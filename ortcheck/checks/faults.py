@@ -55,7 +55,7 @@ def result_of(task: Task, search: Search, stage: Stage, plan: EditPlan | None = 
     return CheckResult(
         findings=[*found, *_float16_rounding(search)],
         judged=None if search.policy.only_warns else _coverage(search),
-        unchecked=None if search.is_decided else _why_incomplete(search),
+        unchecked=None if search.is_decided else _why_incomplete(task, search),
         differences=[figure] if figure else [],
         notes=_caveats(search),
         reproducers=reproducers,
@@ -178,8 +178,10 @@ def _faults_to_report(search: Search, plan: EditPlan | None) -> list[Fault]:
     return sorted(faults, key=lambda fault: not fault.is_error)
 
 
-def _why_incomplete(search: Search) -> str | None:
+def _why_incomplete(task: Task, search: Search) -> str | None:
     """Return why the search may have missed a fault, or None if it was complete."""
+    if not task.settings.needs_evidence:
+        return search.interruption
     try:
         return search.why_incomplete()
     except UncheckedError as error:

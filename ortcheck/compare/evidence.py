@@ -187,7 +187,7 @@ def _operations(model: Model, nodes: Sequence[NodeProto]) -> list[object] | None
 def is_constant(model: Model, output: str, values: Mapping[Sample, Any]) -> bool:
     """Return True if an output has the same value for several samples that differ in the inputs it depends on."""
     first, *others = values.values()
-    if not all(_repeats(first, other) for other in others):
+    if not all(repeats(first, other) for other in others):
         return False
     index = model.index
     read = {output}.union(*(index.reads[i] for i in index.ancestors([output]))).intersection(index.inputs)
@@ -204,10 +204,10 @@ def is_constant(model: Model, output: str, values: Mapping[Sample, Any]) -> bool
 
 def _differ_in(inputs: Collection[str], one: Sample, other: Sample) -> bool:
     """Return True if two samples have different values for any of the named inputs."""
-    return any(not _repeats(one.values.get(name), other.values.get(name)) for name in inputs)
+    return any(not repeats(one.values.get(name), other.values.get(name)) for name in inputs)
 
 
-def _repeats(one: Any, other: Any) -> bool:
+def repeats(one: Any, other: Any) -> bool:
     """Return True if two values are equal, or are one value or one row repeated at different sizes."""
     if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)) or one.shape == other.shape:
         return not difference_of(one, other)

@@ -50,6 +50,11 @@ class ExportSettings:
 
     margins: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """The absolute error that is always accepted, by sample name and then by output name."""
+    needs_evidence: bool = True
+    """If False, agreement counts even on an output or a graph region that no sample exercised.
+
+    `export` uses this to learn why a file is `unchecked`. It never returns the report of such a check.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +102,12 @@ class Settings:
     # The remaining fields are set by ortcheck itself, and are not user options.
     export: ExportSettings | None = None
     """The extra settings from `ortcheck.torch.export`, or None for any other check."""
+
+    @property
+    def needs_evidence(self) -> bool:
+        """Whether a pass requires samples that exercise every output and every rewritten graph region."""
+        return self.export is None or self.export.needs_evidence
+
     disputed: frozenset[str] = frozenset()
     """The nodes whose results differed when this ONNX Runtime release was compared with another release."""
     inputs_of_expected: tuple[Source, ...] = ()

@@ -116,6 +116,8 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
     evidential = coverage.agreed if coverage.inconclusive else coverage.judged
     if all(sample.origin is Origin.EDGE for sample in evidential):
         return _why_not_judged([*coverage.inconclusive, *usual], coverage)
+    if not task.settings.needs_evidence:
+        return None
     outputs = {sample: values for sample, values in coverage.outputs.items() if sample.origin is not Origin.EDGE}
     if reason := evidence.why_no_evidence(task.model, outputs, coverage.source):
         return reason

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from ortcheck.compare.metrics.tolerance import given_in
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
-from ortcheck.torch import child_process, dynamic_shapes, edges
+from ortcheck.torch import child_process, dynamic_shapes, edges, more_values
 from ortcheck.torch.call import Axes, Call, DynamicAxes, axes_of, check_names
 from ortcheck.torch.samples import TorchRunner, TorchSample, example_sizes
 from ortcheck.torch.search import ExportError
@@ -87,7 +87,7 @@ def _collect(call: Call, interface: Interface, dim: Mapping[str, int | Sequence[
     static = shapes.optional & _unvaried_axes(samples).keys()
     axes = {name: _without(labels, static) for name, labels in axes.items()}
     samples = [replace(sample, sizes=_without_keys(sample.sizes, static)) for sample in samples]
-    return Expected(call, axes, samples, _collect_edge_cases(runner, samples[0], settings))
+    return Expected(call, axes, samples, _collect_edge_cases(runner, samples, settings))
 
 
 def _input_names(call: Call, interface: Interface) -> Sequence[str]:
@@ -123,13 +123,21 @@ def _wanted_sizes(dim: Mapping[str, int | Sequence[int]], runner: TorchRunner) -
     return wanted
 
 
-def _collect_edge_cases(runner: TorchRunner, example: TorchSample, settings: Settings) -> edges.Edges:
-    """Collect the edge-case samples in a child process. If that process crashes or times out, return only a note."""
-    collect = partial(edges.collect, runner, example, has_own_tolerance=given_in(settings) is not None)
+def _collect_edge_cases(runner: TorchRunner, samples: list[TorchSample], settings: Settings) -> edges.Edges:
+    """Collect the samples with zeros, and then samples with other values for the outputs that have not yet changed."""
+    edge_runner = edges.EdgeRunner(runner, samples[0], has_own_tolerance=given_in(settings) is not None)
+    zeros = _in_child(partial(edges.collect, edge_runner), "all-zero inputs", settings)
+    collect_more = partial(more_values.collect, edge_runner, [*samples, *zeros.samples])
+    more = _in_child(collect_more, "other input values", settings)
+    return edges.Edges(zeros.samples + more.samples, zeros.notes + more.notes)
+
+
+def _in_child(collect: Callable[[], edges.Edges], what: str, settings: Settings) -> edges.Edges:
+    """Call `collect` in a child process. If that process crashes or times out, return only a note that names `what`."""
     try:
         return child_process.run(collect, settings.timeout)
     except child_process.StoppedError as error:
-        return edges.Edges(notes=[f"The model was not compared on all-zero inputs, because PyTorch {error}."])
+        return edges.Edges(notes=[f"The model was not compared on {what}, because PyTorch {error}."])
 
 
 def _unvaried_axes(samples: list[TorchSample]) -> dict[str, int]:

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from ortcheck.torch.attempts import STRATEGIES, Exporter, Strategy
 from ortcheck.torch.call import Call, DynamicAxes
 from ortcheck.torch.search import ExportError, ExportSearch
 from ortcheck.torch.targets import USUAL_OPSET, Targets
-from ortcheck.torch.verify import ON_FINISHED_FILE, Verifier, renamed
+from ortcheck.torch.verify import ON_FINISHED_FILE, Verifier, renamed, why_not
 from ortcheck.torch.workarounds import Workaround
 
 _MAX_TIMEOUT = 1_000_000  # seconds; system calls take a timeout as a 32-bit number of milliseconds
@@ -50,6 +51,8 @@ def export(
     seconds. Other keywords are either those of `torch.onnx.export`, such as `opset_version` and `dynamic_shapes`, or
     those of `ortcheck.check`. The report's notes say how the file was made.
 
+    If no sample changes some output, the file is written with a warning, and the verdict is `unchecked`.
+
     Raises `ValueError` for bad arguments, and `RuntimeError` if no export matches; `path` is then left unchanged.
     """
     module = _checked_module(keywords.either("module", module, "model", options))
@@ -71,12 +74,14 @@ def export(
     with _staging(target) as scratch:
         verifier = Verifier(expected.samples, scratch, for_check)
         search = ExportSearch(exporter, verifier, targets, timeout)
-        exported = search.first_that_passes(_strategies(module, extra), target.name)
+        exported = search.first_that_matches(_strategies(module, extra), target.name)
         report: Report = renamed(exported.report, {str(exported.file): str(target)})
         _move_into_place(exported.file, target)
         # The search ignored options such as `out` and `tool`, so they need one more check of the final file.
         if any(options.get(keyword) for keyword in ON_FINISHED_FILE):
             report = verifier.check(target, out=options.get("out") or scratch / "results")
+    if exported.report.exit_status:
+        warnings.warn(f"{target} matches PyTorch on every sample, but {why_not(exported.report)}.", stacklevel=2)
 
     notes = [*exported.notes, *notes, *expected.notes]
     results = [replace(result, notes=[*notes, *result.notes]) for result in report.results]

@@ -48,8 +48,8 @@ class ExportSearch:
     targets: Targets
     timeout: float
 
-    def first_that_passes(self, strategies: Sequence[Strategy], name: str) -> Exported:
-        """Export with each of `strategies` in turn, and return the first file that passes the check.
+    def first_that_matches(self, strategies: Sequence[Strategy], name: str) -> Exported:
+        """Export with each of `strategies` in turn, and return the first file that matches PyTorch.
 
         The file is called `name`, and is in a new temporary folder. Raises `ExportError` if every strategy fails.
         """
@@ -69,8 +69,8 @@ class ExportSearch:
             failure = attempt.failure
             if failure is None:
                 report, fix_notes = self.verifier.check_and_fix(file)
-                if not report.exit_status:
-                    logger.info("%s: passed in %.1f s", strategy, time.perf_counter() - start)
+                if self.verifier.accepts(file, report):
+                    logger.info("%s: matched in %.1f s", strategy, time.perf_counter() - start)
                     notes = [f"Exported by {strategy}.", *attempt.notes, *fix_notes, *_history(strategy, failures)]
                     return Exported(file, report, notes)
                 failure = self._explain(report, planned)

@@ -48,9 +48,7 @@ class Verifier:
         notes: list[str] = []
         while True:
             with tempfile.TemporaryDirectory(dir=self.folder) as out:
-                overrides: dict[str, Any] = dict.fromkeys(ON_FINISHED_FILE)
-                overrides.update(out=out, tool="none", no_fix=False)
-                report = self.check(path, **overrides)
+                report = self.check(path, **_while_searching(out))
                 found = _first_fixed_model(report)
                 if not report.exit_status or found is None or len(notes) == _MAX_FIXES:
                     return _without_files(report), notes
@@ -61,7 +59,18 @@ class Verifier:
             logger.info("applied a fix for onnxruntime %s: %s", result.runtime.version, edits)
             notes.append(f"Applied a verified fix for onnxruntime {result.runtime.version}: {edits}.")
 
-    def check(self, path: Path, **overrides: Any) -> Report:
+    def accepts(self, path: Path, report: Report) -> bool:
+        """Return True if the model at `path` passed, or is `unchecked` only because the samples exercise too little.
+
+        In the second case it matches PyTorch on every sample, and no other exporter could do better.
+        """
+        verdicts = {result.verdict for result in report.results}
+        if verdicts - {Verdict.PASS} != {Verdict.UNCHECKED}:
+            return not report.exit_status
+        with tempfile.TemporaryDirectory(dir=self.folder) as out:
+            return not self.check(path, needs_evidence=False, **_while_searching(out)).exit_status
+
+    def check(self, path: Path, *, needs_evidence: bool = True, **overrides: Any) -> Report:
         """Check the model at `path` once on every sample, and return the report.
 
         `overrides` are keywords of `ortcheck.check` that take precedence over `self.options`.
@@ -82,12 +91,17 @@ class Verifier:
                 display_names[input_file.name] = sample.name
                 margins[input_file.name] = sample.margins
             keywords = {"inputs": input_files, "expected": expected_files, **self.options, **overrides}
-            report = check_paths([path], keywords, export=ExportSettings(margins))
+            report = check_paths([path], keywords, export=ExportSettings(margins, needs_evidence))
         if report.errors:  # such as one of several interpreters that does not start
             raise UsageError(report.errors[0].message)
-        # Findings name the `--expected` option, which a caller of `export` never gave.
-        display_names["--expected"] = "PyTorch"
+        # Messages name options that a caller of `export` never gave.
+        display_names |= {"--expected": "PyTorch", "--inputs": "args"}
         return renamed(report, display_names)  # type: ignore[no-any-return]
+
+
+def _while_searching(out: str) -> dict[str, Any]:
+    """Return the keywords for checking a file that may still be replaced. The results go to the folder `out`."""
+    return dict.fromkeys(ON_FINISHED_FILE) | {"out": out, "tool": "none", "no_fix": False}
 
 
 def first_error(report: Report) -> tuple[Result, Finding | None]:

@@ -163,7 +163,7 @@ def test_torchs_own_script_if_tracing_is_lifted_too(caplog):
     notes = export(Function(unscriptable), torch.randn(3), "m.onnx").results[0].notes
     assert "helpers traced instead of scripted" in notes[0]
     assert notes[1].startswith("Tried the TorchScript exporter: ")
-    assert re.findall(r": (failed|passed) in [\d.]+ s", caplog.text) == ["failed", "passed"]
+    assert re.findall(r": (failed|matched) in [\d.]+ s", caplog.text) == ["failed", "matched"]
 
 
 def test_dynamo_takes_over_and_its_file_loads_on_an_old_runtime(runtime):
