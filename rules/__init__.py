@@ -30,6 +30,7 @@ from typing import Any
 
 from onnx import ModelProto, parser
 
+from ortcheck.config.session_options import DEFAULTS, SessionOptions
 from ortcheck.graph import tags
 from ortcheck.graph.model import Model
 from ortcheck.results import Kind, Origin, Stage
@@ -54,6 +55,8 @@ class Evidence:
     """The labels of nodes where another ONNX Runtime release differs from this release and agrees with the lowering."""
     saturates: bool = False
     """Whether the user deploys on CPUs whose int8 sums saturate, so that those kernels must be cross-checked too."""
+    shipped: SessionOptions = DEFAULTS
+    """The optimization level and the disabled optimizers that the model is deployed with."""
 
     @property
     def given_first(self) -> list[Sample]:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from onnx import ModelProto
 
 from ortcheck.compare.rounding.activations import RoundingLimit
-from ortcheck.config.session_options import DEFAULTS
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model, may_round_its_input
 from ortcheck.isolate.minimal import minimal
@@ -33,23 +32,23 @@ _MESSAGE = "The outputs are far from those of the same model without an accuracy
 def pattern(model: Model, evidence: Evidence) -> Iterator[Site]:
     """Yield one site with the fewest nodes that must lose their accuracy_level for the outputs to be right.
 
-    A model that is right at the default level is left to the check of the levels, which sees that difference.
+    A model that is right with its shipped options is left to the check of the levels, which sees that difference.
     """
     if model.without_activation_rounding is model:
         return
     runtime, samples = evidence.runtime, evidence.given_first[:_MAX_SAMPLES]
     limit = RoundingLimit(runtime, model, samples)
-    shipped = model.source or model
-    if not samples or not limit.far_exceeded_on(runtime.run(shipped, samples)):
+    file = model.source or model
+    if not samples or not limit.far_exceeded_on(runtime.run(file, samples)):
         return
-    sample = limit.far_exceeded_on(runtime.run(shipped, samples, DEFAULTS))
+    sample = limit.far_exceeded_on(runtime.run(file, samples, evidence.shipped))
     if sample is None:
         return
 
     def is_enough(nodes: list[int]) -> bool:
         proto = walk.copy(model.proto)
         rewrite(proto, Site(frozenset(nodes)))
-        return not limit.far_exceeded_on(runtime.run_uncached(model.derive(proto), samples, DEFAULTS))
+        return not limit.far_exceeded_on(runtime.run_uncached(model.derive(proto), samples, evidence.shipped))
 
     candidates = sorted(tags.within(filter(may_round_its_input, walk.all_nodes(model.proto))))
     yield Site(frozenset(minimal(candidates, is_enough)), sample=sample, message=_MESSAGE)

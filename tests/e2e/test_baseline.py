@@ -1,5 +1,6 @@
 """The unoptimized run is not right by decree."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 
@@ -42,6 +43,18 @@ def test_a_kernel_that_is_wrong_on_computed_constants_is_blamed_and_gets_them_st
     assert np.ptp(want[0]) > 0
     for level in ("disable", "all"):
         assert outside.agree(want, outside.run(runtime(TODAY), Path("model.ortcheck", fix.model), X, level=level))
+
+
+@pytest.mark.parametrize(
+    "options", [{"level": "disable"}, {"level": "all", "disabled_optimizers": ["ConstantFolding"]}]
+)
+def test_shipped_options_that_select_the_wrong_kernel_do_not_pass(runtime, options):
+    Path("session.json").write_text(json.dumps({"schema": 1, **options}))
+    result = check_text(COMPUTED_SCALES, runtime(TODAY), X, no_fix=False, session="session.json")
+    assert (result.verdict, result.findings[0].nodes) == ("broken", ["product"])
+    (want,) = outside.run(runtime(TODAY), "model.onnx", X)
+    (got,) = outside.run(runtime(TODAY), "model.ortcheck/model.fixed.onnx", X, level="disable")
+    assert np.linalg.norm(got - want) < 0.05 * np.linalg.norm(want)  # `want` has the 8-bit rounding
 
 
 def test_tune_does_not_switch_off_the_optimizer_that_makes_it_right(runtime):

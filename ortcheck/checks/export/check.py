@@ -6,6 +6,7 @@ from ortcheck.checks.base import Check
 from ortcheck.checks.export.diagnosis import Diagnosis, diagnose
 from ortcheck.checks.result import CheckResult, Remedy, Results
 from ortcheck.checks.task import Task
+from ortcheck.config.session_options import DEFAULTS
 from ortcheck.graph.model import Model
 from ortcheck.repair.edits import edited
 from ortcheck.report import figures
@@ -20,7 +21,7 @@ class ExportCheck(Check):
     depends_on_options = False
 
     def run(self, task: Task, earlier: Results) -> CheckResult:
-        diagnosis = diagnose(task.sampling)
+        diagnosis = diagnose(task.sampling, task.shipped or DEFAULTS)
         remedy = _remedy(task, diagnosis)
         repaired = remedy.model if remedy else None
         findings = [_with_drawings(finding, task.model, repaired) for finding in diagnosis.findings]

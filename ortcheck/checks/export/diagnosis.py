@@ -11,6 +11,7 @@ from functools import partial
 
 from ortcheck.checks.export import advice, shared_failure, trace
 from ortcheck.compare import expected
+from ortcheck.config.session_options import SessionOptions
 from ortcheck.errors import UncheckedError, UnsupportedError
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.model import Model
@@ -47,14 +48,14 @@ class Diagnosis:
         return [edit for edit in of_model_rules if edit.site.kind in (Kind.VALUES, Kind.SHAPE)]
 
 
-def diagnose(sampling: Sampling) -> Diagnosis:
+def diagnose(sampling: Sampling, shipped: SessionOptions) -> Diagnosis:
     """Find what is wrong with the unoptimized model, and the edits that may fix it.
 
     Raise `UnsupportedError` if the only problem is something that the runtime does not support, and `UncheckedError` if
     the model times out.
     """
     _require_no_hang(sampling)
-    evidence = _evidence(sampling)
+    evidence = replace(_evidence(sampling), shipped=SessionOptions(shipped.level, shipped.disabled))
     matches = {}
     for rule in rules_for(Stage.MODEL):
         if sites := list(rule.pattern(sampling.model, evidence)):
