@@ -102,12 +102,6 @@ class Settings:
     # The remaining fields are set by ortcheck itself, and are not user options.
     export: ExportSettings | None = None
     """The extra settings from `ortcheck.torch.export`, or None for any other check."""
-
-    @property
-    def needs_evidence(self) -> bool:
-        """Whether a pass requires samples that exercise every output and every rewritten graph region."""
-        return self.export is None or self.export.needs_evidence
-
     disputed: frozenset[str] = frozenset()
     """The nodes whose results differed when this ONNX Runtime release was compared with another release."""
     inputs_of_expected: tuple[Source, ...] = ()
@@ -122,6 +116,11 @@ class Settings:
             raise UsageError("--expected needs the samples that it belongs to; add --inputs.")
         if self.target and self.provider:
             raise UsageError("--target runs the CPU provider of another machine; check --provider with --target none.")
+
+    @property
+    def needs_evidence(self) -> bool:
+        """Whether a pass requires samples that exercise every output and every rewritten graph region."""
+        return self.export is None or self.export.needs_evidence
 
     @property
     def files(self) -> list[Path]:
