@@ -57,6 +57,39 @@ def test_shipped_options_that_select_the_wrong_kernel_do_not_pass(runtime, optio
     assert np.linalg.norm(got - want) < 0.05 * np.linalg.norm(want)  # `want` has the 8-bit rounding
 
 
+def four_bit_blocks(scales, end):
+    """Three residual blocks, each of which adds little to the output."""
+    block = """[layer{0}] m{0} =
+        com.microsoft.MatMulNBits<K=32, N=32, bits=4, block_size=32, accuracy_level=4>(h{0}, packed, {2})
+        b{0} = Add(m{0}, bias) s{0} = Mul(b{0}, gain) h{1} = Add(s{0}, h{0})"""
+    blocks = " ".join(block.format(i, i + 1, name) for i, name in enumerate(scales))
+    output = "int64[N,1]" if "ArgMax" in end else "float[N,32]"
+    return text(
+        f"""g (float[N,32] x) => ({output} y) <uint8[32,1,16] packed = {integers(512, 0, 256)},
+        int8[32] steps = {integers(32, 50, 100)}, float step = {{0.0004}}, float[32] stored = {numbers(32, 1, 0.03)},
+        float[32] bias = {numbers(32)}, float gain = {{0.03}}>
+        {{ computed = DequantizeLinear(steps, step) h0 = Identity(x) {blocks} y = {end}(h3) }}""",
+        21,
+        domains=', "com.microsoft": 1',
+    )
+
+
+@pytest.mark.parametrize("end", ["Identity", "Sigmoid", "ArgMax<axis=1>"])
+def test_each_wrong_4_bit_layer_is_fixed_though_later_nodes_hide_it(runtime, end):
+    source = four_bit_blocks(["computed", "stored", "computed"], end)
+    result = check_text(source, runtime(TODAY), X, no_fix=False)
+    assert (result.verdict, result.findings[0].nodes) == ("broken", ["layer0", "layer2"])
+    exact = write(source.replace("accuracy_level=4", "accuracy_level=0"), "exact.onnx")
+    (want,) = outside.run(runtime(TODAY), exact, X)
+    (got,) = outside.run(runtime(TODAY), "model.ortcheck/model.fixed.onnx", X)
+    np.testing.assert_allclose(got, want, atol=2e-3)
+
+
+def test_4_bit_layers_with_stored_scales_pass(runtime):
+    result = check_text(four_bit_blocks(["stored"] * 3, "Identity"), runtime(TODAY), X)
+    assert result.verdict == "pass"
+
+
 def test_tune_does_not_switch_off_the_optimizer_that_makes_it_right(runtime):
     done = outside.command("tune", write(COMPUTED_SCALES), "--python", runtime(TODAY), "--samples", "2")
     assert (done.returncode, list(Path().rglob("session.json"))) == (3, [])
