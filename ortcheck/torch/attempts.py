@@ -147,10 +147,12 @@ class Exporter:
         return self.samples[0]
 
     def _ignored_request(self, proto: onnx.ModelProto) -> str | None:
-        """Return a message if the exported model lacks the requested opset or a requested dynamic axis, or else None.
+        """Return a message if the exported model lacks the opset, a dynamic axis or every input, or else None.
 
         The dynamo exporter falls back to another opset or to a fixed size without raising an error.
         """
+        if self.samples[0].inputs.keys().isdisjoint(value.name for value in proto.graph.input):
+            return "it turned every output into a constant"
         opset = next((entry.version for entry in proto.opset_import if not entry.domain), self.opset)
         if opset != self.opset:
             return f"it wrote opset {opset} instead of {self.opset}"

@@ -76,6 +76,8 @@ def _work(function: Callable[[], Any], result_file: Path) -> None:
     This runs in the child process.
     """
     torch.set_num_threads(1)  # a forked child lacks its parent's OpenMP threads, and would wait for them forever
+    # The fast path of `nn.TransformerEncoder` gives zeros at padded positions, unlike its ordinary code and any export.
+    torch.backends.mha.set_fastpath_enabled(False)
     warnings.simplefilter("ignore")
     logging.disable()
     # Exporters print whole graphs when they fail, some from C++.

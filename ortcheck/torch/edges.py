@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ortcheck.compare.metrics.difference import VISIBLE
-from ortcheck.torch import noise
+from ortcheck.torch import nans, noise
 from ortcheck.torch.samples import TorchRunner, TorchSample
 
 _MAX_ELEMENTS_OF_SETTING = 4  # an input this small is treated as a setting, such as a temperature, not as data
@@ -51,7 +51,8 @@ class EdgeRunner:
     def outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Run the module on `inputs`, and return the outputs that can be compared with an exported file's.
 
-        An output with a NaN or infinity is left out, unless the example's output has one too. The result is empty if
+        An output with a NaN or infinity is left out, unless the example's output has one too. So are integer and
+        boolean outputs after a NaN inside the module, as runtimes rank a NaN differently. The result is empty if
         PyTorch raises an exception or returns other output names than for the example.
         """
         self.runner.call.module.eval()
@@ -61,11 +62,19 @@ class EdgeRunner:
             return {}
         if outputs.keys() != self.example.outputs.keys():
             return {}
+        floats = {name: output for name, output in outputs.items() if output.is_floating_point()}
+        if len(floats) < len(outputs) and self.adds_nan(inputs):
+            outputs = floats
         return {
             name: output
             for name, output in outputs.items()
             if output.isfinite().all() or not self.example.outputs[name].isfinite().all()
         }
+
+    def adds_nan(self, inputs: dict[str, Tensor]) -> bool:
+        """Return True if some operation of the module gives a NaN on `inputs`, and none does on the example."""
+        run = self.runner.outputs
+        return nans.occur_in(partial(run, inputs)) and not nans.occur_in(partial(run, self.example.inputs))
 
     def sample(self, name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> TorchSample | None:
         """Return a sample with those `outputs` that rounding does not change completely, or None if there are none.

@@ -156,7 +156,9 @@ class TorchRunner:
                 continue
             tried.append(sizes)
             try:
-                sample = self._run(sizes, self._resized(sizes))
+                sample = self._run(sizes, self._resized(sizes, is_signed=True))
+                if not _has_usable_outputs(sample, example):
+                    sample = self._run(sizes, self._resized(sizes, is_signed=False))
             except Exception:  # PyTorch rejects this size, so the exported file need not support it
                 continue
             if _has_usable_outputs(sample, example):
@@ -167,11 +169,11 @@ class TorchRunner:
     def _run(self, sizes: AxisSizes, inputs: dict[str, Tensor]) -> TorchSample:
         return TorchSample(sizes, _copies(inputs), self.outputs(inputs))
 
-    def _resized(self, sizes: AxisSizes) -> dict[str, Tensor]:
+    def _resized(self, sizes: AxisSizes, *, is_signed: bool) -> dict[str, Tensor]:
         """Build inputs whose dynamic axes have the given `sizes`, by repeating or truncating the example's values.
 
         Reusing the example's values keeps token ids and masks valid. Float data is then shuffled, and an input that
-        holds sequence lengths is scaled with its axis.
+        holds sequence lengths is scaled with its axis. `is_signed` is passed to `with_noise` for constant data.
         """
         random = torch.Generator().manual_seed(len(self.samples))
         old_sizes = self.samples[0].sizes
@@ -183,7 +185,7 @@ class TorchRunner:
             holds_data = tensor.is_floating_point() and name in self.axes and "mask" not in name.lower()
             holds_lengths = "len" in name.lower() and tensor.dim() <= 1 and tensor.numel() > 0
             if holds_data:
-                tensor = _varied(tensor, random)
+                tensor = _varied(tensor, random, is_signed=is_signed)
             elif holds_lengths:
                 tensor = _rescaled_lengths(tensor, old_sizes, sizes)
             inputs[name] = tensor
@@ -241,13 +243,19 @@ def _rescaled_lengths(lengths: Tensor, old_sizes: AxisSizes, new_sizes: AxisSize
     return lengths
 
 
-def _varied(tensor: Tensor, random: torch.Generator) -> Tensor:
+def with_noise(tensor: Tensor, random: torch.Generator, *, is_signed: bool) -> Tensor:
+    """Return `tensor` plus normal noise or, for a module that takes a logarithm or a root, its absolute value."""
+    noise = torch.randn(tensor.shape, generator=random).to(tensor)
+    return tensor + (noise if is_signed else noise.abs())
+
+
+def _varied(tensor: Tensor, random: torch.Generator, *, is_signed: bool) -> Tensor:
     """Return `tensor` with its values shuffled and slightly changed, or with random noise added if it is constant.
 
     Repeated rows, or an example that is all zeros, would hide most faults.
     """
     if tensor.numel() and tensor.min() == tensor.max():
-        return tensor + torch.randn(tensor.shape, generator=random).to(tensor)
+        return with_noise(tensor, random, is_signed=is_signed)
     order = torch.randperm(tensor.numel(), generator=random)
     shuffled = tensor.flatten()[order].reshape(tensor.shape)
     # Repeated values would be ties, which a sort may break either way. Whole numbers may be labels, so they are kept.

@@ -81,10 +81,12 @@ def test_a_loose_comparison_still_refuses_nan(without_dynamo):
         export(Function(guarded), torch.randn(2, 77), "m.onnx")
 
 
-def test_masks_and_settings_keep_their_values():
+def test_masks_and_settings_keep_their_values_on_silence():
     class Pooled(nn.Module):
         def forward(self, x, mask, temperature):
             return (x * mask).sum(1) / mask.sum(1) / temperature
 
     notes = export(Pooled(), (torch.randn(2, 9), torch.ones(2, 9), torch.ones(1)), "m.onnx").results[0].notes
-    assert notes[1:] == ["Compared with PyTorch on the example; silence; half silence."]
+    assert notes[1:] == [
+        "Compared with PyTorch on the example; silence; half silence; the second half of mask changed."
+    ]

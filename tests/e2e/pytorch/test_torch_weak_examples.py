@@ -1,5 +1,6 @@
 """An example that leaves an output unchanged neither stops a correct export nor lets a wrong one pass."""
 
+import warnings
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,63 @@ def test_an_unchanged_output_does_not_excuse_a_wrong_one(without_dynamo):
 def test_an_example_that_gives_only_nan_is_refused(without_dynamo):
     with pytest.raises(RuntimeError, match="only NaN"):
         export(Function(lambda x: x * torch.nan), SMALL, "m.onnx")
+
+
+class Pair(torch.nn.Module):
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function = function
+        self.parts = torch.nn.ModuleList(parts)
+
+    def forward(self, x, mask):
+        return self.function(x, mask, *self.parts)
+
+
+def peak_normalized(x):
+    return x / max(float(x.abs().max()), 1)
+
+
+@pytest.mark.parametrize(
+    ("module", "args", "axes", "sample"),
+    [
+        (Function(peak_normalized), torch.zeros(2, 12, dtype=torch.uint8), None, "random values"),
+        (Function(lambda x: peak_normalized(x).log1p()), torch.zeros(2, 12), None, "random values"),
+        (Function(lambda x: x * int(x.sum())), IDS * 0, None, "the second half of x changed"),
+        (Function(lambda x: (x * 2.0, torch.tensor(int(x.count_nonzero())))), IDS, None, "the example padded with"),
+        (Pair(lambda x, mask: x * int(mask.sum())), (SMALL, IDS > 0), None, "the second half of mask changed"),
+        (Pair(lambda x, y: peak_normalized(x) + y), (SMALL * 0, SMALL), {"mask": [0]}, "random values"),
+    ],
+    ids=["uint8 zeros", "logarithm", "ids of zeros", "count of ids", "mask of ones", "beside a real input"],
+)
+def test_a_dummy_input_does_not_hide_a_value_that_the_trace_froze(without_dynamo, module, args, axes, sample):
+    with pytest.raises(RuntimeError, match=f"broken on .* with {sample}"):
+        export(module, args, "m.onnx", dynamic_axes=axes)
+
+
+@pytest.mark.parametrize("prepare", [torch.log1p, lambda x: x / x.max()], ids=["negative values", "silence"])
+def test_a_label_that_is_picked_from_nan_is_not_compared(without_dynamo, prepare):
+    layer = torch.nn.Linear(12, 10)
+    layer.bias.data[2] += 5
+    module = Function(lambda x, layer: (x + 1, layer(prepare(x)).topk(1).indices), layer)
+    with warnings.catch_warnings(action="ignore"):  # the label may stay the same on all samples
+        export(module, SMALL * 5, "m.onnx")
+    assert Path("m.onnx").exists()
+
+
+def test_a_nan_is_no_evidence_that_an_output_can_change(without_dynamo):
+    with pytest.warns(UserWarning, match="output is the same on every sample"):
+        report = export(Function(lambda x: x.sqrt() >= 0), SMALL, "m.onnx")
+    assert report.results[0].verdict is Verdict.UNCHECKED
+
+
+@pytest.mark.parametrize("length", [12, 7])
+def test_a_transformer_encoder_is_exported_with_or_without_padding(without_dynamo, length):
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    module = Pair(lambda x, mask, encoder: encoder(x, src_key_padding_mask=mask), encoder)
+    is_padding = torch.arange(12).repeat(2, 1) >= length
+    assert export(module, (torch.randn(2, 12, 8), is_padding), "m.onnx").exit_status == 0
+
+
+def test_a_trace_that_reads_no_input_is_a_failed_attempt(without_dynamo):
+    with pytest.raises(RuntimeError, match="it turned every output into a constant"):
+        export(Function(lambda x: torch.tensor(x.argmax().item())), SMALL, "m.onnx")
