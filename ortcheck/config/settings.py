@@ -55,6 +55,8 @@ class ExportSettings:
 
     `export` uses this to learn why a file is `unchecked`. It never returns the report of such a check.
     """
+    maybe_frozen: frozenset[str] = frozenset()
+    """The outputs that may depend on the inputs in PyTorch, although no sample changed them."""
 
 
 @dataclass(frozen=True, eq=False)

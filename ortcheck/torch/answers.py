@@ -129,7 +129,7 @@ def _collect_edge_cases(runner: TorchRunner, samples: list[TorchSample], setting
     zeros = _in_child(partial(edges.collect, edge_runner), "all-zero inputs", settings)
     collect_more = partial(more_values.collect, edge_runner, [*samples, *zeros.samples])
     more = _in_child(collect_more, "other input values", settings)
-    return edges.Edges(zeros.samples + more.samples, zeros.notes + more.notes)
+    return edges.Edges(zeros.samples + more.samples, zeros.notes + more.notes, more.maybe_frozen)
 
 
 def _in_child(collect: Callable[[], edges.Edges], what: str, settings: Settings) -> edges.Edges:

@@ -72,7 +72,7 @@ def export(
     exporter = Exporter(expected.call, expected.at_each_size, expected.axes, targets.opset, extra.for_exporter)
 
     with _staging(target) as scratch:
-        verifier = Verifier(expected.samples, scratch, for_check)
+        verifier = Verifier(expected.samples, scratch, for_check, expected.edge_cases.maybe_frozen)
         search = ExportSearch(exporter, verifier, targets, timeout)
         exported = search.first_that_matches(_strategies(module, extra), target.name)
         report: Report = renamed(exported.report, {str(exported.file): str(target)})

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ortcheck.compare.metrics.difference import VISIBLE
-from ortcheck.torch import nans, noise
+from ortcheck.torch import noise, observers
 from ortcheck.torch.samples import TorchRunner, TorchSample
 
 _MAX_ELEMENTS_OF_SETTING = 4  # an input this small is treated as a setting, such as a temperature, not as data
@@ -37,6 +37,8 @@ class Edges:
 
     samples: list[TorchSample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    maybe_frozen: frozenset[str] = frozenset()
+    """The outputs that no sample changes, in a module that converts tensors to values that a trace makes constant."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ class EdgeRunner:
 
     def adds_nan(self, inputs: dict[str, Tensor]) -> bool:
         """Return True if some operation of the module gives a NaN on `inputs`, and none does on the example."""
-        run = self.runner.outputs
-        return nans.occur_in(partial(run, inputs)) and not nans.occur_in(partial(run, self.example.inputs))
+        on_inputs, on_example = (partial(self.runner.outputs, one) for one in (inputs, self.example.inputs))
+        return observers.gives_nan(on_inputs) and not observers.gives_nan(on_example)
 
     def sample(self, name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> TorchSample | None:
         """Return a sample with those `outputs` that rounding does not change completely, or None if there are none.

@@ -6,12 +6,13 @@ A file that returned a constant there would match PyTorch.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ortcheck.compare.evidence import repeats
-from ortcheck.torch import edges
+from ortcheck.torch import edges, observers
 from ortcheck.torch.samples import TorchSample, with_noise
 
 Tensors = dict[str, Tensor]
@@ -56,6 +57,10 @@ def collect(runner: edges.EdgeRunner, samples: Sequence[TorchSample]) -> edges.E
             if name in unchanged and value.numel() and not _repeats(unchanged[name], value):
                 changed[name] = value
         add(f"{base_name} {change}", inputs, changed)
+
+    unchanged = _unchanged_outputs([*samples, *found])
+    if unchanged and observers.converts_a_tensor(partial(runner.runner.outputs, example.inputs)):
+        return edges.Edges(found, maybe_frozen=frozenset(unchanged))
     return edges.Edges(found)
 
 

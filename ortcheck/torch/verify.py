@@ -39,6 +39,8 @@ class Verifier:
     """The folder for temporary files."""
     options: dict[str, Any]
     """The keyword arguments for `ortcheck.check`."""
+    maybe_frozen: frozenset[str]
+    """The outputs that prevent a pass if the file does not compute them from its inputs."""
 
     def check_and_fix(self, path: Path) -> tuple[Report, list[str]]:
         """Check the model at `path`, and overwrite it with each verified fix until it passes or no fix is left.
@@ -91,7 +93,7 @@ class Verifier:
                 display_names[input_file.name] = sample.name
                 margins[input_file.name] = sample.margins
             keywords = {"inputs": input_files, "expected": expected_files, **self.options, **overrides}
-            report = check_paths([path], keywords, export=ExportSettings(margins, needs_evidence))
+            report = check_paths([path], keywords, export=ExportSettings(margins, needs_evidence, self.maybe_frozen))
         if report.errors:  # such as one of several interpreters that does not start
             raise UsageError(report.errors[0].message)
         # Messages name options that a caller of `export` never gave.

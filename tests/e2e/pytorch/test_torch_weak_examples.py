@@ -124,3 +124,15 @@ def test_a_transformer_encoder_is_exported_with_or_without_padding(without_dynam
 def test_a_trace_that_reads_no_input_is_a_failed_attempt(without_dynamo):
     with pytest.raises(RuntimeError, match="it turned every output into a constant"):
         export(Function(lambda x: torch.tensor(x.argmax().item())), SMALL, "m.onnx")
+
+
+@pytest.mark.parametrize("convert", [bool, torch.Tensor.item, torch.Tensor.numpy])
+def test_a_frozen_output_that_no_sample_changes_does_not_pass(convert):
+    module = Function(lambda x: (x + 1, torch.tensor(convert(x.max() > 1000))))
+    with pytest.warns(UserWarning, match="output_1 is a constant in the file"):
+        assert export(module, SMALL, "m.onnx", dynamic_axes=AXES).exit_status == 3
+
+
+def test_an_output_that_is_a_constant_in_pytorch_too_passes():
+    module = Function(lambda x: (x + 1, torch.tensor(16000), torch.arange(x.shape[1])))
+    assert export(module, SMALL, "m.onnx", dynamic_axes=AXES).exit_status == 0
