@@ -62,14 +62,14 @@ def _nodes_that_misread_scales(runtime: Runtime, model: Model, options: SessionO
     saved = runtime.run(model, (), options, save=True).graph
     if saved is None:
         return frozenset()
-    is_wrong: dict[tuple[object, ...], bool] = {}
+    is_wrong: dict[tuple[object, ...], bool | None] = {}
     found: set[int] = set()
     for node in filter(may_round_its_input, walk.all_nodes(saved.scopes.proto)):
         is_stored = [saved.scopes.constant(name) is not None for name in node.input]
         if is_stored[_SCALES] or not is_stored[_PACKED]:
             continue
         key = (attributes_key(node), saved.scopes.element_type(node.input[_SCALES]), *is_stored)
-        if key not in is_wrong:
+        if is_wrong.get(key) is None:
             is_wrong[key] = _is_wrong_alone(runtime, saved, node)
         if is_wrong[key]:
             found |= tags.within([node]) or _readers_of(model, node.input[_PACKED])  # a fused node has no tag
@@ -82,8 +82,11 @@ def _readers_of(model: Model, packed: str) -> frozenset[int]:
     return tags.within(node for node in nodes if node.input[_PACKED] == packed)
 
 
-def _is_wrong_alone(runtime: Runtime, model: Model, node: NodeProto) -> bool:
-    """Return True if the node is worse than rounding explains, when it runs alone on a random input and scales."""
+def _is_wrong_alone(runtime: Runtime, model: Model, node: NodeProto) -> bool | None:
+    """Return True if the node is worse than rounding explains, when it runs alone on a random input and scales.
+
+    None means that the run says nothing about the kernel, as when all weights are zero.
+    """
     width, columns, block_size = (walk.attribute(node, name) for name in ("K", "N", "block_size"))
     dtype = helper.tensor_dtype_to_np_dtype(model.scopes.element_type(node.input[_SCALES]) or TensorProto.FLOAT)
     random = np.random.default_rng(0)
@@ -105,7 +108,11 @@ def _is_wrong_alone(runtime: Runtime, model: Model, node: NodeProto) -> bool:
         graph.initializer[-1].name = name
 
     alone, sample = model.derive(proto), Sample("", values)
-    return RoundingLimit(runtime, alone, [sample]).far_exceeded_on(runtime.run_uncached(alone, [sample])) is not None
+    outcome = runtime.run_uncached(alone, [sample])
+    if RoundingLimit(runtime, alone, [sample]).far_exceeded_on(outcome):
+        return True
+    outputs = outcome.outputs(sample)
+    return False if outputs and outputs[node.output[0]].any() else None
 
 
 def _site_from_outputs(model: Model, evidence: Evidence) -> Iterator[Site]:

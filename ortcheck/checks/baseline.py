@@ -7,7 +7,7 @@ fault's small reproducer model is also run with its constants folded, and in a h
 """
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from ortcheck.checks.result import Results
 from ortcheck.compare.expected import limit_of
 from ortcheck.compare.metrics.difference import VISIBLE, difference_of, is_flat, worst_output
 from ortcheck.compare.mismatch import Mismatch
+from ortcheck.compare.rounding.activations import in_float32
 from ortcheck.errors import UncheckedError
 from ortcheck.graph import tags, walk
 from ortcheck.graph.model import Model
@@ -142,9 +143,15 @@ def _cross_check_fault(
 
     if disagreement is None:
         return checked
+    place = fault.mismatch.tensor or fault.mismatch.output
+    if model.without_activation_rounding is not model:
+        unrounded = _run(runtime, in_float32(model), disagreement.sample)
+        if disagreement.supports(disagreement.candidate, unrounded):
+            problem = f"a MatMulNBits with an accuracy_level gives wrong values in {place}"
+            return _with_imprecise_baseline(checked, fault, problem)
     wider = _run_wider(runtime, model, disagreement.sample) if _differs_in_float_values(disagreement) else None
     if disagreement.supports(disagreement.candidate, wider):
-        return _with_imprecise_baseline(checked, fault)
+        return _with_imprecise_baseline(checked, fault, f"{place} overflows or loses precision")
     if disagreement.is_baseline_flat:
         # A uniform tensor, such as all zeros, is suspicious but proves nothing, so the fault is kept.
         independent = _run_independently(model, disagreement.sample)
@@ -242,8 +249,8 @@ def _with_inconsistent_kernel(checked: CrossCheck, disagreement: _Disagreement, 
     return replace(checked, search=_without_fault(search, fault), findings=findings, operators_to_fold=to_fold)
 
 
-def _with_imprecise_baseline(checked: CrossCheck, fault: Fault) -> CrossCheck:
-    """Return `checked` with the fault replaced by a finding that the baseline overflows or loses precision.
+def _with_imprecise_baseline(checked: CrossCheck, fault: Fault, problem: str) -> CrossCheck:
+    """Return `checked` with the fault replaced by a finding on the baseline's `problem`, such as an overflow.
 
     The baseline cannot judge the affected samples, so they are compared with a run of the whole model in a higher
     precision. A sample that this run does not confirm becomes inconclusive.
@@ -252,8 +259,9 @@ def _with_imprecise_baseline(checked: CrossCheck, fault: Fault) -> CrossCheck:
     runtime, shipped = search.comparison.runtime, search.judgements[-1]
     inconclusive = {}
     for sample in _samples_showing(search, fault):
-        want, got = _run_wider(runtime, search.model, sample), shipped.candidate.outputs(sample)
-        if not (want and got and _are_close(search.model, want, got)):
+        got = shipped.candidate.outputs(sample)
+        references = filter(None, _runs_in_higher_precision(runtime, search.model, sample))
+        if not (got and any(_are_close(search.model, want, got) for want in references)):
             inconclusive[sample] = (
                 "the unoptimized model loses precision, "
                 "and a run in a higher precision does not confirm the optimized outputs"
@@ -265,7 +273,7 @@ def _with_imprecise_baseline(checked: CrossCheck, fault: Fault) -> CrossCheck:
         Kind.VALUES,
         Level.DISABLE,
         nodes=list(tags.labels(search.model.proto, fault.nodes)),
-        message=f"With optimization disabled, {mismatch.tensor or mismatch.output} overflows or loses precision",
+        message=f"With optimization disabled, {problem}",
         sample=mismatch.sample.name if mismatch.sample else None,
         explanation="A run in a higher precision agrees with the optimized result, so no optimizer is to blame.",
     )
@@ -320,6 +328,13 @@ def _run_wider(runtime: Runtime, model: Model, sample: Sample) -> Values | None:
     """
     wide, values = widened(model, sample.values)
     return _run(runtime, wide, Sample(sample.name, values, Origin.ORDINARY))
+
+
+def _runs_in_higher_precision(runtime: Runtime, model: Model, sample: Sample) -> Iterator[Values | None]:
+    """Yield the model's outputs with wider float types, and then those without the 8-bit rounding of MatMulNBits."""
+    yield _run_wider(runtime, model, sample)
+    if model.without_activation_rounding is not model:
+        yield _run(runtime, in_float32(model), sample)
 
 
 def _run_independently(model: Model, sample: Sample) -> Values | None:

@@ -95,6 +95,29 @@ def test_tune_does_not_switch_off_the_optimizer_that_makes_it_right(runtime):
     assert (done.returncode, list(Path().rglob("session.json"))) == (3, [])
 
 
+def test_tune_does_not_switch_off_an_optimizer_that_avoids_an_overflow(runtime):
+    half = halves.converted(OVERFLOWS_UNLESS_MERGED, keep_io_types=True)
+    done = outside.command("tune", half, "--python", runtime(TODAY), "--samples", "2")
+    assert (done.returncode, list(Path().rglob("session.json"))) == (3, [])
+
+
+def test_folding_the_scales_inside_a_branch_is_not_blamed(runtime):
+    layer = "com.microsoft.MatMulNBits<K=32, N=32, bits=4, block_size=32, accuracy_level=4>"
+    source = text(
+        f"""g (float[N,32] x, bool take) => (float[N,32] y) {{
+        y = If<then_branch = taken () => (float[N,32] b) <uint8[32,1,16] packed = {integers(512, 0, 256)},
+            double[32] first = {numbers(32, 1, 0.002)}, double[32] second = {numbers(32, 2, 0.002)}> {{
+            s = Cast<to=1>(first) m = {layer}(x, packed, s) a = Add(m, x)
+            t = Cast<to=1>(second) n = {layer}(a, packed, t) b = Add(n, a) }},
+        else_branch = skipped () => (float[N,32] c) {{ c = Neg(x) }}>(take) }}""",
+        21,
+        domains=', "com.microsoft": 1',
+    )
+    result = check_text(source, runtime(TODAY), X | {"take": np.array(True)}, no_fix=False)
+    assert (result.verdict, culprits(result), result.fixes) == ("pass", [], [])
+    assert "a MatMulNBits with an accuracy_level gives wrong values" in result.findings[0].message
+
+
 @pytest.mark.parametrize("has_expected", [False, True])
 def test_an_optimizer_that_avoids_an_overflow_is_not_blamed(runtime, has_expected):
     inputs = {"x": X["x"][0].reshape(1, 4, 8)}
