@@ -13,12 +13,13 @@ import numpy as np
 
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.judge import compare
-from ortcheck.compare.metrics.difference import SENTINEL, VISIBLE
+from ortcheck.compare.metrics.difference import SENTINEL, VISIBLE, difference_of
+from ortcheck.compare.metrics.labels import are_labels
 from ortcheck.compare.metrics.loss import HALF_LIMIT, QUANTIZED_LIMIT, Loss, Losses, LossMeasure
 from ortcheck.compare.metrics.tolerance import MaxRelativeError, Runs, Tolerance, WithMargins, given_in
 from ortcheck.compare.mismatch import Mismatch
 from ortcheck.compare.regions.branches import take_all_branches
-from ortcheck.compare.rounding import precision
+from ortcheck.compare.rounding import near_ties, precision
 from ortcheck.compare.rounding.precision import Precision
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.graph.model import Model
@@ -40,7 +41,8 @@ class FrameworkTolerance(Tolerance):
     """The default tolerance against a framework's outputs, which depends on the precision of each ONNX output.
 
     The framework usually ran in float32. So an output that the model computes in float16 or with quantization may have
-    the loss that is normal for that precision. Any other output may have a relative error of `VISIBLE`.
+    the loss that is normal for that precision. Any other output may have a relative error of `VISIBLE`. Integers and
+    labels must be equal, apart from the few that rounding flips.
     """
 
     runtime: Runtime
@@ -51,7 +53,11 @@ class FrameworkTolerance(Tolerance):
         found = MaxRelativeError(VISIBLE).rejected(runs)
         losses: dict[float, Losses] = {}
         for sample, names in found.items():
+            want, got = runs[sample]
             for name in list(names):
+                if self._is_flipped_by_rounding(sample, name, want[name], got.get(name)):
+                    del names[name]
+                    continue
                 limit = self.limit(sample, name)
                 if limit == VISIBLE:
                     continue
@@ -63,6 +69,19 @@ class FrameworkTolerance(Tolerance):
                 else:
                     del names[name]
         return found
+
+    def _is_flipped_by_rounding(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
+        """Return True if very few elements differ, and each is a label at a near tie or an amount that is off by one.
+
+        Amounts are narrow integers, such as pixels.
+        """
+        difference = difference_of(want, got)
+        if difference.structural or not isinstance(got, np.ndarray) or np.mean(want != got) > VISIBLE:
+            return False
+        if not are_labels(self.model, output, got):
+            return difference.is_integer and difference.absolute <= 1
+        movable = near_ties.movable(self.runtime, self.model, sample, output)
+        return movable is not None and movable.shape == got.shape and bool(movable[want != got].all())
 
     def limit(self, sample: Sample, output: str) -> float:
         """Return the error limit of one output, considering only the If branches that the sample takes."""

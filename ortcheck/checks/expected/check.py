@@ -16,6 +16,7 @@ from ortcheck.compare.comparison import Judgement
 from ortcheck.compare.judge import compare
 from ortcheck.compare.largest import largest_difference
 from ortcheck.compare.metrics.difference import VISIBLE
+from ortcheck.compare.metrics.labels import label_outputs
 from ortcheck.compare.metrics.loss import WithinLoss
 from ortcheck.report.findings import beyond_limit_as_shipped
 from ortcheck.results import Finding, Level, OutputDifference, Severity, Stage
@@ -106,7 +107,8 @@ def _differences(judgements: Sequence[Judgement]) -> list[OutputDifference]:
     # Samples can take branches that compute in different precisions, so report the most lenient limit.
     limit = max(tolerance.limit(sample, figure.output) for sample in comparison.samples)
     if limit == VISIBLE:
-        return [replace(figure, limit=limit)]
+        is_label = figure.output in label_outputs(tolerance.model)  # a label's distance means nothing
+        return [figure if is_label else replace(figure, limit=limit)]
     lossy = WithinLoss(tolerance.measure(limit), limit)
     as_lossy = [replace(one, comparison=replace(one.comparison, tolerance=lossy)) for one in judgements]
     return [largest_difference("expected", as_lossy) or figure]
