@@ -121,8 +121,8 @@ def why_not_covered(task: Task, coverage: SampleCoverage) -> str | None:
     export = task.settings.export
     if export and (frozen := export.maybe_frozen - task.model.index.value_dependent):
         return (
-            f"{min(frozen)} is a constant in the file, and may not be one in PyTorch, as the module converts a tensor "
-            "to a Python value; compute it with tensors only, or give --inputs that change it."
+            f"{min(frozen)} is a constant in the file, but in PyTorch it depends on the inputs through a Python value, "
+            "as from .item(); compute it with tensors only, or give --inputs that change it."
         )
     outputs = {sample: values for sample, values in coverage.outputs.items() if sample.origin is not Origin.EDGE}
     if reason := evidence.why_no_evidence(task.model, outputs, coverage.source):

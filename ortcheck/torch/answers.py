@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ortcheck.compare.metrics.tolerance import given_in
 from ortcheck.config.settings import Settings
 from ortcheck.errors import UsageError, suggest
@@ -51,6 +53,12 @@ class Expected:
         for label, size in _unvaried_axes(self.at_each_size).items():
             notes.append(
                 f"Axis {label!r} was checked only at size {size}; use `dim` to give other sizes that PyTorch accepts."
+            )
+        encoders = [part for part in self.call.module.modules() if isinstance(part, torch.nn.TransformerEncoder)]
+        if any(getattr(encoder, "use_nested_tensor", False) for encoder in encoders):
+            notes.append(
+                "PyTorch ran without the fast path of nn.TransformerEncoder, which gives zeros at padded positions. "
+                "The file computes those positions as in training."
             )
         return notes + self.edge_cases.notes
 

@@ -38,7 +38,7 @@ class Edges:
     samples: list[TorchSample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     maybe_frozen: frozenset[str] = frozenset()
-    """The outputs that no sample changes, in a module that converts tensors to values that a trace makes constant."""
+    """The outputs that no sample changes, and that depend on the inputs through a Python value."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ A file that returned a constant there would match PyTorch.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,7 +28,7 @@ def collect(runner: edges.EdgeRunner, samples: Sequence[TorchSample]) -> edges.E
     found: list[TorchSample] = []
 
     def add(name: str, inputs: Tensors, outputs: Tensors) -> None:
-        if outputs and not runner.adds_nan(inputs) and (sample := runner.sample(name, inputs, outputs)):
+        if sample := runner.sample(name, inputs, outputs):
             found.append(sample)
 
     base, base_name = example.inputs, "the example"
@@ -40,10 +39,13 @@ def collect(runner: edges.EdgeRunner, samples: Sequence[TorchSample]) -> edges.E
         # A float input with a dynamic axis already has random values in the samples of other sizes.
         at_each_size = [sample for sample in samples if not sample.edge]
         if any(all(_is_constant(sample.inputs[name]) for sample in at_each_size) for name in constant):
-            add(base_name, base, runner.outputs(base))
+            outputs = runner.outputs(base)
+            # As at other sizes, every output is compared, even one in which rounding flips a few labels or pixels.
+            stable = runner.sample(base_name, base, outputs)
+            found.append(TorchSample(example.sizes, base, outputs, base_name, stable.margins if stable else {}))
 
-    for name, tensor in example.inputs.items():
-        if name not in constant and _is_constant_sequence(tensor):
+    for name, tensor in base.items():
+        if _is_constant_sequence(tensor):
             inputs = base | {name: _with_other_second_half(tensor)}
             add(f"the second half of {name} changed", inputs, runner.outputs(inputs))
 
@@ -56,12 +58,12 @@ def collect(runner: edges.EdgeRunner, samples: Sequence[TorchSample]) -> edges.E
         for name, value in runner.outputs(inputs).items():
             if name in unchanged and value.numel() and not _repeats(unchanged[name], value):
                 changed[name] = value
-        add(f"{base_name} {change}", inputs, changed)
+        if changed and not runner.adds_nan(inputs):
+            add(f"{base_name} {change}", inputs, changed)
 
     unchanged = _unchanged_outputs([*samples, *found])
-    if unchanged and observers.converts_a_tensor(partial(runner.runner.outputs, example.inputs)):
-        return edges.Edges(found, maybe_frozen=frozenset(unchanged))
-    return edges.Edges(found)
+    via_python = observers.outputs_via_python(runner.runner.outputs, example.inputs) if unchanged else set()
+    return edges.Edges(found, maybe_frozen=frozenset(via_python.intersection(unchanged)))
 
 
 def _is_constant(tensor: Tensor) -> bool:
@@ -85,6 +87,7 @@ def _with_other_second_half(tensor: Tensor) -> Tensor:
 
 def _randomized(runner: edges.EdgeRunner, names: Sequence[str]) -> Tensors | None:
     """Return the example's inputs with random values in the named ones, or None if the module rejects those."""
+    best, most_outputs = None, 0
     for is_signed in (True, False):
         random = torch.Generator().manual_seed(0)
         inputs = dict(runner.example.inputs)
@@ -94,9 +97,12 @@ def _randomized(runner: edges.EdgeRunner, names: Sequence[str]) -> Tensors | Non
                 inputs[name] = with_noise(tensor, random, is_signed=is_signed)
             else:
                 inputs[name] = torch.randint(256, tensor.shape, generator=random).to(tensor)
-        if runner.outputs(inputs) and not runner.adds_nan(inputs):
+        count = len(runner.outputs(inputs))
+        if count == len(runner.example.outputs):
             return inputs
-    return None
+        if count > most_outputs:
+            best, most_outputs = inputs, count
+    return best
 
 
 def _changed_inputs(inputs: Tensors, floats: Sequence[str], ids: Sequence[str]) -> Iterator[tuple[str, Tensors]]:

@@ -16,7 +16,7 @@ Tensors = Mapping[str, Tensor]
 
 _DRAWS = 2  # the number of randomly rounded runs; more would give a better estimate, but each costs a run of the model
 _SAFETY_FACTOR = 16  # a real kernel rounds many times in a long sum, but a perturbed run changes its result only once
-_ORDERING = {torch.ops.aten.topk, torch.ops.aten.sort, torch.ops.aten.argsort}
+_ORDERING = {torch.ops.aten.topk.default, torch.ops.aten.sort.default, torch.ops.aten.sort.stable}  # argsort calls sort
 
 
 def margins(run: Callable[[], Tensors], exact: Tensors) -> dict[str, float]:
@@ -71,14 +71,28 @@ class _RandomRounding(TorchDispatchMode):
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._random = torch.Generator().manual_seed(seed)
+        self._is_first_draw = seed == 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket in _ORDERING and args[0].is_floating_point():
-            args = (args[0] + torch.finfo(args[0].dtype).tiny * self._draw(args[0]), *args[1:])
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func in _ORDERING and args[0].dim() and not kwargs.get("stable"):
+            result = self._with_other_ties(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
         if func.is_view or func._schema.is_mutable:  # a perturbed copy would not share memory with the input
             return result
         return tree_map_only(Tensor, self._rounded, result)
+
+    def _with_other_ties(self, func: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Call a sort or a top-k on the elements in another order, and return the values and their original indices."""
+        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        tensor, axis = args[0], named.get("dim", -1)
+        size = tensor.shape[axis]
+        # Reversal changes even a tie of two elements, which a random order keeps half of the time.
+        order = torch.arange(size).flip(0) if self._is_first_draw else torch.randperm(size, generator=self._random)
+        order = order.to(tensor.device)
+        values, indices = func(tensor.index_select(axis, order), *args[1:], **kwargs)
+        return values, order[indices]
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         """Return a copy of `tensor` in which each fractional float is moved up or down by about one ULP at random."""

@@ -4,11 +4,14 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_any_only
 
+Tensors = dict[str, Tensor]
+
+_MAX_CONVERSIONS = 16  # each costs a run; the last ones are tried, as they are nearest to the outputs
 _CONVERSIONS = frozenset("item tolist numpy __array__ __bool__ __float__ __index__ __int__".split())
 
 
@@ -17,23 +20,6 @@ def gives_nan(run: Callable[[], object]) -> bool:
     with _NanWatch() as watch, contextlib.suppress(Exception):
         run()
     return bool(watch.has_seen_nan)
-
-
-def converts_a_tensor(run: Callable[[], object]) -> bool:
-    """Call `run`, and return True if it converts a tensor to a Python or NumPy value, which a trace cannot follow."""
-    with _ConversionWatch() as watch, contextlib.suppress(Exception):
-        run()
-    return bool(watch.has_seen_conversion)
-
-
-class _ConversionWatch(TorchFunctionMode):
-    """A torch function mode that records whether the values of any tensor left PyTorch."""
-
-    has_seen_conversion = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_seen_conversion |= getattr(func, "__name__", "") in _CONVERSIONS
-        return func(*args, **(kwargs or {}))
 
 
 class _NanWatch(TorchDispatchMode):
@@ -48,3 +34,43 @@ class _NanWatch(TorchDispatchMode):
         if not (is_unwritten or self.has_seen_nan):
             self.has_seen_nan = tree_any_only(Tensor, lambda tensor: bool(tensor.isnan().any()), result)
         return result
+
+
+def outputs_via_python(run: Callable[[Tensors], Tensors], inputs: Tensors) -> set[str]:
+    """Return the outputs of `run` that depend on `inputs` through a Python or NumPy value, which a trace freezes.
+
+    Each conversion to such a value is given a false result in turn, to see which outputs change.
+    """
+    exact, count = _run_with_false_conversion(run, inputs, None)
+    found = set()
+    for number in range(count)[-_MAX_CONVERSIONS:]:
+        outputs, _ = _run_with_false_conversion(run, inputs, number)
+        found |= {name for name in exact if name in outputs and not torch.equal(exact[name], outputs[name])}
+    return found
+
+
+def _run_with_false_conversion(
+    run: Callable[[Tensors], Tensors], inputs: Tensors, number: int | None
+) -> tuple[Tensors, int]:
+    """Call `run` with a false result for the conversion with this number. Return the outputs and the conversion count.
+
+    There are no outputs if `run` raises, as it does when the conversion belongs to an assertion.
+    """
+    count = 0
+
+    class FromInput(Tensor):
+        """A tensor that depends on the inputs. PyTorch gives the same class to every result computed from it."""
+
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            nonlocal count
+            if getattr(func, "__name__", "") in _CONVERSIONS:
+                if count == number:
+                    args = ((args[0] == 0).to(args[0].dtype), *args[1:])
+                count += 1
+            return super().__torch_function__(func, types, args, kwargs)
+
+    outputs = {}
+    with contextlib.suppress(Exception):
+        outputs = run({name: tensor.as_subclass(FromInput) for name, tensor in inputs.items()})
+    return {name: tensor.as_subclass(Tensor) for name, tensor in outputs.items()}, count

@@ -118,7 +118,9 @@ def test_a_transformer_encoder_is_exported_with_or_without_padding(without_dynam
     encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
     module = Pair(lambda x, mask, encoder: encoder(x, src_key_padding_mask=mask), encoder)
     is_padding = torch.arange(12).repeat(2, 1) >= length
-    assert export(module, (torch.randn(2, 12, 8), is_padding), "m.onnx").exit_status == 0
+    (result,) = export(module, (torch.randn(2, 12, 8), is_padding), "m.onnx").results
+    assert result.verdict is Verdict.PASS
+    assert any("without the fast path" in note for note in result.notes)
 
 
 def test_a_trace_that_reads_no_input_is_a_failed_attempt(without_dynamo):
@@ -134,5 +136,31 @@ def test_a_frozen_output_that_no_sample_changes_does_not_pass(convert):
 
 
 def test_an_output_that_is_a_constant_in_pytorch_too_passes():
-    module = Function(lambda x: (x + 1, torch.tensor(16000), torch.arange(x.shape[1])))
-    assert export(module, SMALL, "m.onnx", dynamic_axes=AXES).exit_status == 0
+    def with_constants(x):
+        assert x.isfinite().all()
+        stride = float(SMALL[0, 0])
+        return x + 1, torch.tensor(16000), torch.arange(x.shape[1]) * stride
+
+    assert export(Function(with_constants), SMALL, "m.onnx", dynamic_axes=AXES).exit_status == 0
+
+
+@pytest.mark.parametrize("fill", [-1e4, -torch.inf])
+@pytest.mark.parametrize("rank", [lambda x: x.topk(9).indices, lambda x: x.argsort()], ids=["topk", "argsort"])
+def test_ties_among_masked_positions_do_not_stop_an_export(without_dynamo, fill, rank):
+    module = Pair(lambda x, mask: rank(x.masked_fill(~mask, fill)))
+    assert export(module, (torch.randn(2, 12), IDS > 0), "m.onnx").exit_status == 0
+
+
+def test_a_nan_that_the_module_discards_keeps_the_negative_values(without_dynamo):
+    module = Function(lambda x: torch.where(x > 0, x.sqrt(), x) * (2 if x.min() < 0 else 1))
+    with pytest.raises(RuntimeError, match="with random values: output differs"):
+        export(module, SMALL * 0, "m.onnx")
+
+
+def test_random_values_are_compared_though_rounding_flips_some_pixels(without_dynamo):
+    def enhance(x):
+        scaled = x / 255 if x.max() > 1 else x.float()
+        return (scaled * 127.5).round().to(torch.uint8)
+
+    with pytest.raises(RuntimeError, match="with random values: output differs"):
+        export(Function(enhance), torch.zeros(64, 64, dtype=torch.uint8), "m.onnx")
