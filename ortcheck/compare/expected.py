@@ -13,7 +13,7 @@ import numpy as np
 
 from ortcheck.compare.comparison import Comparison
 from ortcheck.compare.judge import compare
-from ortcheck.compare.metrics.difference import SENTINEL, VISIBLE, difference_of
+from ortcheck.compare.metrics.difference import GROSS, SENTINEL, VISIBLE, difference_of
 from ortcheck.compare.metrics.labels import are_labels
 from ortcheck.compare.metrics.loss import HALF_LIMIT, QUANTIZED_LIMIT, Loss, Losses, LossMeasure
 from ortcheck.compare.metrics.tolerance import MaxRelativeError, Runs, Tolerance, WithMargins, given_in
@@ -71,17 +71,15 @@ class FrameworkTolerance(Tolerance):
         return found
 
     def _is_flipped_by_rounding(self, sample: Sample, output: str, want: Any, got: Any) -> bool:
-        """Return True if very few elements differ, and each is a label at a near tie or an amount that is off by one.
-
-        Amounts are narrow integers, such as pixels.
-        """
+        """Return True if few elements differ, and a near tie in the model explains each of them."""
         difference = difference_of(want, got)
-        if difference.structural or not isinstance(got, np.ndarray) or np.mean(want != got) > VISIBLE:
+        if difference.structural or not isinstance(got, np.ndarray):
             return False
-        if not are_labels(self.model, output, got):
-            return difference.is_integer and difference.absolute <= 1
-        movable = near_ties.movable(self.runtime, self.model, sample, output)
-        return movable is not None and movable.shape == got.shape and bool(movable[want != got].all())
+        # Many ties are a sign of a wrong rule, except in pixels: interpolation often lands on a whole number.
+        are_pixels = difference.is_integer and not are_labels(self.model, output, got)
+        if np.mean(want != got) > (GROSS if are_pixels else VISIBLE):
+            return False
+        return near_ties.explain(self.runtime, self.model, sample, output, want, got)
 
     def limit(self, sample: Sample, output: str) -> float:
         """Return the error limit of one output, considering only the If branches that the sample takes."""

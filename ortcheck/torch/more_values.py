@@ -6,12 +6,13 @@ A file that returned a constant there would match PyTorch.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ortcheck.compare.evidence import repeats
-from ortcheck.torch import edges, observers
+from ortcheck.torch import edges, noise, observers
 from ortcheck.torch.samples import TorchSample, with_noise
 
 Tensors = dict[str, Tensor]
@@ -39,10 +40,7 @@ def collect(runner: edges.EdgeRunner, samples: Sequence[TorchSample]) -> edges.E
         # A float input with a dynamic axis already has random values in the samples of other sizes.
         at_each_size = [sample for sample in samples if not sample.edge]
         if any(all(_is_constant(sample.inputs[name]) for sample in at_each_size) for name in constant):
-            outputs = runner.outputs(base)
-            # As at other sizes, every output is compared, even one in which rounding flips a few labels or pixels.
-            stable = runner.sample(base_name, base, outputs)
-            found.append(TorchSample(example.sizes, base, outputs, base_name, stable.margins if stable else {}))
+            found += _ordinary_sample(runner, base_name, base)
 
     for name, tensor in base.items():
         if _is_constant_sequence(tensor):
@@ -64,6 +62,19 @@ def collect(runner: edges.EdgeRunner, samples: Sequence[TorchSample]) -> edges.E
     unchanged = _unchanged_outputs([*samples, *found])
     via_python = observers.outputs_via_python(runner.runner.outputs, example.inputs) if unchanged else set()
     return edges.Edges(found, maybe_frozen=frozenset(via_python.intersection(unchanged)))
+
+
+def _ordinary_sample(runner: edges.EdgeRunner, name: str, inputs: Tensors) -> list[TorchSample]:
+    """Return a list with one sample for `inputs`, or an empty list if every output depends on the ties of a sort.
+
+    Unlike an edge case, the sample keeps an output in which rounding flips some labels, as the check allows for that.
+    """
+    outputs = runner.outputs(inputs)
+    tied = noise.tied(partial(runner.runner.outputs, inputs), outputs)
+    outputs = {key: value for key, value in outputs.items() if key not in tied}
+    stable = runner.sample(name, inputs, outputs)
+    margins = stable.margins if stable else {}
+    return [TorchSample(runner.example.sizes, inputs, outputs, name, margins)] if outputs else []
 
 
 def _is_constant(tensor: Tensor) -> bool:

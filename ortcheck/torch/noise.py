@@ -4,6 +4,7 @@ On all-zero inputs a model may divide one rounding error by another, and then no
 measured noise sets how much error an exported file is allowed.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,6 +42,16 @@ def margins(run: Callable[[], Tensors], exact: Tensors) -> dict[str, float]:
     return found
 
 
+def tied(run: Callable[[], Tensors], exact: Tensors) -> set[str]:
+    """Return the names of the results of `run` that depend on how a sort or a top-k breaks its ties."""
+    found = set()
+    for seed in range(_DRAWS):
+        with contextlib.suppress(Exception), _OtherTies(seed):
+            other = run()
+            found |= {name for name in exact if _distance(exact[name], other.get(name)) is None}
+    return found
+
+
 def max_abs(tensor: Tensor) -> float:
     """Return the largest absolute value among the finite elements of `tensor`, or 0 if it has none."""
     finite = tensor[tensor.isfinite()]
@@ -62,11 +73,8 @@ def _distance(exact: Tensor, perturbed: Tensor | None) -> float | None:
     return max_abs(exact - perturbed)
 
 
-class _RandomRounding(TorchDispatchMode):
-    """A torch dispatch mode that moves each float result by about one ULP, and breaks ties in sorts, both at random.
-
-    This imitates the ways in which a correct runtime may differ from PyTorch.
-    """
+class _OtherTies(TorchDispatchMode):
+    """A torch dispatch mode that breaks the ties of a sort or a top-k in another way, as a correct runtime may."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -76,12 +84,8 @@ class _RandomRounding(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _ORDERING and args[0].dim() and not kwargs.get("stable"):
-            result = self._with_other_ties(func, args, kwargs)
-        else:
-            result = func(*args, **kwargs)
-        if func.is_view or func._schema.is_mutable:  # a perturbed copy would not share memory with the input
-            return result
-        return tree_map_only(Tensor, self._rounded, result)
+            return self._with_other_ties(func, args, kwargs)
+        return func(*args, **kwargs)
 
     def _with_other_ties(self, func: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor]:
         """Call a sort or a top-k on the elements in another order, and return the values and their original indices."""
@@ -93,6 +97,19 @@ class _RandomRounding(TorchDispatchMode):
         order = order.to(tensor.device)
         values, indices = func(tensor.index_select(axis, order), *args[1:], **kwargs)
         return values, order[indices]
+
+
+class _RandomRounding(_OtherTies):
+    """A torch dispatch mode that also moves each float result by about one ULP at random.
+
+    This imitates the ways in which a correct runtime may differ from PyTorch.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func.is_view or func._schema.is_mutable:  # a perturbed copy would not share memory with the input
+            return result
+        return tree_map_only(Tensor, self._rounded, result)
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         """Return a copy of `tensor` in which each fractional float is moved up or down by about one ULP at random."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch.utils._pytree import tree_any_only
 
 Tensors = dict[str, Tensor]
 
-_MAX_CONVERSIONS = 16  # each costs a run; the last ones are tried, as they are nearest to the outputs
+_MAX_CONVERSIONS = 16  # each costs three runs; the last ones are tried, as they are nearest to the outputs
+_FALSE_FLOATS = (60000, 0, -60000)  # on both sides of most thresholds, and within the range of float16
 _CONVERSIONS = frozenset("item tolist numpy __array__ __bool__ __float__ __index__ __int__".split())
 
 
@@ -41,16 +43,16 @@ def outputs_via_python(run: Callable[[Tensors], Tensors], inputs: Tensors) -> se
 
     Each conversion to such a value is given a false result in turn, to see which outputs change.
     """
-    exact, count = _run_with_false_conversion(run, inputs, None)
+    exact, count = _run_with_false_conversion(run, inputs, None, 0)
     found = set()
-    for number in range(count)[-_MAX_CONVERSIONS:]:
-        outputs, _ = _run_with_false_conversion(run, inputs, number)
+    for number, false_float in product(range(count)[-_MAX_CONVERSIONS:], _FALSE_FLOATS):
+        outputs, _ = _run_with_false_conversion(run, inputs, number, false_float)
         found |= {name for name in exact if name in outputs and not torch.equal(exact[name], outputs[name])}
     return found
 
 
 def _run_with_false_conversion(
-    run: Callable[[Tensors], Tensors], inputs: Tensors, number: int | None
+    run: Callable[[Tensors], Tensors], inputs: Tensors, number: int | None, false_float: float
 ) -> tuple[Tensors, int]:
     """Call `run` with a false result for the conversion with this number. Return the outputs and the conversion count.
 
@@ -66,7 +68,7 @@ def _run_with_false_conversion(
             nonlocal count
             if getattr(func, "__name__", "") in _CONVERSIONS:
                 if count == number:
-                    args = ((args[0] == 0).to(args[0].dtype), *args[1:])
+                    args = (_falsified(args[0], false_float), *args[1:])
                 count += 1
             return super().__torch_function__(func, types, args, kwargs)
 
@@ -74,3 +76,8 @@ def _run_with_false_conversion(
     with contextlib.suppress(Exception):
         outputs = run({name: tensor.as_subclass(FromInput) for name, tensor in inputs.items()})
     return {name: tensor.as_subclass(Tensor) for name, tensor in outputs.items()}, count
+
+
+def _falsified(tensor: Tensor, false_float: float) -> Tensor:
+    """Return `tensor` filled with `false_float` or, if it holds no floats, with each element logically negated."""
+    return torch.full_like(tensor, false_float) if tensor.is_floating_point() else (tensor == 0).to(tensor.dtype)

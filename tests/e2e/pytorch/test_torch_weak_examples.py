@@ -164,3 +164,20 @@ def test_random_values_are_compared_though_rounding_flips_some_pixels(without_dy
 
     with pytest.raises(RuntimeError, match="with random values: output differs"):
         export(Function(enhance), torch.zeros(64, 64, dtype=torch.uint8), "m.onnx")
+
+
+def test_a_threshold_on_a_python_value_does_not_pass():
+    module = Function(lambda x: (x + 1, torch.tensor(x.max().item() > 1000)))
+    with pytest.warns(UserWarning, match="output_1 is a constant in the file"):
+        assert export(module, SMALL, "m.onnx").exit_status == 3
+
+
+def test_ties_that_only_the_random_values_have_do_not_stop_an_export(without_dynamo):
+    offsets = torch.linspace(0.01, 0.1, 12)
+    module = Function(lambda x: (x * 8 + offsets).relu().topk(11).indices)
+    assert export(module, SMALL * 0, "m.onnx").exit_status == 0
+
+
+def test_a_resized_uint8_image_is_exported(without_dynamo):
+    module = Function(lambda x: torch.nn.functional.interpolate(x.float(), scale_factor=1.5, mode="bilinear").byte())
+    assert export(module, torch.zeros(1, 3, 32, 32, dtype=torch.uint8), "m.onnx").exit_status == 0
