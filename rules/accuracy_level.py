@@ -9,9 +9,9 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto
 
-from ortcheck.compare.rounding.activations import RoundingLimit
+from ortcheck.compare.rounding.activations import RoundingLimit, float_type
 from ortcheck.config.session_options import UNOPTIMIZED, SessionOptions
 from ortcheck.graph import shapes, tags, walk
 from ortcheck.graph.model import Model, may_round_its_input
@@ -68,7 +68,7 @@ def _nodes_that_misread_scales(runtime: Runtime, model: Model, options: SessionO
         is_stored = [saved.scopes.constant(name) is not None for name in node.input]
         if is_stored[_SCALES] or not is_stored[_PACKED]:
             continue
-        key = (attributes_key(node), saved.scopes.element_type(node.input[_SCALES]), *is_stored)
+        key = (attributes_key(node), float_type(saved, node), *is_stored)
         if is_wrong.get(key) is None:
             is_wrong[key] = _is_wrong_alone(runtime, saved, node)
         if is_wrong[key]:
@@ -88,7 +88,7 @@ def _is_wrong_alone(runtime: Runtime, model: Model, node: NodeProto) -> bool | N
     None means that the run says nothing about the kernel, as when all weights are zero.
     """
     width, columns, block_size = (walk.attribute(node, name) for name in ("K", "N", "block_size"))
-    dtype = helper.tensor_dtype_to_np_dtype(model.scopes.element_type(node.input[_SCALES]) or TensorProto.FLOAT)
+    dtype = float_type(model, node)
     random = np.random.default_rng(0)
     values = {
         node.input[0]: random.standard_normal((_ROWS, width)).astype(dtype),
@@ -96,7 +96,8 @@ def _is_wrong_alone(runtime: Runtime, model: Model, node: NodeProto) -> bool | N
     }
     stored = {name: tensor for name in node.input if (tensor := model.scopes.constant(name)) and name not in values}
 
-    proto = ModelProto(ir_version=max(model.proto.ir_version, 4), opset_import=model.proto.opset_import)
+    ir_version = max(model.proto.ir_version, walk.FIRST_IR_WITH_CONSTANT_INITIALIZERS)
+    proto = ModelProto(ir_version=ir_version, opset_import=model.proto.opset_import)
     graph = proto.graph
     graph.name = "alone"
     graph.node.append(node)

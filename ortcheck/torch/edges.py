@@ -6,7 +6,7 @@ dropped epsilon or a data-dependent branch of which the trace recorded only one 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -75,8 +75,11 @@ class EdgeRunner:
 
     def adds_nan(self, inputs: dict[str, Tensor]) -> bool:
         """Return True if some operation of the module gives a NaN on `inputs`, and none does on the example."""
-        on_inputs, on_example = (partial(self.runner.outputs, one) for one in (inputs, self.example.inputs))
-        return observers.gives_nan(on_inputs) and not observers.gives_nan(on_example)
+        return observers.gives_nan(partial(self.runner.outputs, inputs)) and not self._example_gives_nan
+
+    @cached_property
+    def _example_gives_nan(self) -> bool:
+        return observers.gives_nan(partial(self.runner.outputs, self.example.inputs))
 
     def sample(self, name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> TorchSample | None:
         """Return a sample with those `outputs` that rounding does not change completely, or None if there are none.

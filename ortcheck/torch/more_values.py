@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ortcheck.compare.evidence import repeats
 from ortcheck.torch import edges, noise, observers
-from ortcheck.torch.samples import TorchSample, with_noise
+from ortcheck.torch.samples import TorchSample, is_constant, with_noise
 
 Tensors = dict[str, Tensor]
 
@@ -34,12 +34,12 @@ def collect(runner: edges.EdgeRunner, samples: Sequence[TorchSample]) -> edges.E
 
     base, base_name = example.inputs, "the example"
     pixels = [name for name in edges.id_inputs(example) if base[name].dtype == torch.uint8]
-    constant = [name for name in (*floats, *pixels) if _is_constant(base[name])]
+    constant = [name for name in (*floats, *pixels) if is_constant(base[name])]
     if constant and (randomized := _randomized(runner, constant)):
         base, base_name = randomized, "random values"
         # A float input with a dynamic axis already has random values in the samples of other sizes.
         at_each_size = [sample for sample in samples if not sample.edge]
-        if any(all(_is_constant(sample.inputs[name]) for sample in at_each_size) for name in constant):
+        if any(all(is_constant(sample.inputs[name]) for sample in at_each_size) for name in constant):
             found += _ordinary_sample(runner, base_name, base)
 
     for name, tensor in base.items():
@@ -77,13 +77,9 @@ def _ordinary_sample(runner: edges.EdgeRunner, name: str, inputs: Tensors) -> li
     return [TorchSample(runner.example.sizes, inputs, outputs, name, margins)] if outputs else []
 
 
-def _is_constant(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and bool(tensor.min() == tensor.max())
-
-
 def _is_constant_sequence(tensor: Tensor) -> bool:
     """Return True for a batch of sequences that holds one value, such as a mask of ones or ids that are all zero."""
-    return tensor.dim() >= 2 and tensor.shape[-1] >= _MIN_SEQUENCE_LENGTH and _is_constant(tensor)
+    return tensor.dim() >= 2 and tensor.shape[-1] >= _MIN_SEQUENCE_LENGTH and is_constant(tensor)
 
 
 def _with_other_second_half(tensor: Tensor) -> Tensor:

@@ -243,6 +243,11 @@ def _rescaled_lengths(lengths: Tensor, old_sizes: AxisSizes, new_sizes: AxisSize
     return lengths
 
 
+def is_constant(tensor: Tensor) -> bool:
+    """Return True if the tensor has elements, and they are all equal."""
+    return tensor.numel() > 0 and bool(tensor.min() == tensor.max())
+
+
 def with_noise(tensor: Tensor, random: torch.Generator, *, is_signed: bool) -> Tensor:
     """Return `tensor` plus normal noise or, for a module that takes a logarithm or a root, its absolute value."""
     noise = torch.randn(tensor.shape, generator=random).to(tensor)
@@ -254,7 +259,7 @@ def _varied(tensor: Tensor, random: torch.Generator, *, is_signed: bool) -> Tens
 
     Repeated rows, or an example that is all zeros, would hide most faults.
     """
-    if tensor.numel() and tensor.min() == tensor.max():
+    if is_constant(tensor):
         return with_noise(tensor, random, is_signed=is_signed)
     order = torch.randperm(tensor.numel(), generator=random)
     shuffled = tensor.flatten()[order].reshape(tensor.shape)

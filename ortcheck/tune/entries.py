@@ -79,7 +79,7 @@ def search_levels(task: Task, comparison: Comparison) -> Search:
     measured = replace(comparison, tolerance=None)
     search = find_faults(measured.against_each(levels), Policy(only_warns=True), task.progress)
     # Every candidate is held to the baseline, so tuning would disable an optimizer that corrects it.
-    if len(cross_check(search, Results()).search.faults) < len(search.faults):
+    if cross_check(search, Results()).search.excused:
         raise UncheckedError("the unoptimized model may be wrong, so it cannot be tuned; run ortcheck check on it.")
     if not search.faults and (
         reason := why_inconclusive(search.inconclusive, measured.samples) or search.why_incomplete()

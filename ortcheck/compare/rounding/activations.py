@@ -84,7 +84,7 @@ def in_float32(model: Model) -> Model:
     """
 
     def widen(build: Builder, node: NodeProto) -> list[NodeProto]:
-        if _float_type(model, node) != np.float16:
+        if float_type(model, node) != np.float16:
             return []
         for slot, name in enumerate(node.input):
             if name and (slot in _FLOAT_OPERANDS or model.scopes.element_type(name) == TensorProto.FLOAT16):
@@ -99,7 +99,7 @@ def _with_coarsest_rounding(model: Model) -> Model:
     """Return a copy in which extra nodes round each such input with one scale for a whole row, as Arm's kernels do."""
 
     def round_input(build: Builder, node: NodeProto) -> list[NodeProto]:
-        source, dtype = node.input[0], _float_type(model, node)
+        source, dtype = node.input[0], float_type(model, node)
         largest = build.reduce("ReduceMax", build.add("Abs", source), [-1])
         step = build.add("Div", largest, build.floats(_STEPS, dtype))
         step = build.add("Add", step, build.floats(float16_limits.SMALLEST, dtype))  # a row may be all zeros
@@ -126,6 +126,6 @@ def _edited(model: Model, edit: Callable[[Builder, NodeProto], list[NodeProto]])
     return replace(model, proto=proto, source=None).without_activation_rounding
 
 
-def _float_type(model: Model, node: NodeProto) -> np.dtype[Any]:
+def float_type(model: Model, node: NodeProto) -> np.dtype[Any]:
     """Return the type that a MatMulNBits computes in. Its scales have that type, and are usually stored."""
     return np.dtype(helper.tensor_dtype_to_np_dtype(model.scopes.element_type(node.input[2]) or TensorProto.FLOAT))
